@@ -1,0 +1,1 @@
+//! Typed clients for Tidegate's services that follow the leader.

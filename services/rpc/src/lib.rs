@@ -1,0 +1,1 @@
+//! Internal to Tidegate: the tower stack and transport that every role shares.

@@ -1,0 +1,1 @@
+//! Starts, signals and watches real Tidegate processes for tests.
