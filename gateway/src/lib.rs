@@ -1,1 +1,3 @@
-//! Internal to Tidegate: the gateway.
+//! Internal to Tidegate: the gateway. It offers no stable Rust API.
+
+mod body;
