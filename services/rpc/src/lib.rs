@@ -1,1 +1,42 @@
-//! Internal to Tidegate: the tower stack and transport that every role shares.
+//! Internal to Tidegate: the tower stack and transport that every role shares. It offers no stable Rust API.
+//!
+//! A role answers calls through a [`Server`] and makes them through a [`Channel`]. [`Server::into_service`] lists the
+//! layers of a call in order.
+
+mod address;
+pub mod auth;
+mod backoff;
+mod body;
+pub mod catalog;
+mod class;
+mod client;
+mod data_dir;
+pub mod deadline;
+pub mod handshake;
+mod http2;
+mod listener;
+mod node;
+mod server;
+mod stage;
+pub mod status;
+pub mod version;
+
+pub use address::{Address, AddressError};
+pub use backoff::Backoff;
+pub use class::Class;
+pub use client::{Channel, Idempotent, Identity, Peers};
+pub use data_dir::{DataDir, DataDirError};
+pub use listener::{ListenError, Listener, Stream};
+pub use node::{Node, Running, random_id};
+pub use server::{Leadership, Server};
+pub use tonic::body::Body;
+
+/// The largest message that a role accepts.
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+/// A call as the layers see it.
+pub type Request = http::Request<Body>;
+/// An answer as the layers see it.
+pub type Response = http::Response<Body>;
+/// Why a role stopped.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

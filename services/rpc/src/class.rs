@@ -1,0 +1,13 @@
+//! Traffic classes.
+
+/// Each class has its own connections and its own bounded queue, so a flood of one never delays another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Class {
+    /// Heartbeats and votes.
+    Control,
+    /// Short calls.
+    #[default]
+    Ordinary,
+    /// Large transfers and calls that wait for long.
+    Bulk,
+}

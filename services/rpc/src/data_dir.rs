@@ -1,0 +1,69 @@
+//! A directory that one process owns.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// A locked directory. The lock ends with this value or with the process.
+#[derive(Debug)]
+pub struct DataDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+/// Why a data directory cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum DataDirError {
+    /// Another process has it.
+    #[error("the data directory {} is locked by another Tidegate process; stop it, or give another --data-dir", .0.display())]
+    Locked(PathBuf),
+    /// It cannot be made or written.
+    #[error("cannot write to the data directory {}: {cause}; fix it, or give another --data-dir", path.display())]
+    Unwritable {
+        /// The directory.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+}
+
+impl DataDir {
+    /// Creates the directory if need be, for its owner alone, and locks it.
+    pub fn lock(path: &Path) -> Result<Self, DataDirError> {
+        let unwritable = |cause| DataDirError::Unwritable { path: path.to_owned(), cause };
+        let absolute = std::path::absolute(path).map_err(unwritable)?;
+        create_durably(&absolute).map_err(unwritable)?;
+        let lock = File::create(absolute.join("lock")).map_err(unwritable)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: absolute, _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(DataDirError::Locked(path.to_owned())),
+            Err(TryLockError::Error(cause)) => Err(unwritable(cause)),
+        }
+    }
+
+    /// The absolute path of the directory.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Replaces a small file, with mode 0600. After a crash it holds the old bytes or the new.
+    pub fn write(&self, name: &str, bytes: &[u8]) -> Result<(), DataDirError> {
+        let replace = || {
+            let draft = self.path.join(format!("{name}.new"));
+            let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            file.write_all(bytes)?;
+            file.sync_all()?;
+            fs::rename(draft, self.path.join(name))?;
+            File::open(&self.path)?.sync_all()
+        };
+        replace().map_err(|cause| DataDirError::Unwritable { path: self.path.clone(), cause })
+    }
+}
+
+/// A synced file is still lost in a power cut if the entry of a directory above it was never synced.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let new_levels = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    path.ancestors().skip(1).take(new_levels).try_for_each(|parent| File::open(parent)?.sync_all())
+}

@@ -1,0 +1,89 @@
+//! Accepts connections and runs HTTP on each.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tonic::Code;
+use tower::ServiceExt;
+use tower::util::BoxCloneSyncService;
+
+use super::interrupt::GRACE;
+use crate::{Body, Listener, Request, Response, Stream, http2, status};
+
+const MAX_CONNECTIONS: usize = 10_000;
+/// A connection that has sent no request by then gives up its place.
+const FIRST_REQUEST_LIMIT: Duration = Duration::from_secs(10);
+/// Time for the statuses of interrupted calls to be written.
+const FLUSH_TIME: Duration = Duration::from_millis(500);
+
+type Stack = BoxCloneSyncService<Request, Response, Infallible>;
+
+pub(super) async fn serve(mut listener: Listener, stack: Stack, shutdown: CancellationToken) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            () = shutdown.cancelled() => break,
+            Some(_) = connections.join_next() => {}
+            stream = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
+                connections.spawn(serve_connection(stream, stack.clone(), shutdown.clone()));
+            }
+        }
+    }
+    drop(listener);
+    connections.join_all().await;
+}
+
+async fn serve_connection(stream: Stream, stack: Stack, shutdown: CancellationToken) {
+    let used = AtomicBool::new(false);
+    let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
+        used.store(true, Ordering::Relaxed);
+        // tonic takes a CANCELLED request stream for one that ended well.
+        let aborted =
+            |error| status::error(Code::Aborted, "CALLER_LEFT", format!("the request was cut short: {error}"));
+        stack.clone().oneshot(request.map(|body| Body::new(body.map_err(aborted))))
+    });
+    let unused = async {
+        sleep(FIRST_REQUEST_LIMIT).await;
+        if used.load(Ordering::Relaxed) {
+            std::future::pending().await
+        }
+    };
+
+    let builder = builder();
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        () = shutdown.cancelled() => {}
+        () = unused => {}
+    }
+    connection.as_mut().graceful_shutdown();
+    let _ = timeout(GRACE + FLUSH_TIME, connection).await;
+}
+
+fn builder() -> auto::Builder<TokioExecutor> {
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(FIRST_REQUEST_LIMIT);
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .auto_date_header(false)
+        .initial_stream_window_size(http2::STREAM_WINDOW)
+        .initial_connection_window_size(http2::CONNECTION_WINDOW)
+        .max_concurrent_streams(http2::MAX_STREAMS)
+        // A gateway passes on the cancels of all its callers at once.
+        .max_pending_accept_reset_streams(http2::MAX_STREAMS as usize)
+        .max_header_list_size(http2::MAX_HEADER_BYTES)
+        .keep_alive_interval(Duration::from_secs(30))
+        .keep_alive_timeout(Duration::from_secs(20));
+    builder
+}

@@ -1,0 +1,33 @@
+//! Checks a caller's token, then its version.
+
+use std::sync::Arc;
+
+use tonic::{Code, Status};
+
+use super::routes::Target;
+use crate::auth::{Access, Tokens};
+use crate::stage::{Next, Stage};
+use crate::version::{OWN_VERSIONS, VERSION, VersionRange};
+use crate::{Request, Response, status};
+
+#[derive(Clone)]
+pub(super) struct Guard(pub(super) Option<Arc<Tokens>>);
+
+impl Stage for Guard {
+    async fn call(self, request: Request, mut next: impl Next) -> Result<Response, Status> {
+        let target = Target::of(&request);
+        match &self.0 {
+            Some(tokens) => tokens.check(request.headers(), target.route.access)?,
+            None if target.route.access == Access::Open => {}
+            None => {
+                let message = "this process has no token, so this API is closed; start it with TIDEGATE_TOKEN";
+                return Err(status::error(Code::Unauthenticated, "TOKEN_NOT_SET", message));
+            }
+        }
+        let Some(service) = target.service else { return next.call(request).await };
+        let version = OWN_VERSIONS.negotiate(VersionRange::from_headers(request.headers())?, service)?;
+        let mut response = next.call(request).await?;
+        response.headers_mut().insert(VERSION, version.into());
+        Ok(response)
+    }
+}

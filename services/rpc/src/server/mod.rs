@@ -1,0 +1,148 @@
+//! The answering side of the stack.
+
+mod accept;
+mod admission;
+mod builtin;
+mod guard;
+mod interrupt;
+mod leader;
+mod outcome;
+mod routes;
+
+use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use tidegate_proto::handshake::v1::Role;
+use tokio::sync::watch;
+use tonic::Status;
+use tonic::server::NamedService;
+use tower::util::BoxCloneSyncService;
+use tower::{Service, ServiceBuilder, ServiceExt};
+
+pub use self::leader::Leadership;
+use self::routes::{Route, Routes};
+use crate::auth::Access;
+use crate::handshake::Responder;
+use crate::stage::layer;
+use crate::{Class, Listener, Node, Request, Response, catalog};
+
+/// A role's services, with health, reflection and the handshake beside them.
+///
+/// A handler's future is dropped when its caller leaves or its deadline passes, so work that must finish belongs in a
+/// task of its own. Calls that a handler makes through a [`Channel`](crate::Channel) inherit its deadline.
+pub struct Server {
+    node: Node,
+    responder: Responder,
+    services: HashMap<&'static str, Route>,
+    pages: Vec<(&'static str, Route)>,
+    classes: HashMap<&'static str, Class>,
+    ready: watch::Receiver<bool>,
+    leadership: watch::Receiver<Leadership>,
+    led: HashSet<&'static str>,
+}
+
+impl Server {
+    /// A server with no services of its own yet.
+    pub fn new(node: &Node, role: Role, node_id: impl Into<String>) -> Self {
+        Self {
+            node: node.clone(),
+            responder: Responder { role, cluster: node.cluster.clone(), node_id: node_id.into() },
+            services: HashMap::new(),
+            pages: Vec::new(),
+            classes: HashMap::new(),
+            ready: watch::channel(true).1,
+            leadership: watch::channel(Leadership::Here).1,
+            led: HashSet::new(),
+        }
+    }
+
+    /// Adds a service that needs the token or, under `tidegate.internal`, the cluster's token.
+    pub fn service<S: Handler + NamedService>(self, service: S) -> Self {
+        self.service_for(if catalog::is_internal(S::NAME) { Access::Cluster } else { Access::User }, service)
+    }
+
+    /// Adds a service for callers with the given access.
+    pub fn service_for<S: Handler + NamedService>(mut self, access: Access, service: S) -> Self {
+        self.services
+            .insert(S::NAME, Route { access, handler: BoxCloneSyncService::new(service.map_err(|e| match e {})) });
+        self
+    }
+
+    /// Answers plain HTTP requests whose path starts with `prefix`, which is under `/_tidegate/`.
+    pub fn page<F>(
+        mut self,
+        prefix: &'static str,
+        access: Access,
+        page: impl Fn(Request) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Response, Status>> + Send + 'static,
+    {
+        self.pages.push((prefix, Route { access, handler: BoxCloneSyncService::new(tower::service_fn(page)) }));
+        self
+    }
+
+    /// Puts a service (`package.Service`) or a method (`/package.Service/Method`) in a class. Otherwise streams and
+    /// pages are bulk, and the rest is ordinary.
+    pub fn class(mut self, name: &'static str, class: Class) -> Self {
+        self.classes.insert(name, class);
+        self
+    }
+
+    /// Lets `ready` decide the health checks and `/_tidegate/ready`. Otherwise the server is ready until it stops.
+    pub fn ready(mut self, ready: watch::Receiver<bool>) -> Self {
+        self.ready = ready;
+        self
+    }
+
+    /// Gets calls to the named services and methods to the leader, wherever they arrive.
+    pub fn leader_only(
+        mut self,
+        leadership: watch::Receiver<Leadership>,
+        names: impl IntoIterator<Item = &'static str>,
+    ) -> Self {
+        self.leadership = leadership;
+        self.led.extend(names);
+        self
+    }
+
+    /// Serves connections until [`Node::shutdown`], then lets running calls finish for a short time.
+    pub async fn serve(self, listener: Listener) {
+        let shutdown = self.node.shutdown.clone();
+        accept::serve(listener, self.into_service(), shutdown).await;
+    }
+
+    /// The whole stack as one service. Its layers are the life of a call, from the outside in.
+    pub fn into_service(self) -> BoxCloneSyncService<Request, Response, Infallible> {
+        let Self { node, responder, services, pages, classes, leadership, led, .. } = builtin::add(self);
+        let routes = Arc::new(Routes { responder, services, pages, classes, led });
+        let stack = ServiceBuilder::new()
+            // Outermost, so that the errors of every layer are marked too.
+            .layer_fn(outcome::Outcome)
+            .layer(layer(routes))
+            .layer(layer(guard::Guard(node.tokens.clone().map(Arc::new))))
+            .layer(layer(interrupt::Deadlines(Arc::new(node.advertise.clone()))))
+            .layer(layer(interrupt::Drain(node.shutdown.clone())))
+            // After the guard, so that strangers cannot fill a queue. Before the wait for a leader, which it bounds.
+            .layer(layer(admission::Admission::new()))
+            .layer(layer(Arc::new(leader::ToLeader { leadership, peers: node.peers })))
+            .service_fn(routes::dispatch);
+        BoxCloneSyncService::new(stack)
+    }
+}
+
+/// A server that tonic generated.
+pub trait Handler:
+    Service<Request, Response = Response, Error = Infallible, Future: Send + 'static> + Clone + Send + Sync + 'static
+{
+}
+
+impl<S> Handler for S where
+    S: Service<Request, Response = Response, Error = Infallible, Future: Send + 'static>
+        + Clone
+        + Send
+        + Sync
+        + 'static
+{
+}

@@ -1,0 +1,106 @@
+//! Gives every failure one shape: a marked status with `ErrorInfo` for gRPC, and a line of text for a page.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use http_body::Frame;
+use tonic::{Code, Status};
+use tower::Service;
+
+use crate::stage::Next;
+use crate::status::ERROR_MARK;
+use crate::{Body, Request, Response, status};
+
+/// Whether headers announce plain gRPC.
+pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+    let suffix = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
+    matches!(suffix, Some([] | [b'+' | b';', ..]))
+}
+
+#[derive(Clone)]
+pub(super) struct Outcome<S>(pub(super) S);
+
+impl<S: Next> Service<Request> for Outcome<S> {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let grpc = is_grpc(request.headers());
+        let answer = self.0.call(request);
+        Box::pin(async move {
+            if !grpc {
+                return Ok(answer.await.unwrap_or_else(|status| error_page(&status)));
+            }
+            let mut response = answer.await.unwrap_or_else(|status| status::response(&status));
+            mark(response.headers_mut());
+            Ok(response.map(|body| Body::new(Marked(body))))
+        })
+    }
+}
+
+pub(super) fn text_page(text: String) -> Response {
+    let mut response = Response::new(Body::new(text + "\n"));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+fn error_page(status: &Status) -> Response {
+    let mut response = text_page(status.message().to_owned());
+    *response.status_mut() = status::to_http(status.code());
+    response.headers_mut().extend(status.metadata().clone().into_headers());
+    if status.code() == Code::Unauthenticated {
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    response
+}
+
+/// Marks an error that tonic made, or that a handler made without [`status::error`].
+fn mark(trailers: &mut HeaderMap) {
+    if status::code(trailers).is_none_or(|code| code == Code::Ok) || trailers.contains_key(ERROR_MARK) {
+        return;
+    }
+    let Some(bare) = status::read(trailers) else { return };
+    let marked = match (bare.code(), bare.message()) {
+        // gRPC's own rule for this is RESOURCE_EXHAUSTED.
+        (Code::OutOfRange, message) if message.contains("message length too large") => {
+            status::error(Code::ResourceExhausted, "MESSAGE_TOO_LARGE", format!("{message}; send less at a time"))
+        }
+        (Code::Unimplemented, "") => {
+            status::error(Code::Unimplemented, "METHOD_UNKNOWN", "no such method; reflection lists those served")
+        }
+        (code, message) => status::error(code, status::code_name(code), message),
+    };
+    trailers.extend(status::trailers(&marked));
+}
+
+/// Ends with trailers, never with a reset, so that the caller learns the cause.
+struct Marked(Body);
+
+impl http_body::Body for Marked {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let Some(frame) = ready!(Pin::new(&mut self.0).poll_frame(cx)) else { return Poll::Ready(None) };
+        let mut frame = frame.unwrap_or_else(|status| Frame::trailers(status::trailers(&status)));
+        if let Some(trailers) = frame.trailers_mut() {
+            mark(trailers);
+            self.0 = Body::empty();
+        }
+        Poll::Ready(Some(Ok(frame)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_end_stream()
+    }
+}

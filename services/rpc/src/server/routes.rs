@@ -1,0 +1,98 @@
+//! Finds what a request is addressed to.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tonic::{Code, Status};
+use tower::Service;
+use tower::util::BoxCloneSyncService;
+
+use super::outcome::is_grpc;
+use crate::auth::Access;
+use crate::handshake::{Responder, role_name};
+use crate::stage::{Next, Stage};
+use crate::{Class, Request, Response, catalog, status};
+
+#[derive(Clone)]
+pub(super) struct Route {
+    pub(super) access: Access,
+    pub(super) handler: BoxCloneSyncService<Request, Response, Status>,
+}
+
+pub(super) struct Routes {
+    pub(super) responder: Responder,
+    pub(super) services: HashMap<&'static str, Route>,
+    pub(super) pages: Vec<(&'static str, Route)>,
+    pub(super) classes: HashMap<&'static str, Class>,
+    pub(super) led: HashSet<&'static str>,
+}
+
+/// What the layers below need to know about a request. It travels in the request's extensions.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub(super) route: Route,
+    /// `None` for a page.
+    pub(super) service: Option<&'static str>,
+    pub(super) class: Class,
+    pub(super) leader_only: bool,
+    /// The caller can take it up again elsewhere, so it need not hold up a shutdown.
+    pub(super) resumable: bool,
+    pub(super) client_streaming: bool,
+}
+
+impl Target {
+    pub(super) fn of(request: &Request) -> &Self {
+        request.extensions().get().expect("the routes come before every layer that reads the target")
+    }
+}
+
+impl Routes {
+    fn method(&self, path: &str) -> Result<Target, Status> {
+        let name = catalog::service_of(path);
+        let (service, route) =
+            self.services.get_key_value(name).ok_or_else(|| self.responder.not_served(Code::Unimplemented, name))?;
+        let method = catalog::method(path);
+        let streams = method.is_some_and(|method| method.client_streaming || method.server_streaming);
+        let class = self.classes.get(path).or_else(|| self.classes.get(name)).copied();
+        Ok(Target {
+            route: route.clone(),
+            service: Some(service),
+            class: class.unwrap_or(if streams { Class::Bulk } else { Class::Ordinary }),
+            leader_only: self.led.contains(path) || self.led.contains(name),
+            resumable: streams || route.access == Access::Open || method.is_some_and(|method| method.idempotent),
+            client_streaming: method.is_some_and(|method| method.client_streaming),
+        })
+    }
+
+    fn page(&self, path: &str) -> Result<Target, Status> {
+        let (_, route) = self.pages.iter().find(|(prefix, _)| path.starts_with(prefix)).ok_or_else(|| {
+            let role = role_name(self.responder.role);
+            let message = format!("this {role} has no such page; call it by gRPC, or through a gateway for JSON");
+            status::error(Code::NotFound, "PAGE_UNKNOWN", message)
+        })?;
+        Ok(Target {
+            route: route.clone(),
+            service: None,
+            class: Class::Bulk,
+            leader_only: false,
+            resumable: true,
+            client_streaming: false,
+        })
+    }
+}
+
+impl Stage for Arc<Routes> {
+    async fn call(self, mut request: Request, mut next: impl Next) -> Result<Response, Status> {
+        let path = request.uri().path();
+        let target = if is_grpc(request.headers()) { self.method(path) } else { self.page(path) }?;
+        request.extensions_mut().insert(target);
+        next.call(request).await
+    }
+}
+
+/// Runs the handler, below every layer.
+pub(super) fn dispatch(mut request: Request) -> BoxFuture<'static, Result<Response, Status>> {
+    let mut target = request.extensions_mut().remove::<Target>().expect("the routes come before the handler");
+    target.route.handler.call(request)
+}
