@@ -8,5 +8,8 @@ modules:
       use: [MINIMAL]
 lint:
   use: [STANDARD]
+  ignore_only:
+    # SystemJournalService is JournalService over other names, so the two share their messages.
+    RPC_REQUEST_RESPONSE_UNIQUE: [tidegate/journal/v1/journal.proto, tidegate/internal/journal/v1/system.proto]
 breaking:
   use: [FILE]

@@ -1,1 +1,3 @@
 //! Typed clients for Tidegate's services that follow the leader.
+
+pub mod journal;
