@@ -23,11 +23,13 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut files = compiler.file_descriptor_set();
     files.file.retain(|file| !file.package().starts_with("google.api"));
+    let mut config = tonic_prost_build::Config::new();
+    config.enable_type_names();
     tonic_prost_build::configure()
         .build_transport(false)
         .bytes(".")
         .btree_map(".")
         .include_file("packages.rs")
-        .compile_fds(files)?;
+        .compile_fds_with_config(files, config)?;
     Ok(())
 }

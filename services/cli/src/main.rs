@@ -1,2 +1,75 @@
-//! The `tidegate` command.
-fn main() {}
+//! The `tidegate` program: every role, and the commands that use them.
+
+mod commands;
+mod connection;
+mod logs;
+mod output;
+mod roles;
+mod serve;
+mod supervisor;
+mod token;
+mod up;
+mod welcome;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tokio::runtime::Builder;
+
+use crate::connection::Connection;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// The front door for gRPC services: a gateway, a replicated journal and durable tasks.
+#[derive(Parser)]
+#[command(version, after_help = "Example:\n  tidegate up --backend 127.0.0.1:50051")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run every role in one process
+    Up(up::Args),
+    /// Run one role
+    #[command(subcommand, after_help = "Example:\n  tidegate serve gateway --listen :7400 --backend 127.0.0.1:50051")]
+    Serve(serve::Role),
+    /// Print the token that commands on this machine use
+    #[command(
+        after_help = "Example:\n  curl -H \"authorization: Bearer $(tidegate token)\" 127.0.0.1:7400/tidegate/v1/jobs"
+    )]
+    Token,
+}
+
+fn main() -> ExitCode {
+    let Cli { command, connection } = Cli::parse();
+    run(command, &connection).unwrap_or_else(|error| {
+        // A reader that has had enough, such as `head`, is no fault of ours.
+        if output::is_closed_pipe(&error) {
+            return ExitCode::from(128 + 13);
+        }
+        let _ = writeln!(std::io::stderr(), "tidegate: {}", output::describe(&error));
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
+    let serves = matches!(command, Command::Up(_) | Command::Serve(_));
+    let mut builder = if serves { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+    let runtime = builder.enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Up(args) => up::run(args).await,
+            Command::Serve(role) => serve::run(role).await,
+            Command::Token => token::print(&connection.data_dir()?),
+        }
+    });
+    // A read of stdin or a name lookup may still block a thread.
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,44 @@
+//! How a command finds Tidegate, and its token.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use etcetera::BaseStrategy;
+use tidegate_client::{Address, Client};
+
+use crate::token;
+
+pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options of commands that call Tidegate")]
+pub(crate) struct Connection {
+    /// The gateways to call, with commas between them
+    #[arg(long, global = true, env = "TIDEGATE_ENDPOINT", value_name = "ADDRESS,..", value_delimiter = ',')]
+    #[arg(default_value = DEFAULT_ADDRESS)]
+    endpoint: Vec<Address>,
+    /// Where `tidegate up` keeps its token, which is used when TIDEGATE_TOKEN is not set
+    #[arg(long, global = true, env = "TIDEGATE_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+impl Connection {
+    pub(crate) fn client(&self) -> anyhow::Result<Client> {
+        let token = match token::from_environment()? {
+            // The stored token is this machine's, and nobody asked to send it anywhere else.
+            None if self.endpoint.iter().all(Address::is_loopback) => token::stored(&self.data_dir()?)?,
+            token => token,
+        };
+        Ok(Client::new(self.endpoint.as_slice(), token))
+    }
+
+    pub(crate) fn data_dir(&self) -> anyhow::Result<PathBuf> {
+        self.data_dir.clone().map_or_else(default_data_dir, Ok)
+    }
+}
+
+/// `tidegate` in the user's XDG state directory.
+pub(crate) fn default_data_dir() -> anyhow::Result<PathBuf> {
+    let state = etcetera::base_strategy::Xdg::new().ok().and_then(|xdg| xdg.state_dir());
+    Ok(state.context("this user has no home directory; give --data-dir")?.join("tidegate"))
+}

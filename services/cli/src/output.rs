@@ -1,0 +1,61 @@
+//! Writes results to stdout, and puts errors in words.
+
+use std::io::{self, Write};
+use std::sync::LazyLock;
+
+use anyhow::Context;
+use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
+use tidegate_rpc::status;
+use tonic::Status;
+
+static POOL: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(tidegate_proto::FILE_DESCRIPTOR_SET).expect("the build script encoded it"));
+
+/// Prints a message of the API as one line of ProtoJSON, with its default values.
+pub(crate) fn json<M: prost::Name>(message: &M) -> anyhow::Result<()> {
+    let descriptor = POOL.get_message_by_name(&M::full_name()).context("the message is not part of the API")?;
+    let message = DynamicMessage::decode(descriptor, message.encode_to_vec().as_slice())?;
+    let mut line = serde_json::Serializer::new(Vec::new());
+    message.serialize_with_options(&mut line, &SerializeOptions::new().skip_default_fields(false))?;
+    let mut line = line.into_inner();
+    line.push(b'\n');
+    Ok(io::stdout().write_all(&line)?)
+}
+
+/// Prints rows in aligned columns.
+pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> io::Result<()> {
+    let mut table = comfy_table::Table::new();
+    table.load_preset(comfy_table::presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    writeln!(io::stdout(), "{}", table.trim_fmt())
+}
+
+/// Users' text with its control characters escaped, so that it cannot steer a terminal or forge a line.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() { shown.extend(character.escape_default()) } else { shown.push(character) }
+    }
+    shown
+}
+
+/// An error with its causes. A status is shown by its message and code alone.
+pub(crate) fn describe(error: &anyhow::Error) -> String {
+    let mut text = String::new();
+    for cause in error.chain() {
+        let part = match cause.downcast_ref::<Status>() {
+            Some(status) => format!("{} ({})", printable(status.message()), status::code_name(status.code())),
+            None => cause.to_string(),
+        };
+        // Many errors already quote their cause.
+        if !text.contains(&part) {
+            text = if text.is_empty() { part } else { format!("{text}: {part}") };
+        }
+    }
+    text
+}
+
+pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}

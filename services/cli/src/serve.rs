@@ -1,0 +1,87 @@
+//! `tidegate serve ROLE`: one role in this process.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use tidegate_rpc::auth::Tokens;
+use tidegate_rpc::{Address, Listener, Node};
+
+use crate::connection::DEFAULT_ADDRESS;
+use crate::logs::Logs;
+use crate::supervisor::Supervisor;
+use crate::token;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Role {}
+
+/// The flags of `up` and of every role.
+#[derive(clap::Args)]
+pub(crate) struct Process {
+    /// The address to listen on [default: 127.0.0.1:7400]
+    #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS")]
+    pub(crate) listen: Option<Address>,
+    /// The cluster's name; roles refuse peers of another
+    #[arg(long, env = "TIDEGATE_CLUSTER", value_name = "NAME", default_value = "default")]
+    pub(crate) cluster: String,
+    #[command(flatten)]
+    pub(crate) logs: Logs,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Serve<R: clap::Args> {
+    #[command(flatten)]
+    role: R,
+    /// The address at which other roles reach this one [default: --listen, with the host's name for 0.0.0.0]
+    #[arg(long, env = "TIDEGATE_ADVERTISE", value_name = "ADDRESS")]
+    advertise: Option<Address>,
+    #[command(flatten)]
+    process: Process,
+}
+
+impl<R: clap::Args> Serve<R> {
+    fn listen(&self) -> anyhow::Result<Address> {
+        Ok(self.process.listen.clone().map_or_else(|| DEFAULT_ADDRESS.parse(), Ok)?)
+    }
+
+    fn node(&self, listening: &Address, tokens: Option<Tokens>) -> anyhow::Result<Node> {
+        let advertise = match (&self.advertise, listening) {
+            (Some(advertise), _) => advertise.clone(),
+            (None, Address::Tcp { port, .. }) if listening.is_wildcard() => {
+                let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+                format!("{host}:{port}").parse().context("the host's name cannot be advertised; give --advertise")?
+            }
+            (None, _) => listening.clone(),
+        };
+        ensure!(
+            !advertise.is_wildcard(),
+            "other roles cannot call {advertise}; give --advertise a name or an IP address"
+        );
+        Ok(Node::new(&self.process.cluster, advertise, tokens))
+    }
+
+    /// Starts the log and takes the port, for a role that always needs a token.
+    async fn bind(&self) -> anyhow::Result<(Node, Listener)> {
+        self.process.logs.start()?;
+        let tokens = required_tokens()?;
+        let listener = Listener::bind(&self.listen()?).await?;
+        let node = self.node(listener.address(), Some(tokens))?;
+        tracing::info!(address = %listener.address(), advertise = %node.advertise, cluster = node.cluster, "listening");
+        Ok((node, listener))
+    }
+}
+
+fn required_tokens() -> anyhow::Result<Tokens> {
+    token::accepted(token::from_environment()?.context(
+        "this role needs a token, since its API stores data or runs code; set TIDEGATE_TOKEN to the same secret on every role",
+    )?)
+}
+
+pub(crate) async fn run(role: Role) -> anyhow::Result<ExitCode> {
+    let mut supervisor = Supervisor::new()?;
+    let started = start(role, &mut supervisor).await;
+    supervisor.run(started).await
+}
+
+async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
+    match role {}
+}

@@ -1,0 +1,56 @@
+//! `tidegate up`: every role in one process, behind the gateway's one port.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use tidegate_rpc::{Address, DataDir, Listener, Node};
+
+use crate::connection::default_data_dir;
+use crate::serve::Process;
+use crate::supervisor::Supervisor;
+use crate::{token, welcome};
+
+const JOURNAL: &str = "journal";
+const RESOURCE_MANAGER: &str = "resource-manager";
+const TASK_EXECUTOR: &str = "task-executor";
+const GATEWAY: &str = "gateway";
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tidegate up --backend 127.0.0.1:50051,127.0.0.1:50052")]
+pub(crate) struct Args {
+    /// Where the journal, tasks' output and the token are kept [default: tidegate in the XDG state directory]
+    #[arg(long, env = "TIDEGATE_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    process: Process,
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.process.logs.start()?;
+    let mut supervisor = Supervisor::new()?;
+    let data_dir = DataDir::lock(&args.data_dir.clone().map_or_else(default_data_dir, Ok)?)?;
+    let started = start(args, &data_dir, &mut supervisor).await;
+    supervisor.run(started).await
+}
+
+async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> anyhow::Result<()> {
+    let token = token::from_environment()?.map_or_else(|| token::stored_or_new(data_dir), Ok)?;
+    let gateway = Node::new(&args.process.cluster, local(GATEWAY), Some(token::accepted(token)?));
+
+    let (node, listener) = sibling(&gateway, JOURNAL);
+
+    let (node, listener) = sibling(&gateway, RESOURCE_MANAGER);
+
+    let (node, listener) = sibling(&gateway, TASK_EXECUTOR);
+
+    let addresses: Vec<Address> = Vec::new();
+    welcome::print(&addresses, data_dir.path())
+}
+
+fn local(role: &str) -> Address {
+    Address::InProcess(role.to_owned())
+}
+
+fn sibling(node: &Node, role: &str) -> (Node, Listener) {
+    (node.sibling(local(role)), node.peers.listen(role))
+}
