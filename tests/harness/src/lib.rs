@@ -1,1 +1,16 @@
 //! Starts, signals and watches real Tidegate processes for tests.
+//!
+//! ```text
+//! let site = Site::new(env!("CARGO_BIN_EXE_tidegate"));
+//! let up = site.up(&["--slots", "2"]).await;
+//! let output = site.run(&up, &["run", "--", "echo", "hi"]).await;
+//! ```
+
+mod process;
+mod site;
+mod wait;
+
+pub use process::Process;
+pub use rustix::process::Signal;
+pub use site::{Cluster, Site, TOKEN};
+pub use wait::{PATIENCE, eventually, within_patience};
