@@ -91,7 +91,13 @@ class Site:
     def run(self, *argv: str | Path, stdin: str = "", check: bool = True) -> subprocess.CompletedProcess[str]:
         """Runs a program to its end."""
         done = subprocess.run(
-            argv, cwd=self.directory, env=self.environment, input=stdin, capture_output=True, text=True, timeout=PATIENCE
+            argv,
+            cwd=self.directory,
+            env=self.environment,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
         )
         if check and done.returncode != 0:
             raise RuntimeError(f"{argv} ended with {done.returncode}:\n{done.stdout}{done.stderr}")
@@ -111,7 +117,9 @@ class Site:
         journal = self.serve("journal", "--data-dir", "journal").address
         manager = self.serve("resource-manager", "--journal", journal).address
         self.serve("task-executor", "--data-dir", "executor", "--resource-manager", manager, "--gateway", gateway)
-        return self.serve("gateway", "--journal", journal, "--resource-manager", manager, *gateway_flags, address=gateway)
+        return self.serve(
+            "gateway", "--journal", journal, "--resource-manager", manager, *gateway_flags, address=gateway
+        )
 
     def backend(self, *flags: str, address: str | None = None) -> Server:
         """Starts the echo back end."""

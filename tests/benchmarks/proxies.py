@@ -1,0 +1,68 @@
+"""Starts each proxy in front of one back end, with one worker, no access log, reused connections and 1 MiB windows."""
+
+import json
+
+from processes import Server, Site
+
+WINDOW = 1 << 20
+UNLIMITED = 1_000_000
+
+
+def tidegate(site: Site, backend: str) -> Server:
+    return site.serve("gateway", "--threads", "1", "--backend", backend)
+
+
+def haproxy(site: Site, backend: str) -> Server:
+    address = site.address()
+    config = site.directory / f"haproxy-{address}.cfg"
+    config.write_text(f"""
+global
+    nbthread 1
+    tune.h2.initial-window-size {WINDOW}
+    tune.h2.max-concurrent-streams 1000
+defaults
+    mode http
+    timeout connect 5s
+    timeout client 5m
+    timeout server 5m
+listen grpc
+    bind {address} proto h2
+    http-reuse always
+    server backend {backend} proto h2
+""")
+    return site.start(address, "haproxy", "-db", "-f", config)
+
+
+def envoy(site: Site, backend: str) -> Server:
+    def socket(address: str) -> dict[str, object]:
+        host, port = address.split(":")
+        return {"socket_address": {"address": host, "port_value": int(port)}}
+
+    def typed(name: str, **fields: object) -> dict[str, object]:
+        return {"@type": f"type.googleapis.com/envoy.extensions.{name}", **fields}
+
+    http2 = {"initial_stream_window_size": WINDOW, "initial_connection_window_size": 16 * WINDOW}
+    route = {"match": {"prefix": "/"}, "route": {"cluster": "backend", "timeout": "0s"}}
+    manager = typed(
+        "filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix="grpc",
+        generate_request_id=False,
+        http2_protocol_options=http2,
+        route_config={"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
+        http_filters=[{"name": "router", "typed_config": typed("filters.http.router.v3.Router")}],
+    )
+    protocol = typed("upstreams.http.v3.HttpProtocolOptions", explicit_http_config={"http2_protocol_options": http2})
+    cluster = {
+        "name": "backend",
+        "typed_extension_protocol_options": {"envoy.extensions.upstreams.http.v3.HttpProtocolOptions": protocol},
+        "circuit_breakers": {"thresholds": [{"max_requests": UNLIMITED, "max_pending_requests": UNLIMITED}]},
+        "load_assignment": {
+            "cluster_name": "backend",
+            "endpoints": [{"lb_endpoints": [{"endpoint": {"address": socket(backend)}}]}],
+        },
+    }
+    address = site.address()
+    listener = {"address": socket(address), "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]}
+    config = site.directory / f"envoy-{address}.json"
+    config.write_text(json.dumps({"static_resources": {"listeners": [listener], "clusters": [cluster]}}))
+    return site.start(address, "envoy", "--concurrency", "1", "--disable-hot-restart", "-l", "warn", "-c", config)
