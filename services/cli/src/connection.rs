@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use etcetera::BaseStrategy;
-use tidegate_client::{Address, Client};
+use tidegate_client::{Address, Client, Token};
 
 use crate::token;
 
@@ -25,11 +25,15 @@ pub(crate) struct Connection {
 impl Connection {
     pub(crate) fn client(&self) -> anyhow::Result<Client> {
         let token = match token::from_environment()? {
-            // The stored token is this machine's, and nobody asked to send it anywhere else.
-            None if self.endpoint.iter().all(Address::is_loopback) => token::stored(&self.data_dir()?)?,
+            None => self.stored_token()?,
             token => token,
         };
         Ok(Client::new(self.endpoint.as_slice(), token))
+    }
+
+    /// The stored token is this machine's, and nobody asked to send it anywhere else.
+    fn stored_token(&self) -> anyhow::Result<Option<Token>> {
+        if self.endpoint.iter().all(Address::is_loopback) { token::stored(&self.data_dir()?) } else { Ok(None) }
     }
 
     pub(crate) fn data_dir(&self) -> anyhow::Result<PathBuf> {
@@ -41,4 +45,21 @@ impl Connection {
 pub(crate) fn default_data_dir() -> anyhow::Result<PathBuf> {
     let state = etcetera::base_strategy::Xdg::new().ok().and_then(|xdg| xdg.state_dir());
     Ok(state.context("this user has no home directory; give --data-dir")?.join("tidegate"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_token_is_only_for_loopback() {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::write(directory.path().join("token"), "\u{feff}secret\r\n").unwrap();
+        let token_for = |endpoints: &[&str]| {
+            let endpoint = endpoints.iter().map(|text| text.parse().unwrap()).collect();
+            Connection { endpoint, data_dir: Some(directory.path().into()) }.stored_token().unwrap()
+        };
+        assert_eq!(token_for(&["localhost:1", "[::1]:1"]).unwrap().reveal(), b"secret");
+        assert!(token_for(&["localhost:1", "gateway.example:1"]).is_none());
+    }
 }
