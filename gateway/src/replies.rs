@@ -1,0 +1,96 @@
+//! Reads a gRPC response message by message, for the few places where the gateway is the caller.
+
+use bytes::Bytes;
+use http::{HeaderMap, Response};
+use http_body_util::BodyExt;
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+use crate::body::Body;
+use crate::envelope::{Decoder, Envelope, TooLarge};
+
+/// What comes next in a response. The end is a status, OK too, whose metadata are the trailers.
+pub(crate) enum Next<T> {
+    Item(T),
+    End(Status),
+}
+
+/// Parts a response into its headers and the rest. The headers of a Trailers-Only response count as trailers.
+pub(crate) fn split(response: Response<Body>) -> (HeaderMap, Chunks) {
+    let (head, body) = response.into_parts();
+    if let Some(ending) = status::read(&head.headers) {
+        return (HeaderMap::new(), Chunks::ended(ending));
+    }
+    if !head.status.is_success() {
+        let message = format!("the back end answered HTTP {}; check that it speaks gRPC", head.status);
+        return (HeaderMap::new(), Chunks::ended(status::error(status::from_http(head.status), "NOT_GRPC", message)));
+    }
+    (head.headers, Chunks { body, ending: None })
+}
+
+/// The bytes of a response as they arrive.
+pub(crate) struct Chunks {
+    body: Body,
+    ending: Option<Status>,
+}
+
+impl Chunks {
+    pub(crate) fn ended(ending: Status) -> Self {
+        Self { body: Body::empty(), ending: Some(ending) }
+    }
+
+    /// The status of a response that has nothing else.
+    pub(crate) fn immediate_end(&self) -> Option<&Status> {
+        self.ending.as_ref()
+    }
+
+    pub(crate) async fn next(&mut self) -> Next<Bytes> {
+        let ending = match self.body.frame().await.map(|frame| frame.map(http_body::Frame::into_data)) {
+            Some(Ok(Ok(chunk))) => return Next::Item(chunk),
+            Some(Ok(Err(trailers))) => trailers.trailers_ref().and_then(status::read),
+            Some(Err(error)) => Some(error),
+            None => self.ending.take(),
+        };
+        Next::End(ending.unwrap_or_else(|| malformed("ended without a status")))
+    }
+}
+
+/// The messages of a response.
+pub(crate) struct Replies {
+    chunks: Chunks,
+    decoder: Decoder,
+    limit: usize,
+}
+
+impl Replies {
+    pub(crate) fn new(chunks: Chunks, limit: usize) -> Self {
+        Self { chunks, decoder: Decoder::new(limit), limit }
+    }
+
+    pub(crate) async fn next(&mut self) -> Next<Envelope> {
+        loop {
+            match self.decoder.pop() {
+                Ok(Some(envelope)) => return Next::Item(envelope),
+                Ok(None) => {}
+                Err(TooLarge(_)) => return Next::End(too_large(self.limit)),
+            }
+            match self.chunks.next().await {
+                Next::Item(chunk) => self.decoder.push(&chunk),
+                Next::End(ending) if ending.code() == Code::Ok && !self.decoder.is_empty() => {
+                    return Next::End(malformed("ended in the middle of a message"));
+                }
+                Next::End(ending) => return Next::End(ending),
+            }
+        }
+    }
+}
+
+pub(crate) fn too_large(limit: usize) -> Status {
+    let message = format!("a reply is over the limit of {limit} bytes; use gRPC, or raise http.max_body_size");
+    status::error(Code::ResourceExhausted, "REPLY_TOO_LARGE", message)
+}
+
+/// The error for a response that breaks the protocol. `fault` goes on from "the back end's response".
+pub(crate) fn malformed(fault: impl std::fmt::Display) -> Status {
+    status::error(Code::Internal, "REPLY_MALFORMED", format!("the back end's response {fault}; check the back end"))
+}

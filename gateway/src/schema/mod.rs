@@ -1,0 +1,118 @@
+//! What the gateway knows about APIs: where it learns them, and what it tells others.
+//!
+//! Routing and reflection work on descriptors as they were received, so a file that prost-reflect cannot decode costs
+//! only JSON, and only for the methods that need it.
+
+mod builtin;
+mod fetch;
+mod file;
+mod load;
+mod merge;
+mod method;
+mod pool;
+mod published;
+pub(crate) mod reflection;
+mod router;
+pub(crate) mod template;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, LazyLock};
+
+use tidegate_rpc::catalog;
+
+pub(crate) use self::builtin::standard_types;
+pub(crate) use self::fetch::FetchError;
+use self::file::File;
+pub(crate) use self::method::{Binding, BodyRule, Method, Types, field_named, field_path};
+use self::pool::Pool;
+pub(crate) use self::published::{Publication, Schemas, Snapshot};
+pub(crate) use self::router::Routed;
+
+/// The API of one back end, or Tidegate's own.
+#[derive(Clone)]
+pub(crate) struct Schema {
+    /// Each file comes after its imports.
+    files: Arc<[File]>,
+    services: BTreeMap<String, Vec<Arc<Method>>>,
+    problems: Vec<String>,
+}
+
+impl Schema {
+    /// Tidegate's public services, with health and reflection.
+    pub(crate) fn own() -> Self {
+        static OWN: LazyLock<Schema> = LazyLock::new(|| {
+            let files = builtin::own_files();
+            let services = files.iter().flat_map(File::service_names).collect();
+            Schema::new(files, services)
+        });
+        OWN.clone()
+    }
+
+    /// A back end's schema, less the services that the gateway answers itself.
+    fn of_backend(files: Vec<File>, services: impl IntoIterator<Item = String>) -> Self {
+        Self::new(files, services.into_iter().filter(|service| !is_reserved(service)).collect())
+    }
+
+    fn new(files: Vec<File>, names: BTreeSet<String>) -> Self {
+        let mut problems = Vec::new();
+        let files = file::with_imports_first(files, &mut problems);
+        let pool = Pool::new(&files);
+        let mut services = BTreeMap::new();
+        for file in &files {
+            for (name, service) in file.services().filter(|(name, _)| names.contains(name)) {
+                let methods = method::read_all(&name, service, pool.with(file), &mut problems);
+                services.entry(name).or_insert(methods);
+            }
+        }
+        for name in names {
+            services.entry(name).or_insert_with_key(|name| {
+                problems.push(format!("{name} is listed but not described, so it has no JSON"));
+                Vec::new()
+            });
+        }
+        Self { files: files.into(), services, problems }
+    }
+
+    /// The same schema with only the services that `keep` accepts.
+    pub(crate) fn only(&self, keep: impl Fn(&str) -> bool) -> Self {
+        let mut schema = self.clone();
+        schema.services.retain(|name, _| keep(name));
+        schema
+    }
+
+    pub(crate) fn services(&self) -> impl Iterator<Item = &str> {
+        self.services.keys().map(String::as_str)
+    }
+
+    pub(crate) fn methods(&self) -> impl Iterator<Item = &Method> {
+        self.services.values().flatten().map(Arc::as_ref)
+    }
+
+    /// The method at a path such as `/package.Service/Method`.
+    pub(crate) fn method(&self, path: &str) -> Option<&Method> {
+        self.services.get(catalog::service_of(path))?.iter().map(Arc::as_ref).find(|method| method.path == path)
+    }
+
+    /// Why JSON or an HTTP rule is unavailable, for each place where it is.
+    pub(crate) fn problems(&self) -> &[String] {
+        &self.problems
+    }
+}
+
+impl PartialEq for Schema {
+    fn eq(&self, other: &Self) -> bool {
+        self.services().eq(other.services()) && self.files == other.files
+    }
+}
+
+impl std::fmt::Debug for Schema {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_set().entries(self.services()).finish()
+    }
+}
+
+fn is_reserved(service: &str) -> bool {
+    ["tidegate.", "grpc.health.", "grpc.reflection."].iter().any(|prefix| service.starts_with(prefix))
+}
