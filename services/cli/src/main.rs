@@ -8,6 +8,7 @@ mod roles;
 mod serve;
 mod supervisor;
 mod token;
+mod traces;
 mod up;
 mod welcome;
 
@@ -69,6 +70,7 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Token => token::print(&connection.data_dir()?),
         }
     });
+    runtime.block_on(traces::finish());
     // A read of stdin or a name lookup may still block a thread.
     runtime.shutdown_background();
     outcome

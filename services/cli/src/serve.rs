@@ -10,6 +10,7 @@ use crate::connection::DEFAULT_ADDRESS;
 use crate::logs::Logs;
 use crate::supervisor::Supervisor;
 use crate::token;
+use crate::traces::Traces;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Role {}
@@ -25,6 +26,8 @@ pub(crate) struct Process {
     pub(crate) cluster: String,
     #[command(flatten)]
     pub(crate) logs: Logs,
+    #[command(flatten)]
+    pub(crate) traces: Traces,
 }
 
 #[derive(clap::Args)]
@@ -56,7 +59,7 @@ impl<R: clap::Args> Serve<R> {
             !advertise.is_wildcard(),
             "other roles cannot call {advertise}; give --advertise a name or an IP address"
         );
-        Ok(Node::new(&self.process.cluster, advertise, tokens))
+        self.process.traces.start(Node::new(&self.process.cluster, advertise, tokens))
     }
 
     /// Starts the log and takes the port, for a role that always needs a token.

@@ -36,6 +36,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> anyhow::Result<()> {
     let token = token::from_environment()?.map_or_else(|| token::stored_or_new(data_dir), Ok)?;
     let gateway = Node::new(&args.process.cluster, local(GATEWAY), Some(token::accepted(token)?));
+    let gateway = args.process.traces.start(gateway)?;
 
     let (node, listener) = sibling(&gateway, JOURNAL);
 

@@ -42,6 +42,11 @@ pub fn method(path: &str) -> Option<Method> {
     METHODS.get(path).copied()
 }
 
+/// The path of every method.
+pub fn paths() -> impl Iterator<Item = &'static str> {
+    METHODS.keys().map(String::as_str)
+}
+
 /// The service that a path such as `/package.Service/Method` names.
 pub fn service_of(path: &str) -> &str {
     let path = path.strip_prefix('/').unwrap_or(path);

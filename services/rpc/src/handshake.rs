@@ -63,3 +63,14 @@ pub fn role_name(role: Role) -> &'static str {
         Role::TaskExecutor => "task executor",
     }
 }
+
+/// A role as `tidegate serve`, metrics and traces name it.
+pub fn role_label(role: Role) -> &'static str {
+    match role {
+        Role::Unspecified => "unknown",
+        Role::Gateway => "gateway",
+        Role::Journal => "journal",
+        Role::ResourceManager => "resource-manager",
+        Role::TaskExecutor => "task-executor",
+    }
+}

@@ -15,10 +15,12 @@ pub mod deadline;
 pub mod handshake;
 mod http2;
 mod listener;
+pub mod metrics;
 mod node;
 mod server;
 mod stage;
 pub mod status;
+pub mod trace;
 pub mod version;
 
 pub use address::{Address, AddressError};

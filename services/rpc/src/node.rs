@@ -7,6 +7,8 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::auth::Tokens;
+use crate::metrics::Metrics;
+use crate::trace::Tracer;
 use crate::{Address, BoxError, Identity, Peers};
 
 /// A role's place in its cluster.
@@ -20,6 +22,10 @@ pub struct Node {
     pub tokens: Option<Tokens>,
     /// The connections to other roles.
     pub peers: Peers,
+    /// The figures of this process.
+    pub metrics: Metrics,
+    /// Records spans, if the process exports them.
+    pub tracer: Tracer,
     /// Cancelled when the role must stop.
     pub shutdown: CancellationToken,
 }
@@ -29,10 +35,19 @@ impl Node {
     pub fn new(cluster: &str, advertise: Address, tokens: Option<Tokens>) -> Self {
         let token = tokens.as_ref().map(|tokens| tokens.cluster().clone());
         let peers = Peers::new(Identity { cluster: Some(cluster.to_owned()), token });
-        Self { cluster: cluster.to_owned(), advertise, tokens, peers, shutdown: CancellationToken::new() }
+        let (metrics, tracer) = (Metrics::default(), Tracer::default());
+        Self {
+            cluster: cluster.to_owned(),
+            advertise,
+            tokens,
+            peers,
+            metrics,
+            tracer,
+            shutdown: CancellationToken::new(),
+        }
     }
 
-    /// Another role in this process. It shares the connections, and stops on its own.
+    /// Another role in this process. It shares the connections, metrics and tracer, and stops on its own.
     pub fn sibling(&self, advertise: Address) -> Self {
         Self { advertise, shutdown: CancellationToken::new(), ..self.clone() }
     }

@@ -14,6 +14,7 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use tidegate_proto::handshake::v1::Role;
 use tidegate_rpc::auth::{Access, Tokens};
 use tidegate_rpc::deadline::{GRPC_TIMEOUT, parse_timeout};
+use tidegate_rpc::trace::Tracer;
 use tidegate_rpc::{
     Address, Body, Channel, Class, Idempotent, Identity, Leadership, Listener, Node, Peers, Request, Response, Server,
     status,
@@ -295,4 +296,51 @@ async fn stopping_ends_an_endless_call_with_its_reason() {
     node.shutdown.cancel();
     let status = status::read(response.into_body().collect().await.unwrap().trailers().unwrap()).unwrap();
     assert_fails(Err::<(), _>(status), Code::Unavailable, &["stopping"]);
+}
+
+#[tokio::test]
+async fn calls_are_counted_at_the_end_of_their_stream_and_unknown_methods_share_a_label() {
+    let node = node("a");
+    let waits = script(async |request: Request| match request.uri().path().ends_with("Wait") {
+        true => Response::new(endless()),
+        false => ok(""),
+    });
+    let channel = member(&[serve(server(&node, waits)).await]);
+    for method in ["One", "Two"] {
+        call(&channel, request(method, &[])).await.unwrap();
+    }
+    let waiting = channel.clone().oneshot(request("Wait", &[])).await.unwrap();
+    let counted = |code| {
+        format!(r#"tidegate_server_calls_total{{role="journal",service="unknown",method="unknown",code="{code}"}} "#)
+    };
+    let text = node.metrics.text();
+    assert!(text.contains(&(counted("OK") + "2\n")) && !text.contains("CANCELLED"), "{text}");
+    assert!(text.contains(r#"method="Handshake",code="OK"} 1"#), "{text}");
+    assert!(text.contains(r#"tidegate_server_queue_calls{role="journal",queue="ordinary"} 1"#), "{text}");
+    drop(waiting);
+    while !node.metrics.text().contains(&(counted("CANCELLED") + "1\n")) {
+        tokio::task::yield_now().await;
+    }
+}
+
+#[tokio::test]
+async fn a_handlers_calls_carry_its_trace_and_request_id() {
+    let tell = script(async |request: Request| {
+        let header = |name| request.headers()[name].to_str().unwrap();
+        ok(["traceparent", "tracestate", "x-request-id"].map(header).join(" "))
+    });
+    let inner = member(&[serve(server(&node("a"), tell)).await]);
+    let relay = script(move |_| {
+        let inner = inner.clone();
+        async move { ok(call(&inner, request("Inner", &[])).await.unwrap().1) }
+    });
+    let (tracer, mut spans) = Tracer::new(1.0, &node("a").metrics);
+    let outer = member(&[serve(server(&Node { tracer, ..node("a") }, relay)).await]);
+
+    let parent = format!("00-{:032x}-{:016x}-01", 7, 8);
+    let headers = [("traceparent", &*parent), ("tracestate", "a=b"), ("x-request-id", "r1")];
+    let (_, seen) = call(&outer, request("Outer", &headers)).await.unwrap();
+    let span = spans.recv().await.unwrap();
+    assert_eq!((&*span.name, span.id.trace_id, span.parent_id), ("test.Script/Outer", 7, Some(8)));
+    assert_eq!(seen, format!("{} a=b r1", span.id));
 }

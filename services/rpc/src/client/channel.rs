@@ -15,6 +15,7 @@ use tower::Service;
 use super::retry::{Call, Replicas};
 use crate::body::interruptible;
 use crate::deadline::{Deadline, INHERITED};
+use crate::trace;
 use crate::version::{OWN_VERSIONS, VERSION};
 use crate::{Address, Class, Peers, Request, Response};
 
@@ -22,7 +23,7 @@ use crate::{Address, Class, Peers, Request, Response};
 #[derive(Clone, Copy, Debug)]
 pub struct Idempotent;
 
-/// Calls to one service. It adds the token and version, enforces the deadline, follows the leader and retries.
+/// Calls to one service. It adds the token, version and trace context, enforces the deadline, follows the leader and retries.
 ///
 /// A call is sent again when it provably never ran. Otherwise it is repeated, under a budget, only if its method has an
 /// `idempotency_level` or it is marked [`Idempotent`]. Clones share what they learn about the leader.
@@ -76,6 +77,7 @@ impl Channel {
         if !self.forwarding {
             self.identify(&mut request);
         }
+        trace::Context::current().write(request.headers_mut());
         let limits =
             [Deadline::from_headers(request.headers())?, self.timeout.map(Deadline::after), INHERITED.try_get().ok()];
         let deadline = limits.into_iter().flatten().min_by_key(|deadline| deadline.at());

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use futures_util::TryStreamExt;
 use http_body_util::{BodyStream, StreamBody};
 use parking_lot::Mutex;
+use tidegate_proto::handshake::v1::Role;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Code, Status};
 
 use super::routes::Target;
 use crate::auth::Access;
 use crate::body::holding;
+use crate::handshake::role_label;
+use crate::metrics::Metrics;
 use crate::stage::{Next, Stage};
 use crate::{Body, Class, Request, Response, status};
 
@@ -43,6 +46,20 @@ impl Admission {
             ordinary: Queue::new("ordinary", 4096, 256 * MIB),
             bulk: Queue::new("bulk", 8192, 256 * MIB),
         }))
+    }
+
+    pub(super) fn report_to(&self, metrics: &Metrics, role: Role) {
+        let queues = self.0.clone();
+        metrics.add(move |report| {
+            for queue in [&queues.open, &queues.control, &queues.ordinary, &queues.bulk] {
+                let labels = [("role", role_label(role)), ("queue", queue.name)];
+                let calls = queue.max_calls - queue.calls.available_permits();
+                let bytes = queue.max_bytes - queue.bytes.available_permits();
+                report.gauge("tidegate_server_queue_calls", "Calls in a traffic class's queue.", &labels, calls);
+                report.gauge("tidegate_server_queue_bytes", "The size of their requests.", &labels, bytes);
+                report.gauge("tidegate_server_queue_limit_calls", "The most calls it takes.", &labels, queue.max_calls);
+            }
+        });
     }
 }
 

@@ -1,4 +1,4 @@
-//! What every role serves without a token: the handshake, health, reflection and the readiness page.
+//! What every role serves without a token: the handshake, health, reflection, metrics and the readiness page.
 
 use tidegate_proto::handshake::v1::handshake_service_server::{HandshakeService, HandshakeServiceServer, SERVICE_NAME};
 use tidegate_proto::handshake::v1::{HandshakeRequest, HandshakeResponse};
@@ -13,7 +13,7 @@ use super::outcome::text_page;
 use crate::auth::Access;
 use crate::handshake::{self, Responder};
 use crate::version::OWN_VERSIONS;
-use crate::{catalog, status};
+use crate::{Body, catalog, metrics, status};
 
 const STANDARD_SERVICES: [&str; 4] = [
     SERVICE_NAME,
@@ -45,11 +45,13 @@ pub(super) fn add(server: Server) -> Server {
     let (v1, v1alpha) = (reflection().build_v1(), reflection().build_v1alpha());
 
     let handshake = Handshakes { responder: server.responder.clone(), services: names.clone() };
+    let metrics = server.node.metrics.clone();
     server
         .service_for(Access::Open, HandshakeServiceServer::new(handshake))
         .service_for(Access::Open, health)
         .service_for(Access::Open, v1.expect("the descriptors were built with this program"))
         .service_for(Access::Open, v1alpha.expect("the descriptors were built with this program"))
+        .page(metrics::PAGE, Access::Open, move |_| std::future::ready(Ok(metrics.page().map(Body::new))))
         .page("/_tidegate/ready", Access::Open, move |_| {
             std::future::ready(if *ready.borrow() && !shutdown.is_cancelled() {
                 Ok(text_page("ready".to_owned()))

@@ -6,6 +6,7 @@ mod builtin;
 mod guard;
 mod interrupt;
 mod leader;
+mod observe;
 mod outcome;
 mod routes;
 
@@ -116,16 +117,21 @@ impl Server {
     /// The whole stack as one service. Its layers are the life of a call, from the outside in.
     pub fn into_service(self) -> BoxCloneSyncService<Request, Response, Infallible> {
         let Self { node, responder, services, pages, classes, leadership, led, .. } = builtin::add(self);
+        let observer = observe::Observer::new(&node, responder.role, |service| services.contains_key(service));
+        let admission = admission::Admission::new();
+        admission.report_to(&node.metrics, responder.role);
         let routes = Arc::new(Routes { responder, services, pages, classes, led });
         let stack = ServiceBuilder::new()
-            // Outermost, so that the errors of every layer are marked too.
+            // Outermost, so that it counts what the caller is told.
+            .layer_fn(move |next| observe::Observe(observer.clone(), next))
+            // Outside the rest, so that the errors of every layer are marked too.
             .layer_fn(outcome::Outcome)
             .layer(layer(routes))
             .layer(layer(guard::Guard(node.tokens.clone().map(Arc::new))))
             .layer(layer(interrupt::Deadlines(Arc::new(node.advertise.clone()))))
             .layer(layer(interrupt::Drain(node.shutdown.clone())))
             // After the guard, so that strangers cannot fill a queue. Before the wait for a leader, which it bounds.
-            .layer(layer(admission::Admission::new()))
+            .layer(layer(admission))
             .layer(layer(Arc::new(leader::ToLeader { leadership, peers: node.peers })))
             .service_fn(routes::dispatch);
         BoxCloneSyncService::new(stack)
