@@ -44,6 +44,12 @@ pub(crate) enum BodyRule {
     Field(FieldDescriptor),
 }
 
+impl BodyRule {
+    pub(crate) fn field(&self) -> Option<&FieldDescriptor> {
+        if let Self::Field(field) = self { Some(field) } else { None }
+    }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct RawService {
     #[prost(string, tag = "1")]

@@ -1,0 +1,242 @@
+//! One HTTP request, the gRPC call that it becomes, and that call's answer.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{Stream, StreamExt};
+use http::header::*;
+use http::request::Parts;
+use http::{Request, Response, Uri};
+use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
+use tidegate_rpc::status;
+use tokio::sync::mpsc;
+use tonic::{Code, Status};
+
+use super::compression::{self, GunzipError};
+use super::upload::Upload;
+use super::{HttpConfig, connect, media, refusal, streamed};
+use crate::body::Body;
+use crate::envelope::{COMPRESSED, Envelope};
+use crate::replies::{self, Chunks, Next, Replies};
+use crate::schema::Schemas;
+
+const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+
+type Proxy = Box<dyn FnOnce(Request<Body>) -> BoxFuture<'static, Response<Body>> + Send>;
+
+pub(super) struct Exchange {
+    pub(super) head: Parts,
+    pub(super) config: Arc<HttpConfig>,
+    pub(super) schemas: Schemas,
+    upload: Upload,
+    deadline: Result<Option<Deadline>, Status>,
+    proxy: Proxy,
+}
+
+impl Exchange {
+    pub(super) fn new(request: Request<Body>, config: Arc<HttpConfig>, schemas: Schemas, proxy: Proxy) -> Self {
+        let (head, body) = request.into_parts();
+        let deadline = match head.headers.get(connect::TIMEOUT) {
+            Some(timeout) => connect::parse_timeout(timeout).map(|timeout| Some(Deadline::after(timeout))),
+            None => Deadline::from_headers(&head.headers),
+        };
+        Self { upload: Upload::new(&head, body), head, config, schemas, deadline, proxy }
+    }
+
+    /// The whole body, decompressed, within the size limit and the deadline.
+    pub(super) async fn read_body(&mut self) -> Result<Bytes, Status> {
+        let (headers, limit) = (&self.head.headers, self.config.max_body_size);
+        let gzip = compression::is_gzip(headers, CONTENT_ENCODING)?;
+        let announced = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
+        if announced.is_some_and(|length| length > limit as u64) {
+            return Err(refusal::too_large(limit));
+        }
+        let reading = self.upload.read_all(limit);
+        let body = match self.deadline.clone()? {
+            Some(deadline) => (tokio::time::timeout_at(deadline.at(), reading).await)
+                .map_err(|_| deadline.expired(self.head.uri.path(), "the request's body"))??,
+            None => reading.await?,
+        };
+        if gzip { compression::gunzip_request(body, limit).await } else { Ok(body) }
+    }
+
+    pub(super) fn take_upload(&mut self) -> Upload {
+        std::mem::replace(&mut self.upload, Upload::new(&self.head, Body::empty()))
+    }
+
+    /// Makes the gRPC call with the caller's own framing and compression.
+    pub(super) async fn forward(self, path: &str, content_type: HeaderValue, requests: Requests) -> Answer {
+        let Self { mut head, deadline, proxy, .. } = self;
+        let Requests { body, mut fault } = requests;
+        let (uri, deadline) = match (call_uri(&head, path), deadline) {
+            (Ok(uri), Ok(deadline)) => (uri, deadline),
+            (Err(error), _) | (_, Err(error)) => return Answer::failed(error),
+        };
+        (head.method, head.uri, head.version) = (http::Method::POST, uri, http::Version::HTTP_2);
+        let named: Vec<_> = media::items(&head.headers, CONNECTION).map(str::to_owned).collect();
+        named.iter().for_each(|name| drop(head.headers.remove(name)));
+        keep_metadata(&mut head.headers);
+        head.headers.insert(CONTENT_TYPE, content_type);
+        head.headers.insert(TE, HeaderValue::from_static("trailers"));
+        head.headers.extend(deadline.map(|deadline| (GRPC_TIMEOUT, deadline.header())));
+
+        let response = match fault.or(proxy(Request::from_parts(head, body))).await {
+            Ok(response) => response,
+            Err(error) => return Answer::failed(error),
+        };
+        let (mut headers, chunks) = replies::split(response);
+        keep_metadata(&mut headers);
+        Answer { headers, chunks, fault }
+    }
+
+    /// Makes the gRPC call with uncompressed protobuf messages, and reads the answer as messages too.
+    pub(super) async fn call(mut self, path: &str, requests: Requests) -> (HeaderMap, Messages) {
+        self.head.headers.remove(GRPC_ENCODING);
+        self.head.headers.remove("grpc-accept-encoding");
+        let limit = self.config.max_body_size;
+        let content_type = HeaderValue::from_static("application/grpc");
+        let Answer { mut headers, chunks, fault } = self.forward(path, content_type, requests).await;
+        headers.remove("grpc-accept-encoding");
+        let gzip = headers.remove(GRPC_ENCODING).is_some_and(|encoding| encoding == "gzip");
+        (headers, Messages { replies: Replies::new(chunks, limit), fault, gzip, limit })
+    }
+}
+
+fn call_uri(head: &Parts, path: &str) -> Result<Uri, Status> {
+    let host = head.headers.get(HOST).map(HeaderValue::as_bytes).filter(|host| !host.is_empty());
+    let authority = head.uri.authority().map(|authority| authority.as_str().as_bytes()).or(host);
+    let uri = Uri::builder().scheme(head.uri.scheme_str().unwrap_or("http")).path_and_query(path);
+    // HTTP/1.0 needs no Host, but HTTP/2 needs an authority.
+    let uri = uri.authority(authority.unwrap_or(b"localhost")).build();
+    uri.map_err(|error| refusal::malformed(format!("the Host header or the path is malformed: {error}")))
+}
+
+/// Removes the headers that describe one connection or one body. The rest are the call's metadata.
+pub(super) fn keep_metadata(headers: &mut HeaderMap) {
+    let is_transport = |name: &&HeaderName| {
+        matches!(
+            name.as_str(),
+            "accept-encoding"
+                | "connect-accept-encoding"
+                | "connect-content-encoding"
+                | "connect-protocol-version"
+                | "connect-timeout-ms"
+                | "connection"
+                | "content-encoding"
+                | "content-length"
+                | "content-type"
+                | "expect"
+                | "host"
+                | "http2-settings"
+                | "keep-alive"
+                | "proxy-connection"
+                | "te"
+                | "trailer"
+                | "transfer-encoding"
+                | "upgrade"
+                | "x-grpc-web"
+        )
+    };
+    let names: Vec<_> = headers.keys().filter(is_transport).cloned().collect();
+    names.iter().for_each(|name| drop(headers.remove(name)));
+}
+
+/// The framed messages of a call.
+pub(super) struct Requests {
+    body: Body,
+    fault: Fault,
+}
+
+impl Requests {
+    pub(super) fn whole(framed: Bytes) -> Self {
+        Self { body: if framed.is_empty() { Body::empty() } else { Body::full(framed) }, fault: Fault(None) }
+    }
+
+    /// An error in `framed` cancels the call, and is what the caller is told.
+    pub(super) fn streamed(framed: impl Stream<Item = Result<Bytes, Status>> + Send + 'static) -> Self {
+        let (report, fault) = mpsc::channel(1);
+        let reported = framed.map(move |chunk| chunk.inspect_err(|error| drop(report.try_send(error.clone()))));
+        Self { body: streamed(reported), fault: Fault(Some(fault)) }
+    }
+}
+
+/// Where an error in the caller's stream turns up. The proxy could only say that the call was cancelled.
+pub(super) struct Fault(Option<mpsc::Receiver<Status>>);
+
+impl Fault {
+    async fn or<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Status> {
+        let Some(faults) = &mut self.0 else { return Ok(work.await) };
+        tokio::select! {
+            biased;
+            Some(error) = faults.recv() => Err(error),
+            // The work itself may have polled the caller's stream.
+            done = work => faults.try_recv().map_or(Ok(done), Err),
+        }
+    }
+}
+
+/// A call's answer as bytes.
+pub(super) struct Answer {
+    pub(super) headers: HeaderMap,
+    pub(super) chunks: Chunks,
+    fault: Fault,
+}
+
+impl Answer {
+    fn failed(error: Status) -> Self {
+        Self { headers: HeaderMap::new(), chunks: Chunks::ended(error), fault: Fault(None) }
+    }
+
+    pub(super) async fn next(&mut self) -> Next<Bytes> {
+        self.fault.or(self.chunks.next()).await.unwrap_or_else(Next::End)
+    }
+}
+
+/// A call's answer as uncompressed messages.
+pub(super) struct Messages {
+    replies: Replies,
+    fault: Fault,
+    gzip: bool,
+    limit: usize,
+}
+
+impl Messages {
+    pub(super) async fn next(&mut self) -> Next<Bytes> {
+        match self.fault.or(self.replies.next()).await.unwrap_or_else(Next::End) {
+            Next::Item(Envelope { flags: 0, payload }) => Next::Item(payload),
+            Next::Item(Envelope { flags: COMPRESSED, payload }) if self.gzip => {
+                match compression::gunzip(payload, self.limit).await {
+                    Ok(message) => Next::Item(message),
+                    Err(GunzipError::TooLarge) => Next::End(replies::too_large(self.limit)),
+                    Err(GunzipError::Damaged(cause)) => Next::End(replies::malformed(format!("is bad gzip: {cause}"))),
+                }
+            }
+            Next::Item(_) => Next::End(replies::malformed("has a message in an encoding that was not offered")),
+            Next::End(ending) => Next::End(ending),
+        }
+    }
+
+    /// The one reply of a call that succeeds, with its trailers.
+    pub(super) async fn single(mut self) -> Result<(Bytes, HeaderMap), Status> {
+        let mut reply = None;
+        loop {
+            match (self.next().await, reply) {
+                (Next::Item(message), None) => reply = Some(message),
+                (Next::End(error), _) if error.code() != Code::Ok => return Err(error),
+                (Next::End(ending), Some(message)) => return Ok((message, trailers(&ending))),
+                _ => {
+                    let message = "the method did not give exactly one reply; if it streams, call it as a stream";
+                    return Err(status::error(Code::Unimplemented, "REPLY_COUNT_WRONG", message));
+                }
+            }
+        }
+    }
+}
+
+/// The metadata that came with a call's status.
+pub(super) fn trailers(ending: &Status) -> HeaderMap {
+    let mut trailers = ending.metadata().clone().into_headers();
+    keep_metadata(&mut trailers);
+    trailers
+}

@@ -1,0 +1,69 @@
+//! The body of a caller's request.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use tonic::Status;
+
+use super::refusal;
+use crate::body::Body;
+
+/// How long the rest of a refused HTTP/1 body is read and thrown away.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub(super) struct Upload {
+    body: Body,
+    http1: bool,
+    /// The caller is sending, and would see a closed HTTP/1 connection as a reset that hides our answer.
+    under_way: bool,
+}
+
+impl Upload {
+    pub(super) fn new(head: &Parts, body: Body) -> Self {
+        let http1 = head.version < http::Version::HTTP_2;
+        Self { body, http1, under_way: !head.headers.contains_key(http::header::EXPECT) }
+    }
+
+    pub(super) async fn next(&mut self) -> Result<Option<Bytes>, Status> {
+        self.under_way = true;
+        while let Some(frame) = self.body.frame().await {
+            if let Ok(chunk) = frame.inspect_err(|_| self.under_way = false)?.into_data() {
+                return Ok(Some(chunk));
+            }
+        }
+        self.body = Body::empty();
+        Ok(None)
+    }
+
+    pub(super) async fn read_all(&mut self, limit: usize) -> Result<Bytes, Status> {
+        let Some(first) = self.next().await? else { return Ok(Bytes::new()) };
+        if self.body.is_end_stream() && first.len() <= limit {
+            return Ok(first);
+        }
+        let (mut all, mut next) = (Vec::new(), Some(first));
+        while let Some(chunk) = next {
+            if all.len() + chunk.len() > limit {
+                return Err(refusal::too_large(limit));
+            }
+            all.extend_from_slice(&chunk);
+            next = self.next().await?;
+        }
+        Ok(all.into())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if self.http1
+            && self.under_way
+            && !self.body.is_end_stream()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let mut body = std::mem::take(&mut self.body);
+            runtime.spawn(tokio::time::timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
+        }
+    }
+}
