@@ -10,6 +10,7 @@ mod supervisor;
 mod token;
 mod traces;
 mod up;
+mod values;
 mod welcome;
 
 use std::io::Write;
@@ -40,6 +41,16 @@ enum Command {
     /// Run one role
     #[command(subcommand, after_help = "Example:\n  tidegate serve gateway --listen :7400 --backend 127.0.0.1:50051")]
     Serve(serve::Role),
+    /// Run a command as a task, or one for each line of a list
+    Run(commands::run::Args),
+    /// Submit, show and control jobs
+    #[command(subcommand, after_help = "Example:\n  tidegate job list")]
+    Job(commands::job::Args),
+    /// Show and control the task executors
+    #[command(subcommand, after_help = "Example:\n  tidegate executor list")]
+    Executor(commands::executor::Args),
+    #[command(name = roles::task_executor::KEEPER, hide = true)]
+    Keeper { cgroup: Option<std::path::PathBuf> },
     /// Print the token that commands on this machine use
     #[command(
         after_help = "Example:\n  curl -H \"authorization: Bearer $(tidegate token)\" 127.0.0.1:7400/tidegate/v1/jobs"
@@ -60,6 +71,9 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
+    if let Command::Keeper { cgroup } = command {
+        return roles::task_executor::keep_tasks(cgroup);
+    }
     let serves = matches!(command, Command::Up(_) | Command::Serve(_));
     let mut builder = if serves { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     let runtime = builder.enable_all().build()?;
@@ -67,6 +81,10 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
         match command {
             Command::Up(args) => up::run(args).await,
             Command::Serve(role) => serve::run(role).await,
+            Command::Run(args) => commands::run::run(args, connection).await,
+            Command::Job(args) => commands::job::run(args, connection).await,
+            Command::Executor(args) => commands::executor::run(args, connection).await,
+            Command::Keeper { .. } => unreachable!("it runs with no runtime"),
             Command::Token => token::print(&connection.data_dir()?),
         }
     });

@@ -13,7 +13,10 @@ use crate::token;
 use crate::traces::Traces;
 
 #[derive(clap::Subcommand)]
-pub(crate) enum Role {}
+pub(crate) enum Role {
+    /// Run tasks, and deliver durable calls
+    TaskExecutor(Serve<crate::roles::task_executor::Args>),
+}
 
 /// The flags of `up` and of every role.
 #[derive(clap::Args)]
@@ -86,5 +89,16 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<ExitCode> {
 }
 
 async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
-    match role {}
+    match role {
+        Role::TaskExecutor(serve) => {
+            let config = serve.role.config()?;
+            let (node, listener) = serve.bind().await?;
+            supervisor.add(
+                "task-executor",
+                &node,
+                tidegate_task_executor::start(config, node.clone(), listener).await?,
+            );
+        }
+    }
+    Ok(())
 }

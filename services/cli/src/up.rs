@@ -23,6 +23,8 @@ pub(crate) struct Args {
     data_dir: Option<PathBuf>,
     #[command(flatten)]
     process: Process,
+    #[command(flatten)]
+    executor: crate::roles::task_executor::Options,
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -43,6 +45,9 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     let (node, listener) = sibling(&gateway, RESOURCE_MANAGER);
 
     let (node, listener) = sibling(&gateway, TASK_EXECUTOR);
+    let config =
+        args.executor.config(data_dir.path().join("executor"), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
+    supervisor.add(TASK_EXECUTOR, &node, tidegate_task_executor::start(config, node.clone(), listener).await?);
 
     let addresses: Vec<Address> = Vec::new();
     welcome::print(&addresses, data_dir.path())

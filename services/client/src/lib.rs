@@ -7,6 +7,8 @@
 //! # }
 //! ```
 
+pub mod tasks;
+
 pub use tidegate_rpc::auth::{Token, TokenError};
 pub use tidegate_rpc::{Address, AddressError, Channel};
 use tidegate_rpc::{Identity, Peers};

@@ -1,1 +1,108 @@
-//! Internal to Tidegate: the task executor.
+//! Internal to Tidegate: the task executor. It offers no stable Rust API.
+//!
+//! A `session` with the active resource manager brings assignments and takes results away. `holdings` decides what
+//! starts and what to report, and `executor` acts on that: a command goes to a `keeper` process and its `output` to
+//! disk, and a call goes to a gateway for `delivery`.
+
+mod command;
+mod config;
+mod delivery;
+mod executor;
+mod frame;
+mod holdings;
+mod identity;
+mod keeper;
+mod output;
+mod service;
+mod session;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{fs, io};
+
+use tidegate_proto::handshake::v1::Role;
+use tidegate_proto::task_executor::v1::task_executor_service_server::TaskExecutorServiceServer;
+use tidegate_rpc::{Class, DataDir, DataDirError, Listener, Node, Running, Server};
+use tokio::task::spawn_blocking;
+
+use self::command::Commands;
+pub use self::config::Config;
+use self::delivery::Gateways;
+use self::executor::Executor;
+use self::keeper::Cgroups;
+pub use self::keeper::{KeeperCommand, run_keeper};
+pub use self::output::OutputLimits;
+use self::output::Store;
+use self::service::Service;
+use self::session::Sessions;
+
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Why an executor cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// Its data directory is locked or unwritable.
+    #[error(transparent)]
+    DataDir(#[from] DataDirError),
+    /// The file that holds its id makes no sense.
+    #[error("{} is damaged or from a newer Tidegate; delete it to start as a new executor", .0.display())]
+    Identity(PathBuf),
+}
+
+/// Starts an executor, which registers as soon as a resource manager answers.
+pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Running, StartError> {
+    let data_dir = DataDir::lock(&config.data_dir)?;
+    let info = identity::describe(&config, &data_dir, &node)?;
+    let unwritable = |cause: io::Error| DataDirError::Unwritable { path: data_dir.path().to_owned(), cause };
+    let [output, work, lock] = ["output", "work", "lock"].map(|name| data_dir.path().join(name));
+    fs::create_dir_all(&work).map_err(unwritable)?;
+    let (limits, wants_cgroups) = (config.output, config.cgroups && config.slots > 0);
+    let opening = spawn_blocking(move || {
+        let cgroups = wants_cgroups.then(|| Cgroups::claim(&lock)).flatten();
+        Ok((Store::open(output, limits)?, cgroups))
+    });
+    let (store, cgroups) = opening.await.map_err(io::Error::other).flatten().map_err(unwritable)?;
+    let has_cgroups = cgroups.is_some();
+    tracing::info!(id = info.executor_id, slots = config.slots, cgroups = has_cgroups, "task executor started");
+
+    let commands = Commands::new(&config, work, cgroups);
+    let executor =
+        Arc::new(Executor::new(config.slots, commands, store.clone(), Gateways::new(&node, config.gateways)));
+    let sessions = Sessions::new(&node, config.resource_managers, info.clone(), executor.clone());
+    // Output can still be read while the last results are handed over.
+    let serving = node.sibling(node.advertise.clone());
+    let server = Server::new(&serving, Role::TaskExecutor, &info.executor_id)
+        .ready(sessions.registered())
+        .class("/tidegate.task_executor.v1.TaskExecutorService/GetInfo", Class::Control)
+        .service(TaskExecutorServiceServer::new(Service {
+            info,
+            has_cgroups,
+            executor: executor.clone(),
+            store: store.clone(),
+            registered: sessions.registered(),
+            last_failure: sessions.last_failure(),
+        }));
+
+    Ok(Running::spawn(async move {
+        let work = async {
+            tokio::select! {
+                () = sessions.run() => {}
+                () = expire(store) => {}
+            }
+            executor.close().await;
+            serving.shutdown.cancel();
+        };
+        tokio::join!(server.serve(listener), work);
+        drop(data_dir);
+        Ok(())
+    }))
+}
+
+async fn expire(store: Store) {
+    loop {
+        let store = store.clone();
+        let _ = spawn_blocking(move || store.expire(SystemTime::now())).await;
+        tokio::time::sleep(EXPIRY_INTERVAL).await;
+    }
+}

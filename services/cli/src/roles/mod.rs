@@ -1,1 +1,3 @@
 //! The flags of each role.
+
+pub(crate) mod task_executor;

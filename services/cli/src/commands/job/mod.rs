@@ -1,0 +1,171 @@
+//! `tidegate job`: submits, shows and controls jobs.
+
+mod file;
+mod logs;
+mod show;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use futures_util::TryStreamExt;
+use tidegate_client::tasks::Tasks;
+use tidegate_proto::resource_manager::v1::{GetClusterRequest, SetQueueRequest};
+use tidegate_proto::tasks::v1::*;
+
+use super::tasks::console::Console;
+use super::tasks::{self, ordered, words};
+use crate::connection::Connection;
+use crate::output::{self, printable};
+use crate::values;
+
+const MAX_FILE: ByteSize = ByteSize::mib(128);
+const JOBS_PER_BATCH: usize = 1000;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Args {
+    /// Submit a job that a TOML file describes, and print its id
+    #[command(after_help = "Example:\n  printf '[[tasks]]\\ncommand = [\"date\"]\\n' | tidegate job submit -")]
+    Submit {
+        /// The job file; - is stdin
+        file: PathBuf,
+        /// Print the id of the job that was submitted with this id, if there is one
+        #[arg(long, value_name = "ID")]
+        request_id: Option<String>,
+        /// Then wait, and exit with 0 only if the job succeeded
+        #[arg(long)]
+        wait: bool,
+    },
+    /// List jobs, newest first
+    List(show::List),
+    /// Show a job, and the tasks that need attention
+    Status(show::Status),
+    /// List a job's tasks with every attempt
+    Tasks(show::TaskList),
+    /// Wait until a job has ended; exit with 0 only if it succeeded
+    #[command(after_help = "Example:\n  tidegate job wait $(tidegate run --detach -- sleep 5)")]
+    Wait {
+        /// The job
+        id: String,
+        /// Give up after this long, with exit code 124; the job goes on
+        #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+        timeout: Option<Duration>,
+    },
+    /// Print what a job's tasks printed
+    Logs(logs::Args),
+    /// Cancel jobs, and stop their running tasks
+    #[command(after_help = "Example:\n  tidegate job cancel $(tidegate run --detach -- sleep 600)")]
+    Cancel {
+        /// The jobs
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+    /// Run again the tasks of ended jobs that did not succeed
+    #[command(after_help = "Example:\n  tidegate job retry $(tidegate job list --state failed --ids)")]
+    Retry {
+        /// The jobs
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+    /// List the queues that have settings or work
+    #[command(after_help = "Example:\n  tidegate job queues")]
+    Queues {
+        /// Print each as a line of JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Set a queue's share of the slots and its limit; what is left out goes back to its default
+    #[command(after_help = "Example:\n  tidegate job set-queue backfill --concurrency 4")]
+    SetQueue {
+        /// The queue
+        name: String,
+        /// Its share, against other queues that have work
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+        weight: u32,
+        /// The most commands that it runs at once [default: no limit]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+        concurrency: Option<u32>,
+    },
+}
+
+pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<ExitCode> {
+    let mut console = Console::new();
+    let tasks = tasks::client(connection, &console)?;
+    match args {
+        Args::Submit { file, request_id, wait: waits } => {
+            let job = super::run::read(&file, MAX_FILE).and_then(|text| file::parse(&text));
+            let job = job.with_context(|| format!("cannot use the job file {file:?}"))?;
+            let accepted = tasks.submit(SubmitJobRequest { request_id: request_id.unwrap_or_default(), ..job }).await?;
+            writeln!(io::stdout(), "{}", accepted.job_id)?;
+            if waits {
+                return wait(&tasks, accepted.job_id, None, &console).await;
+            }
+        }
+        Args::List(args) => show::list(args, &tasks).await?,
+        Args::Status(args) => show::status(args, &tasks).await?,
+        Args::Tasks(args) => show::task_list(args, &tasks).await?,
+        Args::Wait { id, timeout } => return wait(&tasks, id, timeout, &console).await,
+        Args::Logs(args) => return logs::run(args, &tasks, &mut console).await,
+        Args::Cancel { ids } => {
+            let cancel = async |job_ids| tasks.generated().batch_cancel_jobs(BatchCancelJobsRequest { job_ids }).await;
+            return in_batches(&ids, &console, async |ids| Ok(cancel(ids).await?.into_inner().results)).await;
+        }
+        Args::Retry { ids } => {
+            let retry = async |job_ids| tasks.generated().batch_retry_jobs(BatchRetryJobsRequest { job_ids }).await;
+            return in_batches(&ids, &console, async |ids| Ok(retry(ids).await?.into_inner().results)).await;
+        }
+        Args::Queues { json } => {
+            let cluster = connection.client()?.resource_manager().get_cluster(GetClusterRequest {}).await?;
+            show::queues(&cluster.into_inner().queues, json)?;
+        }
+        Args::SetQueue { name, weight, concurrency } => {
+            let request = SetQueueRequest { queue: name, weight, concurrency: concurrency.unwrap_or(0) };
+            let set = connection.client()?.resource_manager().set_queue(request).await?;
+            show::queues(set.into_inner().queue.as_slice(), false)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn wait(tasks: &Tasks, job_id: String, limit: Option<Duration>, console: &Console) -> anyhow::Result<ExitCode> {
+    let (notices, news) =
+        (console.notices(), tasks.watch(WatchJobRequest { job_id: job_id.clone(), ..Default::default() }));
+    let ended = ordered::with_progress(news, notices.clone()).try_fold(None, async |job, news| Ok(news.job.or(job)));
+    let ended = tokio::time::timeout(limit.unwrap_or(Duration::MAX), ended).await;
+    notices.hide_progress();
+    let Ok(job) = ended else {
+        notices.say(&format!("job {} has not ended yet", printable(&job_id)));
+        return Ok(ExitCode::from(124));
+    };
+    let job = job?.unwrap_or_default();
+    if job.state() == JobState::Succeeded {
+        return Ok(ExitCode::SUCCESS);
+    }
+    notices.say(&format!("job {job_id} ended as {}; for more: tidegate job status {job_id}", words::job(&job)));
+    Ok(ExitCode::FAILURE)
+}
+
+/// Prints what `action` did to each job, and fails if it failed for any.
+async fn in_batches(
+    ids: &[String],
+    console: &Console,
+    action: impl AsyncFn(Vec<String>) -> anyhow::Result<Vec<JobResult>>,
+) -> anyhow::Result<ExitCode> {
+    let mut code = ExitCode::SUCCESS;
+    for batch in ids.chunks(JOBS_PER_BATCH) {
+        for result in action(batch.to_vec()).await? {
+            match result.job {
+                Some(job) if result.code == 0 => writeln!(io::stdout(), "{}  {}", job.job_id, words::job(&job))?,
+                _ => {
+                    let error = tonic::Status::new(result.code.into(), result.message).into();
+                    console.notices().say(&output::describe(&error));
+                    code = ExitCode::FAILURE;
+                }
+            }
+        }
+    }
+    Ok(code)
+}

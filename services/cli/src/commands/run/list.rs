@@ -1,0 +1,89 @@
+//! Reads the list of `run --each`.
+
+use anyhow::{bail, ensure};
+use bytes::Bytes;
+
+const BOM: &[u8] = b"\xef\xbb\xbf";
+/// Linux refuses a longer argument.
+const MAX_ITEM_BYTES: usize = (128 << 10) - 1;
+
+/// The items of a list, which need not be UTF-8.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct List {
+    pub(crate) items: Vec<Bytes>,
+    /// Where each item stood, counted from 1.
+    pub(crate) lines: Vec<usize>,
+}
+
+impl List {
+    /// Items end at NUL if `null` is set, and are then taken exactly. Otherwise they are the lines that are not blank.
+    pub(crate) fn parse(text: &Bytes, null: bool) -> anyhow::Result<Self> {
+        if !null && text.contains(&0) && (text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff")) {
+            bail!("it is UTF-16; save it as UTF-8");
+        }
+        let body = text.strip_prefix(BOM).filter(|_| !null).unwrap_or(text);
+        let mut list = Self::default();
+        for (item, line) in body.split(|&byte| byte == if null { 0 } else { b'\n' }).zip(1..) {
+            let item = item.strip_suffix(b"\r").filter(|_| !null).unwrap_or(item);
+            if item.is_empty() || !null && item.trim_ascii().is_empty() {
+                continue;
+            }
+            ensure!(!item.contains(&0), "line {line} holds a NUL byte; if items end with NUL, add --null");
+            ensure!(
+                item.len() <= MAX_ITEM_BYTES,
+                "line {line} has {} bytes, and an argument can have {MAX_ITEM_BYTES}",
+                item.len()
+            );
+            list.items.push(text.slice_ref(item));
+            list.lines.push(line);
+        }
+        Ok(list)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse(text: &[u8], null: bool) -> anyhow::Result<List> {
+        List::parse(&Bytes::copy_from_slice(text), null)
+    }
+
+    #[test]
+    fn lines_keep_their_numbers_and_their_spaces() {
+        let list = parse(b"\xef\xbb\xbfa b\r\n\r\n \t\n c\xff \n'd'", false).unwrap();
+        assert_eq!(list.items, [&b"a b"[..], b" c\xff ", b"'d'"]);
+        assert_eq!(list.lines, [1, 4, 5]);
+    }
+
+    #[test]
+    fn a_list_in_another_form_is_refused_with_the_remedy() {
+        let refusal = |text: &[u8]| parse(text, false).unwrap_err().to_string();
+        assert_eq!(refusal(b"a\nb\0c\0"), "line 2 holds a NUL byte; if items end with NUL, add --null");
+        assert_eq!(refusal(b"\xff\xfea\0\n\0"), "it is UTF-16; save it as UTF-8");
+        assert_eq!(refusal(&[b'x'; 131_072]), "line 1 has 131072 bytes, and an argument can have 131071");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn every_way_to_write_lines_reads_the_same(
+            lines in prop::collection::vec(("[ a-z{}é]{0,4}[a-z$'][ \t]?", prop::sample::select(&["\n", "\r\n", "\n\n", "\r\n \r\n"][..])), 0..8),
+            bom: bool,
+            last in prop::option::of("[a-z]+"),
+        ) {
+            let mut text = String::from(if bom { "\u{feff}" } else { "" });
+            text.extend(lines.iter().flat_map(|(line, end)| [line, *end]).chain(last.as_deref()));
+            let expected: Vec<_> = lines.into_iter().map(|(line, _)| line).chain(last).collect();
+            prop_assert_eq!(parse(text.as_bytes(), false).unwrap().items, expected);
+        }
+
+        #[test]
+        fn null_keeps_every_other_byte(items in prop::collection::vec(prop::collection::vec(1..=255_u8, 1..6), 0..8)) {
+            prop_assert_eq!(parse(&items.join(&0), true).unwrap().items, items);
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! `tidegate run`: a command as a task, or a task for each line of a list.
+
+mod list;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use bytesize::ByteSize;
+use tidegate_client::tasks::Tasks;
+use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_proto::tasks::v1::{SubmitJobRequest, Task, TaskArray, TaskSpec, TaskState};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::timeout;
+
+use self::list::List;
+use super::tasks::console::Console;
+use super::tasks::settings::{self, Settings};
+use super::tasks::{self, live, ordered, words};
+use crate::connection::Connection;
+use crate::output::{is_closed_pipe, printable};
+
+// As timeout(1) has them.
+const TIMED_OUT: u8 = 124;
+const NO_RESULT: u8 = 125;
+
+const MAX_LIST: ByteSize = ByteSize::mib(128);
+const MAX_STDIN: ByteSize = ByteSize::mib(4);
+/// How long Tidegate has to answer once we have been told to stop.
+const CANCEL_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tidegate run --timeout 10m -- make test
+  find . -name '*.png' | tidegate run --each - -- optipng {}")]
+pub(crate) struct Args {
+    /// Run a task for each line of FILE (- is stdin); the line replaces {} in the arguments, or is appended
+    #[arg(long, value_name = "FILE")]
+    each: Option<PathBuf>,
+    /// The items of --each end with NUL, as from `find -print0`
+    #[arg(long, short = '0', requires = "each")]
+    null: bool,
+    /// Print the job's id, and do not wait
+    #[arg(long)]
+    detach: bool,
+    /// The working directory [default: ours]
+    #[arg(long, env = "TIDEGATE_CWD", value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Add a variable to the clean environment; NAME alone passes on our value
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// Read our stdin to its end, and give it to the command
+    #[arg(long)]
+    stdin: bool,
+    #[command(flatten)]
+    settings: Settings,
+    /// A name for the job [default: its command]
+    #[arg(long)]
+    name: Option<String>,
+    /// The job's queue
+    #[arg(long, env = "TIDEGATE_QUEUE", value_name = "NAME", default_value = "default")]
+    queue: String,
+    /// Within a queue, higher goes first
+    #[arg(long, env = "TIDEGATE_PRIORITY", value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    priority: i32,
+    /// Join the job that was submitted with this id, if there is one
+    #[arg(long, value_name = "ID")]
+    request_id: Option<String>,
+    /// The program and its arguments; no shell reads them
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<ExitCode> {
+    let detach = args.detach;
+    let (job, lines) = describe(args)?;
+    let mut console = Console::new();
+    if lines.as_ref().is_some_and(Vec::is_empty) {
+        console.notices().say("the list is empty, so there is nothing to run");
+        return Ok(ExitCode::SUCCESS);
+    }
+    let tasks = tasks::client(connection, &console)?;
+    if detach {
+        writeln!(io::stdout(), "{}", tasks.submit(job).await?.job_id)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let mut signals =
+        Signals { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? };
+    let mut submission = pin!(tasks.submit(job));
+    let job_id = tokio::select! {
+        accepted = &mut submission => accepted?.job_id,
+        code = signals.next() => {
+            let accepted = timeout(CANCEL_LIMIT, submission).await.context("stopped before the job was known to be accepted")??;
+            return cancel(&tasks, &accepted.job_id, &mut signals).await.map(|()| code);
+        }
+    };
+    let notices = console.notices();
+    let attend = async {
+        match &lines {
+            Some(lines) => attend_each(&tasks, &job_id, lines, &mut console).await,
+            None => attend_one(&tasks, &job_id, &mut console).await,
+        }
+    };
+    let stopped = tokio::select! {
+        outcome = attend => match outcome {
+            // Nobody reads the rest, so it is not run, as with a local pipe.
+            Err(error) if is_closed_pipe(&error) => Err(error),
+            outcome => return outcome.with_context(|| format!("job {job_id} may go on without us")),
+        },
+        code = signals.next() => Ok(code),
+    };
+    notices.hide_progress();
+    cancel(&tasks, &job_id, &mut signals).await?;
+    stopped
+}
+
+/// The job and, with `--each`, the line of each task.
+fn describe(args: Args) -> anyhow::Result<(SubmitJobRequest, Option<Vec<usize>>)> {
+    let stdin = Path::new("-");
+    ensure!(
+        !args.stdin || args.each.as_deref() != Some(stdin),
+        "--stdin and --each - cannot both read stdin; put the list in a file"
+    );
+    let list = args.each.as_deref().map(|path| {
+        let list = read(path, MAX_LIST).and_then(|text| List::parse(&text, args.null));
+        list.with_context(|| {
+            format!("cannot use the list {}", if path == stdin { "on stdin".into() } else { format!("{path:?}") })
+        })
+    });
+    let (inputs, lines) = list.transpose()?.map(|list| (list.items, list.lines)).unzip();
+    let input = args.stdin.then(|| read(stdin, MAX_STDIN).context("cannot pass on stdin")).transpose()?;
+    let env = args.env.iter().map(|setting| variable(setting)).collect::<anyhow::Result<BTreeMap<_, _>>>()?;
+    let argv = args.command.into_iter().map(OsString::into_vec).collect();
+    let task = TaskSpec {
+        work: Some(Work::Command(settings::command(argv, env, args.cwd.as_deref(), input.unwrap_or_default())?)),
+        array: inputs.map(|inputs| TaskArray { inputs, count: 0 }),
+        ..args.settings.spec()?
+    };
+    let job = SubmitJobRequest {
+        request_id: args.request_id.unwrap_or_default(),
+        tasks: vec![task],
+        name: args.name.unwrap_or_default(),
+        queue: args.queue,
+        priority: args.priority,
+        retention: None,
+    };
+    Ok((job, lines))
+}
+
+/// Reads a file, or stdin for `-`.
+pub(super) fn read(path: &Path, limit: ByteSize) -> anyhow::Result<Bytes> {
+    let source: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut bytes = Vec::new();
+    ensure!(
+        source.take(limit.as_u64() + 1).read_to_end(&mut bytes)? as u64 <= limit.as_u64(),
+        "it is over the limit of {limit}"
+    );
+    Ok(bytes.into())
+}
+
+fn variable(setting: &str) -> anyhow::Result<(String, String)> {
+    let (name, value) = match setting.split_once('=') {
+        Some((name, value)) => (name, value.to_owned()),
+        None => (
+            setting,
+            std::env::var(setting).ok().with_context(|| {
+                format!("--env {setting}: we have no such variable in UTF-8; write {setting}=VALUE")
+            })?,
+        ),
+    };
+    ensure!(!name.is_empty(), "--env needs a name before the =");
+    Ok((name.to_owned(), value))
+}
+
+async fn attend_one(tasks: &Tasks, job_id: &str, console: &mut Console) -> anyhow::Result<ExitCode> {
+    let (task, is_whole) = live::print(tasks, job_id, console).await?;
+    let result = words::result(&task);
+    let code = match result.and_then(|result| result.end.as_ref()) {
+        Some(End::ExitCode(0)) if !is_whole => NO_RESULT,
+        Some(End::ExitCode(code)) => u8::try_from(*code).unwrap_or(u8::MAX),
+        Some(End::Signal(signal)) => u8::try_from(*signal).unwrap_or(u8::MAX).saturating_add(128),
+        _ if task.state() == TaskState::TimedOut => TIMED_OUT,
+        _ => NO_RESULT,
+    };
+    // A command that exited has spoken for itself.
+    match result.filter(|result| matches!(result.end, Some(End::ExitCode(_)))) {
+        Some(result) if result.message.is_empty() || result.output_truncated => {}
+        Some(result) => console.say(&printable(&result.message)),
+        None => console.say(&format!("the task {}", words::ending(&task))),
+    }
+    console.flush().await?;
+    Ok(code.into())
+}
+
+async fn attend_each(tasks: &Tasks, job_id: &str, lines: &[usize], console: &mut Console) -> anyhow::Result<ExitCode> {
+    let subject = |task: &Task| match lines.get(task.index as usize) {
+        Some(line) => format!("line {line} ({})", words::label(task)),
+        None => words::subject(task),
+    };
+    let (mut failed, mut cancelled) = (0, 0);
+    let report = |task: &Task, console: &mut Console| match task.state() {
+        TaskState::Succeeded => {}
+        TaskState::Cancelled => cancelled += 1,
+        _ => {
+            failed += 1;
+            console.say(&format!("{} {}", subject(task), words::ending(task)));
+        }
+    };
+    let is_whole = ordered::print(tasks, job_id, console, subject, report).await?;
+    if failed + cancelled > 0 {
+        let (total, also) =
+            (lines.len(), if cancelled > 0 { format!(" and {cancelled} were cancelled") } else { String::new() });
+        console.say(&format!("{failed} of {total} tasks failed{also}; to run them again: tidegate job retry {job_id}"));
+        console.flush().await?;
+    }
+    Ok(if failed + cancelled == 0 && is_whole { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Cancels the job, and waits until its processes are gone or we are signalled again.
+async fn cancel(tasks: &Tasks, job_id: &str, signals: &mut Signals) -> anyhow::Result<()> {
+    let unconfirmed = || format!("job {job_id} may still run; stop it with: tidegate job cancel {job_id}");
+    tokio::select! {
+        answer = timeout(CANCEL_LIMIT, tasks.cancel(job_id)) => answer.ok().with_context(unconfirmed)?.with_context(unconfirmed)?,
+        _ = signals.next() => anyhow::bail!(unconfirmed()),
+    };
+    tokio::select! {
+        _ = timeout(CANCEL_LIMIT, tasks.wait(job_id)) => {}
+        _ = signals.next() => {}
+    }
+    Ok(())
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    /// The exit code of a process that the next signal ended.
+    async fn next(&mut self) -> ExitCode {
+        tokio::select! {
+            _ = self.interrupt.recv() => ExitCode::from(128 + 2),
+            _ = self.terminate.recv() => ExitCode::from(128 + 15),
+        }
+    }
+}

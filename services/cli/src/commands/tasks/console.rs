@@ -1,0 +1,154 @@
+//! Our stdout and stderr, shared between tasks' output, our own notices and a progress bar.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tidegate_proto::tasks::v1::{Job, OutputChunk, OutputStream};
+
+use super::words;
+use crate::output::printable;
+
+/// A quick job shows no bar at all.
+pub(crate) const BAR_DELAY: Duration = Duration::from_millis(300);
+const BAR: &str = "{bar:24.cyan/238} {pos}/{len}  {elapsed}  {wide_msg}";
+const SPINNER: &str = "{spinner:.cyan} {elapsed}  {wide_msg}";
+
+/// Collects output, and writes it in one go.
+pub(crate) struct Console {
+    notices: Notices,
+    pending: Vec<(OutputStream, Bytes)>,
+}
+
+/// What may be shown at any moment: a line of our own, and the bar.
+#[derive(Clone)]
+pub(crate) struct Notices(Arc<Screen>);
+
+struct Screen {
+    bar: ProgressBar,
+    began: Instant,
+    /// A task's unfinished line is on stderr, or on the terminal that stderr shares.
+    mid_line: AtomicBool,
+    stdout_shares_screen: bool,
+}
+
+impl Console {
+    pub(crate) fn new() -> Self {
+        let stdout_shares_screen = io::stdout().is_terminal() && io::stderr().is_terminal();
+        let screen =
+            Screen { bar: ProgressBar::hidden(), began: Instant::now(), mid_line: false.into(), stdout_shares_screen };
+        Self { notices: Notices(Arc::new(screen)), pending: Vec::new() }
+    }
+
+    pub(crate) fn notices(&self) -> Notices {
+        self.notices.clone()
+    }
+
+    pub(crate) fn print(&mut self, chunks: impl IntoIterator<Item = OutputChunk>) {
+        self.pending.extend(chunks.into_iter().map(|chunk| (chunk.stream(), chunk.data)));
+    }
+
+    /// Adds a line of our own, in its place among the output.
+    pub(crate) fn say(&mut self, text: &str) {
+        self.pending.push((OutputStream::Unspecified, notice(text)));
+    }
+
+    /// Writes on another thread, so that Ctrl-C still works while a pipe is full.
+    pub(crate) async fn flush(&mut self) -> io::Result<()> {
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        let (notices, pending) = (self.notices(), std::mem::take(&mut self.pending));
+        tokio::task::spawn_blocking(move || notices.0.write(&pending)).await?
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.notices.hide_progress();
+    }
+}
+
+impl Notices {
+    pub(crate) fn say(&self, text: &str) {
+        let _ = self.0.write(&[(OutputStream::Unspecified, notice(text))]);
+    }
+
+    /// Shows how far a job is, if stderr is a terminal.
+    pub(crate) fn show_progress(&self, job: &Job) {
+        let (bar, counts) = (&self.0.bar, job.counts.unwrap_or_default());
+        if bar.is_hidden() {
+            if self.0.began.elapsed() < BAR_DELAY || !io::stderr().is_terminal() {
+                return;
+            }
+            let style = ProgressStyle::with_template(if counts.total > 1 { BAR } else { SPINNER });
+            bar.set_style(style.expect("the templates are constants").progress_chars("━╸━"));
+            bar.set_length(counts.total.into());
+            self.0.end_line();
+            bar.set_draw_target(ProgressDrawTarget::stderr());
+            if !bar.is_hidden() {
+                bar.enable_steady_tick(Duration::from_millis(100));
+            }
+        }
+        let ended = counts.total.saturating_sub(counts.waiting + counts.running);
+        let message = match &job.waiting_reason {
+            reason if !reason.is_empty() && counts.running == 0 => format!("waiting: {}", printable(reason)),
+            _ => words::counts(&tidegate_proto::tasks::v1::TaskCounts { succeeded: 0, waiting: 0, ..counts }),
+        };
+        bar.set_position(ended.into());
+        bar.set_message(message);
+    }
+
+    pub(crate) fn hide_progress(&self) {
+        let bar = &self.0.bar;
+        if !bar.is_hidden() {
+            bar.disable_steady_tick();
+            bar.finish_and_clear();
+            bar.set_draw_target(ProgressDrawTarget::hidden());
+            bar.reset();
+        }
+    }
+}
+
+impl Screen {
+    fn write(&self, pieces: &[(OutputStream, Bytes)]) -> io::Result<()> {
+        // `suspend` holds the bar's lock, which a full pipe must not keep from others.
+        let on_screen = self.stdout_shares_screen || pieces.iter().any(|(stream, _)| *stream != OutputStream::Stdout);
+        if self.bar.is_hidden() || !on_screen {
+            return self.write_plainly(pieces);
+        }
+        // The bar would overwrite an unfinished line.
+        self.bar.suspend(|| self.write_plainly(pieces).inspect(|()| self.end_line()))
+    }
+
+    fn write_plainly(&self, pieces: &[(OutputStream, Bytes)]) -> io::Result<()> {
+        for run in pieces.chunk_by(|a, b| a.0 == b.0) {
+            let (stream, bytes) = (run[0].0, run.iter().map(|(_, data)| &data[..]).collect::<Vec<_>>().concat());
+            match stream {
+                OutputStream::Stdout => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?,
+                OutputStream::Stderr => io::stderr().write_all(&bytes)?,
+                OutputStream::Unspecified => {
+                    self.end_line();
+                    io::stderr().write_all(&bytes)?;
+                }
+            }
+            if let Some(last) = bytes.last().filter(|_| self.stdout_shares_screen || stream != OutputStream::Stdout) {
+                self.mid_line.store(*last != b'\n', Ordering::Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    fn end_line(&self) {
+        if self.mid_line.swap(false, Ordering::Relaxed) {
+            let _ = io::stderr().write_all(b"\n");
+        }
+    }
+}
+
+fn notice(text: &str) -> Bytes {
+    format!("tidegate: {text}\n").into()
+}

@@ -1,0 +1,112 @@
+//! Prints the output of a job's only task while it runs.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tidegate_client::tasks::Tasks;
+use tidegate_proto::tasks::v1::{Job, Task, TaskState, WatchJobRequest};
+use tokio::time::{Instant, sleep_until};
+
+use super::console::{BAR_DELAY, Console};
+use super::transcript::Pieces;
+use super::{Transcript, words};
+use crate::output::printable;
+
+/// A quicker command's output comes with its result, and needs no call of its own.
+const FOLLOW_DELAY: Duration = Duration::from_millis(30);
+const REFOLLOW_DELAY: Duration = Duration::from_secs(1);
+/// Where no spinner can say why a task waits, a line does after this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Returns the ended task, and whether all of its output was printed.
+///
+/// Output is printed before anyone knows whether its attempt is the last, so a line marks where another begins.
+pub(crate) async fn print(tasks: &Tasks, job_id: &str, console: &mut Console) -> anyhow::Result<(Task, bool)> {
+    let request =
+        WatchJobRequest { job_id: job_id.to_owned(), include_tasks: true, include_output: true, from_index: 0 };
+    let mut news = tasks.watch(request);
+    let mut transcript = Transcript::new(job_id, 0, 1);
+    let mut pieces: Option<Pieces> = None;
+    let mut follow_at = None;
+    let mut waiting: Option<Job> = None;
+    let on_terminal = std::io::stderr().is_terminal();
+    let mut explain_at = Some(Instant::now() + if on_terminal { BAR_DELAY } else { PATIENCE });
+    loop {
+        tokio::select! {
+            biased;
+            next = news.try_next() => {
+                let mut next = next?.context("the job ended with no word of its task")?;
+                let ended = next.tasks.pop();
+                let Some(task) = ended.as_ref().or(next.next_task.as_ref()) else { continue };
+                if words::last_number(task) > transcript.attempt() {
+                    mark_new_attempt(task, &transcript, console);
+                    (transcript, pieces) = (Transcript::new(job_id, 0, words::last_number(task)), None);
+                }
+                waiting = next.job.filter(|_| task.state() == TaskState::Waiting && transcript.printed_bytes == 0);
+                match &waiting {
+                    Some(job) => console.notices().show_progress(job),
+                    None => console.notices().hide_progress(),
+                }
+                if task.state() == TaskState::Running && pieces.is_none() {
+                    follow_at.get_or_insert(Instant::now() + FOLLOW_DELAY);
+                }
+                if let Some(task) = ended {
+                    drop(pieces);
+                    return finish(tasks, task, transcript, console).await;
+                }
+            }
+            piece = async { pieces.as_mut()?.next().await }, if pieces.is_some() => match piece {
+                Some(Ok(piece)) => transcript.print(piece, console),
+                // The task's end will show whether anything is missing.
+                Some(Err(_)) => (pieces, follow_at) = (None, Some(Instant::now() + REFOLLOW_DELAY)),
+                None => pieces = Some(stream::pending().boxed()),
+            },
+            () = at(follow_at) => (pieces, follow_at) = (Some(transcript.rest(tasks, true)), None),
+            () = at(explain_at), if waiting.is_some() => {
+                match &waiting {
+                    Some(job) if on_terminal => console.notices().show_progress(job),
+                    Some(job) => console.say(&format!("job {job_id} waits: {}", printable(&job.waiting_reason))),
+                    None => {}
+                }
+                explain_at = None;
+            }
+        }
+        console.flush().await?;
+    }
+}
+
+async fn at(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
+
+fn mark_new_attempt(task: &Task, shown: &Transcript, console: &mut Console) {
+    let newest = words::last_number(task);
+    for attempt in task.attempts.iter().filter(|attempt| (shown.attempt()..newest).contains(&attempt.number)) {
+        let outcome = attempt.outcome.as_ref().map_or_else(|| "ended".to_owned(), words::outcome);
+        console.say(&format!("attempt {} {outcome}", attempt.number));
+    }
+    if shown.printed_bytes > 0 {
+        let old = shown.attempt();
+        console
+            .say(&format!("the output so far was attempt {old}'s; what follows is attempt {newest}'s, from its start"));
+    }
+}
+
+async fn finish(
+    tasks: &Tasks,
+    mut task: Task,
+    mut transcript: Transcript,
+    console: &mut Console,
+) -> anyhow::Result<(Task, bool)> {
+    let mut is_whole = true;
+    if let Some(outcome) = task.attempts.last().and_then(|attempt| attempt.outcome.as_ref()) {
+        is_whole = transcript.finish(tasks, || "the task".to_owned(), (outcome, task.output.take()), console).await?;
+    }
+    console.flush().await?;
+    Ok((task, is_whole))
+}

@@ -1,0 +1,22 @@
+//! What `run` and `job` share: submitting tasks, showing their output, and putting their state in words.
+
+pub(super) mod console;
+pub(super) mod live;
+pub(super) mod ordered;
+pub(super) mod settings;
+mod transcript;
+pub(super) mod words;
+
+use tidegate_client::tasks::Tasks;
+
+use self::console::Console;
+pub(super) use self::transcript::Transcript;
+use crate::connection::Connection;
+use crate::output::printable;
+
+/// A client that tells `console` when it has to wait for Tidegate.
+pub(super) fn client(connection: &Connection, console: &Console) -> anyhow::Result<Tasks> {
+    let notices = console.notices();
+    let notice = move |status: &tonic::Status| notices.say(&format!("trying again: {}", printable(status.message())));
+    Ok(connection.client()?.tasks().on_outage(notice))
+}

@@ -1,0 +1,134 @@
+//! The processes below a keeper.
+
+use std::collections::HashMap;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, kill_process_group, wait};
+
+/// SIGKILL is repeated, since a process may fork between the listing and the signal.
+const KILL_INTERVAL: Duration = Duration::from_millis(20);
+const KILL_LIMIT: Duration = Duration::from_secs(1);
+
+/// A command and its descendants, on their way from running to gone.
+pub(super) struct Tree {
+    leader: Pid,
+    /// How the command itself ended.
+    pub(super) status: Option<WaitStatus>,
+    /// When SIGKILL is due, once the tree has been told to end.
+    kill_at: Option<Instant>,
+}
+
+#[derive(PartialEq)]
+pub(super) enum Progress {
+    /// Look again on SIGCHLD, or at this time.
+    Alive(Option<Instant>),
+    Gone,
+    Unkillable,
+}
+
+impl Tree {
+    pub(super) fn new(leader: Pid) -> Self {
+        Self { leader, status: None, kill_at: None }
+    }
+
+    /// Whether the command runs and nobody has told it to end.
+    pub(super) fn is_undisturbed(&self) -> bool {
+        self.status.is_none() && self.kill_at.is_none()
+    }
+
+    /// Sends SIGTERM now, and SIGKILL after `grace`. A later call can only bring that forward.
+    pub(super) fn end(&mut self, grace: Duration, now: Instant) {
+        if self.kill_at.is_none() {
+            // A stopped process would not see SIGTERM.
+            self.signal(&[Signal::TERM, Signal::CONT]);
+        }
+        self.kill_at = Some(self.kill_at.map_or(now + grace, |due| due.min(now + grace)));
+    }
+
+    /// Reaps what has exited, and sends the signals that are due.
+    pub(super) fn advance(&mut self, grace: Duration, now: Instant) -> Progress {
+        loop {
+            match wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if pid == self.leader && self.status.is_none() => self.status = Some(status),
+                Ok(Some(_)) | Err(Errno::INTR) => {}
+                Ok(None) => break,
+                Err(_) => {
+                    if !cfg!(target_os = "linux") {
+                        let _ = kill_process_group(self.leader, Signal::KILL);
+                    }
+                    return Progress::Gone;
+                }
+            }
+        }
+        if self.status.is_some() {
+            self.end(grace, now);
+        }
+        match self.kill_at {
+            Some(due) if now >= due => {
+                self.signal(&[Signal::KILL]);
+                if now >= due + KILL_LIMIT { Progress::Unkillable } else { Progress::Alive(Some(now + KILL_INTERVAL)) }
+            }
+            due => Progress::Alive(due),
+        }
+    }
+
+    /// The command's group gets each signal as one, so that no fork within it slips through. No process gets it twice.
+    fn signal(&self, signals: &[Signal]) {
+        let group = self.leader.as_raw_pid();
+        let members = descendants(getpid().as_raw_pid());
+        // Once the group is empty and its leader reaped, its number may be someone else's.
+        let group_is_ours = self.status.is_none() || members.iter().any(|member| member.group == group);
+        for &signal in signals {
+            if group_is_ours {
+                let _ = kill_process_group(self.leader, signal);
+            }
+            for pid in members.iter().filter(|member| member.group != group).filter_map(|m| Pid::from_raw(m.pid)) {
+                let _ = kill_process(pid, signal);
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Process {
+    pid: i32,
+    parent: i32,
+    group: i32,
+}
+
+fn descendants(ancestor: i32) -> Vec<Process> {
+    let mut children = HashMap::<i32, Vec<Process>>::new();
+    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
+        if let Some(process) = fs::read(entry.path().join("stat")).ok().and_then(|stat| parse_stat(pid, &stat)) {
+            children.entry(process.parent).or_default().push(process);
+        }
+    }
+    let mut found = children.remove(&ancestor).unwrap_or_default();
+    let mut visited = 0;
+    while let Some(process) = found.get(visited) {
+        found.extend(children.remove(&process.pid).unwrap_or_default());
+        visited += 1;
+    }
+    found
+}
+
+/// The name in parentheses may hold any bytes, so the fields are counted from its end.
+fn parse_stat(pid: i32, stat: &[u8]) -> Option<Process> {
+    let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let mut fields = fields.split_ascii_whitespace().skip(1);
+    Some(Process { pid, parent: fields.next()?.parse().ok()?, group: fields.next()?.parse().ok()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pass_for_the_fields_after_it() {
+        assert_eq!(parse_stat(7, b"7 (a) S 1 1 \xff) R 5 6 7 0\n"), Some(Process { pid: 7, parent: 5, group: 6 }));
+        assert_eq!(parse_stat(7, b""), None);
+    }
+}

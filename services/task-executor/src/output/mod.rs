@@ -1,0 +1,136 @@
+//! The output of commands, on disk.
+//!
+//! An attempt that writes anything gets one file: [`MAGIC`], then a frame for each chunk in the order of writing, then
+//! perhaps a cut that says why the rest was dropped, then an end. Files are not synced; one without an end is reported
+//! as incomplete.
+
+mod reader;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{fs, io};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tidegate_proto::tasks::v1::{OutputChunk, OutputStream};
+use tokio::sync::watch;
+
+pub(crate) use self::reader::ReadError;
+pub(crate) use self::writer::Writer;
+use crate::frame::Kind;
+
+/// The last byte is the format's version.
+const MAGIC: &[u8; 8] = b"TGOUTPT\x01";
+/// Even a tiny file takes a block, so the total counts whole blocks.
+const BLOCK_BYTES: u64 = 4096;
+const MAX_FILES: usize = 1_000_000;
+
+/// How much output an executor keeps.
+#[derive(Clone, Copy, Debug)]
+pub struct OutputLimits {
+    /// What an attempt writes beyond this is dropped.
+    pub task_bytes: u64,
+    /// The oldest finished output is deleted to stay under this. If running tasks fill it alone, theirs is cut.
+    pub total_bytes: u64,
+    /// Older output is deleted.
+    pub retention: Duration,
+}
+
+/// Clones share the files.
+#[derive(Clone)]
+pub(crate) struct Store(Arc<Shared>);
+
+struct Shared {
+    directory: PathBuf,
+    limits: OutputLimits,
+    ledger: Mutex<Ledger>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// For each file that may still grow, the length that holds whole frames.
+    live: HashMap<Arc<str>, watch::Receiver<u64>>,
+    /// Oldest first.
+    finished: VecDeque<Finished>,
+    used_bytes: u64,
+}
+
+struct Finished {
+    name: Arc<str>,
+    bytes: u64,
+    at: SystemTime,
+}
+
+impl Store {
+    /// Takes over what an earlier run left in `directory`. It blocks.
+    pub(crate) fn open(directory: PathBuf, limits: OutputLimits) -> io::Result<Self> {
+        fs::create_dir_all(&directory)?;
+        let mut finished = Vec::new();
+        for entry in fs::read_dir(&directory)? {
+            let entry = entry?;
+            let (metadata, name) = (entry.metadata()?, entry.file_name().to_string_lossy().into());
+            finished.push(Finished {
+                name,
+                bytes: metadata.len().next_multiple_of(BLOCK_BYTES),
+                at: metadata.modified()?,
+            });
+        }
+        finished.sort_by_key(|file| file.at);
+        let used_bytes = finished.iter().map(|file| file.bytes).sum();
+        let ledger = Mutex::new(Ledger { finished: finished.into(), used_bytes, ..Ledger::default() });
+        Ok(Self(Arc::new(Shared { directory, limits, ledger })))
+    }
+
+    /// Deletes what is older than the retention. It blocks.
+    pub(crate) fn expire(&self, now: SystemTime) {
+        let is_old = |file: &Finished| now.duration_since(file.at).is_ok_and(|age| age > self.0.limits.retention);
+        while self.delete_oldest_if(|ledger| ledger.finished.front().is_some_and(is_old)) {}
+    }
+
+    /// Counts `bytes` more against the total, deleting old output to make room. Returns whether there was room.
+    fn reserve(&self, bytes: u64) -> bool {
+        let total = self.0.limits.total_bytes;
+        self.0.ledger.lock().used_bytes += bytes;
+        while self.delete_oldest_if(|ledger| ledger.used_bytes > total || ledger.finished.len() >= MAX_FILES) {}
+        let mut ledger = self.0.ledger.lock();
+        let fits = ledger.used_bytes <= total || !ledger.finished.is_empty();
+        if !fits {
+            ledger.used_bytes -= bytes;
+        }
+        fits
+    }
+
+    fn delete_oldest_if(&self, condition: impl Fn(&Ledger) -> bool) -> bool {
+        let mut ledger = self.0.ledger.lock();
+        let Some(oldest) = condition(&ledger).then(|| ledger.finished.pop_front()).flatten() else { return false };
+        ledger.used_bytes -= oldest.bytes;
+        drop(ledger);
+        if let Err(error) = fs::remove_file(self.path(&oldest.name))
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            tracing::warn!(file = %self.path(&oldest.name).display(), %error, "cannot delete old output");
+        }
+        true
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.directory.join(name)
+    }
+}
+
+/// The name of an attempt's output. A job id is from outside, so only its letters and digits are kept as they are.
+pub(crate) fn name(job_id: &str, index: u32, attempt: u32) -> String {
+    let job: String = job_id.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+    format!("{job}.{index}.{attempt}")
+}
+
+/// A chunk as the API has it.
+pub(crate) fn chunk(stream: Kind, data: Bytes) -> OutputChunk {
+    let stream = if stream == Kind::Stdout { OutputStream::Stdout } else { OutputStream::Stderr };
+    OutputChunk { stream: stream.into(), data }
+}
