@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use etcetera::BaseStrategy;
-use tidegate_client::{Address, Client, Token};
+use tidegate_client::{Address, Client};
+use tidegate_rpc::auth::TokenSource;
 
+use crate::tls::Tls;
 use crate::token;
 
 pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
@@ -20,6 +22,8 @@ pub(crate) struct Connection {
     /// Where `tidegate up` keeps its token, which is used when TIDEGATE_TOKEN is not set
     #[arg(long, global = true, env = "TIDEGATE_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    tls: Tls,
 }
 
 impl Connection {
@@ -28,11 +32,15 @@ impl Connection {
             None => self.stored_token()?,
             token => token,
         };
-        Ok(Client::new(self.endpoint.as_slice(), token))
+        let (endpoints, token) = (self.endpoint.as_slice(), token.as_ref().map(TokenSource::first));
+        Ok(match self.tls.connector()? {
+            Some(connector) => Client::with_tls(endpoints, token, connector),
+            None => Client::new(endpoints, token),
+        })
     }
 
     /// The stored token is this machine's, and nobody asked to send it anywhere else.
-    fn stored_token(&self) -> anyhow::Result<Option<Token>> {
+    fn stored_token(&self) -> anyhow::Result<Option<TokenSource>> {
         if self.endpoint.iter().all(Address::is_loopback) { token::stored(&self.data_dir()?) } else { Ok(None) }
     }
 
@@ -57,9 +65,11 @@ mod tests {
         std::fs::write(directory.path().join("token"), "\u{feff}secret\r\n").unwrap();
         let token_for = |endpoints: &[&str]| {
             let endpoint = endpoints.iter().map(|text| text.parse().unwrap()).collect();
-            Connection { endpoint, data_dir: Some(directory.path().into()) }.stored_token().unwrap()
+            Connection { endpoint, data_dir: Some(directory.path().into()), tls: Tls::default() }
+                .stored_token()
+                .unwrap()
         };
-        assert_eq!(token_for(&["localhost:1", "[::1]:1"]).unwrap().reveal(), b"secret");
+        assert_eq!(token_for(&["localhost:1", "[::1]:1"]).unwrap().first().reveal(), b"secret");
         assert!(token_for(&["localhost:1", "gateway.example:1"]).is_none());
     }
 }

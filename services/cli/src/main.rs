@@ -4,9 +4,11 @@ mod commands;
 mod connection;
 mod logs;
 mod output;
+mod private_file;
 mod roles;
 mod serve;
 mod supervisor;
+mod tls;
 mod token;
 mod traces;
 mod up;
@@ -51,11 +53,10 @@ enum Command {
     Executor(commands::executor::Args),
     #[command(name = roles::task_executor::KEEPER, hide = true)]
     Keeper { cgroup: Option<std::path::PathBuf> },
-    /// Print the token that commands on this machine use
-    #[command(
-        after_help = "Example:\n  curl -H \"authorization: Bearer $(tidegate token)\" 127.0.0.1:7400/tidegate/v1/jobs"
-    )]
-    Token,
+    /// Print the token that commands on this machine use, or make tokens and API keys
+    Token(commands::token::Args),
+    /// Make TLS certificates, and the authority that signs them
+    Certificate(commands::certificate::Args),
 }
 
 fn main() -> ExitCode {
@@ -85,7 +86,8 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Job(args) => commands::job::run(args, connection).await,
             Command::Executor(args) => commands::executor::run(args, connection).await,
             Command::Keeper { .. } => unreachable!("it runs with no runtime"),
-            Command::Token => token::print(&connection.data_dir()?),
+            Command::Token(args) => commands::token::run(args, connection),
+            Command::Certificate(args) => commands::certificate::run(&args),
         }
     });
     runtime.block_on(traces::finish());

@@ -9,6 +9,7 @@ use tidegate_rpc::{Address, Listener, Node};
 use crate::connection::DEFAULT_ADDRESS;
 use crate::logs::Logs;
 use crate::supervisor::Supervisor;
+use crate::tls::RoleTls;
 use crate::token;
 use crate::traces::Traces;
 
@@ -29,6 +30,8 @@ pub(crate) struct Process {
     pub(crate) cluster: String,
     #[command(flatten)]
     pub(crate) logs: Logs,
+    #[command(flatten)]
+    pub(crate) tls: RoleTls,
     #[command(flatten)]
     pub(crate) traces: Traces,
 }
@@ -62,7 +65,7 @@ impl<R: clap::Args> Serve<R> {
             !advertise.is_wildcard(),
             "other roles cannot call {advertise}; give --advertise a name or an IP address"
         );
-        self.process.traces.start(Node::new(&self.process.cluster, advertise, tokens))
+        self.process.traces.start(self.process.tls.secure(Node::new(&self.process.cluster, advertise, tokens))?)
     }
 
     /// Starts the log and takes the port, for a role that always needs a token.

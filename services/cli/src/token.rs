@@ -1,61 +1,61 @@
-//! Where tokens come from: the environment, or the data directory of `tidegate up`.
+//! Where tokens come from: the environment, a file that it names, or the data directory of `tidegate up`.
+//!
+//! There is no flag for a token, because other users can read a process's arguments.
 
-use std::io::{ErrorKind, Write};
+use std::env;
+use std::ffi::OsString;
 use std::path::Path;
-use std::process::ExitCode;
-use std::{env, fs};
 
 use anyhow::Context;
-use tidegate_rpc::auth::{Token, Tokens};
+use tidegate_rpc::auth::{Keys, Token, TokenSource, Tokens};
 use tidegate_rpc::{DataDir, random_id};
 
 const FILE: &str = "token";
 
-/// There is no flag for it, because other users can read a process's arguments.
-pub(crate) fn from_environment() -> anyhow::Result<Option<Token>> {
-    variable("TIDEGATE_TOKEN")
+pub(crate) fn from_environment() -> anyhow::Result<Option<TokenSource>> {
+    source("TIDEGATE_TOKEN")
 }
 
 /// What a role accepts when `user` is the token of its users.
-pub(crate) fn accepted(user: Token) -> anyhow::Result<Tokens> {
-    Ok(Tokens::new(user, variable("TIDEGATE_CLUSTER_TOKEN")?))
+pub(crate) fn accepted(user: TokenSource) -> anyhow::Result<Tokens> {
+    let scoped = variable("TIDEGATE_SCOPED_TOKENS_FILE").map(|path| Keys::file(path.as_ref())).transpose();
+    let scoped = scoped.context("TIDEGATE_SCOPED_TOKENS_FILE must name a file as `tidegate token add` writes it")?;
+    Ok(Tokens::from_sources(user, source("TIDEGATE_CLUSTER_TOKEN")?, scoped))
+}
+
+/// The variable `name`, or else the file that `name_FILE` names.
+fn source(name: &str) -> anyhow::Result<Option<TokenSource>> {
+    if let Some(value) = variable(name) {
+        let token: Token = value.to_string_lossy().parse().with_context(|| format!("{name} is malformed"))?;
+        return Ok(Some(token.into()));
+    }
+    let file = variable(&format!("{name}_FILE")).map(|path| TokenSource::file(path.as_ref())).transpose();
+    file.with_context(|| format!("{name}_FILE must name a file with a token, which `tidegate token init` can make"))
 }
 
 /// An empty variable counts as unset, which is how Compose passes on one that is missing.
-fn variable(name: &str) -> anyhow::Result<Option<Token>> {
-    let value = env::var_os(name).filter(|value| !value.is_empty());
-    value.map(|value| value.to_string_lossy().parse().with_context(|| format!("{name} is malformed"))).transpose()
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
 }
 
-pub(crate) fn stored(data_dir: &Path) -> anyhow::Result<Option<Token>> {
+pub(crate) fn stored(data_dir: &Path) -> anyhow::Result<Option<TokenSource>> {
     let path = data_dir.join(FILE);
-    let text = match fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        text => text.with_context(|| format!("cannot read the token in {}", path.display()))?,
-    };
-    let token = text.trim_start_matches('\u{feff}').parse();
-    Ok(Some(token.with_context(|| format!("{} is malformed; delete it to get a new token", path.display()))?))
+    if matches!(path.try_exists(), Ok(false)) { Ok(None) } else { read_stored(&path).map(Some) }
 }
 
-pub(crate) fn stored_or_new(data_dir: &DataDir) -> anyhow::Result<Token> {
+pub(crate) fn stored_or_new(data_dir: &DataDir) -> anyhow::Result<TokenSource> {
     if let Some(token) = stored(data_dir.path())? {
         return Ok(token);
     }
-    let text = format!("{}{}\n", random_id(), random_id());
-    data_dir.write(FILE, text.as_bytes())?;
-    Ok(text.parse()?)
+    data_dir.write(FILE, format!("{}\n", new_secret()).as_bytes())?;
+    read_stored(&data_dir.path().join(FILE))
 }
 
-pub(crate) fn print(data_dir: &Path) -> anyhow::Result<ExitCode> {
-    let token = match from_environment()? {
-        Some(token) => token,
-        None => stored(data_dir)?.with_context(|| {
-            format!(
-                "{} holds no token; run `tidegate up`, give its --data-dir, or set TIDEGATE_TOKEN",
-                data_dir.display()
-            )
-        })?,
-    };
-    std::io::stdout().write_all(&[token.reveal(), b"\n"].concat())?;
-    Ok(ExitCode::SUCCESS)
+fn read_stored(path: &Path) -> anyhow::Result<TokenSource> {
+    TokenSource::file(path).context("the stored token is unreadable or malformed; delete it to get a new one")
+}
+
+/// 256 random bits.
+pub(crate) fn new_secret() -> String {
+    random_id() + &random_id()
 }

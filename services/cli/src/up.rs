@@ -38,6 +38,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> anyhow::Result<()> {
     let token = token::from_environment()?.map_or_else(|| token::stored_or_new(data_dir), Ok)?;
     let gateway = Node::new(&args.process.cluster, local(GATEWAY), Some(token::accepted(token)?));
+    let gateway = args.process.tls.secure(gateway)?;
     let gateway = args.process.traces.start(gateway)?;
 
     let (node, listener) = sibling(&gateway, JOURNAL);
@@ -50,7 +51,7 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     supervisor.add(TASK_EXECUTOR, &node, tidegate_task_executor::start(config, node.clone(), listener).await?);
 
     let addresses: Vec<Address> = Vec::new();
-    welcome::print(&addresses, data_dir.path())
+    welcome::print(&addresses, data_dir.path(), &args.process.tls)
 }
 
 fn local(role: &str) -> Address {

@@ -7,9 +7,10 @@ use std::{env, fs};
 use tidegate_rpc::Address;
 
 use crate::connection::{DEFAULT_ADDRESS, default_data_dir};
+use crate::tls::RoleTls;
 use crate::token;
 
-pub(crate) fn print(listening: &[Address], data_dir: &Path) -> anyhow::Result<()> {
+pub(crate) fn print(listening: &[Address], data_dir: &Path, tls: &RoleTls) -> anyhow::Result<()> {
     let mut text =
         format!("Tidegate is listening on {}, with its data in {}\n", Address::join(listening), data_dir.display());
     let first_tcp = listening.iter().find_map(|address| match address {
@@ -18,14 +19,14 @@ pub(crate) fn print(listening: &[Address], data_dir: &Path) -> anyhow::Result<()
         _ => None,
     });
     if let Some(address) = first_tcp {
-        text += &examples(&address, data_dir)?;
+        text += &examples(&address, data_dir, tls)?;
     }
     // A closed stdout is no reason to stop serving.
     let _ = std::io::stdout().write_all(text.as_bytes());
     Ok(())
 }
 
-fn examples(address: &str, data_dir: &Path) -> anyhow::Result<String> {
+fn examples(address: &str, data_dir: &Path, tls: &RoleTls) -> anyhow::Result<String> {
     let mut tidegate = program()?;
     let mut terminal = "another terminal";
     if token::from_environment()?.is_some() {
@@ -39,13 +40,19 @@ fn examples(address: &str, data_dir: &Path) -> anyhow::Result<String> {
         client = format!("TIDEGATE_TOKEN={token} {client}");
     }
     let quoted = shlex::try_quote(address)?;
-    if address != DEFAULT_ADDRESS {
+    let (scheme, plaintext) = if tls.serves_tls() { ("https", "") } else { ("http", " -plaintext") };
+    if tls.serves_tls() {
+        client += &format!(" --endpoint {}", shlex::try_quote(&format!("https://{address}"))?);
+    } else if address != DEFAULT_ADDRESS {
         client += &format!(" --endpoint {quoted}");
     }
-    let url = shlex::try_quote(&format!("http://{address}/tidegate/v1/jobs"))?.into_owned();
+    client += &tls.client_flags(["--tls-ca", "--tls-cert", "--tls-key"])?;
+    let curl = tls.client_flags(["--cacert", "--cert", "--key"])?;
+    let grpcurl = tls.client_flags(["-cacert", "-cert", "-key"])?;
+    let url = shlex::try_quote(&format!("{scheme}://{address}/tidegate/v1/jobs"))?.into_owned();
     Ok(format!(
         "Try these in {terminal}:\n\n  {client} run -- echo hello\n  {client} status\n  \
-         curl -H \"authorization: Bearer {token}\" {url}\n  grpcurl -plaintext {quoted} list\n\n"
+         curl{curl} -H \"authorization: Bearer {token}\" {url}\n  grpcurl{plaintext}{grpcurl} {quoted} list\n\n"
     ))
 }
 

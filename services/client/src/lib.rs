@@ -10,6 +10,8 @@
 pub mod tasks;
 
 pub use tidegate_rpc::auth::{Token, TokenError};
+pub use tidegate_rpc::tls::{ClientFiles, Connector, KeyPairFiles};
+pub use tidegate_rpc::watched::FileError;
 pub use tidegate_rpc::{Address, AddressError, Channel};
 use tidegate_rpc::{Identity, Peers};
 
@@ -24,6 +26,11 @@ impl Client {
     /// A client of the gateways, or of the nodes of one role, at `endpoints`.
     pub fn new(endpoints: impl Into<Vec<Address>>, token: Option<Token>) -> Self {
         Self { peers: Peers::new(Identity { cluster: None, token }), endpoints: endpoints.into() }
+    }
+
+    /// A client that uses TLS as `connector` says. Without one, `https://` endpoints use the system's authorities.
+    pub fn with_tls(endpoints: impl Into<Vec<Address>>, token: Option<Token>, connector: Connector) -> Self {
+        Self { peers: Peers::with_tls(Identity { cluster: None, token }, connector), endpoints: endpoints.into() }
     }
 
     /// The transport for a generated client of `service`, which is a full gRPC service name.

@@ -14,6 +14,8 @@ pub enum Address {
         host: String,
         /// 0 lets a listener take any free port.
         port: u16,
+        /// It was written with `https://`.
+        tls: bool,
     },
     /// The path of a Unix socket.
     Unix(PathBuf),
@@ -51,9 +53,22 @@ impl Address {
         }
     }
 
+    /// Whether it was written with `https://`.
+    pub fn is_tls(&self) -> bool {
+        matches!(self, Self::Tcp { tls: true, .. })
+    }
+
+    /// The same place, with or without `https://`.
+    pub fn with_tls(&self, tls: bool) -> Self {
+        match self {
+            Self::Tcp { host, port, .. } => Self::Tcp { host: host.clone(), port: *port, tls },
+            other => other.clone(),
+        }
+    }
+
     /// The `:authority` of a call to this address.
     pub fn authority(&self) -> http::uri::Authority {
-        let named = matches!(self, Self::Tcp { .. }).then(|| self.to_string().parse().ok());
+        let named = matches!(self, Self::Tcp { .. }).then(|| self.with_tls(false).to_string().parse().ok());
         named.flatten().unwrap_or_else(|| http::uri::Authority::from_static("localhost"))
     }
 
@@ -65,7 +80,7 @@ impl Address {
 
 impl From<SocketAddr> for Address {
     fn from(socket: SocketAddr) -> Self {
-        Self::Tcp { host: socket.ip().to_string(), port: socket.port() }
+        Self::Tcp { host: socket.ip().to_string(), port: socket.port(), tls: false }
     }
 }
 
@@ -85,12 +100,19 @@ fn parse(text: &str) -> Result<Address, &'static str> {
         return Ok(Address::InProcess(name.to_owned()));
     }
     let (scheme, rest) = text.split_once("://").unwrap_or(("grpc", text));
-    if !["grpc", "http", "dns"].iter().any(|known| scheme.eq_ignore_ascii_case(known)) {
-        return Err("the scheme must be grpc, http, dns or unix");
-    }
-    let (host, port) = rest.trim_matches('/').rsplit_once(':').ok_or("write host:port, such as 127.0.0.1:7400")?;
+    let tls = match scheme.to_ascii_lowercase().as_str() {
+        "grpc" | "http" | "dns" => false,
+        "grpcs" | "https" => true,
+        _ => return Err("the scheme must be grpc, grpcs, http, https, dns or unix"),
+    };
+    let rest = rest.trim_matches('/');
+    let (host, port) = match rest.rsplit_once(':').filter(|_| !rest.ends_with(']')) {
+        Some(parts) => parts,
+        None if tls && !rest.is_empty() => (rest, "443"),
+        None => return Err("write host:port, such as 127.0.0.1:7400"),
+    };
     let port = port.parse().map_err(|_| "the port must be a number up to 65535, with nothing after it")?;
-    Ok(Address::Tcp { host: parse_host(host)?, port })
+    Ok(Address::Tcp { host: parse_host(host)?, port, tls })
 }
 
 fn parse_host(host: &str) -> Result<String, &'static str> {
@@ -110,9 +132,12 @@ fn parse_host(host: &str) -> Result<String, &'static str> {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_tls() {
+            f.write_str("https://")?;
+        }
         match self {
-            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
-            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Self::Tcp { host, port, .. } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port, .. } => write!(f, "{host}:{port}"),
             Self::Unix(path) => write!(f, "unix:{}", path.display()),
             Self::InProcess(name) => write!(f, "in-process:{name}"),
         }
@@ -130,6 +155,10 @@ mod tests {
     fn spellings_of_one_address_are_equal() {
         for text in ["db:80", " DB:80 ", "http://db:80/", "grpc://db:80", "dns:///db:80", "HTTP://db:80"] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), "db:80", "{text}");
+        }
+        for text in ["https://db", "grpcs://db:443", "HTTPS://db:443/"] {
+            let address = text.parse::<Address>().unwrap();
+            assert_eq!((address.to_string().as_str(), address.authority().as_str()), ("https://db:443", "db:443"));
         }
         assert_eq!(":80".parse::<Address>().unwrap().to_string(), "0.0.0.0:80");
         assert_eq!("[0:0::1]:80".parse::<Address>().unwrap().to_string(), "[::1]:80");
@@ -163,7 +192,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn what_parses_prints_as_itself(text in "(http://|unix:)?[\\[\\]a-cA:./é1]{0,6}:?[0-9]{0,5}") {
+        fn what_parses_prints_as_itself(text in "(https?://|unix:)?[\\[\\]a-cA:./é1]{0,6}:?[0-9]{0,5}") {
             if let Ok(address) = text.parse::<Address>() {
                 prop_assert_eq!(address.to_string().parse::<Address>().unwrap(), address);
             }

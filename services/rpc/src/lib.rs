@@ -20,8 +20,10 @@ mod node;
 mod server;
 mod stage;
 pub mod status;
+pub mod tls;
 pub mod trace;
 pub mod version;
+pub mod watched;
 
 pub use address::{Address, AddressError};
 pub use backoff::Backoff;

@@ -42,11 +42,11 @@ impl Listener {
     /// Listens on a TCP address.
     pub async fn bind(address: &Address) -> Result<Self, ListenError> {
         let bind = async {
-            let Address::Tcp { host, port } = address else {
+            let Address::Tcp { host, port, .. } = address else {
                 return Err(io::Error::other("this role needs host:port"));
             };
             let listener = TcpListener::bind((host.as_str(), *port)).await?;
-            let address = Address::Tcp { host: host.clone(), port: listener.local_addr()?.port() };
+            let address = Address::Tcp { host: host.clone(), port: listener.local_addr()?.port(), tls: false };
             Ok(Self { address, source: Source::Tcp(listener) })
         };
         bind.await.map_err(|cause| ListenError { address: address.clone(), cause })

@@ -8,8 +8,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::auth::Tokens;
 use crate::metrics::Metrics;
+use crate::tls::{Acceptor, Connector};
 use crate::trace::Tracer;
-use crate::{Address, BoxError, Identity, Peers};
+use crate::{Address, BoxError, Peers};
 
 /// A role's place in its cluster.
 #[derive(Clone)]
@@ -20,6 +21,8 @@ pub struct Node {
     pub advertise: Address,
     /// The tokens accepted. Only a gateway with nothing but back ends has none.
     pub tokens: Option<Tokens>,
+    /// Set if its port speaks TLS.
+    pub acceptor: Option<Acceptor>,
     /// The connections to other roles.
     pub peers: Peers,
     /// The figures of this process.
@@ -33,18 +36,28 @@ pub struct Node {
 impl Node {
     /// A node with connections of its own.
     pub fn new(cluster: &str, advertise: Address, tokens: Option<Tokens>) -> Self {
-        let token = tokens.as_ref().map(|tokens| tokens.cluster().clone());
-        let peers = Peers::new(Identity { cluster: Some(cluster.to_owned()), token });
-        let (metrics, tracer) = (Metrics::default(), Tracer::default());
+        let peers = Peers::of_role(cluster, tokens.clone(), None);
         Self {
             cluster: cluster.to_owned(),
             advertise,
             tokens,
+            acceptor: None,
             peers,
-            metrics,
-            tracer,
+            metrics: Metrics::default(),
+            tracer: Tracer::default(),
             shutdown: CancellationToken::new(),
         }
+    }
+
+    /// Answers by TLS with `acceptor`, and calls every other role by TLS with `connector`. This replaces `peers`.
+    pub fn with_tls(self, acceptor: Option<Acceptor>, connector: Option<Connector>) -> Self {
+        Self { acceptor, peers: Peers::of_role(&self.cluster, self.tokens.clone(), connector), ..self }
+    }
+
+    /// The start of the URLs of the pages at `address`, which is this role's or that of another of its kind.
+    pub fn url_of(&self, address: &Address) -> String {
+        let scheme = if self.acceptor.is_some() || address.is_tls() { "https" } else { "http" };
+        format!("{scheme}://{}", address.authority())
     }
 
     /// Another role in this process. It shares the connections, metrics and tracer, and stops on its own.

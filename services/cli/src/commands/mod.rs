@@ -4,3 +4,6 @@ pub(crate) mod executor;
 pub(crate) mod job;
 pub(crate) mod run;
 mod tasks;
+
+pub(crate) mod certificate;
+pub(crate) mod token;

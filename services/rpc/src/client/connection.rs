@@ -131,7 +131,8 @@ impl Connection {
 
     pub(super) async fn send(&self, mut request: Request) -> Attempt {
         let mut parts = request.uri().clone().into_parts();
-        (parts.scheme, parts.authority) = (Some(Scheme::HTTP), Some(self.authority.clone()));
+        let scheme = if self.address.is_tls() { Scheme::HTTPS } else { Scheme::HTTP };
+        (parts.scheme, parts.authority) = (Some(scheme), Some(self.authority.clone()));
         let Ok(uri) = Uri::from_parts(parts) else {
             return Attempt::Mismatched(status::error(Code::InvalidArgument, "PATH_MISSING", "a call needs a path"));
         };

@@ -16,7 +16,8 @@ use tokio::time::{Instant, timeout};
 
 use super::FOLLOWS_LEADER;
 use super::connection::{Attempt, CONNECT_LIMIT, Connection, Keepalive};
-use crate::auth::Token;
+use crate::auth::{Token, Tokens};
+use crate::tls::{Connector, Protocol};
 use crate::{Address, Backoff, Channel, Class, Listener, Request, Stream};
 
 const MAX_CACHED: usize = 16_384;
@@ -37,6 +38,10 @@ pub struct Peers(Arc<State>);
 
 struct State {
     identity: Identity,
+    /// A role's token comes from here, since it may be replaced.
+    tokens: Option<Tokens>,
+    /// With it, every TCP connection uses TLS. Otherwise only `https://` addresses do, with the system's authorities.
+    connector: Option<Connector>,
     /// Connections outlive the thread that first needed them.
     runtime: Option<Handle>,
     links: Mutex<HashMap<(Address, Class), Link>>,
@@ -62,8 +67,21 @@ struct Link {
 impl Peers {
     /// Opens no connection until a call needs one.
     pub fn new(identity: Identity) -> Self {
-        let runtime = Handle::try_current().ok();
-        Self(Arc::new(State { identity, runtime, links: Mutex::default(), in_process: Mutex::default() }))
+        Self::build(identity, None, None)
+    }
+
+    /// Peers that are called by TLS, whatever the scheme of their addresses.
+    pub fn with_tls(identity: Identity, connector: Connector) -> Self {
+        Self::build(identity, None, Some(connector))
+    }
+
+    pub(crate) fn of_role(cluster: &str, tokens: Option<Tokens>, connector: Option<Connector>) -> Self {
+        Self::build(Identity { cluster: Some(cluster.to_owned()), token: None }, tokens, connector)
+    }
+
+    fn build(identity: Identity, tokens: Option<Tokens>, connector: Option<Connector>) -> Self {
+        let (runtime, links, in_process) = (Handle::try_current().ok(), Mutex::default(), Mutex::default());
+        Self(Arc::new(State { identity, tokens, connector, runtime, links, in_process }))
     }
 
     /// Calls to `service`, at whichever of `addresses` answers or leads. Pass it to a client that tonic generated.
@@ -78,8 +96,8 @@ impl Peers {
         Listener::in_process(name, streams)
     }
 
-    pub(super) fn token(&self) -> Option<&Token> {
-        self.0.identity.token.as_ref()
+    pub(super) fn token(&self) -> Option<Token> {
+        self.0.tokens.as_ref().map(Tokens::cluster).or_else(|| self.0.identity.token.clone())
     }
 
     /// Sends a call once.
@@ -132,10 +150,10 @@ impl Peers {
             _ => (None, Keepalive::Outside),
         };
         let runtime = self.0.runtime.clone().unwrap_or_else(Handle::current);
+        let connector = self.0.connector.clone();
         let task = runtime.spawn(async move {
-            let stream =
-                timeout(CONNECT_LIMIT, open(&address, in_process)).await.map_err(|_| io::ErrorKind::TimedOut)?;
-            Connection::start(address, stream?, keepalive).await.map(Arc::new)
+            let connecting = async { start(&address, open(&address, in_process).await?, connector, keepalive).await };
+            timeout(CONNECT_LIMIT, connecting).await.map_err(|_| io::ErrorKind::TimedOut)?.map(Arc::new)
         });
         let outcome = async { task.await? }.map(|outcome: io::Result<_>| {
             outcome.map_err(|error| Failure { cause: error.to_string().into(), at: Instant::now() })
@@ -146,9 +164,25 @@ impl Peers {
     }
 }
 
+async fn start(
+    address: &Address,
+    stream: Stream,
+    connector: Option<Connector>,
+    keepalive: Keepalive,
+) -> io::Result<Connection> {
+    let (host, connector) = match (address, connector) {
+        (Address::Tcp { host, .. }, Some(connector)) => (host, connector),
+        (Address::Tcp { host, tls: true, .. }, None) => (host, Connector::system()),
+        _ => return Connection::start(address.clone(), stream, keepalive).await,
+    };
+    let (stream, welcome) = connector.connect(host, stream, Protocol::Http2).await?;
+    let connection = Connection::start(address.with_tls(true), stream, keepalive).await?;
+    welcome.wait().await.map(|()| connection)
+}
+
 async fn open(address: &Address, in_process: Option<mpsc::Sender<Stream>>) -> io::Result<Stream> {
     match address {
-        Address::Tcp { host, port } => {
+        Address::Tcp { host, port, .. } => {
             let stream = TcpStream::connect((host.as_str(), *port)).await?;
             stream.set_nodelay(true)?;
             Ok(Box::pin(stream))

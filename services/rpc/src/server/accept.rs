@@ -17,6 +17,7 @@ use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
 use super::interrupt::GRACE;
+use crate::tls::Acceptor;
 use crate::{Body, Listener, Request, Response, Stream, http2, status};
 
 const MAX_CONNECTIONS: usize = 10_000;
@@ -27,14 +28,19 @@ const FLUSH_TIME: Duration = Duration::from_millis(500);
 
 type Stack = BoxCloneSyncService<Request, Response, Infallible>;
 
-pub(super) async fn serve(mut listener: Listener, stack: Stack, shutdown: CancellationToken) {
+pub(super) async fn serve(
+    mut listener: Listener,
+    acceptor: Option<Acceptor>,
+    stack: Stack,
+    shutdown: CancellationToken,
+) {
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
             () = shutdown.cancelled() => break,
             Some(_) = connections.join_next() => {}
             stream = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn(serve_connection(stream, stack.clone(), shutdown.clone()));
+                connections.spawn(serve_connection(stream, acceptor.clone(), stack.clone(), shutdown.clone()));
             }
         }
     }
@@ -42,7 +48,12 @@ pub(super) async fn serve(mut listener: Listener, stack: Stack, shutdown: Cancel
     connections.join_all().await;
 }
 
-async fn serve_connection(stream: Stream, stack: Stack, shutdown: CancellationToken) {
+async fn serve_connection(mut stream: Stream, acceptor: Option<Acceptor>, stack: Stack, shutdown: CancellationToken) {
+    if let Some(acceptor) = acceptor {
+        let accepting = Box::pin(acceptor.accept(stream, FIRST_REQUEST_LIMIT));
+        let Some(Some(accepted)) = shutdown.run_until_cancelled(accepting).await else { return };
+        stream = accepted.stream;
+    }
     let used = AtomicBool::new(false);
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
         used.store(true, Ordering::Relaxed);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tonic::{Code, Status};
 
 use super::routes::Target;
-use crate::auth::{Access, Tokens};
+use crate::auth::{Access, Scope, Tokens};
 use crate::stage::{Next, Stage};
 use crate::version::{OWN_VERSIONS, VERSION, VersionRange};
 use crate::{Request, Response, status};
@@ -17,7 +17,7 @@ impl Stage for Guard {
     async fn call(self, request: Request, mut next: impl Next) -> Result<Response, Status> {
         let target = Target::of(&request);
         match &self.0 {
-            Some(tokens) => tokens.check(request.headers(), target.route.access)?,
+            Some(tokens) => tokens.check(request.headers(), needed(target, request.uri().path()))?,
             None if target.route.access == Access::Open => {}
             None => {
                 let message = "this process has no token, so this API is closed; start it with TIDEGATE_TOKEN";
@@ -29,5 +29,14 @@ impl Stage for Guard {
         let mut response = next.call(request).await?;
         response.headers_mut().insert(VERSION, version.into());
         Ok(response)
+    }
+}
+
+/// A public service is for the default token as a whole, but each of its methods is also open to one scope.
+fn needed(target: &Target, path: &str) -> Access {
+    match (target.route.access, target.service) {
+        (Access::User, Some(_)) => Access::of(path),
+        (Access::User, None) => Access::Scope(Scope::Read),
+        (access, _) => access,
     }
 }

@@ -8,6 +8,7 @@ mod interrupt;
 mod leader;
 mod observe;
 mod outcome;
+mod refuse;
 mod routes;
 
 use std::collections::{HashMap, HashSet};
@@ -22,11 +23,12 @@ use tower::util::BoxCloneSyncService;
 use tower::{Service, ServiceBuilder, ServiceExt};
 
 pub use self::leader::Leadership;
+pub(crate) use self::refuse::refuse_all;
 use self::routes::{Route, Routes};
 use crate::auth::Access;
 use crate::handshake::Responder;
 use crate::stage::layer;
-use crate::{Class, Listener, Node, Request, Response, catalog};
+use crate::{Address, Class, Listener, Node, Request, Response, catalog};
 
 /// A role's services, with health, reflection and the handshake beside them.
 ///
@@ -111,7 +113,8 @@ impl Server {
     /// Serves connections until [`Node::shutdown`], then lets running calls finish for a short time.
     pub async fn serve(self, listener: Listener) {
         let shutdown = self.node.shutdown.clone();
-        accept::serve(listener, self.into_service(), shutdown).await;
+        let acceptor = self.node.acceptor.clone().filter(|_| matches!(listener.address(), Address::Tcp { .. }));
+        accept::serve(listener, acceptor, self.into_service(), shutdown).await;
     }
 
     /// The whole stack as one service. Its layers are the life of a call, from the outside in.

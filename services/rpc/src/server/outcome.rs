@@ -54,7 +54,7 @@ pub(super) fn text_page(text: String) -> Response {
     response
 }
 
-fn error_page(status: &Status) -> Response {
+pub(super) fn error_page(status: &Status) -> Response {
     let mut response = text_page(status.message().to_owned());
     *response.status_mut() = status::to_http(status.code());
     response.headers_mut().extend(status.metadata().clone().into_headers());

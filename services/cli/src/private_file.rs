@@ -1,0 +1,55 @@
+//! Writes files that hold secrets. A reader, or a crash, sees the whole of a file or none of it.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use anyhow::Context;
+use tempfile::NamedTempFile;
+
+pub(crate) const OWNER_ONLY: u32 = 0o600;
+
+/// Makes the file unless it exists, and says whether it did.
+pub(crate) fn create(path: &Path, text: &str, mode: u32) -> anyhow::Result<bool> {
+    let create = || match draft(path, text, mode)?.persist_noclobber(path) {
+        Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        persisted => File::open(directory(path))?.sync_all().and(persisted.map(|_| true).map_err(io::Error::from)),
+    };
+    create().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A file that exists keeps its owner and mode, so that whoever read it still can. A new one gets `mode`.
+pub(crate) fn replace(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
+    let replace = || {
+        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let old = fs::metadata(&path).ok();
+        let draft = draft(&path, text, old.as_ref().map_or(mode, MetadataExt::mode))?;
+        old.map_or(Ok(()), |old| fchown(draft.as_file(), Some(old.uid()), Some(old.gid())))?;
+        draft.persist(&path)?;
+        File::open(directory(&path))?.sync_all()
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Keeps other commands from changing the files beside `path`, until it is dropped.
+pub(crate) fn lock_beside(path: &Path) -> anyhow::Result<File> {
+    let lock = || File::open(made_directory(path)?).and_then(|directory| directory.lock().map(|()| directory));
+    lock().with_context(|| format!("cannot write in {}", directory(path).display()))
+}
+
+fn draft(path: &Path, text: &str, mode: u32) -> io::Result<NamedTempFile> {
+    let mut draft = NamedTempFile::new_in(made_directory(path)?)?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+    draft.as_file().sync_all()?;
+    Ok(draft)
+}
+
+fn made_directory(path: &Path) -> io::Result<&Path> {
+    DirBuilder::new().recursive(true).mode(0o755).create(directory(path)).map(|()| directory(path))
+}
+
+fn directory(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

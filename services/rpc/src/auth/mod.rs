@@ -1,0 +1,94 @@
+//! Bearer tokens for Tidegate's own APIs.
+
+mod keys;
+mod scope;
+mod token;
+
+use std::sync::{Arc, LazyLock};
+
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderValue};
+use tonic::{Code, Status};
+
+pub use self::keys::{Holder, Keys};
+pub use self::scope::{Access, Scope};
+pub use self::token::{Token, TokenError, TokenSource, bearer};
+use crate::status;
+use crate::watched::Watched;
+
+static DEFAULT: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::DEFAULT_NAME));
+static CLUSTER: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::CLUSTER_NAME));
+
+/// The tokens that a process accepts.
+#[derive(Clone, Debug)]
+pub struct Tokens {
+    user: TokenSource,
+    cluster: Option<TokenSource>,
+    scoped: Option<Watched<Keys>>,
+}
+
+impl Tokens {
+    /// Without a `cluster` token, the `user` token also serves between roles.
+    pub fn new(user: Token, cluster: Option<Token>) -> Self {
+        Self::from_sources(user.into(), cluster.map(Into::into), None)
+    }
+
+    /// Tokens that may change while they are in use, with `scoped` ones beside them.
+    pub fn from_sources(user: TokenSource, cluster: Option<TokenSource>, scoped: Option<Watched<Keys>>) -> Self {
+        Self { user, cluster, scoped }
+    }
+
+    /// The token that a role presents to another.
+    pub fn cluster(&self) -> Token {
+        self.between_roles().first()
+    }
+
+    fn between_roles(&self) -> &TokenSource {
+        self.cluster.as_ref().unwrap_or(&self.user)
+    }
+
+    /// Whether an `authorization` value holds one of these tokens.
+    pub fn holds(&self, authorization: &HeaderValue) -> bool {
+        self.holder(authorization).is_some()
+    }
+
+    /// Whose token an `authorization` value holds.
+    pub fn holder(&self, authorization: &HeaderValue) -> Option<Arc<Holder>> {
+        let secret = bearer(authorization)?;
+        if self.user.accepts(secret) {
+            Some(DEFAULT.clone())
+        } else if self.cluster.as_ref().is_some_and(|cluster| cluster.accepts(secret)) {
+            Some(CLUSTER.clone())
+        } else {
+            self.scoped.as_ref()?.get().holder(secret).cloned()
+        }
+    }
+
+    /// Refuses a call whose headers do not grant `access`.
+    pub fn check(&self, headers: &HeaderMap, access: Access) -> Result<(), Status> {
+        let scope = match access {
+            Access::Open => return Ok(()),
+            Access::Scope(scope) => Some(scope),
+            Access::User => Some(Scope::Admin),
+            Access::Cluster => None,
+        };
+        let authorization = headers.get(AUTHORIZATION).ok_or_else(|| {
+            let message =
+                "this call needs the metadata `authorization: Bearer TOKEN`; `tidegate token` prints the token";
+            status::error(Code::Unauthenticated, "TOKEN_MISSING", message)
+        })?;
+        let holder = self.holder(authorization).ok_or_else(|| {
+            let message =
+                "the token is not this cluster's; `tidegate token` prints the right one on the server's machine";
+            status::error(Code::Unauthenticated, "TOKEN_WRONG", message)
+        })?;
+        match scope {
+            Some(scope) => holder.require(scope),
+            None if bearer(authorization).is_some_and(|secret| self.between_roles().accepts(secret)) => Ok(()),
+            None => {
+                let message = "only roles may make this call; give every role the same TIDEGATE_CLUSTER_TOKEN";
+                Err(status::error(Code::PermissionDenied, "CLUSTER_TOKEN_NEEDED", message))
+            }
+        }
+    }
+}

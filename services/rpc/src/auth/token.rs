@@ -1,0 +1,103 @@
+//! One secret, and the file that holds it while it is replaced.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use http::HeaderValue;
+use subtle::ConstantTimeEq;
+
+use crate::watched::{FileError, Watched};
+
+const SCHEME: &str = "Bearer ";
+
+/// A secret. It is never printed by `Debug`.
+#[derive(Clone)]
+pub struct Token(HeaderValue);
+
+/// Text that cannot be sent as a token.
+#[derive(Debug, thiserror::Error)]
+#[error("a token is 1 to 4096 visible ASCII characters, with no spaces")]
+pub struct TokenError;
+
+impl Token {
+    /// The value of an `authorization` header that presents this token.
+    pub fn header(&self) -> HeaderValue {
+        self.0.clone()
+    }
+
+    /// The secret itself.
+    pub fn reveal(&self) -> &[u8] {
+        &self.0.as_bytes()[SCHEME.len()..]
+    }
+
+    /// Compares in constant time.
+    pub(super) fn is(&self, secret: &[u8]) -> bool {
+        secret.ct_eq(self.reveal()).into()
+    }
+}
+
+/// The secret in an `authorization` value of the Bearer scheme.
+pub fn bearer(authorization: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, secret) = authorization.as_bytes().split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME.as_bytes()).then(|| secret.trim_ascii())
+}
+
+impl FromStr for Token {
+    type Err = TokenError;
+
+    fn from_str(text: &str) -> Result<Self, TokenError> {
+        let secret = text.trim();
+        if !(1..=4096).contains(&secret.len()) || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(TokenError);
+        }
+        let mut header = HeaderValue::try_from(format!("{SCHEME}{secret}")).map_err(|_| TokenError)?;
+        header.set_sensitive(true);
+        Ok(Self(header))
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+/// The tokens of one kind. The first is the one presented, and all are accepted, so one can replace another.
+#[derive(Clone, Debug)]
+pub struct TokenSource(Watched<Vec<Token>>);
+
+impl TokenSource {
+    /// The tokens in a file, one a line. The file is followed as it changes.
+    pub fn file(path: &Path) -> Result<Self, FileError> {
+        let tokens = Watched::load([path], |files| {
+            let file = &files[0];
+            let lines = file.text()?.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+            let parse =
+                |(line, number): (&str, u32)| line.parse().map_err(|e| file.error(format!("line {number}: {e}")));
+            let tokens = lines.map(parse).collect::<Result<Vec<_>, _>>()?;
+            if tokens.is_empty() { Err(file.error("it holds no token")) } else { Ok(tokens) }
+        });
+        tokens.map(Self)
+    }
+
+    /// The token to present.
+    pub fn first(&self) -> Token {
+        self.all()[0].clone()
+    }
+
+    pub(super) fn accepts(&self, secret: &[u8]) -> bool {
+        self.all().iter().fold(false, |found, token| found | token.is(secret))
+    }
+
+    fn all(&self) -> Arc<Vec<Token>> {
+        self.0.get()
+    }
+}
+
+impl From<Token> for TokenSource {
+    fn from(token: Token) -> Self {
+        Self(Watched::fixed(vec![token]))
+    }
+}

@@ -1,0 +1,128 @@
+//! The server's side of TLS.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustls::ServerConfig;
+use rustls::server::WebPkiClientVerifier;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use tonic::Code;
+
+use super::{ClientName, KeyPairFiles, Protocol, VERSIONS_SUPPORTED, pem, provider};
+use crate::server::refuse_all;
+use crate::watched::{Contents, FileError, Watched};
+use crate::{Stream, status};
+
+/// The first byte of every TLS connection.
+const HANDSHAKE_RECORD: u8 = 22;
+/// How long a refused client has to read why.
+const LINGER: Duration = Duration::from_secs(1);
+/// Strangers can fail handshakes at will, so they do not get a line of the log each.
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What a server presents, and whom it lets in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServerFiles {
+    /// The server's own certificate.
+    pub key_pair: KeyPairFiles,
+    /// The authorities of client certificates. With none, clients are not asked for one.
+    pub client_ca: Option<PathBuf>,
+    /// Lets in clients that have no certificate, in spite of `client_ca`.
+    pub client_optional: bool,
+}
+
+/// Answers TLS handshakes, for HTTP/2 and HTTP/1.1.
+#[derive(Clone, Debug)]
+pub struct Acceptor {
+    config: Watched<ServerConfig>,
+    last_complaint: Arc<Mutex<Option<Instant>>>,
+}
+
+/// A connection after its handshake.
+pub struct Accepted {
+    /// Its plain bytes.
+    pub stream: Stream,
+    /// Set if the client proved a certificate that has a name.
+    pub client: Option<ClientName>,
+}
+
+impl Acceptor {
+    /// Reads the files, and follows them from now on.
+    pub fn new(files: &ServerFiles) -> Result<Self, FileError> {
+        let optional = files.client_optional;
+        let paths = files.key_pair.paths().into_iter().chain(&files.client_ca);
+        let config = Watched::load(paths, move |files| configure(&files[0], &files[1], files.get(2), optional))?;
+        Ok(Self { config, last_complaint: Arc::default() })
+    }
+
+    /// Shakes hands within `limit`. A caller that fails, or speaks plaintext, is told why and gives `None`.
+    pub async fn accept(&self, stream: Stream, limit: Duration) -> Option<Accepted> {
+        let deadline = Instant::now() + limit;
+        // Reads larger than the buffer bypass it, so it costs nothing after this look.
+        let mut stream = BufReader::with_capacity(1, stream);
+        if *timeout_at(deadline, stream.fill_buf()).await.ok()?.ok()?.first()? != HANDSHAKE_RECORD {
+            self.complain(&"the caller spoke plaintext");
+            let message = "this port speaks TLS, but the call came in plaintext; use https://, or give --tls-ca";
+            refuse_all(Box::pin(stream), status::error(Code::FailedPrecondition, "TLS_REQUIRED", message)).await;
+            return None;
+        }
+        let handshake = TlsAcceptor::from(self.config.get()).accept(stream).into_fallible();
+        match timeout_at(deadline, handshake).await.ok()? {
+            Ok(stream) => {
+                let client = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(ClientName::of);
+                Some(Accepted { stream: Box::pin(stream), client })
+            }
+            Err((error, mut stream)) => {
+                self.complain(&error);
+                // Closing with unread bytes resets the connection, which would destroy the alert.
+                let _: Result<io::Result<_>, _> = timeout(LINGER, async {
+                    stream.shutdown().await?;
+                    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+                })
+                .await;
+                None
+            }
+        }
+    }
+
+    fn complain(&self, cause: &dyn std::fmt::Display) {
+        let mut last = self.last_complaint.lock();
+        if last.is_none_or(|last| last.elapsed() >= COMPLAINT_INTERVAL) {
+            *last = Some(Instant::now());
+            tracing::warn!(%cause, "a TLS handshake failed");
+        }
+    }
+}
+
+fn configure(
+    certificate: &Contents,
+    key: &Contents,
+    client_ca: Option<&Contents>,
+    optional: bool,
+) -> Result<ServerConfig, FileError> {
+    let verifier = match client_ca {
+        None => WebPkiClientVerifier::no_client_auth(),
+        Some(file) => {
+            let builder = WebPkiClientVerifier::builder_with_provider(pem::authorities(file)?, provider());
+            let builder = if optional { builder.allow_unauthenticated() } else { builder };
+            builder.build().map_err(|error| file.error(error))?
+        }
+    };
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect(VERSIONS_SUPPORTED)
+        .with_client_cert_verifier(verifier)
+        .with_cert_resolver(pem::key_pair(certificate, key)?);
+    config.alpn_protocols = vec![Protocol::Http2.alpn(), Protocol::Http1.alpn()];
+    if client_ca.is_some() {
+        // A resumed session skips the certificate's check, and could be renewed long past its expiry.
+        config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+    }
+    Ok(config)
+}
