@@ -1,7 +1,10 @@
 //! The `tidegate` program: every role, and the commands that use them.
 
 mod commands;
+mod completions;
 mod connection;
+#[cfg(test)]
+mod help_tests;
 mod logs;
 mod output;
 mod private_file;
@@ -18,7 +21,7 @@ mod welcome;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tokio::runtime::Builder;
 
 use crate::connection::Connection;
@@ -51,6 +54,8 @@ enum Command {
     /// Show and control the task executors
     #[command(subcommand, after_help = "Example:\n  tidegate executor list")]
     Executor(commands::executor::Args),
+    /// Print a script that makes a shell complete commands and flags
+    Completions(completions::Args),
     #[command(name = roles::task_executor::KEEPER, hide = true)]
     Keeper { cgroup: Option<std::path::PathBuf> },
     /// Print the token that commands on this machine use, or make tokens and API keys
@@ -85,6 +90,7 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Run(args) => commands::run::run(args, connection).await,
             Command::Job(args) => commands::job::run(args, connection).await,
             Command::Executor(args) => commands::executor::run(args, connection).await,
+            Command::Completions(args) => completions::print(&args, &Cli::command()),
             Command::Keeper { .. } => unreachable!("it runs with no runtime"),
             Command::Token(args) => commands::token::run(args, connection),
             Command::Certificate(args) => commands::certificate::run(&args),
