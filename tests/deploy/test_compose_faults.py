@@ -1,0 +1,71 @@
+"""deploy/compose.yaml loses nothing that it acknowledged, whatever happens to its containers."""
+
+import pytest
+
+from containers import host_of
+from load import Load, patiently
+from processes import eventually
+
+
+def journal_leader(project):
+    nodes = project.api("journal-nodes")["nodes"]
+    return next((host_of(node["address"]) for node in nodes if node["role"] == "NODE_ROLE_LEADER"), None)
+
+
+def active_manager(project):
+    return host_of(project.api("cluster")["activeManager"])
+
+
+def kill_the_leader(project, load, leader):
+    killed = patiently("a leader", lambda: leader(project))
+    project.compose("kill", killed)
+    load.goes_on()
+    assert patiently("a new leader", lambda: leader(project)) != killed
+    project.up()
+
+
+def cut_off_an_executor(project, load):
+    executor = project.containers("executor")[0]
+    host, [network] = executor["Config"]["Hostname"], executor["NetworkSettings"]["Networks"]
+    # Long tasks for every slot, so that this executor surely holds some.
+    task = {"command": {"argv": ["sh", "-c", "sleep 3", "{}"]}, "array": {"count": project.api("cluster")["slots"]}}
+    job = project.api("jobs", {"tasks": [task], "priority": 1})["jobId"]
+    identity = project.active_executors()[host]
+
+    def attempts():
+        return [attempt for task in project.api(f"jobs/{job}/tasks")["tasks"] for attempt in task.get("attempts", [])]
+
+    eventually("a task to start there", lambda: any(attempt["executorId"] == identity for attempt in attempts()))
+    project.docker("network", "disconnect", network, executor["Id"])
+    assert patiently("the job", lambda: project.api(f"jobs/{job}/wait"))["job"]["state"] == "JOB_STATE_SUCCEEDED"
+    lost = [attempt for attempt in attempts() if attempt["outcome"].get("interruption") == "INTERRUPTION_LOST"]
+    assert {attempt["executorId"] for attempt in lost} == {identity}
+    load.goes_on()
+    project.docker("network", "connect", network, executor["Id"])
+    eventually("the executor to return", lambda: project.active_executors().get(host) == identity)
+
+
+@pytest.mark.timeout(1200)
+def test_nothing_acknowledged_is_lost(project):
+    project.up()
+    token, executors = project.token, set(project.active_executors().values())
+    assert len(executors) == 2
+
+    with Load(project) as load:
+        load.goes_on()
+        kill_the_leader(project, load, journal_leader)
+        kill_the_leader(project, load, active_manager)
+        cut_off_an_executor(project, load)
+
+        for container in project.containers():
+            project.docker("restart", container["Id"])
+            project.up()
+            load.goes_on()
+
+        project.compose("down")
+        project.up()
+        load.goes_on()
+
+    assert (project.token, set(project.active_executors().values())) == (token, executors)
+    load.check_nothing_is_lost(other_jobs=1)
+    print(f"kept {len(load.records)} records, {len(load.jobs)} jobs and {len(load.calls)} durable calls")
