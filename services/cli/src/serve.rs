@@ -15,6 +15,8 @@ use crate::traces::Traces;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Role {
+    /// Accept jobs and place their tasks, as the active manager or a standby
+    ResourceManager(Serve<crate::roles::resource_manager::Args>),
     /// Run tasks, and deliver durable calls
     TaskExecutor(Serve<crate::roles::task_executor::Args>),
 }
@@ -93,6 +95,11 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<ExitCode> {
 
 async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
     match role {
+        Role::ResourceManager(serve) => {
+            let (node, listener) = serve.bind().await?;
+            let running = tidegate_resource_manager::start(serve.role.config(), node.clone(), listener).await?;
+            supervisor.add("resource-manager", &node, running);
+        }
         Role::TaskExecutor(serve) => {
             let config = serve.role.config()?;
             let (node, listener) = serve.bind().await?;

@@ -24,6 +24,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     process: Process,
     #[command(flatten)]
+    manager: crate::roles::resource_manager::Options,
+    #[command(flatten)]
     executor: crate::roles::task_executor::Options,
 }
 
@@ -44,6 +46,8 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     let (node, listener) = sibling(&gateway, JOURNAL);
 
     let (node, listener) = sibling(&gateway, RESOURCE_MANAGER);
+    let config = args.manager.config(vec![local(JOURNAL)]);
+    supervisor.add(RESOURCE_MANAGER, &node, tidegate_resource_manager::start(config, node.clone(), listener).await?);
 
     let (node, listener) = sibling(&gateway, TASK_EXECUTOR);
     let config =

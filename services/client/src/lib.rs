@@ -7,6 +7,7 @@
 //! # }
 //! ```
 
+pub mod journal;
 pub mod tasks;
 
 pub use tidegate_rpc::auth::{Token, TokenError};

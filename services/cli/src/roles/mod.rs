@@ -1,3 +1,4 @@
 //! The flags of each role.
 
+pub(crate) mod resource_manager;
 pub(crate) mod task_executor;

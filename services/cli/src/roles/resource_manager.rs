@@ -1,0 +1,63 @@
+//! The flags of the resource manager.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use tidegate_resource_manager::Config;
+use tidegate_rpc::Address;
+
+/// With the time to take a new epoch, a standby is active within 5 s.
+const DEFAULT_LEASE: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+#[group(id = "resource-manager")]
+#[command(next_help_heading = "Resource manager")]
+pub(crate) struct Options {
+    /// How long an ended job, or a durable call's reply, is kept unless it says otherwise
+    #[arg(long, env = "TIDEGATE_RETENTION", value_name = "DURATION", default_value = "24h")]
+    retention: humantime::Duration,
+    /// The most memory that jobs and their results may take
+    #[arg(long, env = "TIDEGATE_JOB_MEMORY", value_name = "SIZE", default_value = "1GiB")]
+    job_memory: ByteSize,
+    /// How long an executor may be silent before its tasks count as lost
+    #[arg(long, env = "TIDEGATE_EXECUTOR_TIMEOUT", value_name = "DURATION", default_value = "8s")]
+    executor_timeout: humantime::Duration,
+    /// How far the resource manager's journal may outgrow twice its jobs before a snapshot replaces it
+    #[arg(long, env = "TIDEGATE_SNAPSHOT_AFTER", value_name = "SIZE", default_value = "16MiB")]
+    snapshot_after: ByteSize,
+}
+
+impl Options {
+    pub(crate) fn config(&self, journal: Vec<Address>) -> Config {
+        Config {
+            journal,
+            lease: DEFAULT_LEASE,
+            executor_timeout: self.executor_timeout.into(),
+            retention: self.retention.into(),
+            job_memory: self.job_memory.as_u64(),
+            snapshot_after: self.snapshot_after.as_u64(),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "serve-resource-manager")]
+#[command(
+    after_help = "Example:\n  tidegate serve resource-manager --listen 0.0.0.0:7402 --journal j1:7401,j2:7401,j3:7401"
+)]
+pub(crate) struct Args {
+    /// The journal's nodes
+    #[arg(long, env = "TIDEGATE_JOURNAL", value_name = "ADDRESS,..", value_delimiter = ',', required = true)]
+    journal: Vec<Address>,
+    /// How long the active manager may be silent before a standby takes over
+    #[arg(long, env = "TIDEGATE_LEASE", value_name = "DURATION", default_value_t = DEFAULT_LEASE.into())]
+    lease: humantime::Duration,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Args {
+    pub(crate) fn config(&self) -> Config {
+        Config { lease: self.lease.into(), ..self.options.config(self.journal.clone()) }
+    }
+}

@@ -1,0 +1,113 @@
+//! How calls reach the active manager's task.
+
+use tidegate_proto::internal::assignments::v1::{AttachResponse, Hello};
+use tidegate_rpc::status;
+use tokio::sync::{mpsc, oneshot};
+use tonic::{Code, Status};
+
+use super::desk::{Answer, Desk};
+use crate::errors::job_unknown;
+use crate::scheduler::{Scheduler, SessionId};
+use crate::state::job::Job;
+use crate::views::View;
+
+/// Callers beyond this wait for a place, and the server bounds how many they are.
+const MAILBOX: usize = 4096;
+const UNREAD_ORDERS: usize = 4096;
+
+pub(super) type Request = Box<dyn FnOnce(&mut Desk) + Send>;
+
+/// Good for one spell as the active manager. After it, every method fails with UNAVAILABLE.
+#[derive(Clone)]
+pub(crate) struct Handle(mpsc::Sender<Request>);
+
+impl Handle {
+    pub(super) fn new() -> (Self, mpsc::Receiver<Request>) {
+        let (sender, mailbox) = mpsc::channel(MAILBOX);
+        (Self(sender), mailbox)
+    }
+
+    /// Runs `act`, and gives its result once the journal has all that it did or saw.
+    pub(crate) async fn transact<T: Send + 'static>(
+        &self,
+        act: impl FnOnce(&mut Scheduler) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        self.ask(|desk| act(&mut desk.scheduler)).await
+    }
+
+    pub(crate) async fn view<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(View) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        self.transact(|scheduler| look(View(scheduler))).await
+    }
+
+    /// Shows `look` the job that `find` names, at each change and each tick, until it gives a result.
+    pub(crate) async fn wait_for<T: Send + 'static>(
+        &self,
+        find: impl FnOnce(&mut Scheduler) -> Result<u64, Status> + Send + 'static,
+        mut look: impl FnMut(View, &Job) -> Option<Result<T, Status>> + Send + 'static,
+    ) -> Result<T, Status> {
+        let (sender, receiver) = oneshot::channel();
+        let request = move |desk: &mut Desk| {
+            let number = match find(&mut desk.scheduler) {
+                Ok(number) => number,
+                Err(status) => return desk.answers.push(answer(sender, Err(status))),
+            };
+            let (mut sender, job_id) = (Some(sender), desk.scheduler.state.jobs[&number].header.job_id.clone());
+            let waiter = move |scheduler: &Scheduler| {
+                let result = match scheduler.state.jobs.get(&number) {
+                    Some(job) if !sender.as_ref()?.is_closed() => look(View(scheduler), job)?,
+                    _ => Err(job_unknown(&job_id)),
+                };
+                Some(answer(sender.take()?, result))
+            };
+            desk.wait(number, Box::new(waiter));
+        };
+        self.send(Box::new(request)).await?;
+        receiver.await.map_err(|_| deposed())?
+    }
+
+    /// Runs `act`, and waits for nothing but a place in the mailbox.
+    pub(crate) async fn tell(&self, act: impl FnOnce(&mut Scheduler) + Send + 'static) -> Result<(), Status> {
+        self.send(Box::new(|desk| act(&mut desk.scheduler))).await
+    }
+
+    /// Opens an executor's session, and gives the messages for it.
+    pub(crate) async fn attach(&self, id: SessionId, hello: Hello) -> Result<mpsc::Receiver<AttachResponse>, Status> {
+        self.ask(move |desk| {
+            desk.scheduler.attach(id, hello)?;
+            let (sender, orders) = mpsc::channel(UNREAD_ORDERS);
+            desk.sessions.insert(id, sender);
+            Ok(orders)
+        })
+        .await
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        act: impl FnOnce(&mut Desk) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let (sender, receiver) = oneshot::channel();
+        let request = move |desk: &mut Desk| {
+            let result = act(desk);
+            desk.answers.push(answer(sender, result));
+        };
+        self.send(Box::new(request)).await?;
+        receiver.await.map_err(|_| deposed())?
+    }
+
+    async fn send(&self, request: Request) -> Result<(), Status> {
+        self.0.send(request).await.map_err(|_| status::not_leader(None))
+    }
+}
+
+fn answer<T: Send + 'static>(sender: oneshot::Sender<T>, value: T) -> Answer {
+    Box::new(move || _ = sender.send(value))
+}
+
+fn deposed() -> Status {
+    let message = "the resource manager stood down during this call, which may have taken effect; \
+                   call again, with the same request_id if it has one";
+    status::error(Code::Unavailable, "MANAGER_CHANGED", message)
+}

@@ -1,0 +1,158 @@
+//! Drives the scheduler while this process is the active manager.
+//!
+//! One task owns the scheduler, and one batch at a time is on its way to the journal. What arrives meanwhile shares
+//! the next batch, and so the next sync. No answer or assignment leaves before the batch that it follows from is safe.
+
+mod desk;
+mod handle;
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tidegate_client::journal::is_fenced;
+use tidegate_proto::internal::scheduler::v1::Manager;
+use tidegate_rpc::{Address, Leadership};
+use tokio::time::{MissedTickBehavior, interval, timeout};
+use tonic::Status;
+
+use self::desk::{Desk, Effects};
+pub(crate) use self::handle::Handle;
+use crate::Role;
+use crate::journal::Writer;
+use crate::scheduler::{Batch, Scheduler};
+use crate::standby::Takeover;
+use crate::time::{Clock, Now, SECOND, whole_millis};
+
+/// How often timers are looked at.
+const TICK: Duration = Duration::from_millis(100);
+const RENEWALS_PER_LEASE: u64 = 6;
+/// Requests taken in before the journal and the timers get a turn.
+const REQUESTS_AT_ONCE: usize = 1024;
+const RESIGN_LIMIT: Duration = Duration::from_secs(1);
+
+pub(crate) enum Ending {
+    Stopped,
+    Fenced,
+    CutOff(Status),
+}
+
+type Commit = BoxFuture<'static, Result<(Writer, Effects), Status>>;
+
+pub(crate) struct Active<'a> {
+    role: &'a Role,
+    desk: Desk,
+    clock: Clock,
+    /// When the last entry was sealed.
+    written: Now,
+}
+
+impl<'a> Active<'a> {
+    pub(crate) async fn run(role: &'a Role, Takeover { state, journal_bytes, clock, writer }: Takeover) -> Ending {
+        let now = clock.now();
+        let scheduler = Scheduler::new(state, journal_bytes, role.settings, writer.epoch, now, fastrand::u64(..));
+        let mut active = Self { role, written: scheduler.now, desk: Desk::new(scheduler), clock };
+        match active.serve(writer).await {
+            Ok(()) => Ending::Stopped,
+            Err(status) if is_fenced(&status) => Ending::Fenced,
+            Err(status) => Ending::CutOff(status),
+        }
+    }
+
+    async fn serve(&mut self, writer: Writer) -> Result<(), Status> {
+        let role = self.role;
+        let first = self.commit(writer, Some(role.me.clone()));
+        let Some(first) = role.node.shutdown.run_until_cancelled(first).await else { return Ok(()) };
+        let (writer, _) = first?;
+        let (handle, mut mailbox) = Handle::new();
+        role.active.send_replace(Some(handle));
+        role.leadership.send_replace(Leadership::Here);
+        role.ready.send_replace(true);
+        tracing::info!(epoch = writer.epoch, jobs = self.desk.scheduler.state.jobs.len(), "now the active manager");
+
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut idle, mut commit) = (Some(writer), never());
+        let (mut requests, mut ticked) = (Vec::new(), false);
+        loop {
+            tokio::select! {
+                biased;
+                () = role.node.shutdown.cancelled() => break,
+                committed = &mut commit => {
+                    let (writer, effects) = committed?;
+                    (idle, commit) = (Some(writer), never());
+                    self.desk.release(effects);
+                }
+                _ = ticks.tick() => ticked = true,
+                _ = mailbox.recv_many(&mut requests, REQUESTS_AT_ONCE) => {}
+            }
+            // A report that has arrived must count before anybody is judged silent.
+            requests.extend(std::iter::from_fn(|| mailbox.try_recv().ok()).take(REQUESTS_AT_ONCE));
+            self.desk.scheduler.advance(self.clock.now());
+            requests.drain(..).for_each(|request| request(&mut self.desk));
+            let Some(writer) = idle.take() else { continue };
+
+            self.desk.scheduler.decide();
+            if std::mem::take(&mut ticked) {
+                self.desk.recheck_waiters();
+            } else if !self.desk.is_urgent() {
+                idle = Some(writer);
+                continue;
+            }
+            commit = self.commit(writer, Some(role.me.clone()));
+        }
+        drop(mailbox);
+        // Giving up the lease lets a standby take over at once. If that fails, the lease runs out.
+        _ = timeout(RESIGN_LIMIT, self.resign(idle, commit)).await;
+        Ok(())
+    }
+
+    async fn resign(&mut self, idle: Option<Writer>, commit: Commit) -> Result<(), Status> {
+        let writer = match idle {
+            Some(writer) => writer,
+            None => {
+                let (writer, effects) = commit.await?;
+                self.desk.release(effects);
+                writer
+            }
+        };
+        let (_, effects) = self.commit(writer, None).await?;
+        self.desk.release(effects);
+        Ok(())
+    }
+
+    /// Seals the batch and starts it on its way. One with nothing new is safe already.
+    fn commit(&mut self, mut writer: Writer, manager: Option<Manager>) -> Commit {
+        let now = self.desk.scheduler.now;
+        let is_due = manager.is_none() || self.role.active.borrow().is_none() || self.entry_is_due(now);
+        let (batch, effects) = self.desk.seal(manager);
+        let Batch { entry, has_changes, begins_snapshot, ends_snapshot, .. } = batch;
+        if !has_changes && !is_due {
+            return std::future::ready(Ok((writer, effects))).boxed();
+        }
+        self.written = now;
+        self.desk.scheduler.journaled(entry.len());
+        Box::pin(async move {
+            if begins_snapshot {
+                writer.begin_snapshot().await?;
+            }
+            writer.append(&entry).await?;
+            if ends_snapshot {
+                writer.end_snapshot().await?;
+            }
+            Ok((writer, effects))
+        })
+    }
+
+    /// An entry renews the lease, which also keeps a deposed manager from answering from a stale state. It notes a
+    /// step of the wall clock too, which a restart would otherwise take for time that has passed.
+    fn entry_is_due(&self, now: Now) -> bool {
+        let can_have_standby = !matches!(self.role.node.advertise, Address::InProcess(_));
+        let renewal_is_due = (now.at - self.written.at) * RENEWALS_PER_LEASE >= whole_millis(self.role.lease);
+        (can_have_standby && renewal_is_due) || now.wall_step(self.written) > SECOND
+    }
+}
+
+fn never() -> Commit {
+    std::future::pending().boxed()
+}

@@ -1,0 +1,177 @@
+//! `TaskService`.
+
+use futures_util::stream::BoxStream;
+use prost::Message;
+use tidegate_proto::tasks::v1::task_service_server::TaskService;
+use tidegate_proto::tasks::v1::*;
+use tidegate_rpc::random_id;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Api, Reply, by_id};
+use crate::errors::{exhausted, invalid};
+use crate::scheduler::{Accepted, Scheduler};
+use crate::submission::{MAX_JOB_BYTES, MAX_SPECS, MAX_TASKS, Submission};
+use crate::views::View;
+
+const MAX_BATCH: usize = 1000;
+
+type JobAction = fn(&mut Scheduler, &str) -> Result<(), Status>;
+
+#[tonic::async_trait]
+impl TaskService for Api {
+    type WatchJobStream = BoxStream<'static, Result<WatchJobResponse, Status>>;
+    type ReadOutputStream = BoxStream<'static, Result<ReadOutputResponse, Status>>;
+
+    async fn submit_job(&self, request: Request<SubmitJobRequest>) -> Reply<SubmitJobResponse> {
+        let submission = Submission::of_job(random_id(), request.into_inner(), String::new(), Vec::new())?;
+        self.submit(submission).await.map(Response::new)
+    }
+
+    async fn upload_job(&self, request: Request<Streaming<UploadJobRequest>>) -> Reply<UploadJobResponse> {
+        let job = assemble(request.into_inner()).await?;
+        let SubmitJobResponse { job_id, duplicate } = self.submit_job(Request::new(job)).await?.into_inner();
+        Ok(Response::new(UploadJobResponse { job_id, duplicate }))
+    }
+
+    async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<GetJobResponse> {
+        let job_id = request.into_inner().job_id;
+        let job = self.active()?.view(move |view| view.job_by_id(&job_id)).await?;
+        Ok(Response::new(GetJobResponse { job: Some(job) }))
+    }
+
+    async fn wait_job(&self, request: Request<WaitJobRequest>) -> Reply<WaitJobResponse> {
+        let job = by_id(request.into_inner().job_id);
+        let job = self.active()?.wait_for(job, |view, job| job.has_ended().then(|| Ok(view.job(job)))).await?;
+        Ok(Response::new(WaitJobResponse { job: Some(job) }))
+    }
+
+    async fn watch_job(&self, request: Request<WatchJobRequest>) -> Reply<Self::WatchJobStream> {
+        let (active, mut request) = (self.active()?, request.into_inner());
+        let next = move |request: WatchJobRequest, told: WatchJobResponse| {
+            let (active, job) = (active.clone(), by_id(request.job_id.clone()));
+            async move {
+                active
+                    .wait_for(job, move |view, job| Some(view.news(job, &request)).filter(|it| *it != told).map(Ok))
+                    .await
+            }
+        };
+        // Before the headers, so that an unknown job or a change of manager is the call's own error.
+        let mut news = next(request.clone(), WatchJobResponse::default()).await?;
+        Ok(Response::new(Box::pin(async_stream::try_stream! {
+            loop {
+                request.from_index += news.tasks.len() as u32;
+                let told = WatchJobResponse { job: news.job.clone(), tasks: Vec::new(), next_task: news.next_task.clone() };
+                yield news;
+                let has_all_tasks = |job: &Job| request.from_index >= job.counts.unwrap_or_default().total;
+                if told.job.iter().all(|job| job.end_time.is_some() && (!request.include_tasks || has_all_tasks(job))) {
+                    break;
+                }
+                news = next(request.clone(), told).await?;
+            }
+        })))
+    }
+
+    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
+        let request = request.into_inner();
+        self.active()?.view(move |view| view.list_jobs(&request)).await.map(Response::new)
+    }
+
+    async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
+        let request = request.into_inner();
+        self.active()?.view(move |view| view.list_tasks(&request)).await.map(Response::new)
+    }
+
+    async fn get_task(&self, request: Request<GetTaskRequest>) -> Reply<GetTaskResponse> {
+        let request = request.into_inner();
+        self.active()?.view(move |view| view.task_with_spec(&request)).await.map(Response::new)
+    }
+
+    async fn cancel_job(&self, request: Request<CancelJobRequest>) -> Reply<CancelJobResponse> {
+        let job = self.act_on_one(request.into_inner().job_id, Scheduler::cancel).await?;
+        Ok(Response::new(CancelJobResponse { job: Some(job) }))
+    }
+
+    async fn retry_job(&self, request: Request<RetryJobRequest>) -> Reply<RetryJobResponse> {
+        let job = self.act_on_one(request.into_inner().job_id, Scheduler::retry).await?;
+        Ok(Response::new(RetryJobResponse { job: Some(job) }))
+    }
+
+    async fn batch_cancel_jobs(&self, request: Request<BatchCancelJobsRequest>) -> Reply<BatchCancelJobsResponse> {
+        let results = self.act_on_each(request.into_inner().job_ids, Scheduler::cancel).await?;
+        Ok(Response::new(BatchCancelJobsResponse { results }))
+    }
+
+    async fn batch_retry_jobs(&self, request: Request<BatchRetryJobsRequest>) -> Reply<BatchRetryJobsResponse> {
+        let results = self.act_on_each(request.into_inner().job_ids, Scheduler::retry).await?;
+        Ok(Response::new(BatchRetryJobsResponse { results }))
+    }
+
+    async fn read_output(&self, request: Request<ReadOutputRequest>) -> Reply<Self::ReadOutputStream> {
+        self.relay_output(request.into_inner()).await.map(Response::new)
+    }
+}
+
+impl Api {
+    pub(super) async fn submit(&self, submission: Submission) -> Result<SubmitJobResponse, Status> {
+        let submit = |scheduler: &mut Scheduler| {
+            let Accepted { job, duplicate } = scheduler.submit(submission)?;
+            Ok(SubmitJobResponse { job_id: scheduler.state.jobs[&job].header.job_id.clone(), duplicate })
+        };
+        self.active()?.transact(submit).await
+    }
+
+    async fn act_on_one(&self, job_id: String, action: JobAction) -> Result<Job, Status> {
+        self.active()?.transact(move |scheduler| act(scheduler, &job_id, action)).await
+    }
+
+    async fn act_on_each(&self, job_ids: Vec<String>, action: JobAction) -> Result<Vec<JobResult>, Status> {
+        if job_ids.len() > MAX_BATCH {
+            let message = format!("a batch may name {MAX_BATCH} jobs, not {}; split it", job_ids.len());
+            return Err(invalid("BATCH_TOO_LARGE", message));
+        }
+        let act_on_each = move |scheduler: &mut Scheduler| {
+            let result = |job_id: String| match act(scheduler, &job_id, action) {
+                Ok(job) => JobResult { job_id, job: Some(job), ..Default::default() },
+                Err(error) => {
+                    JobResult { job_id, code: error.code().into(), message: error.message().into(), job: None }
+                }
+            };
+            Ok(job_ids.into_iter().map(result).collect())
+        };
+        self.active()?.transact(act_on_each).await
+    }
+}
+
+fn act(scheduler: &mut Scheduler, job_id: &str, action: JobAction) -> Result<Job, Status> {
+    action(scheduler, job_id)?;
+    View(scheduler).job_by_id(job_id)
+}
+
+async fn assemble(mut parts: Streaming<UploadJobRequest>) -> Result<SubmitJobRequest, Status> {
+    let refuse = |problem| invalid("UPLOAD_INVALID", format!("nothing was submitted, since {problem}"));
+    let (mut whole, mut bytes, mut inputs) = (None::<SubmitJobRequest>, 0, 0);
+    // tonic reports a cancelled stream as a clean end, so only `last` shows that the job is whole.
+    while let Some(part) = parts.message().await? {
+        (bytes, inputs) = (bytes + part.encoded_len(), inputs + part.inputs.len() as u64);
+        let mut job = match (whole.take(), part.job) {
+            (Some(job), None) | (None, Some(job)) => job,
+            _ => return Err(refuse("the first part, and no other, must have the job")),
+        };
+        job.tasks.extend(part.tasks);
+        if bytes > MAX_JOB_BYTES || inputs > MAX_TASKS || job.tasks.len() > MAX_SPECS {
+            let message = format!(
+                "the job is over a limit: {MAX_JOB_BYTES} bytes, or {MAX_TASKS} tasks in {MAX_SPECS} entries; split it"
+            );
+            return Err(exhausted("JOB_TOO_LARGE", message));
+        }
+        if !part.inputs.is_empty() {
+            let task = job.tasks.last_mut().ok_or_else(|| refuse("inputs came before any task"))?;
+            task.array.get_or_insert_default().inputs.extend(part.inputs);
+        }
+        if part.last {
+            return Ok(job);
+        }
+        whole = Some(job);
+    }
+    Err(refuse("the stream ended before a part marked `last`"))
+}

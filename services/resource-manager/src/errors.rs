@@ -1,0 +1,22 @@
+//! The refusals that more than one module makes.
+
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+pub(crate) fn invalid(reason: &'static str, message: impl Into<String>) -> Status {
+    status::error(Code::InvalidArgument, reason, message)
+}
+
+pub(crate) fn exhausted(reason: &'static str, message: impl Into<String>) -> Status {
+    status::error(Code::ResourceExhausted, reason, message)
+}
+
+pub(crate) fn job_unknown(job_id: &str) -> Status {
+    let message = format!("there is no job {job_id:?}; check the id, or its retention may have passed");
+    status::error(Code::NotFound, "JOB_UNKNOWN", message)
+}
+
+pub(crate) fn executor_unknown(executor_id: &str) -> Status {
+    let message = format!("there is no executor {executor_id:?}; `tidegate executor list` shows the ids");
+    status::error(Code::NotFound, "EXECUTOR_UNKNOWN", message)
+}

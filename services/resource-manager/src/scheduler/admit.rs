@@ -1,0 +1,148 @@
+//! Which jobs come in, and when they go.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use prost::Message;
+use tidegate_proto::internal::calls::v1::BackendLimits;
+use tidegate_proto::internal::scheduler::v1::change::Kind;
+use tidegate_proto::internal::scheduler::v1::{BackendSettings, JobImage};
+use tidegate_proto::tasks::v1::JobKind;
+use tonic::Status;
+
+use super::Scheduler;
+use crate::errors::{exhausted, invalid};
+use crate::state::job::{Key, call_of, footprint, lanes_of};
+use crate::state::lane::Lane;
+use crate::submission::Submission;
+use crate::time::MINUTE;
+
+/// Placing tasks takes time for each lane.
+const MAX_LANES: usize = 4096;
+/// Even when memory is short, a job's submitter has this long to fetch its result.
+const SHORTEST_RETENTION: u64 = MINUTE;
+/// Keeps a wave of old jobs from holding up other work.
+const FORGOTTEN_AT_ONCE: usize = 5000;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Accepted {
+    pub(crate) job: u64,
+    /// An earlier request made the job.
+    pub(crate) duplicate: bool,
+}
+
+impl Scheduler {
+    pub(crate) fn submit(&mut self, submission: Submission) -> Result<Accepted, Status> {
+        if let Some(accepted) = self.repeat_of(&submission)? {
+            return Ok(accepted);
+        }
+        self.check_backlogs(&submission)?;
+        self.check_lanes(&submission)?;
+        self.make_room(footprint(&submission.specs))?;
+
+        let Submission { mut header, specs, mut destinations } = submission;
+        for destination in &mut destinations {
+            let limits = destination.limits.take().filter(|limits| *limits != BackendLimits::default());
+            if self.state.backends.get(&destination.backend) != limits.as_ref() {
+                self.record(Kind::Backend(BackendSettings { name: destination.backend.clone(), limits }));
+            }
+        }
+        let job = self.next_job;
+        self.next_job += 1;
+        (header.number, header.submitted) = (job, Some(self.now.moment()));
+        if header.retention_millis == 0 {
+            header.retention_millis = self.settings.retention;
+        }
+        self.record(Kind::Job(JobImage { header: Some(header), specs, destinations, ..Default::default() }));
+        Ok(Accepted { job, duplicate: false })
+    }
+
+    pub(super) fn forget_old_jobs(&mut self) {
+        let due = self.state.index.retained.iter().take_while(|(at, _)| *at <= self.now.at);
+        for job in due.take(FORGOTTEN_AT_ONCE).map(|(_, job)| *job).collect::<Vec<_>>() {
+            self.record(Kind::Forgotten(self.event(job)));
+        }
+        self.evict_down_to(self.settings.job_memory);
+    }
+
+    fn repeat_of(&self, Submission { header, specs, .. }: &Submission) -> Result<Option<Accepted>, Status> {
+        if let Some(&job) = self.state.index.ids.get(&header.job_id) {
+            return Ok(Some(Accepted { job, duplicate: false }));
+        }
+        let key = specs.first().and_then(|first| Key::of(header, first));
+        let Some(&job) = key.and_then(|key| self.state.index.keys.get(&key)) else { return Ok(None) };
+        if self.state.jobs[&job].header.digest == header.digest {
+            return Ok(Some(Accepted { job, duplicate: true }));
+        }
+        let key = &header.key;
+        Err(if header.kind() == JobKind::DurableCall {
+            invalid("KEY_REUSED", format!("idempotency-key {key:?} was used with another request; use a new key"))
+        } else {
+            invalid("REQUEST_ID_REUSED", format!("request_id {key:?} was used for another job; use a new one"))
+        })
+    }
+
+    fn check_backlogs(&self, submission: &Submission) -> Result<(), Status> {
+        let mut backlogs = BTreeMap::new();
+        for (call, destination) in submission.specs.iter().filter_map(call_of).zip(&submission.destinations) {
+            let backend = &destination.backend;
+            let (calls, bytes) = backlogs.entry(backend).or_insert_with(|| {
+                let line = self.state.index.lanes.get(&Lane::Calls { backend: backend.clone() });
+                line.map_or((0, 0), |line| (line.unfinished, line.call_bytes))
+            });
+            *calls += 1;
+            *bytes += call.encoded_len() as u64;
+            let BackendLimits { max_pending, max_pending_bytes, .. } = destination.limits.unwrap_or_default();
+            let quota = match (*calls, *bytes) {
+                (calls, _) if (1..calls).contains(&max_pending) => format!("{max_pending} pending calls"),
+                (_, bytes) if (1..bytes).contains(&max_pending_bytes) => format!("{max_pending_bytes} pending bytes"),
+                _ => continue,
+            };
+            let message = format!("back end {backend:?} is at its quota of {quota}; try later, or raise the quota");
+            return Err(exhausted("BACKLOG_FULL", message));
+        }
+        Ok(())
+    }
+
+    fn check_lanes(&self, Submission { header, specs, destinations }: &Submission) -> Result<(), Status> {
+        let lanes = &self.state.index.lanes;
+        if lanes.len() + specs.len() <= MAX_LANES {
+            return Ok(());
+        }
+        let new: BTreeSet<_> =
+            lanes_of(specs, destinations, &header.queue).filter(|lane| !lanes.contains_key(lane)).collect();
+        if new.is_empty() || lanes.len() + new.len() <= MAX_LANES {
+            return Ok(());
+        }
+        let message = format!(
+            "unfinished tasks may have {MAX_LANES} different combinations of queue and requirements; \
+             round the requirements, or wait for other jobs"
+        );
+        Err(exhausted("TOO_MANY_REQUIREMENTS", message))
+    }
+
+    fn make_room(&mut self, bytes: u64) -> Result<(), Status> {
+        let limit = self.settings.job_memory;
+        if limit.checked_sub(bytes).is_some_and(|rest| self.evict_down_to(rest)) {
+            return Ok(());
+        }
+        let message = format!(
+            "this job needs {bytes} bytes, and jobs already take {} of the limit of {limit}; \
+             wait for some to end, or change the resource manager's --job-memory or --retention",
+            self.state.index.bytes
+        );
+        Err(exhausted("JOB_MEMORY_FULL", message))
+    }
+
+    /// Forgets ended jobs before their time, oldest first, and says whether that was enough.
+    fn evict_down_to(&mut self, bytes: u64) -> bool {
+        while self.state.index.bytes > bytes {
+            match self.state.index.evictable.first() {
+                Some(&(ended, job)) if ended + SHORTEST_RETENTION <= self.now.at => {
+                    self.record(Kind::Forgotten(self.event(job)));
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,86 @@
+//! Gives a task to an executor.
+
+use tidegate_proto::internal::assignments::v1::{Assignment, Grant, Process, assignment};
+use tidegate_proto::internal::calls::v1::DeliverRequest;
+use tidegate_proto::internal::scheduler::v1::OpenAttempt;
+use tidegate_proto::internal::scheduler::v1::change::Kind;
+use tidegate_proto::tasks::v1::JobKind;
+use tidegate_proto::tasks::v1::task_spec::Work;
+
+use super::Scheduler;
+use crate::command;
+use crate::state::TaskId;
+use crate::state::job::Job;
+use crate::state::lane::Lane;
+use crate::time::{MINUTE, duration, millis};
+
+const DEFAULT_CALL_TIMEOUT: u64 = 5 * MINUTE;
+
+impl Scheduler {
+    pub(super) fn assign(&mut self, (number, index): TaskId, executor_id: &str) {
+        let (job, assignment_id) = (&self.state.jobs[&number], self.next_assignment);
+        self.next_assignment += 1;
+        let lane = &*job.group(index).lane;
+        let grants = self.grants(lane, executor_id);
+        let session = self.sessions.get_mut(executor_id).expect("only a connected executor has room");
+        session.sent(assignment_id);
+        let is_call = matches!(lane, Lane::Calls { .. });
+        if !is_call {
+            session.unstarted.insert(assignment_id, self.now.at);
+        }
+        let orders = self.batch.orders.entry(session.id).or_default();
+        orders.assignments.push(Assignment { assignment_id, ..describe(job, index, &grants) });
+        let attempt = OpenAttempt {
+            job: number,
+            index,
+            assignment_id,
+            executor_id: executor_id.to_owned(),
+            incarnation: session.info.incarnation.clone(),
+            grants,
+            start_time: is_call.then(|| self.now.timestamp()),
+        };
+        self.record(Kind::Assigned(attempt));
+    }
+
+    /// The lowest free units of each named resource.
+    fn grants(&self, lane: &Lane, executor_id: &str) -> Vec<Grant> {
+        let Lane::Commands { needs, .. } = lane else { return Vec::new() };
+        let grant = |(resource, count): (&String, &u32)| {
+            let taken = self.state.load(executor_id).units.get(resource);
+            let free = (0..).filter(|unit| taken.is_none_or(|taken| !taken.contains(unit)));
+            Grant { resource: resource.clone(), indices: free.take(*count as usize).collect() }
+        };
+        needs.resources.iter().map(grant).collect()
+    }
+}
+
+fn describe(job: &Job, index: u32, grants: &[Grant]) -> Assignment {
+    let (group, header, attempt) = (job.group(index), &job.header, job.task(index).attempts + 1);
+    let mut timeout = millis(group.spec.timeout).map(duration);
+    let work = group.spec.work.as_ref().map(|work| match work {
+        Work::Command(command) => assignment::Work::Process(Process {
+            argv: command::expand(command, group.input(index)),
+            env: command.env.clone(),
+            cwd: command.cwd.clone(),
+            stdin: command.stdin.clone(),
+            slots: group.spec.requirements.as_ref().map_or(1, |requirements| requirements.slots.max(1)),
+            grants: grants.to_vec(),
+        }),
+        Work::Call(call) => {
+            let destination = group.destination.clone().unwrap_or_default();
+            timeout.get_or_insert(duration(millis(destination.attempt_timeout).unwrap_or(DEFAULT_CALL_TIMEOUT)));
+            assignment::Work::Delivery(DeliverRequest {
+                backend: destination.backend,
+                route: destination.route,
+                call: Some(call.clone()),
+                job_id: header.job_id.clone(),
+                index,
+                attempt,
+                caller: header.caller.clone(),
+                idempotency_key: if header.kind() == JobKind::DurableCall { header.key.clone() } else { String::new() },
+                timeout,
+            })
+        }
+    });
+    Assignment { assignment_id: 0, job_id: header.job_id.clone(), index, attempt, timeout, work }
+}

@@ -1,0 +1,84 @@
+//! What operators ask of jobs, executors and queues.
+
+use tidegate_proto::internal::scheduler::v1::change::Kind;
+use tidegate_proto::internal::scheduler::v1::{ExecutorRecord, QueueSettings};
+use tidegate_proto::tasks::v1::JobState;
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+use super::Scheduler;
+use crate::errors::{exhausted, invalid};
+use crate::submission::check_queue_name;
+
+pub(super) const MAX_WEIGHT: u32 = 1000;
+const MAX_QUEUES: usize = 4096;
+
+impl Scheduler {
+    pub(crate) fn cancel(&mut self, job_id: &str) -> Result<(), Status> {
+        let job = self.state.job(job_id)?;
+        if job.has_ended() || job.header.cancelled {
+            return Ok(());
+        }
+        let number = job.number();
+        self.record(Kind::Cancelled(self.event(number)));
+        for attempt in self.state.open_attempts(number).cloned().collect::<Vec<_>>() {
+            self.stop(&attempt.executor_id, [attempt.assignment_id]);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn retry(&mut self, job_id: &str) -> Result<(), Status> {
+        let job = self.state.job(job_id)?;
+        let (reason, problem) = match job.state() {
+            JobState::Failed | JobState::Cancelled => {
+                self.record(Kind::Retried(self.event(job.number())));
+                return Ok(());
+            }
+            JobState::Succeeded => ("JOB_SUCCEEDED", "succeeded, so it has nothing to retry; submit it anew"),
+            _ => ("JOB_UNFINISHED", "has not ended; wait for it or cancel it, then retry"),
+        };
+        Err(status::error(Code::FailedPrecondition, reason, format!("job {job_id} {problem}")))
+    }
+
+    pub(crate) fn drain(&mut self, executor_id: &str, grace: Option<u64>) -> Result<(), Status> {
+        let stop_at = grace.map(|grace| self.now.at + grace);
+        self.update_executor(executor_id, |record| (record.draining, record.stop_at) = (true, stop_at))?;
+        self.revoke_queue(executor_id);
+        Ok(())
+    }
+
+    pub(crate) fn block(&mut self, executor_id: &str) -> Result<(), Status> {
+        self.update_executor(executor_id, |record| record.blocked = true)?;
+        let assignments = self.assignments_of(executor_id);
+        self.lose_attempts(executor_id, &assignments, "was blocked");
+        self.disown(executor_id, assignments);
+        Ok(())
+    }
+
+    pub(crate) fn resume(&mut self, executor_id: &str) -> Result<(), Status> {
+        self.update_executor(executor_id, |record| {
+            (record.draining, record.stop_at, record.blocked) = (false, None, false);
+        })
+    }
+
+    pub(crate) fn set_queue(&mut self, queue: QueueSettings) -> Result<(), Status> {
+        check_queue_name(&queue.name)?;
+        if queue.weight > MAX_WEIGHT {
+            let message = format!("a queue's weight is from 1 to {MAX_WEIGHT}, not {}", queue.weight);
+            return Err(invalid("QUEUE_INVALID", message));
+        }
+        if self.state.queues.len() >= MAX_QUEUES && !self.state.queues.contains_key(&queue.name) {
+            let message = format!("{MAX_QUEUES} queues have settings; set one back to weight 1 and no concurrency");
+            return Err(exhausted("TOO_MANY_QUEUES", message));
+        }
+        self.record(Kind::Queue(queue));
+        Ok(())
+    }
+
+    pub(super) fn update_executor(&mut self, id: &str, change: impl FnOnce(&mut ExecutorRecord)) -> Result<(), Status> {
+        let mut record = self.state.executor(id)?.clone();
+        change(&mut record);
+        self.record(Kind::Executor(record));
+        Ok(())
+    }
+}

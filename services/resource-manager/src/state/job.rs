@@ -1,0 +1,313 @@
+//! A job and its tasks, and their image in the journal.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::{DecodeError, Message};
+use sha2::{Digest, Sha256};
+use tidegate_proto::internal::calls::v1::Destination;
+use tidegate_proto::internal::scheduler::v1::{History, JobHeader, JobImage, Strikes, TaskRecord, TaskRecords};
+use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_proto::tasks::v1::{Call, JobKind, JobState, TaskSpec, TaskState};
+
+use super::lane::{Lane, Needs};
+use crate::time::{DAY, millis};
+
+const DEFAULT_EXPIRY: u64 = DAY;
+/// What a job, a spec, a task and an array's item take beyond their encoding, with their entries in the indexes.
+const JOB_OVERHEAD: u64 = 800;
+const SPEC_OVERHEAD: u64 = 800;
+const TASK_OVERHEAD: u64 = 100;
+const INPUT_OVERHEAD: u64 = 32;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Job {
+    pub(crate) header: JobHeader,
+    pub(crate) groups: Vec<Group>,
+    pub(crate) tasks: Vec<Task>,
+    pub(crate) counts: Counts,
+    /// Every task before this one has ended.
+    pub(crate) first_unfinished: u32,
+    /// The memory that it is reckoned to take.
+    pub(crate) bytes: u64,
+}
+
+/// The tasks of one spec.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Group {
+    pub(crate) spec: TaskSpec,
+    pub(crate) destination: Option<Destination>,
+    pub(crate) lane: Arc<Lane>,
+    pub(crate) tasks: Range<u32>,
+    /// What it counts for in its back end's quota.
+    pub(crate) call_bytes: u64,
+    pub(crate) succeeded: u32,
+    /// How many of the groups that it depends on have not wholly succeeded.
+    pub(crate) unmet: u32,
+    pub(crate) dependents: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Task {
+    pub(crate) state: TaskState,
+    /// An executor has an attempt at it.
+    pub(crate) assigned: bool,
+    pub(crate) attempts: u32,
+    pub(crate) strikes: Strikes,
+    pub(crate) ready_at: u64,
+    pub(super) history: Bytes,
+}
+
+/// How many tasks are in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Counts([u32; TaskState::Expired as usize + 1]);
+
+impl Counts {
+    pub(crate) fn of(&self, state: TaskState) -> u32 {
+        self.0[state as usize]
+    }
+
+    pub(crate) fn total(&self) -> u32 {
+        self.0.iter().sum()
+    }
+
+    pub(super) fn add(&mut self, state: TaskState) {
+        self.0[state as usize] += 1;
+    }
+
+    pub(super) fn remove(&mut self, state: TaskState) {
+        self.0[state as usize] -= 1;
+    }
+}
+
+impl Task {
+    const NEW: Self = Self {
+        state: TaskState::Waiting,
+        assigned: false,
+        attempts: 0,
+        strikes: Strikes { failures: 0, mishaps: 0 },
+        ready_at: 0,
+        history: Bytes::new(),
+    };
+
+    pub(crate) fn has_ended(&self) -> bool {
+        !matches!(self.state, TaskState::Waiting | TaskState::Running)
+    }
+
+    pub(crate) fn history(&self) -> History {
+        History::decode(self.history.clone()).unwrap_or_default()
+    }
+}
+
+impl Group {
+    pub(crate) fn call(&self) -> Option<&Call> {
+        call_of(&self.spec)
+    }
+
+    /// The array's item for the task at `index` of the job.
+    pub(crate) fn input(&self, index: u32) -> Option<Bytes> {
+        let offset = index - self.tasks.start;
+        let inputs = &self.spec.array.as_ref()?.inputs;
+        Some(inputs.get(offset as usize).cloned().unwrap_or_else(|| offset.to_string().into()))
+    }
+}
+
+impl Job {
+    /// Leaves the image's open attempts to the caller.
+    pub(crate) fn from_image(image: JobImage) -> Result<Self, DecodeError> {
+        let header = image.header.unwrap_or_default();
+        let mut bytes = footprint(&image.specs);
+        let mut groups = groups_of(image.specs, image.destinations, &header.queue);
+        let mut tasks = vec![Task::NEW; groups.last().map_or(0, |group| group.tasks.end as usize)];
+        for record in TaskRecords::decode(image.tasks.as_ref())?.tasks {
+            let state = record.state();
+            let TaskRecord { index, attempts, strikes, ready_at, history, .. } = record;
+            bytes += history.len() as u64;
+            if let Some(task) = tasks.get_mut(index as usize) {
+                *task =
+                    Task { state, assigned: false, attempts, strikes: strikes.unwrap_or_default(), ready_at, history };
+            }
+        }
+        let mut counts = Counts::default();
+        for group in &mut groups {
+            for index in group.tasks.clone() {
+                let state = tasks[index as usize].state;
+                counts.add(state);
+                group.succeeded += u32::from(state == TaskState::Succeeded);
+            }
+        }
+        link_dependencies(&mut groups);
+        let mut job = Self { header, groups, tasks, counts, first_unfinished: 0, bytes };
+        job.skip_ended();
+        Ok(job)
+    }
+
+    /// Leaves the open attempts to the caller.
+    pub(super) fn image(&self) -> JobImage {
+        // Concatenated messages merge, so the records need not all exist at once.
+        let (mut tasks, mut one) = (Vec::new(), TaskRecords::default());
+        for (index, task) in (0..).zip(&self.tasks).filter(|(_, task)| **task != Task::NEW) {
+            let Task { state, attempts, strikes, ready_at, history, .. } = task.clone();
+            one.tasks.clear();
+            one.tasks.push(TaskRecord {
+                index,
+                state: state.into(),
+                attempts,
+                strikes: Some(strikes),
+                ready_at,
+                history,
+            });
+            tasks.extend(one.encode_to_vec());
+        }
+        JobImage {
+            header: Some(self.header.clone()),
+            specs: self.groups.iter().map(|group| group.spec.clone()).collect(),
+            destinations: self.groups.iter().filter_map(|group| group.destination.clone()).collect(),
+            tasks: tasks.into(),
+            open: Vec::new(),
+        }
+    }
+
+    pub(crate) fn number(&self) -> u64 {
+        self.header.number
+    }
+
+    pub(crate) fn indices(&self) -> Range<u32> {
+        0..self.tasks.len() as u32
+    }
+
+    pub(crate) fn task(&self, index: u32) -> &Task {
+        &self.tasks[index as usize]
+    }
+
+    pub(super) fn group_position(&self, index: u32) -> usize {
+        self.groups.partition_point(|group| group.tasks.end <= index)
+    }
+
+    pub(crate) fn group(&self, index: u32) -> &Group {
+        &self.groups[self.group_position(index)]
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.first_unfinished as usize == self.tasks.len()
+    }
+
+    pub(crate) fn state(&self) -> JobState {
+        match self.has_ended() {
+            false if self.counts.of(TaskState::Running) > 0 => JobState::Running,
+            false => JobState::Waiting,
+            true if self.counts.of(TaskState::Succeeded) == self.counts.total() => JobState::Succeeded,
+            true if self.header.cancelled => JobState::Cancelled,
+            true => JobState::Failed,
+        }
+    }
+
+    /// When a group's delay is over.
+    pub(crate) fn starts_at(&self, group: &Group) -> u64 {
+        self.header.submitted.unwrap_or_default().at + millis(group.spec.delay).unwrap_or(0)
+    }
+
+    /// When a call is given up.
+    pub(crate) fn expires_at(&self, group: &Group) -> Option<u64> {
+        let expiry = millis(group.destination.as_ref()?.expiry).unwrap_or(DEFAULT_EXPIRY);
+        Some(self.starts_at(group).max(self.header.retried_at) + expiry)
+    }
+
+    pub(super) fn key(&self) -> Option<Key> {
+        Key::of(&self.header, &self.groups.first()?.spec)
+    }
+
+    pub(super) fn skip_ended(&mut self) {
+        while self.tasks.get(self.first_unfinished as usize).is_some_and(Task::has_ended) {
+            self.first_unfinished += 1;
+        }
+    }
+}
+
+/// A request id or an idempotency key, in the space of its caller and, for a durable call, its method.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key([u8; 32]);
+
+impl Key {
+    pub(crate) fn of(header: &JobHeader, first: &TaskSpec) -> Option<Self> {
+        if header.key.is_empty() {
+            return None;
+        }
+        let call = call_of(first).filter(|_| header.kind() == JobKind::DurableCall);
+        let mut hash = Sha256::new();
+        for part in [header.caller.as_str(), call.map_or("", |call| &call.method), &header.key] {
+            hash.update((part.len() as u64).to_le_bytes());
+            hash.update(part);
+        }
+        Some(Self(hash.finalize().into()))
+    }
+}
+
+pub(crate) fn call_of(spec: &TaskSpec) -> Option<&Call> {
+    match &spec.work {
+        Some(Work::Call(call)) => Some(call),
+        _ => None,
+    }
+}
+
+pub(crate) fn task_count(spec: &TaskSpec) -> u64 {
+    spec.array.as_ref().map_or(1, |array| (array.inputs.len() as u64).max(array.count.into()))
+}
+
+/// The memory that a job of these specs is reckoned to take before it has any results.
+pub(crate) fn footprint(specs: &[TaskSpec]) -> u64 {
+    let of_spec = |spec: &TaskSpec| {
+        let inputs = spec.array.as_ref().map_or(0, |array| array.inputs.len() as u64);
+        SPEC_OVERHEAD + spec.encoded_len() as u64 + task_count(spec) * TASK_OVERHEAD + inputs * INPUT_OVERHEAD
+    };
+    JOB_OVERHEAD + specs.iter().map(of_spec).sum::<u64>()
+}
+
+/// The lane of each spec, given the destinations of those that are calls.
+pub(crate) fn lanes_of<'a>(
+    specs: &'a [TaskSpec],
+    destinations: &'a [Destination],
+    queue: &'a str,
+) -> impl Iterator<Item = Lane> + 'a {
+    let mut destinations = destinations.iter();
+    specs.iter().map(move |spec| match call_of(spec).and_then(|_| destinations.next()) {
+        Some(destination) => Lane::Calls { backend: destination.backend.clone() },
+        None => Lane::Commands { queue: queue.to_owned(), needs: Needs::of(spec) },
+    })
+}
+
+fn groups_of(specs: Vec<TaskSpec>, destinations: Vec<Destination>, queue: &str) -> Vec<Group> {
+    let lanes: Vec<_> = lanes_of(&specs, &destinations, queue).map(Arc::new).collect();
+    let (mut destinations, mut end) = (destinations.into_iter(), 0);
+    let group = |(spec, lane): (TaskSpec, _)| {
+        let start = end;
+        end += task_count(&spec) as u32;
+        Group {
+            destination: call_of(&spec).and_then(|_| destinations.next()),
+            call_bytes: call_of(&spec).map_or(0, |call| call.encoded_len() as u64),
+            spec,
+            lane,
+            tasks: start..end,
+            succeeded: 0,
+            unmet: 0,
+            dependents: Vec::new(),
+        }
+    };
+    specs.into_iter().zip(lanes).map(group).collect()
+}
+
+fn link_dependencies(groups: &mut [Group]) {
+    if groups.iter().all(|group| group.spec.depends_on.is_empty()) {
+        return;
+    }
+    let positions: HashMap<_, _> = groups.iter().map(|group| group.spec.name.clone()).zip(0..).collect();
+    for dependent in 0..groups.len() {
+        let names = groups[dependent].spec.depends_on.iter();
+        for needed in names.filter_map(|name| positions.get(name).copied()).collect::<BTreeSet<usize>>() {
+            groups[needed].dependents.push(dependent);
+            groups[dependent].unmet += u32::from((groups[needed].succeeded as usize) < groups[needed].tasks.len());
+        }
+    }
+}

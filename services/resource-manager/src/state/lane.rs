@@ -1,0 +1,71 @@
+//! Tasks that are alike to the scheduler wait in one lane, so that placing them costs nothing per waiting task.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use tidegate_proto::task_executor::v1::ExecutorInfo;
+use tidegate_proto::tasks::v1::TaskSpec;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lane {
+    Commands { queue: String, needs: Needs },
+    Calls { backend: String },
+}
+
+/// What a command asks of an executor.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Needs {
+    pub(crate) slots: u32,
+    pub(crate) cpu_millis: u32,
+    pub(crate) memory_bytes: u64,
+    pub(crate) resources: BTreeMap<String, u32>,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) at_most_once: bool,
+}
+
+impl Needs {
+    pub(super) fn of(spec: &TaskSpec) -> Self {
+        let mut asked = spec.requirements.clone().unwrap_or_default();
+        asked.resources.retain(|_, count| *count > 0);
+        Self {
+            slots: asked.slots.max(1),
+            cpu_millis: asked.cpu_millis,
+            memory_bytes: asked.memory_bytes,
+            resources: asked.resources,
+            labels: asked.labels,
+            at_most_once: spec.at_most_once,
+        }
+    }
+
+    /// Whether it may wait on an executor for a slot. Executors count nothing but slots, and an at-most-once task
+    /// would be lost with its executor without ever having run.
+    pub(crate) fn can_queue(&self) -> bool {
+        self.slots == 1
+            && self.cpu_millis == 0
+            && self.memory_bytes == 0
+            && self.resources.is_empty()
+            && !self.at_most_once
+    }
+
+    pub(crate) fn selects(&self, executor: &ExecutorInfo) -> bool {
+        self.labels.iter().all(|(name, value)| executor.labels.get(name) == Some(value))
+    }
+}
+
+/// A task's place in line: by priority, then by age.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub(crate) priority: Reverse<i32>,
+    pub(crate) job: u64,
+    pub(crate) index: u32,
+}
+
+/// The unfinished tasks of one lane.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Line {
+    /// Those that lack nothing but an executor.
+    pub(crate) ready: BTreeSet<Rank>,
+    pub(crate) unfinished: u32,
+    pub(crate) assigned: u32,
+    pub(crate) call_bytes: u64,
+}

@@ -1,0 +1,203 @@
+//! Checks a job before the scheduler sees it.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use prost::Message;
+use prost_types::Duration;
+use sha2::{Digest, Sha256};
+use tidegate_proto::internal::calls::v1::{Destination, SubmitCallRequest};
+use tidegate_proto::internal::scheduler::v1::JobHeader;
+use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_proto::tasks::v1::{Call, Command, JobKind, SubmitJobRequest, TaskSpec};
+use tonic::Status;
+
+use crate::errors::{exhausted, invalid};
+use crate::state::job::{call_of, task_count};
+use crate::time::{LONGEST, SECOND, millis};
+use crate::{command, dependencies};
+
+pub(crate) const DEFAULT_QUEUE: &str = "default";
+pub(crate) const MAX_JOB_BYTES: usize = 128 << 20;
+pub(crate) const MAX_TASKS: u64 = 2_000_000;
+pub(crate) const MAX_SPECS: usize = 100_000;
+const MAX_COMMAND_BYTES: usize = 8 << 20;
+const MAX_BODY_BYTES: usize = 4 << 20;
+const MAX_METADATA_BYTES: usize = 256 << 10;
+const MAX_REQUIREMENTS_BYTES: usize = 4096;
+const MAX_NAME_BYTES: usize = 256;
+const MAX_KEY_BYTES: usize = 1024;
+const MAX_COMMAND_ATTEMPTS: u32 = 100;
+
+/// A job that is fit to run. The scheduler numbers and dates it.
+#[derive(Clone)]
+pub(crate) struct Submission {
+    pub(crate) header: JobHeader,
+    pub(crate) specs: Vec<TaskSpec>,
+    pub(crate) destinations: Vec<Destination>,
+}
+
+impl Submission {
+    /// `destinations` are what a gateway settled for the job's calls.
+    pub(crate) fn of_job(
+        job_id: String,
+        mut job: SubmitJobRequest,
+        caller: String,
+        destinations: Vec<Destination>,
+    ) -> Result<Self, Status> {
+        if job.queue.is_empty() {
+            DEFAULT_QUEUE.clone_into(&mut job.queue);
+        }
+        check_job(&job_id, &job, &destinations)?;
+        // Decoded afresh, so that a job kept for a day does not pin the connection buffers that it arrived in.
+        let encoded = Bytes::from(job.encode_to_vec());
+        drop(job);
+        let digest = digest(&encoded);
+        let job = SubmitJobRequest::decode(encoded).map_err(|error| invalid("JOB_INVALID", error.to_string()))?;
+        let header = JobHeader {
+            job_id,
+            name: job.name,
+            queue: job.queue,
+            priority: job.priority,
+            caller,
+            kind: JobKind::Submitted.into(),
+            key: job.request_id,
+            digest,
+            // Long enough for those who wait to hear how it ended.
+            retention_millis: job.retention.map_or(0, |retention| millis(Some(retention)).unwrap_or(0).max(SECOND)),
+            ..Default::default()
+        };
+        Ok(Self { header, specs: job.tasks, destinations })
+    }
+
+    pub(crate) fn of_call(request: SubmitCallRequest) -> Result<Self, Status> {
+        let SubmitCallRequest {
+            job_id, call, destination, caller, idempotency_key, delay, attempts, retention, ..
+        } = request;
+        // A repeat may differ in its metadata, which has trace ids and the like.
+        let digest = call.as_ref().filter(|_| !idempotency_key.is_empty()).map(|call| digest(&call.body));
+        let spec =
+            TaskSpec { work: call.map(Work::Call), delay, attempts, at_most_once: attempts == 1, ..Default::default() };
+        let job = SubmitJobRequest { request_id: idempotency_key, tasks: vec![spec], retention, ..Default::default() };
+        let mut submission = Self::of_job(job_id, job, caller, destination.into_iter().collect())?;
+        submission.header.set_kind(JobKind::DurableCall);
+        submission.header.digest = digest.unwrap_or_default();
+        Ok(submission)
+    }
+}
+
+fn digest(bytes: &[u8]) -> Bytes {
+    Bytes::copy_from_slice(&Sha256::digest(bytes))
+}
+
+pub(crate) fn check_queue_name(name: &str) -> Result<(), Status> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if (1..=64).contains(&name.len()) && name.bytes().all(allowed) {
+        return Ok(());
+    }
+    Err(invalid("QUEUE_INVALID", format!("{name:?} cannot name a queue; use up to 64 letters, digits, . _ and -")))
+}
+
+pub(crate) fn check_duration(field: &str, duration: Option<Duration>) -> Result<(), String> {
+    match duration {
+        Some(Duration { seconds, nanos }) if seconds < 0 || nanos < 0 => Err(format!("its {field} is negative")),
+        _ if millis(duration) == Some(LONGEST) => Err(format!("its {field} must be under 3,650 days")),
+        _ => Ok(()),
+    }
+}
+
+fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination]) -> Result<(), Status> {
+    let refuse = |problem: String| invalid("JOB_INVALID", format!("the job is refused: {problem}"));
+    check_queue_name(&job.queue)?;
+    check_size("id", job_id.len(), MAX_NAME_BYTES).map_err(refuse)?;
+    check_size("name", job.name.len(), MAX_NAME_BYTES).map_err(refuse)?;
+    check_size("request id or idempotency key", job.request_id.len(), MAX_KEY_BYTES).map_err(refuse)?;
+    check_duration("retention", job.retention).map_err(refuse)?;
+    if job.tasks.is_empty() {
+        return Err(refuse("it has no tasks".into()));
+    }
+    let (specs, tasks) = (job.tasks.len(), job.tasks.iter().map(task_count).sum::<u64>());
+    if specs > MAX_SPECS || tasks > MAX_TASKS {
+        let message = format!(
+            "the job has {tasks} tasks in {specs} entries, and the limits are {MAX_TASKS} and {MAX_SPECS}; \
+             split it, or use arrays"
+        );
+        return Err(exhausted("JOB_TOO_LARGE", message));
+    }
+    let mut positions = HashMap::new();
+    for (position, spec) in job.tasks.iter().enumerate() {
+        let refuse = |problem| match spec.name.as_str() {
+            "" => invalid("TASK_INVALID", format!("tasks[{position}] is refused: {problem}")),
+            name => invalid("TASK_INVALID", format!("task {name:?} is refused: {problem}")),
+        };
+        check_spec(spec).map_err(refuse)?;
+        if !spec.name.is_empty() && positions.insert(spec.name.as_str(), position).is_some() {
+            return Err(refuse("another task has its name".into()));
+        }
+    }
+    if job.tasks.iter().filter_map(call_of).count() != destinations.len() {
+        let message = "a call must be checked against its route; submit this job with SubmitJob, through a gateway";
+        return Err(invalid("CALL_UNCHECKED", message));
+    }
+    dependencies::check(&job.tasks, &positions)
+}
+
+fn check_spec(spec: &TaskSpec) -> Result<(), String> {
+    check_size("name", spec.name.len(), MAX_NAME_BYTES)?;
+    check_size("requirements", spec.requirements.as_ref().map_or(0, Message::encoded_len), MAX_REQUIREMENTS_BYTES)?;
+    for (field, duration) in [("backoff", spec.backoff), ("timeout", spec.timeout), ("delay", spec.delay)] {
+        check_duration(field, duration)?;
+    }
+    if spec.at_most_once && spec.attempts > 1 {
+        return Err(format!("it cannot both run at most once and have {} attempts", spec.attempts));
+    }
+    match &spec.work {
+        Some(Work::Command(command)) => check_command(spec, command),
+        Some(Work::Call(call)) => check_call(spec, call),
+        None => Err("it has neither a command nor a call".into()),
+    }
+}
+
+fn check_command(spec: &TaskSpec, command: &Command) -> Result<(), String> {
+    if spec.attempts > MAX_COMMAND_ATTEMPTS {
+        return Err(format!("it asks for {} attempts, and the limit is {MAX_COMMAND_ATTEMPTS}", spec.attempts));
+    }
+    if !command.argv.is_empty() && !command.raw_argv.is_empty() {
+        return Err("it has both argv and raw_argv".into());
+    }
+    if command::arguments(command).next().is_none_or(<[u8]>::is_empty) {
+        return Err("its argv names no program".into());
+    }
+    if let Some(name) = command.env.keys().find(|name| name.is_empty() || name.contains(['=', '\0'])) {
+        return Err(format!("{name:?} cannot name an environment variable"));
+    }
+    let texts = command.env.values().chain([&command.cwd]).map(String::as_bytes);
+    if command::arguments(command).chain(texts).any(|text| text.contains(&0)) {
+        return Err("an argument, a variable or the working directory has a NUL byte".into());
+    }
+    let longest_input = match &spec.array {
+        Some(array) if array.inputs.is_empty() == (array.count == 0) => {
+            return Err("its array needs either inputs or a count".into());
+        }
+        Some(array) => array.inputs.iter().map(Bytes::len).max().unwrap_or(u32::MAX.ilog10() as usize),
+        None => 0,
+    };
+    let size =
+        command.encoded_len().saturating_add(command::placeholders(command).max(1).saturating_mul(longest_input));
+    check_size("command with its stdin", size, MAX_COMMAND_BYTES)
+}
+
+fn check_call(spec: &TaskSpec, call: &Call) -> Result<(), String> {
+    if spec.array.is_some() || spec.requirements.is_some() {
+        return Err("only a command can have an array or requirements".into());
+    }
+    check_size("request", call.body.len(), MAX_BODY_BYTES)?;
+    check_size("metadata", call.encoded_len() - call.body.len(), MAX_METADATA_BYTES)
+}
+
+fn check_size(what: &str, size: usize, limit: usize) -> Result<(), String> {
+    if size > limit { Err(format!("its {what} has {size} bytes, and the limit is {limit}")) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,97 @@
+//! Executors, queues and backlogs.
+
+use std::collections::BTreeMap;
+
+use tidegate_proto::resource_manager::v1::{CallBacklog, Executor, ExecutorState, GetClusterResponse, Queue};
+use tidegate_proto::task_executor::v1::Capacity;
+use tonic::Status;
+
+use super::View;
+use super::jobs::task_counts;
+use crate::state::lane::{Lane, Line};
+use crate::time::duration;
+
+impl View<'_> {
+    pub(crate) fn executor(self, id: &str) -> Result<Executor, Status> {
+        let scheduler = self.0;
+        let (record, load) = (scheduler.state.executor(id)?, scheduler.state.load(id));
+        let state = match scheduler.sessions.get(id) {
+            _ if record.blocked => ExecutorState::Blocked,
+            None if record.lost_at != 0 => ExecutorState::Lost,
+            None => ExecutorState::Disconnected,
+            Some(session) if !session.leaving && !record.draining => ExecutorState::Active,
+            Some(_) if load.assignments.is_empty() => ExecutorState::Drained,
+            Some(_) => ExecutorState::Draining,
+        };
+        let slots = record.info.as_ref().and_then(|info| info.capacity.as_ref()).map_or(0, |capacity| capacity.slots);
+        Ok(Executor {
+            info: record.info.clone(),
+            state: state.into(),
+            used: Some(Capacity {
+                slots: load.slots.min(slots),
+                calls: load.calls,
+                cpu_millis: load.cpu_millis,
+                memory_bytes: load.memory_bytes,
+                resources: load.units.iter().map(|(name, units)| (name.clone(), units.len() as u32)).collect(),
+            }),
+            queued: load.slots.saturating_sub(slots),
+            silence: scheduler.heard.get(id).map(|heard| duration(scheduler.now.at.saturating_sub(*heard))),
+        })
+    }
+
+    pub(crate) fn executors(self) -> Result<Vec<Executor>, Status> {
+        self.0.state.executors.keys().map(|id| self.executor(id)).collect()
+    }
+
+    pub(crate) fn queue(self, name: &str) -> Queue {
+        let mut view = self.idle_queue(name);
+        for (lane, line) in &self.0.state.index.lanes {
+            if matches!(&**lane, Lane::Commands { queue, .. } if queue == name) {
+                count(&mut view, line);
+            }
+        }
+        view
+    }
+
+    /// Leaves the cluster's name and the manager's address to the caller.
+    pub(crate) fn cluster(self) -> GetClusterResponse {
+        let (scheduler, state) = (self.0, &self.0.state);
+        let mut cluster = GetClusterResponse {
+            epoch: scheduler.epoch,
+            executors: scheduler.sessions.len() as u32,
+            jobs: state.jobs.len() as u32,
+            tasks: Some(task_counts(&state.index.counts)),
+            job_memory_bytes: state.index.bytes,
+            job_memory_limit_bytes: scheduler.settings.job_memory,
+            ..Default::default()
+        };
+        for (id, session) in &scheduler.sessions {
+            let slots = session.info.capacity.as_ref().map_or(0, |capacity| capacity.slots);
+            cluster.slots = cluster.slots.saturating_add(slots);
+            cluster.used_slots = cluster.used_slots.saturating_add(state.load(id).slots.min(slots));
+        }
+        let mut queues: BTreeMap<_, _> = state.queues.keys().map(|name| (name, self.idle_queue(name))).collect();
+        for (lane, line) in &state.index.lanes {
+            match &**lane {
+                Lane::Commands { queue, .. } => count(queues.entry(queue).or_insert(self.idle_queue(queue)), line),
+                Lane::Calls { backend } => cluster.backlogs.push(CallBacklog {
+                    backend: backend.clone(),
+                    pending: line.unfinished,
+                    pending_bytes: line.call_bytes,
+                    delivering: line.assigned,
+                }),
+            }
+        }
+        GetClusterResponse { queues: queues.into_values().collect(), ..cluster }
+    }
+
+    fn idle_queue(self, name: &str) -> Queue {
+        let (weight, concurrency) = self.0.state.queues.get(name).map_or((1, 0), |it| (it.weight, it.concurrency));
+        Queue { name: name.to_owned(), weight: weight.max(1), concurrency, waiting: 0, assigned: 0 }
+    }
+}
+
+fn count(queue: &mut Queue, line: &Line) {
+    queue.waiting += line.unfinished - line.assigned;
+    queue.assigned += line.assigned;
+}

@@ -1,0 +1,235 @@
+//! Jobs, tasks and calls.
+
+use prost::Message;
+use tidegate_proto::calls::v1::DurableCall;
+use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_proto::tasks::v1::{self as api, *};
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+use super::View;
+use crate::command;
+use crate::errors::invalid;
+use crate::state::job::{Counts, Job};
+
+const DEFAULT_PAGE: u32 = 100;
+const MAX_JOBS_PAGE: u32 = 1000;
+const MAX_TASKS_PAGE: u32 = 10_000;
+/// A page ends once it is this large, which keeps it under the 4 MiB that most clients accept.
+const PAGE_BYTES: usize = 1 << 20;
+/// Bounds the time that one filtered page takes.
+const JOBS_SCANNED: usize = 100_000;
+const NAME_CHARACTERS: usize = 100;
+
+impl View<'_> {
+    pub(crate) fn job(self, job: &Job) -> api::Job {
+        let (header, state) = (&job.header, job.state());
+        api::Job {
+            job_id: header.job_id.clone(),
+            name: if header.name.is_empty() { default_name(job) } else { header.name.clone() },
+            state: state.into(),
+            counts: Some(task_counts(&job.counts)),
+            queue: header.queue.clone(),
+            priority: header.priority,
+            caller: header.caller.clone(),
+            kind: header.kind,
+            submit_time: header.submitted.and_then(|moment| moment.time),
+            end_time: header.ended.and_then(|moment| moment.time),
+            waiting_reason: match state {
+                JobState::Waiting => self.waiting_reason(job, job.first_unfinished),
+                _ => String::new(),
+            },
+        }
+    }
+
+    pub(crate) fn job_by_id(self, job_id: &str) -> Result<api::Job, Status> {
+        Ok(self.job(self.0.state.job(job_id)?))
+    }
+
+    pub(crate) fn task(self, job: &Job, index: u32) -> Task {
+        let (task, group) = (job.task(index), job.group(index));
+        Task {
+            index,
+            name: group.spec.name.clone(),
+            input: group.input(index).unwrap_or_default(),
+            state: task.state.into(),
+            waiting_reason: self.waiting_reason(job, index),
+            attempts: self.attempts(job, index),
+            output: None,
+        }
+    }
+
+    pub(crate) fn task_with_spec(self, request: &GetTaskRequest) -> Result<GetTaskResponse, Status> {
+        let job = self.0.state.job(&request.job_id)?;
+        Self::check_index(job, request.index)?;
+        let TaskSpec { work, name, depends_on, requirements, attempts, backoff, timeout, delay, at_most_once, .. } =
+            &job.group(request.index).spec;
+        let spec = TaskSpec {
+            work: work.clone(),
+            name: name.clone(),
+            array: None,
+            depends_on: depends_on.clone(),
+            requirements: requirements.clone(),
+            attempts: *attempts,
+            backoff: *backoff,
+            timeout: *timeout,
+            delay: *delay,
+            at_most_once: *at_most_once,
+        };
+        Ok(GetTaskResponse { task: Some(self.task(job, request.index)), spec: Some(spec) })
+    }
+
+    pub(crate) fn check_index(job: &Job, index: u32) -> Result<(), Status> {
+        if job.indices().contains(&index) {
+            return Ok(());
+        }
+        let message = format!("job {} has no task {index}; its last is {}", job.header.job_id, job.tasks.len() - 1);
+        Err(status::error(Code::NotFound, "TASK_UNKNOWN", message))
+    }
+
+    /// A task's ended attempts, and the one that is running.
+    pub(crate) fn attempts(self, job: &Job, index: u32) -> Vec<Attempt> {
+        let task = job.task(index);
+        let mut attempts = task.history().attempts;
+        let running = self.0.state.open.get(&(job.number(), index)).filter(|open| open.start_time.is_some());
+        attempts.extend(running.map(|open| Attempt {
+            number: task.attempts + 1,
+            executor_id: open.executor_id.clone(),
+            start_time: open.start_time,
+            ..Default::default()
+        }));
+        attempts
+    }
+
+    pub(crate) fn call(self, job: &Job) -> DurableCall {
+        let (task, mut history) = (job.task(0), job.task(0).history());
+        let outcome = history.attempts.pop().and_then(|attempt| attempt.outcome).unwrap_or_default();
+        let detail = match task.state {
+            TaskState::Waiting => self.waiting_reason(job, 0),
+            TaskState::Expired => format!("it expired with no final answer{}", Self::last_failure(task)),
+            TaskState::Lost | TaskState::TimedOut => format!("it has no attempts left{}", Self::last_failure(task)),
+            TaskState::Cancelled => "it was cancelled".to_owned(),
+            _ => String::new(),
+        };
+        DurableCall {
+            job_id: job.header.job_id.clone(),
+            method: job.group(0).call().map(|call| call.method.clone()).unwrap_or_default(),
+            state: task.state.into(),
+            detail,
+            attempts: task.attempts + u32::from(task.assigned),
+            reply: match (task.state, outcome.end) {
+                (TaskState::Succeeded | TaskState::Failed, Some(End::Reply(reply))) => Some(reply),
+                _ => None,
+            },
+            submit_time: job.header.submitted.and_then(|moment| moment.time),
+            end_time: job.header.ended.and_then(|moment| moment.time),
+            ..Default::default()
+        }
+    }
+
+    pub(crate) fn list_jobs(self, request: &ListJobsRequest) -> Result<ListJobsResponse, Status> {
+        let size = page_size(request.page_size, MAX_JOBS_PAGE);
+        let wanted = |job: &Job| {
+            (request.states.is_empty() || request.states.contains(&job.state().into()))
+                && (request.queue.is_empty() || request.queue == job.header.queue)
+                && (request.kind() == JobKind::Unspecified || request.kind == job.header.kind)
+        };
+        let mut page = ListJobsResponse::default();
+        let newest_first = self.0.state.jobs.range(..=page_token(&request.page_token, u64::MAX)?).rev();
+        for (scanned, (number, job)) in newest_first.enumerate() {
+            if page.jobs.len() == size || scanned == JOBS_SCANNED {
+                page.next_page_token = number.to_string();
+                break;
+            }
+            page.jobs.extend(wanted(job).then(|| self.job(job)));
+        }
+        Ok(page)
+    }
+
+    pub(crate) fn list_tasks(self, request: &ListTasksRequest) -> Result<ListTasksResponse, Status> {
+        let job = self.0.state.job(&request.job_id)?;
+        let wanted = |index: &u32| request.states.is_empty() || request.states.contains(&job.task(*index).state.into());
+        let mut indices = (page_token(&request.page_token, 0)?..job.indices().end).filter(wanted);
+        let tasks = indices.by_ref().map(|index| self.task(job, index));
+        let tasks = fill_page(tasks, page_size(request.page_size, MAX_TASKS_PAGE));
+        Ok(ListTasksResponse {
+            tasks,
+            next_page_token: indices.next().map(|next| next.to_string()).unwrap_or_default(),
+        })
+    }
+
+    /// What a watcher that has the tasks before `request.from_index` should be told.
+    pub(crate) fn news(self, job: &Job, request: &WatchJobRequest) -> WatchJobResponse {
+        let mut news = WatchJobResponse { job: Some(self.job(job)), ..Default::default() };
+        if request.include_tasks {
+            let ended = (request.from_index..job.indices().end).take_while(|index| job.task(*index).has_ended());
+            let tasks = ended.map(|index| {
+                let task = self.task(job, index);
+                Task { output: request.include_output.then(|| self.short_output(job, &task)).flatten(), ..task }
+            });
+            news.tasks = fill_page(tasks, MAX_TASKS_PAGE as usize);
+            let next = request.from_index + news.tasks.len() as u32;
+            news.next_task = (next < job.indices().end && !job.task(next).has_ended()).then(|| self.task(job, next));
+        }
+        news
+    }
+
+    fn short_output(self, job: &Job, task: &Task) -> Option<Output> {
+        let attempt = task.attempts.last()?;
+        let outcome = attempt.outcome.as_ref()?;
+        // The sizes of a lost attempt are not known.
+        let counted = outcome.end != Some(End::Interruption(Interruption::Lost.into()));
+        let is_empty = counted && outcome.stdout_bytes == 0 && outcome.stderr_bytes == 0 && !outcome.output_truncated;
+        is_empty.then(Output::default).or_else(|| self.0.outputs.get((job.number(), task.index), attempt.number))
+    }
+}
+
+pub(super) fn task_counts(counts: &Counts) -> TaskCounts {
+    TaskCounts {
+        total: counts.total(),
+        waiting: counts.of(TaskState::Waiting),
+        running: counts.of(TaskState::Running),
+        succeeded: counts.of(TaskState::Succeeded),
+        failed: counts.of(TaskState::Failed),
+        timed_out: counts.of(TaskState::TimedOut),
+        cancelled: counts.of(TaskState::Cancelled),
+        lost: counts.of(TaskState::Lost),
+        dependency_failed: counts.of(TaskState::DependencyFailed),
+        expired: counts.of(TaskState::Expired),
+    }
+}
+
+fn default_name(job: &Job) -> String {
+    match &job.group(0).spec.work {
+        Some(Work::Command(command)) => {
+            let words = command::arguments(command).flat_map(|word| b" ".iter().chain(word));
+            let start: Vec<u8> = words.skip(1).take(4 * NAME_CHARACTERS).copied().collect();
+            String::from_utf8_lossy(&start).chars().take(NAME_CHARACTERS).collect()
+        }
+        Some(Work::Call(call)) => call.method.clone(),
+        None => String::new(),
+    }
+}
+
+fn page_size(asked: u32, most: u32) -> usize {
+    (if asked == 0 { DEFAULT_PAGE } else { asked.min(most) }) as usize
+}
+
+fn page_token<T: std::str::FromStr>(token: &str, first: T) -> Result<T, Status> {
+    let refuse = |_| invalid("PAGE_TOKEN_INVALID", format!("{token:?} is no page token; give a next_page_token"));
+    if token.is_empty() { Ok(first) } else { token.parse().map_err(refuse) }
+}
+
+/// Takes no more from `tasks` than it gives back.
+fn fill_page(tasks: impl Iterator<Item = Task>, size: usize) -> Vec<Task> {
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    for task in tasks {
+        bytes += task.encoded_len();
+        page.push(task);
+        if page.len() == size || bytes >= PAGE_BYTES {
+            break;
+        }
+    }
+    page
+}

@@ -1,0 +1,117 @@
+//! Says why a task waits.
+
+use prost_types::Timestamp;
+use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::{Interruption, TaskState};
+
+use super::View;
+use crate::scheduler::room::Room;
+use crate::state::job::{Job, Task};
+use crate::state::lane::{Lane, Needs};
+
+const DEPENDENCIES_NAMED: usize = 5;
+
+impl View<'_> {
+    /// Empty unless it waits.
+    pub(super) fn waiting_reason(self, job: &Job, index: u32) -> String {
+        let (task, group, at) = (job.task(index), job.group(index), self.0.now.at);
+        if task.state != TaskState::Waiting {
+            return String::new();
+        }
+        if let Some(open) = self.0.state.open.get(&(job.number(), index)) {
+            return format!("about to start on executor {}", open.executor_id);
+        }
+        if group.unmet > 0 {
+            let names = &group.spec.depends_on;
+            let more = if names.len() > DEPENDENCIES_NAMED { " and more" } else { "" };
+            return format!("depends on {}{more}", names[..names.len().min(DEPENDENCIES_NAMED)].join(", "));
+        }
+        if job.starts_at(group) > at {
+            return format!("delayed until {}", wall_time(job, job.starts_at(group)));
+        }
+        if task.ready_at > at {
+            return format!("will be tried again at {}{}", wall_time(job, task.ready_at), Self::last_failure(task));
+        }
+        match &*group.lane {
+            Lane::Commands { queue, needs } => self.command_reason(queue, needs),
+            Lane::Calls { backend } => self.call_reason(backend, &group.lane) + &Self::last_failure(task),
+        }
+    }
+
+    /// A clause to append, if the task has been tried.
+    pub(super) fn last_failure(task: &Task) -> String {
+        let mut history = task.history();
+        if !history.not_sent.is_empty() {
+            return format!("; it could not be sent: {}", history.not_sent);
+        }
+        let Some(outcome) = history.attempts.pop().and_then(|attempt| attempt.outcome) else { return String::new() };
+        let ending = match outcome.end {
+            Some(End::ExitCode(code)) => format!("exited with {code}"),
+            Some(End::Signal(signal)) => format!("was ended by signal {signal}"),
+            Some(End::Reply(reply)) => format!("was answered {}", tidegate_rpc::status::code_name(reply.code.into())),
+            Some(End::Interruption(cause)) if cause == Interruption::TimedOut as i32 => "timed out".to_owned(),
+            _ => format!("got no result: {}", outcome.message),
+        };
+        format!("; its last attempt {ending}")
+    }
+
+    fn command_reason(self, queue: &str, needs: &Needs) -> String {
+        let scheduler = self.0;
+        if let Some(reason) = self.no_executor() {
+            return reason;
+        }
+        let selected: Vec<_> = scheduler.takers().filter(|(_, session)| needs.selects(&session.info)).collect();
+        let Some((_, first)) = selected.first() else {
+            let labels: Vec<_> = needs.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+            return format!("no executor has the labels {}", labels.join(", "));
+        };
+        let Some((id, session)) = selected.iter().find(|(_, it)| Room::whole(&it.info).lack(needs).is_none()) else {
+            let lack = Room::whole(&first.info).lack(needs).map(|lack| lack.to_string());
+            return format!("no executor is large enough: it needs {}", lack.unwrap_or_default());
+        };
+        let limit = scheduler.state.queues.get(queue).map_or(0, |queue| queue.concurrency);
+        if limit > 0 && self.queue(queue).assigned >= limit {
+            return format!("queue {queue} is at its concurrency of {limit}");
+        }
+        match Room::left(&session.info, scheduler.state.load(id), 0).lack(needs) {
+            Some(lack) => format!("waits for {lack} to be free"),
+            None => "waits behind other tasks".to_owned(),
+        }
+    }
+
+    fn call_reason(self, backend: &str, lane: &Lane) -> String {
+        let scheduler = self.0;
+        let limits = scheduler.state.backends.get(backend).copied().unwrap_or_default();
+        let delivering = scheduler.state.index.lanes.get(lane).map_or(0, |line| line.assigned);
+        if let Some(reason) = self.no_executor() {
+            reason
+        } else if scheduler.takers().all(|(_, session)| session.info.capacity.as_ref().is_none_or(|it| it.calls == 0)) {
+            "no executor delivers calls; start one with --gateway".to_owned()
+        } else if scheduler.replies_are_overflowing() {
+            "stored replies fill the resource manager's --job-memory".to_owned()
+        } else if (1..=delivering).contains(&limits.concurrency) {
+            format!("back end {backend} is at its concurrency of {}", limits.concurrency)
+        } else if limits.rate > 0.0 {
+            format!("back end {backend} takes {} calls a second", limits.rate)
+        } else {
+            format!("waits for its turn at back end {backend}")
+        }
+    }
+
+    fn no_executor(self) -> Option<String> {
+        let reason = match (self.0.sessions.is_empty(), self.0.takers().next()) {
+            (true, _) => "no executor is connected",
+            (false, None) => "every executor is draining or blocked",
+            (false, Some(_)) => return None,
+        };
+        Some(reason.to_owned())
+    }
+}
+
+/// Reckoned from the job's submission, so that the words stay the same from one look to the next.
+fn wall_time(job: &Job, at: u64) -> Timestamp {
+    let submitted = job.header.submitted.unwrap_or_default();
+    let time = submitted.time.unwrap_or_default();
+    let millis = at.saturating_sub(submitted.at) + time.nanos as u64 / 1_000_000;
+    Timestamp { seconds: time.seconds.saturating_add_unsigned(millis.div_ceil(1000)), nanos: 0 }
+}
