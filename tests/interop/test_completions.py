@@ -11,14 +11,14 @@ def script(site, shell, name):
 
 def test_bash(site):
     script(site, "bash", "script")
-    ask = 'source script; COMP_WORDS=(tidegate "$@"); COMP_CWORD=$#; _tidegate tidegate "${!#}"; echo "${COMPREPLY[@]}"'
+    ask = 'source ./script; COMP_WORDS=(tidegate "$@"); COMP_CWORD=$#; _tidegate tidegate "${!#}"; echo "${COMPREPLY[@]}"'
     assert site.run("bash", "-c", ask, "-", "serve", "ta").stdout == "task-executor\n"
     assert site.run("bash", "-c", ask, "-", "run", "--ea").stdout == "--each\n"
 
 
 def test_fish_offers_exactly_the_commands_in_the_help(site):
     script(site, "fish", "script")
-    offered = site.run("fish", "-c", "source script; complete -C 'tidegate '").stdout.splitlines()
+    offered = site.run("fish", "-c", "source ./script; complete -C 'tidegate '").stdout.splitlines()
     listed = site.run(site.tidegate, "--help").stdout.split("Commands:\n")[1].split("\n\n")[0].splitlines()
     assert {line.split()[0] for line in offered} == {line.split()[0] for line in listed if line[2] != " "}
 
