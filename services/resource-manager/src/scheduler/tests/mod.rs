@@ -1,1 +1,10 @@
+//! The scheduler with a journal in memory and simulated executors, on a clock that the test moves.
 
+mod calls;
+mod executor;
+mod executors;
+mod jobs;
+mod placement;
+mod rig;
+mod simulation;
+pub(crate) mod specs;

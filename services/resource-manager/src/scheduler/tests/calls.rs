@@ -1,0 +1,156 @@
+//! Durable calls.
+
+use tidegate_proto::calls::v1::DurableCall;
+use tidegate_proto::internal::calls::v1::{BackendLimits, SubmitCallRequest};
+use tidegate_proto::tasks::v1::TaskState::*;
+use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::{Header, Interruption, Reply};
+use tidegate_rpc::status::reason;
+use tonic::Code;
+
+use super::rig::{Rig, SETTINGS};
+use super::specs::{answer, array, call, job};
+use crate::scheduler::Settings;
+use crate::time::{MINUTE, SECOND, duration};
+
+const UNLIMITED: BackendLimits = BackendLimits { concurrency: 0, rate: 0.0, max_pending: 0, max_pending_bytes: 0 };
+
+fn result(rig: &Rig, id: &str) -> DurableCall {
+    rig.view().call(rig.scheduler.state.job(id).unwrap())
+}
+
+/// Ends every delivery alike for a time, and counts them.
+fn deliveries(rig: &mut Rig, millis: u64, end: Option<End>) -> usize {
+    let mut count = 0;
+    for _ in 0..millis / 100 {
+        for executor in rig.executors.values_mut() {
+            count += executor.running.len();
+            (0..executor.running.len()).for_each(|_| executor.finish(0, end.clone(), 1));
+        }
+        rig.wait(100);
+    }
+    count
+}
+
+#[test]
+fn only_unavailable_is_delivered_again() {
+    let mut rig = Rig::with_slots(0);
+    let id = rig.call(call(UNLIMITED));
+    assert!((3..=4).contains(&deliveries(&mut rig, 3 * SECOND, Some(answer(Code::Unavailable)))));
+    assert!(result(&rig, &id).detail.ends_with("its last attempt was answered UNAVAILABLE"));
+    assert_eq!(deliveries(&mut rig, MINUTE, Some(answer(Code::Internal))), 1);
+    rig.fail_over();
+    let stored = result(&rig, &id);
+    assert_eq!((stored.state(), End::Reply(stored.reply.unwrap())), (Failed, answer(Code::Internal)));
+}
+
+#[test]
+fn at_most_once_survives_an_unreachable_back_end_but_not_a_lost_answer() {
+    let mut rig = Rig::with_slots(0);
+    let id = rig.call(SubmitCallRequest { attempts: 1, ..call(UNLIMITED) });
+    assert!(deliveries(&mut rig, 2 * SECOND, None) > 2);
+    assert_eq!(deliveries(&mut rig, MINUTE, Some(End::Interruption(Interruption::Lost.into()))), 1);
+    assert_eq!((result(&rig, &id).state(), result(&rig, &id).attempts), (Lost, 1));
+}
+
+#[test]
+fn a_call_expires_with_its_last_failure_and_can_be_retried() {
+    let mut rig = Rig::with_slots(0);
+    let mut request = SubmitCallRequest { delay: Some(duration(5 * SECOND)), ..call(UNLIMITED) };
+    request.destination.as_mut().unwrap().expiry = Some(duration(2 * SECOND));
+    let id = rig.call(request);
+    assert_eq!(deliveries(&mut rig, 5 * SECOND, None), 0);
+    deliveries(&mut rig, 2100, None);
+    assert_eq!(result(&rig, &id).detail, "it expired with no final answer; it could not be sent: refused");
+    rig.scheduler.retry(&id).unwrap();
+    deliveries(&mut rig, SECOND, Some(answer(Code::Ok)));
+    assert_eq!(result(&rig, &id).state(), Succeeded);
+}
+
+#[test]
+fn a_key_belongs_to_one_caller_method_and_body() {
+    let mut rig = Rig::with_slots(0);
+    let keyed = |change: fn(&mut SubmitCallRequest)| {
+        let mut request = SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) };
+        change(&mut request);
+        request
+    };
+    let id = rig.call(keyed(|_| ()));
+    rig.fail_over();
+    assert_eq!(rig.call(keyed(|it| it.call.as_mut().unwrap().metadata.push(Header::default()))), id);
+    assert_ne!(rig.call(keyed(|it| it.caller = "other".into())), id);
+    assert_ne!(rig.call(keyed(|it| it.call.as_mut().unwrap().method = "/shop.Orders/Delete".into())), id);
+    let refusal = rig.try_call(keyed(|it| it.call.as_mut().unwrap().body = "another".into())).unwrap_err();
+    assert_eq!((refusal.code(), reason(&refusal)), (Code::InvalidArgument, Some("KEY_REUSED")));
+}
+
+#[test]
+fn a_reply_with_a_key_is_never_forgotten_early() {
+    let mut rig = Rig::new(Settings { job_memory: 2000, ..SETTINGS });
+    rig.add("a", 0);
+    rig.call(SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) });
+    rig.finish(answer(Code::Ok));
+    rig.advance(10 * MINUTE);
+    assert_eq!(reason(&rig.try_call(call(UNLIMITED)).unwrap_err()), Some("JOB_MEMORY_FULL"));
+}
+
+#[test]
+fn large_replies_hold_back_deliveries() {
+    let mut rig = Rig::new(Settings { job_memory: 10_000, ..SETTINGS });
+    rig.add("a", 0);
+    let ids = [(); 2].map(|()| rig.call(call(BackendLimits { concurrency: 1, ..UNLIMITED })));
+    rig.finish(End::Reply(Reply { body: vec![0; 20_000].into(), ..Default::default() }));
+    assert_eq!(rig.reason(&ids[1]), "stored replies fill the resource manager's --job-memory");
+    rig.advance(MINUTE);
+    rig.settle();
+    assert_eq!(rig.states(&ids[1]), [Running]);
+}
+
+#[test]
+fn limits_hold_across_executors_and_take_no_slots() {
+    let mut rig = Rig::with_slots(1);
+    rig.add("b", 1);
+    let ids: Vec<_> = (0..9).map(|_| rig.call(call(BackendLimits { concurrency: 4, ..UNLIMITED }))).collect();
+    rig.fail_over();
+    assert_eq!(["a", "b"].map(|id| rig.executor(id).running.len()), [2, 2]);
+    assert_eq!(rig.reason(&ids[8]), "back end shop is at its concurrency of 4");
+    let commands = rig.submit(job([array(2)]));
+    assert_eq!(rig.states(&commands), [Running, Running]);
+}
+
+#[test]
+fn a_backlog_drains_at_the_rate_asked_for() {
+    for (rate, expected) in [(0.5, 5..=6), (7.0, 69..=72), (55.0, 545..=556)] {
+        let mut rig = Rig::new(SETTINGS);
+        (0..600).for_each(|_| _ = rig.try_call(call(BackendLimits { rate, ..UNLIMITED })).unwrap());
+        rig.wait(MINUTE);
+        rig.add("a", 0);
+        rig.add("b", 0);
+        let count = deliveries(&mut rig, 10 * SECOND, Some(answer(Code::Ok)));
+        assert!(expected.contains(&count), "{count} calls in 10 s at a rate of {rate}");
+    }
+}
+
+#[test]
+fn an_unreachable_back_end_gets_probes_and_then_its_whole_backlog() {
+    let mut rig = Rig::with_slots(0);
+    (0..500).for_each(|_| _ = rig.try_call(call(UNLIMITED)).unwrap());
+    deliveries(&mut rig, SECOND, None);
+    assert!((20..=40).contains(&deliveries(&mut rig, 10 * SECOND, None)));
+    assert_eq!(deliveries(&mut rig, 6 * SECOND, Some(answer(Code::Ok))), 500);
+}
+
+#[test]
+fn quotas_count_only_pending_calls() {
+    for limits in [BackendLimits { max_pending: 2, ..UNLIMITED }, BackendLimits { max_pending_bytes: 60, ..UNLIMITED }]
+    {
+        let mut rig = Rig::with_slots(0);
+        let keyed = SubmitCallRequest { idempotency_key: "k".into(), ..call(limits) };
+        let id = rig.call(keyed.clone());
+        rig.call(call(limits));
+        assert_eq!(reason(&rig.try_call(call(limits)).unwrap_err()), Some("BACKLOG_FULL"));
+        assert_eq!(rig.call(keyed), id);
+        rig.finish(answer(Code::Ok));
+        rig.call(call(limits));
+    }
+}

@@ -1,0 +1,190 @@
+//! Joins a scheduler to a journal and to executors.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use tidegate_proto::internal::calls::v1::SubmitCallRequest;
+use tidegate_proto::internal::scheduler::v1::Entry;
+use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::{SubmitJobRequest, Task, TaskState};
+use tonic::Status;
+
+use super::executor::{Executor, offering};
+use crate::scheduler::{Scheduler, SessionId, Settings};
+use crate::state::State;
+use crate::submission::Submission;
+use crate::time::{DAY, Now, SECOND};
+use crate::views::View;
+
+pub(super) const SETTINGS: Settings =
+    Settings { executor_timeout: 8 * SECOND, retention: DAY, job_memory: 1 << 30, snapshot_after: 16 << 20 };
+const TICK: u64 = 100;
+
+pub(super) struct Rig {
+    pub(super) scheduler: Scheduler,
+    pub(super) executors: BTreeMap<String, Executor>,
+    pub(super) journal: Vec<Vec<u8>>,
+    /// Where the journal would start after its purges.
+    pub(super) purged: usize,
+    snapshot_start: usize,
+    next_id: SessionId,
+}
+
+impl Rig {
+    pub(super) fn new(settings: Settings) -> Self {
+        let scheduler = Scheduler::new(State::default(), 0, settings, 1, Now { at: 1, wall: 0 }, 1);
+        Self { scheduler, executors: BTreeMap::new(), journal: Vec::new(), purged: 0, snapshot_start: 0, next_id: 0 }
+    }
+
+    /// With an executor "a".
+    pub(super) fn with_slots(slots: u32) -> Self {
+        let mut rig = Self::new(SETTINGS);
+        rig.add("a", slots);
+        rig
+    }
+
+    pub(super) fn add(&mut self, id: &str, slots: u32) {
+        self.executors.insert(id.into(), Executor::new(id, offering(slots)));
+        self.connect(id);
+        self.settle();
+    }
+
+    pub(super) fn executor(&mut self, id: &str) -> &mut Executor {
+        self.executors.get_mut(id).unwrap()
+    }
+
+    pub(super) fn next_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+
+    pub(super) fn connect(&mut self, id: &str) {
+        let (session, hello) = (self.next_id(), self.executor(id).hello());
+        self.scheduler.attach(session, hello).unwrap();
+        self.executor(id).session = Some(session);
+    }
+
+    pub(super) fn report(&mut self, id: &str) {
+        if let Some(session) = self.executor(id).session {
+            let report = self.executor(id).report();
+            self.scheduler.report(id, session, report);
+        }
+    }
+
+    pub(super) fn try_submit(&mut self, job: SubmitJobRequest) -> Result<String, Status> {
+        let submission = Submission::of_job(self.next_id().to_string(), job, String::new(), Vec::new())?;
+        self.admit(submission)
+    }
+
+    pub(super) fn try_call(&mut self, call: SubmitCallRequest) -> Result<String, Status> {
+        let submission = Submission::of_call(SubmitCallRequest { job_id: self.next_id().to_string(), ..call })?;
+        self.admit(submission)
+    }
+
+    pub(super) fn submit(&mut self, job: SubmitJobRequest) -> String {
+        let job_id = self.try_submit(job).unwrap();
+        self.settle();
+        job_id
+    }
+
+    pub(super) fn call(&mut self, call: SubmitCallRequest) -> String {
+        let job_id = self.try_call(call).unwrap();
+        self.settle();
+        job_id
+    }
+
+    /// Journals a batch and sends its orders. Says whether it had any changes.
+    pub(super) fn commit(&mut self) -> bool {
+        self.scheduler.decide();
+        let mut batch = self.scheduler.seal(None);
+        if batch.begins_snapshot {
+            self.snapshot_start = self.journal.len();
+        }
+        if batch.ends_snapshot {
+            self.purged = self.snapshot_start;
+        }
+        self.scheduler.journaled(batch.entry.len());
+        self.journal.push(batch.entry);
+        for executor in self.executors.values_mut() {
+            executor.inbox.extend(executor.session.and_then(|session| batch.orders.remove(&session)));
+            executor.session.take_if(|session| batch.closed.contains(session));
+        }
+        batch.has_changes
+    }
+
+    /// Passes messages both ways until there are no more.
+    pub(super) fn settle(&mut self) {
+        let mut busy = true;
+        while busy {
+            busy = false;
+            for id in self.executors.keys().cloned().collect::<Vec<_>>() {
+                while self.executor(&id).read_order() {}
+                self.report(&id);
+            }
+            busy |= self.commit();
+            busy |= self.executors.values().any(|executor| !executor.inbox.is_empty());
+        }
+    }
+
+    pub(super) fn advance(&mut self, millis: u64) {
+        let Now { at, wall } = self.scheduler.now;
+        self.scheduler.advance(Now { at: at + millis, wall: wall + millis as i64 });
+    }
+
+    /// Lets time pass as the driver would.
+    pub(super) fn wait(&mut self, millis: u64) {
+        for _ in 0..millis.div_ceil(TICK) {
+            self.advance(TICK);
+            self.settle();
+        }
+    }
+
+    /// Ends the oldest attempt on executor "a", after a long run, and gives its job.
+    pub(super) fn finish(&mut self, end: End) -> String {
+        let job_id = self.executor("a").running[0].job_id.clone();
+        self.executor("a").finish(0, Some(end), SECOND);
+        self.settle();
+        job_id
+    }
+
+    pub(super) fn replay(&self, from: usize) -> State {
+        let mut state = State::default();
+        self.journal[from..].iter().for_each(|entry| state.replay(Entry::decode(&entry[..]).unwrap()).unwrap());
+        state
+    }
+
+    /// Loses every session, and every decision that was not committed.
+    pub(super) fn crash(&mut self) {
+        let Scheduler { settings, epoch, now, .. } = self.scheduler;
+        let bytes = self.journal[self.purged..].iter().map(|entry| entry.len() as u64).sum();
+        self.scheduler = Scheduler::new(self.replay(self.purged), bytes, settings, epoch + 1, now, epoch + 1);
+        self.executors.values_mut().for_each(|executor| executor.session = None);
+    }
+
+    pub(super) fn fail_over(&mut self) {
+        self.crash();
+        self.executors.keys().cloned().collect::<Vec<_>>().iter().for_each(|id| self.connect(id));
+        self.settle();
+    }
+
+    pub(super) fn view(&self) -> View<'_> {
+        View(&self.scheduler)
+    }
+
+    pub(super) fn task(&self, job_id: &str, index: u32) -> Task {
+        self.view().task(self.scheduler.state.job(job_id).unwrap(), index)
+    }
+
+    pub(super) fn states(&self, job_id: &str) -> Vec<TaskState> {
+        self.scheduler.state.job(job_id).unwrap().tasks.iter().map(|task| task.state).collect()
+    }
+
+    pub(super) fn reason(&self, job_id: &str) -> String {
+        self.view().job_by_id(job_id).unwrap().waiting_reason
+    }
+
+    fn admit(&mut self, submission: Submission) -> Result<String, Status> {
+        let number = self.scheduler.submit(submission)?.job;
+        Ok(self.scheduler.state.jobs[&number].header.job_id.clone())
+    }
+}

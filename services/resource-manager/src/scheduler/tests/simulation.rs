@@ -1,0 +1,288 @@
+//! Random work and faults, with every promise checked after every commit.
+//!
+//! `SIMULATION_SEEDS=100000` makes a long run. A failure names its seed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fastrand::Rng;
+use prost::Message;
+use tidegate_proto::internal::assignments::v1::Hello;
+use tidegate_proto::internal::calls::v1::{BackendLimits, SubmitCallRequest};
+use tidegate_proto::internal::scheduler::v1::{Entry, QueueSettings};
+use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::{
+    Attempt, Interruption, Requirements, SubmitJobRequest, TaskArray, TaskSpec, TaskState,
+};
+use tonic::Code;
+
+use super::executor::{QUEUE, slots_of};
+use super::rig::{Rig, SETTINGS};
+use super::specs::{answer, call, command, gpus, job};
+use crate::scheduler::Settings;
+use crate::state::State;
+use crate::state::lane::Lane;
+use crate::time::{SECOND, duration};
+
+const DEFAULT_SEEDS: u64 = 100;
+const STEPS: usize = 600;
+const EXECUTORS: [&str; 3] = ["a", "b", "c"];
+const SLOTS: u32 = 2;
+const CONCURRENCY: u32 = 3;
+
+#[test]
+fn promises_hold_under_any_faults() {
+    let seeds = std::env::var("SIMULATION_SEEDS").map_or(DEFAULT_SEEDS, |seeds| seeds.parse().unwrap());
+    let (mut endings, mut purges) = (BTreeSet::new(), 0);
+    for seed in 0..seeds {
+        let simulation = std::panic::catch_unwind(|| Simulation::run(seed)).unwrap_or_else(|_| panic!("seed {seed}"));
+        endings.extend(simulation.ended.values().map(|(state, ..)| *state));
+        purges += u64::from(simulation.rig.purged > 0);
+    }
+    assert_eq!(endings.len(), 7, "the runs should reach every way to end, not only {endings:?}");
+    assert!(purges > seeds / 2, "only {purges} runs had a snapshot");
+}
+
+#[test]
+fn a_seed_always_gives_the_same_journal() {
+    assert!(Simulation::run(7).rig.journal == Simulation::run(7).rig.journal);
+}
+
+struct Simulation {
+    rig: Rig,
+    random: Rng,
+    /// Follows the whole journal, as a standby does.
+    standby: State,
+    /// Jobs that are not yet committed, and those that are.
+    submitted: Vec<String>,
+    acknowledged: Vec<String>,
+    /// How each task ended, and in which run of its job.
+    ended: BTreeMap<(String, u32), (TaskState, Vec<Attempt>, u64)>,
+    at_most_once: BTreeSet<(String, u32)>,
+    retried: BTreeSet<String>,
+    late_hello: Option<Hello>,
+}
+
+impl Simulation {
+    fn run(seed: u64) -> Self {
+        let mut simulation = Self {
+            rig: Rig::new(Settings { snapshot_after: 2000, ..SETTINGS }),
+            random: Rng::with_seed(seed),
+            standby: State::default(),
+            submitted: Vec::new(),
+            acknowledged: Vec::new(),
+            ended: BTreeMap::new(),
+            at_most_once: BTreeSet::new(),
+            retried: BTreeSet::new(),
+            late_hello: None,
+        };
+        EXECUTORS.iter().for_each(|id| simulation.rig.add(id, SLOTS));
+        simulation.rig.scheduler.set_queue(QueueSettings { name: "narrow".into(), weight: 3, concurrency: 2 }).unwrap();
+        simulation.rig.commit();
+        simulation.standby = simulation.rig.replay(0);
+        (0..STEPS).for_each(|_| simulation.step());
+        simulation.heal();
+        simulation
+    }
+
+    fn step(&mut self) {
+        let id = self.random.choice(EXECUTORS).unwrap();
+        let job_id = self.random.choice(&self.acknowledged).cloned().unwrap_or_default();
+        match self.random.u32(..200) {
+            0..8 => self.submit_job(),
+            8..16 => self.submit_call(),
+            16..52 => self.commit(),
+            52..88 => _ = self.rig.executor(id).read_order(),
+            88..124 => self.rig.report(id),
+            124..160 => self.finish(id),
+            160..176 => self.rig.advance(self.random.u64(..SECOND)),
+            176..184 if self.rig.executor(id).session.is_none() => self.rig.connect(id),
+            184 => self.rig.connect(id),
+            185 => self.rig.executor(id).restart(),
+            186 => self.late_hello = Some(self.rig.executor(id).hello()),
+            187 => {
+                let session = self.rig.next_id();
+                self.late_hello.take().map(|hello| self.rig.scheduler.attach(session, hello));
+            }
+            188 => {
+                self.rig.crash();
+                self.submitted.clear();
+            }
+            189 => _ = self.rig.scheduler.cancel(&job_id),
+            190 => {
+                self.rig.advance(1);
+                self.retried.extend(self.rig.scheduler.retry(&job_id).ok().map(|()| job_id));
+            }
+            191 => self.rig.scheduler.drain(id, self.random.bool().then_some(500)).unwrap(),
+            192 => self.rig.scheduler.block(id).unwrap(),
+            193..197 => self.rig.scheduler.resume(id).unwrap(),
+            197 => self.rig.scheduler.journaled(1 << 20),
+            _ => {}
+        }
+    }
+
+    fn submit_job(&mut self) {
+        let random = &mut self.random;
+        let spec = |position: u32| {
+            let at_most_once = random.u8(..4) == 0;
+            TaskSpec {
+                name: position.to_string(),
+                depends_on: (0..position).filter(|_| random.bool()).map(|earlier| earlier.to_string()).collect(),
+                array: random.bool().then(|| TaskArray { count: random.u32(1..6), inputs: Vec::new() }),
+                attempts: if at_most_once { 0 } else { random.u32(..3) },
+                delay: (random.u8(..5) == 0).then(|| duration(random.u64(..3 * SECOND))),
+                requirements: match random.u8(..8) {
+                    0 => Some(gpus(random.u32(1..4))),
+                    1 => Some(Requirements { slots: 2, ..Default::default() }),
+                    2 => Some(Requirements { cpu_millis: 3000, ..Default::default() }),
+                    3 => Some(Requirements { labels: [("name".into(), "b".into())].into(), ..Default::default() }),
+                    _ => None,
+                },
+                at_most_once,
+                ..command()
+            }
+        };
+        let tasks: Vec<_> =
+            (0..1 + self.submitted.len() as u32 % 2 + self.acknowledged.len() as u32 % 3).map(spec).collect();
+        let request = SubmitJobRequest {
+            queue: self.random.choice(["", "narrow"]).unwrap().into(),
+            priority: self.random.i32(-1..2),
+            retention: self.random.bool().then(|| duration(5 * SECOND)),
+            ..job(tasks)
+        };
+        self.submitted.push(self.rig.try_submit(request).unwrap());
+    }
+
+    fn submit_call(&mut self) {
+        let mut request = SubmitCallRequest {
+            attempts: self.random.u32(..3),
+            idempotency_key: if self.random.bool() { self.random.u8(..8).to_string() } else { String::new() },
+            ..call(BackendLimits { concurrency: CONCURRENCY, rate: 20.0, ..Default::default() })
+        };
+        request.destination.as_mut().unwrap().expiry = Some(duration(self.random.u64(1..20 * SECOND)));
+        self.submitted.push(self.rig.try_call(request).unwrap());
+    }
+
+    fn finish(&mut self, id: &str) {
+        let executor = self.rig.executor(id);
+        let Some(position) = self.random.choice(0..executor.running.len()) else { return };
+        let end = match (slots_of(&executor.running[position]) == 0, self.random.u8(..16)) {
+            (_, 0) => Some(End::Interruption(Interruption::TimedOut.into())),
+            (_, 1) => Some(End::Interruption(Interruption::Lost.into())),
+            (true, 2..5) => None,
+            (true, 5..8) => Some(answer(Code::Unavailable)),
+            (true, 8) => Some(answer(Code::NotFound)),
+            (true, _) => Some(answer(Code::Ok)),
+            (false, code) => Some(End::ExitCode((code < 4).into())),
+        };
+        executor.finish(position, end, self.random.u64(..150));
+    }
+
+    fn commit(&mut self) {
+        self.rig.commit();
+        self.standby.replay(Entry::decode(&self.rig.journal.last().unwrap()[..]).unwrap()).unwrap();
+        assert!(self.standby == self.rig.scheduler.state, "a standby differs from the active manager");
+        for job_id in self.submitted.drain(..) {
+            let job = self.standby.job(&job_id).unwrap();
+            let once = job.indices().filter(|index| job.group(*index).spec.at_most_once);
+            self.at_most_once.extend(once.map(|index| (job_id.clone(), index)));
+            self.acknowledged.push(job_id);
+        }
+        self.check_results_are_final();
+        self.check_open_attempts();
+        self.check_limits();
+        if self.random.u8(..32) == 0 {
+            self.check_snapshots();
+        }
+    }
+
+    /// With no more faults, everything ends and every executor is left empty.
+    fn heal(&mut self) {
+        for id in EXECUTORS {
+            self.rig.scheduler.resume(id).unwrap();
+            self.rig.connect(id);
+        }
+        let is_busy = |rig: &Rig| {
+            !rig.scheduler.state.index.lanes.is_empty() || rig.executors.values().any(|it| !it.held().is_empty())
+        };
+        for round in 0.. {
+            assert!(round < 2000, "the work never ended: {:?}", self.standby.index.lanes);
+            for id in EXECUTORS {
+                while self.rig.executor(id).read_order() {}
+                (0..3).for_each(|_| self.finish(id));
+                self.rig.report(id);
+            }
+            self.rig.advance(500);
+            self.commit();
+            if !is_busy(&self.rig) {
+                break;
+            }
+        }
+        self.check_snapshots();
+        for job_id in &self.acknowledged {
+            assert!(self.ended.contains_key(&(job_id.clone(), 0)), "job {job_id} vanished");
+        }
+        let mut started = BTreeSet::new();
+        for start in self.rig.executors.values().flat_map(|executor| &executor.starts) {
+            let task = (start.job_id.clone(), start.index);
+            assert!(started.insert((task.clone(), start.attempt)), "{task:?} had two attempts of one number");
+            let may_repeat = !self.at_most_once.contains(&task) || self.retried.contains(&task.0);
+            assert!(may_repeat || start.attempt == 1, "{task:?} may have run twice");
+        }
+    }
+
+    fn check_results_are_final(&mut self) {
+        for job in self.standby.jobs.values() {
+            assert_eq!(job.has_ended(), job.header.ended.is_some());
+            for (index, task) in job.indices().zip(&job.tasks) {
+                let (key, run) = ((job.header.job_id.clone(), index), job.header.retried_at);
+                let now = (task.state, task.history().attempts, run);
+                if let Some(before) = self.ended.get(&key).filter(|it| it.2 == run || it.0 == TaskState::Succeeded) {
+                    assert_eq!((before.0, &before.1), (now.0, &now.1), "the result of {key:?} changed");
+                }
+                assert!(!job.header.cancelled || task.has_ended() || task.assigned, "{key:?} outlived a cancel");
+                if task.has_ended() {
+                    self.ended.insert(key, now);
+                }
+            }
+        }
+    }
+
+    fn check_open_attempts(&self) {
+        let mut units = BTreeSet::new();
+        for (&(number, index), attempt) in &self.standby.open {
+            let job = &self.standby.jobs[&number];
+            let group = job.group(index);
+            assert!(job.starts_at(group) <= self.rig.scheduler.now.at, "a task began during its delay");
+            for needed in job.groups.iter().filter(|other| group.spec.depends_on.contains(&other.spec.name)) {
+                assert!(needed.tasks.clone().all(|index| job.task(index).state == TaskState::Succeeded));
+            }
+            assert!(
+                group.spec.requirements.iter().flat_map(|it| it.labels.values()).all(|id| *id == attempt.executor_id)
+            );
+            for unit in attempt.grants.iter().flat_map(|grant| &grant.indices) {
+                assert!(*unit < 3 && units.insert((&attempt.executor_id, unit)), "a GPU was given twice");
+            }
+        }
+    }
+
+    fn check_limits(&self) {
+        for load in self.standby.index.loads.values() {
+            assert!(load.slots <= SLOTS + QUEUE && load.cpu_millis <= 4000, "{load:?}");
+        }
+        assert!(self.rig.view().queue("narrow").assigned <= 2);
+        let calls = self.standby.index.lanes.get(&Lane::Calls { backend: "shop".into() });
+        assert!(calls.is_none_or(|line| line.assigned <= CONCURRENCY));
+    }
+
+    /// A purge keeps whole segments, so a reader can start anywhere before the last snapshot.
+    fn check_snapshots(&mut self) {
+        for from in [self.rig.purged, self.random.usize(..=self.rig.purged)] {
+            assert!(self.rig.replay(from) == self.standby, "replaying from entry {from} gives another state");
+        }
+        let mut copy = State::default();
+        copy.advance(self.standby.index.at);
+        let images = self.standby.jobs.values().map(|job| self.standby.image(job));
+        self.standby.settings().chain(images).for_each(|change| copy.apply(change).unwrap());
+        assert!(copy == self.standby, "the indexes differ from those built afresh");
+    }
+}

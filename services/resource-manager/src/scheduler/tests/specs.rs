@@ -1,0 +1,44 @@
+//! Short ways to write jobs and outcomes.
+
+use tidegate_proto::internal::calls::v1::{BackendLimits, Destination, SubmitCallRequest};
+use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_proto::tasks::v1::{Call, Command, Reply, Requirements, SubmitJobRequest, TaskArray, TaskSpec};
+use tonic::Code;
+
+pub(crate) fn command() -> TaskSpec {
+    let command = Command { argv: vec!["true".into()], ..Default::default() };
+    TaskSpec { work: Some(Work::Command(command)), ..Default::default() }
+}
+
+pub(crate) fn array(count: u32) -> TaskSpec {
+    TaskSpec { array: Some(TaskArray { count, inputs: Vec::new() }), ..command() }
+}
+
+pub(crate) fn named(name: &str, depends_on: &[&str]) -> TaskSpec {
+    TaskSpec { name: name.into(), depends_on: depends_on.iter().map(ToString::to_string).collect(), ..command() }
+}
+
+pub(crate) fn needing(requirements: Requirements) -> TaskSpec {
+    TaskSpec { requirements: Some(requirements), ..command() }
+}
+
+pub(crate) fn gpus(count: u32) -> Requirements {
+    Requirements { resources: [("gpu".into(), count)].into(), ..Default::default() }
+}
+
+pub(crate) fn job(tasks: impl Into<Vec<TaskSpec>>) -> SubmitJobRequest {
+    SubmitJobRequest { tasks: tasks.into(), ..Default::default() }
+}
+
+pub(crate) fn call(limits: BackendLimits) -> SubmitCallRequest {
+    SubmitCallRequest {
+        call: Some(Call { method: "/shop.Orders/Create".into(), body: "order".into(), metadata: Vec::new() }),
+        destination: Some(Destination { backend: "shop".into(), limits: Some(limits), ..Default::default() }),
+        ..Default::default()
+    }
+}
+
+pub(crate) fn answer(code: Code) -> End {
+    End::Reply(Reply { code: code.into(), body: "receipt".into(), ..Default::default() })
+}
