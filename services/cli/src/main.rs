@@ -57,7 +57,7 @@ enum Command {
     /// Print a script that makes a shell complete commands and flags
     Completions(completions::Args),
     #[command(name = roles::task_executor::KEEPER, hide = true)]
-    Keeper { cgroup: Option<std::path::PathBuf> },
+    Keeper(roles::task_executor::KeeperArgs),
     /// Print the token that commands on this machine use, or make tokens and API keys
     Token(commands::token::Args),
     /// Make TLS certificates, and the authority that signs them
@@ -77,8 +77,8 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
-    if let Command::Keeper { cgroup } = command {
-        return roles::task_executor::keep_tasks(cgroup);
+    if let Command::Keeper(args) = command {
+        return roles::task_executor::keep_tasks(args);
     }
     let serves = matches!(command, Command::Up(_) | Command::Serve(_));
     let mut builder = if serves { Builder::new_multi_thread() } else { Builder::new_current_thread() };
@@ -91,7 +91,7 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Job(args) => commands::job::run(args, connection).await,
             Command::Executor(args) => commands::executor::run(args, connection).await,
             Command::Completions(args) => completions::print(&args, &Cli::command()),
-            Command::Keeper { .. } => unreachable!("it runs with no runtime"),
+            Command::Keeper(_) => unreachable!("it runs with no runtime"),
             Command::Token(args) => commands::token::run(args, connection),
             Command::Certificate(args) => commands::certificate::run(&args),
         }

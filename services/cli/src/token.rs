@@ -4,7 +4,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tidegate_rpc::auth::{Keys, Token, TokenSource, Tokens};
@@ -21,6 +21,11 @@ pub(crate) fn accepted(user: TokenSource) -> anyhow::Result<Tokens> {
     let scoped = variable("TIDEGATE_SCOPED_TOKENS_FILE").map(|path| Keys::file(path.as_ref())).transpose();
     let scoped = scoped.context("TIDEGATE_SCOPED_TOKENS_FILE must name a file as `tidegate token add` writes it")?;
     Ok(Tokens::from_sources(user, source("TIDEGATE_CLUSTER_TOKEN")?, scoped))
+}
+
+/// The files of tokens that the environment names.
+pub(crate) fn files() -> impl Iterator<Item = PathBuf> {
+    ["TIDEGATE_TOKEN_FILE", "TIDEGATE_CLUSTER_TOKEN_FILE"].into_iter().filter_map(variable).map(PathBuf::from)
 }
 
 /// The variable `name`, or else the file that `name_FILE` names.

@@ -32,7 +32,8 @@ pub(crate) struct Commands {
 
 impl Commands {
     pub(crate) fn new(config: &Config, default_cwd: PathBuf, cgroups: Option<Cgroups>) -> Self {
-        let (keeper, search_path) = (config.keeper.clone(), config.search_path.clone());
+        let (mut keeper, search_path) = (config.keeper.clone(), config.search_path.clone());
+        keeper.args.extend(config.run_as.as_ref().map(|account| format!("--run-as={account}").into()));
         Self { keeper, cgroups, default_cwd, search_path, stop_grace: config.stop_grace }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidegate_rpc::Address;
 
-use crate::{KeeperCommand, OutputLimits};
+use crate::{Account, KeeperCommand, OutputLimits};
 
 /// An executor's settings.
 #[derive(Clone, Debug)]
@@ -33,6 +33,8 @@ pub struct Config {
     pub stop_grace: Duration,
     /// Whether to use cgroups where they are available.
     pub cgroups: bool,
+    /// The user that commands run as, if not the executor's own.
+    pub run_as: Option<Account>,
     /// How much output to keep.
     pub output: OutputLimits,
     /// How to start a keeper.

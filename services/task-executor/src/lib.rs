@@ -4,6 +4,7 @@
 //! starts and what to report, and `executor` acts on that: a command goes to a `keeper` process and its `output` to
 //! disk, and a call goes to a gateway for `delivery`.
 
+mod account;
 mod command;
 mod config;
 mod delivery;
@@ -36,6 +37,7 @@ pub use self::output::OutputLimits;
 use self::output::Store;
 use self::service::Service;
 use self::session::Sessions;
+pub use crate::account::Account;
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -48,11 +50,24 @@ pub enum StartError {
     /// The file that holds its id makes no sense.
     #[error("{} is damaged or from a newer Tidegate; delete it to start as a new executor", .0.display())]
     Identity(PathBuf),
+    /// It may not change users.
+    #[error("--run-as needs an executor that runs as root, on Linux")]
+    NotRoot,
+    /// The user of its commands could read other tasks' output.
+    #[error("the user of --run-as can enter {}; give it to root, with mode 0700", .0.display())]
+    Exposed(PathBuf),
 }
 
 /// Starts an executor, which registers as soon as a resource manager answers.
 pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Running, StartError> {
     let data_dir = DataDir::lock(&config.data_dir)?;
+    match &config.run_as {
+        Some(_) if !(cfg!(target_os = "linux") && rustix::process::geteuid().is_root()) => {
+            return Err(StartError::NotRoot);
+        }
+        Some(account) if account.can_read(data_dir.path()) => return Err(StartError::Exposed(config.data_dir)),
+        _ => {}
+    }
     let info = identity::describe(&config, &data_dir, &node)?;
     let unwritable = |cause: io::Error| DataDirError::Unwritable { path: data_dir.path().to_owned(), cause };
     let [output, work, lock] = ["output", "work", "lock"].map(|name| data_dir.path().join(name));
@@ -66,7 +81,7 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
     let has_cgroups = cgroups.is_some();
     tracing::info!(id = info.executor_id, slots = config.slots, cgroups = has_cgroups, "task executor started");
 
-    let commands = Commands::new(&config, work, cgroups);
+    let commands = Commands::new(&config, config.run_as.as_ref().map_or(work, Account::working_directory), cgroups);
     let executor =
         Arc::new(Executor::new(config.slots, commands, store.clone(), Gateways::new(&node, config.gateways)));
     let sessions = Sessions::new(&node, config.resource_managers, info.clone(), executor.clone());

@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::Context;
 use bytesize::ByteSize;
 use tidegate_rpc::Address;
-use tidegate_task_executor::{Config, KeeperCommand, OutputLimits};
+use tidegate_task_executor::{Account, Config, KeeperCommand, OutputLimits};
 
-use crate::values;
+use crate::{token, values};
 
 /// The hidden command that runs a keeper.
 pub(crate) const KEEPER: &str = "keep-tasks";
@@ -26,6 +26,9 @@ pub(crate) struct Options {
     /// Run no commands, and only deliver durable calls
     #[arg(long, env = "TIDEGATE_NO_COMMANDS", value_parser = clap::builder::BoolishValueParser::new())]
     no_commands: bool,
+    /// Run commands as this user (a name, or UID:GID), who cannot read Tidegate's secrets; needs root
+    #[arg(long, env = "TIDEGATE_RUN_AS", value_name = "USER")]
+    run_as: Option<Account>,
     /// The cores to offer to tasks that ask for some [default: all]
     #[arg(long, env = "TIDEGATE_CPU", value_name = "CORES", value_parser = values::cpu_millis)]
     cpu: Option<u32>,
@@ -96,6 +99,9 @@ impl Options {
         resource_managers: Vec<Address>,
         gateways: Vec<Address>,
     ) -> anyhow::Result<Config> {
+        if let Some(file) = token::files().find(|file| self.run_as.as_ref().is_some_and(|user| user.can_read(file))) {
+            anyhow::bail!("the user of --run-as can read {}; give it to root, with mode 0600", file.display());
+        }
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get) as u32;
         Ok(Config {
             data_dir,
@@ -109,6 +115,7 @@ impl Options {
             search_path: std::env::var("PATH").unwrap_or_else(|_| FALLBACK_PATH.to_owned()),
             stop_grace: self.stop_grace,
             cgroups: !self.no_cgroups,
+            run_as: self.run_as.clone(),
             output: OutputLimits {
                 task_bytes: self.max_task_output.as_u64(),
                 total_bytes: self.max_total_output.as_u64(),
@@ -119,8 +126,15 @@ impl Options {
     }
 }
 
-pub(crate) fn keep_tasks(cgroup: Option<PathBuf>) -> anyhow::Result<ExitCode> {
-    tidegate_task_executor::run_keeper(cgroup).context("a task's keeper failed")?;
+#[derive(clap::Args)]
+pub(crate) struct KeeperArgs {
+    #[arg(long)]
+    run_as: Option<Account>,
+    cgroup: Option<PathBuf>,
+}
+
+pub(crate) fn keep_tasks(args: KeeperArgs) -> anyhow::Result<ExitCode> {
+    tidegate_task_executor::run_keeper(args.cgroup, args.run_as).context("a task's keeper failed")?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -16,7 +16,7 @@ use super::cgroup::Cgroup;
 use super::{Cgroups, End, Start};
 use crate::frame::{self, Kind};
 
-/// A command line that calls [`run_keeper`](super::run_keeper), with one more argument if there is a cgroup.
+/// A command line that calls [`run_keeper`](super::run_keeper), once `--run-as=USER` and a cgroup are added as needed.
 #[derive(Clone, Debug)]
 pub struct KeeperCommand {
     /// The program.

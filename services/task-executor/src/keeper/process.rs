@@ -18,6 +18,7 @@ use super::cgroup::Cgroup;
 use super::launch::launch;
 use super::tree::{Progress, Tree};
 use super::{End, Start};
+use crate::Account;
 use crate::frame::{self, Kind};
 
 const CHUNK_BYTES: usize = 64 << 10;
@@ -26,8 +27,8 @@ const LINGER: Duration = Duration::from_millis(10);
 
 /// Runs the commands that an executor sends on standard input, which is a socket, until it closes.
 ///
-/// This must be all that the process does. It lives in `cgroup`, if one is given.
-pub fn run_keeper(cgroup: Option<PathBuf>) -> io::Result<()> {
+/// This must be all that the process does. It lives in `cgroup`, and as the user `run_as`, if they are given.
+pub fn run_keeper(cgroup: Option<PathBuf>, run_as: Option<Account>) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // Ctrl-C and signals to the executor's group must leave us alive to clean up.
     rustix::process::setsid()?;
@@ -45,6 +46,8 @@ pub fn run_keeper(cgroup: Option<PathBuf>) -> io::Result<()> {
     if let Some(Err(error)) = cgroup.as_ref().map(Cgroup::enter) {
         let _ = writeln!(io::stderr(), "tidegate: a keeper runs without its cgroup: {error}");
     }
+    // Once, here: changing the user for each command would cost a full fork.
+    run_as.as_ref().map(Account::assume).transpose()?;
     let link = Link { socket: Some(socket), unsent: Vec::new(), flush_at: None };
     let served = Process { link, child_exits, chunk: vec![0; CHUNK_BYTES] }.serve();
     cgroup.inspect(Cgroup::leave);
