@@ -1,0 +1,110 @@
+// One job: its tasks, a task's attempts, and an attempt's output.
+
+import { get, post } from "./api.js";
+import { h, live } from "./dom.js";
+import { codeName, count, elapsed, moment, size, textOf, words } from "./format.js";
+import { progress } from "./jobs.js";
+import { Output } from "./output.js";
+import { badge, card, choice, code, facts, heading, note, pager, table } from "./widgets.js";
+
+const REFRESH = 1000;
+const STATES = ["WAITING", "RUNNING", "SUCCEEDED", "FAILED", "TIMED_OUT", "CANCELLED", "LOST"];
+
+function result(outcome) {
+  if (!outcome) return "";
+  const { exitCode, signal, reply, interruption, message } = outcome;
+  const ends = [
+    exitCode != null && `exit code ${exitCode}`,
+    signal != null && `signal ${signal}`,
+    reply && codeName(reply.code),
+    reply?.message,
+    interruption && words(interruption),
+    message,
+  ];
+  return ends.filter(Boolean).join(": ");
+}
+
+function work({ command, call }) {
+  if (call) return call.method;
+  const argv = command?.rawArgv?.length ? command.rawArgv.map(textOf) : (command?.argv ?? []);
+  return argv.map((word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
+}
+
+const pick = (text, chosen, onclick) => h("button.pick", { "aria-pressed": String(chosen), onclick }, text);
+
+export function job(signal, id) {
+  const path = `jobs/${encodeURIComponent(id)}`;
+  const output = new Output(signal);
+  const refusal = h("p.problem", { role: "alert", hidden: true });
+  const tokens = [];
+  /** With no attempt chosen, the latest is shown. */
+  let chosen = { index: 0, attempt: null };
+
+  const refresh = () => [summary, tasks, attempts].forEach((part) => part.refresh());
+  const choose = (index, attempt) => () => {
+    chosen = { index, attempt };
+    refresh();
+  };
+  const act = (verb) => async () => {
+    refusal.textContent = await post(`${path}/${verb}`).then(() => "", (error) => error.message);
+    refusal.hidden = !refusal.textContent;
+    refresh();
+  };
+
+  async function showSummary() {
+    const { job } = await get(path);
+    const retriable = job.endTime && job.state !== "JOB_STATE_SUCCEEDED";
+    const details = facts({
+      State: h("span", { role: "status" }, badge(job.state)),
+      "Tasks ended": progress(job.counts),
+      Id: code(job.jobId),
+      Queue: job.queue,
+      Caller: job.caller,
+      Submitted: moment(job.submitTime),
+      Time: elapsed(job.submitTime, job.endTime),
+      "Waiting for": job.waitingReason,
+    });
+    const cancel = h("button.danger", { disabled: Boolean(job.endTime), onclick: act("cancel") }, "Cancel");
+    const retry = h("button", { disabled: !retriable, onclick: act("retry") }, "Retry");
+    return [heading(job.name || "Job", retry, cancel), h("section.card", null, details)];
+  }
+
+  async function showTasks() {
+    const page = await get(`${path}/tasks`, { page_size: 15, page_token: tokens.at(-1), states: state.value });
+    const columns = [
+      ["Task", ({ index = 0 }) => pick(count(index), index === chosen.index, choose(index, null))],
+      ["Name", (task) => code([task.name, textOf(task.input)].filter(Boolean).join(" "))],
+      ["State", (task) => badge(task.state)],
+      ["Result", (task) => note(task.waitingReason || result(task.attempts?.at(-1)?.outcome))],
+    ];
+    return [table(page.tasks, columns, "No tasks in that state."), pager(tokens, page.nextPageToken, refresh)];
+  }
+
+  async function showAttempts() {
+    const { index, attempt } = chosen;
+    const { task, spec } = await get(`${path}/tasks/${index}`);
+    const shown = attempt ?? task.attempts?.at(-1)?.number;
+    if (index === chosen.index && attempt === chosen.attempt) {
+      output.follow(spec.command && shown ? { path: `${path}/tasks/${index}/output`, attempt: shown } : null);
+    }
+    const printed = ({ stdoutBytes = 0, stderrBytes = 0 }) => size(Number(stdoutBytes) + Number(stderrBytes));
+    const columns = [
+      ["Attempt", ({ number }) => pick(number, number === shown, choose(index, number))],
+      ["Executor", ({ executorId = "" }) => code(executorId.slice(0, 8))],
+      ["Started", ({ startTime }) => moment(startTime)],
+      ["Result", ({ outcome }) => (outcome ? result(outcome) : badge("running"))],
+      ["Output", ({ outcome }) => (outcome ? printed(outcome) : ""), "number"],
+      ["Time", ({ startTime, endTime }) => elapsed(startTime, endTime), "number"],
+    ];
+    return [h("pre.command", null, work(spec)), table(task.attempts, columns, task.waitingReason || "It has not run.")];
+  }
+
+  const options = Object.fromEntries(STATES.map((name) => [`TASK_STATE_${name}`, words(name)]));
+  const state = choice("Task state", { "": "Any state", ...options }, () => {
+    tokens.length = 0;
+    refresh();
+  });
+  const [summary, tasks, attempts] = [showSummary, showTasks, showAttempts].map((part) => live(signal, part, REFRESH));
+  const panes = h("div.split.even", null, card("Tasks", tasks, state), card("Attempts", [attempts, output.element]));
+  return [summary, refusal, panes];
+}
