@@ -1,0 +1,25 @@
+//! The executor's figures.
+
+use std::sync::Arc;
+
+use tidegate_rpc::metrics::Metrics;
+use tokio::sync::watch;
+
+use crate::executor::Executor;
+
+pub(crate) fn add(metrics: &Metrics, executor: &Arc<Executor>, registered: watch::Receiver<bool>) {
+    let executor = Arc::downgrade(executor);
+    metrics.add(move |report| {
+        let Some(executor) = executor.upgrade() else { return };
+        let slots = executor.holdings(|holdings| holdings.slots());
+        for (name, help, value) in [
+            ("tidegate_executor_registered", "1 while a resource manager has it.", (*registered.borrow()).into()),
+            ("tidegate_executor_slots", "Slots for commands.", slots.total),
+            ("tidegate_executor_used_slots", "Slots that running commands hold.", slots.used),
+            ("tidegate_executor_queued_commands", "Commands that wait here for a slot.", slots.queued),
+            ("tidegate_executor_deliveries", "Durable calls that are being delivered.", slots.calls),
+        ] {
+            report.gauge(name, help, &[], value);
+        }
+    });
+}
