@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 /// How methods are served as REST, Connect and gRPC-Web.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct HttpConfig {
+pub(crate) struct HttpConfig {
     /// The largest body or message that is converted, before and after decompression. 16 MiB by default.
     #[serde(deserialize_with = "body_size")]
     #[schemars(with = "Size")]

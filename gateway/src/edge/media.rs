@@ -1,15 +1,9 @@
 //! Tells the protocols apart by content type, and reads `Accept` headers.
 
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, Request};
+use http::{HeaderMap, HeaderName};
 
 use super::connect::Codec;
-
-/// Whether a request is plain gRPC, which needs no adapter. gRPC-Web shares the prefix of its content type.
-pub(crate) fn is_grpc<B>(request: &Request<B>) -> bool {
-    let content_type = request.headers().get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
-    matches!(content_type.strip_prefix(b"application/grpc"), Some([] | [b'+' | b';', ..]))
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Media {

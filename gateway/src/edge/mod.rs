@@ -1,7 +1,7 @@
 //! Adapts gRPC-Web, Connect and REST to the one proxy path.
 //!
 //! Each request becomes at most one gRPC call, so routes, deadlines, retries and auth treat every protocol alike. Plain
-//! gRPC never comes here: see [`is_grpc`].
+//! gRPC never comes here: see [`crate::metadata::is_grpc`].
 
 mod compression;
 mod config;
@@ -29,12 +29,12 @@ use http_body_util::StreamBody;
 use tonic::Status;
 use tower::{Service, ServiceExt};
 
-pub use self::config::HttpConfig;
+pub(crate) use self::config::HttpConfig;
 use self::connect::Codec;
 use self::dialect::Dialect;
 use self::exchange::Exchange;
 use self::media::Media;
-pub(crate) use self::media::is_grpc;
+pub(crate) use self::openapi::PATH as OPENAPI_PATH;
 use crate::body::Body;
 use crate::schema::Schemas;
 
@@ -108,12 +108,7 @@ async fn convert<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Sen
     if bytes <= HEAVY_BYTES {
         return work();
     }
-    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
-        Ok(converted) => converted,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is stopping, and will drop this task.
-        Err(Err(_)) => std::future::pending().await,
-    }
+    crate::workers::off_the_runtime(work).await
 }
 
 fn response(content_type: &'static str, body: Body) -> Response<Body> {

@@ -113,6 +113,7 @@ impl std::fmt::Debug for Schema {
     }
 }
 
-fn is_reserved(service: &str) -> bool {
+/// Whether the gateway answers `service` itself, and never sends it to a back end.
+pub(crate) fn is_reserved(service: &str) -> bool {
     ["tidegate.", "grpc.health.", "grpc.reflection."].iter().any(|prefix| service.starts_with(prefix))
 }

@@ -54,6 +54,10 @@ enum Command {
     /// Show and control the task executors
     #[command(subcommand, after_help = "Example:\n  tidegate executor list")]
     Executor(commands::executor::Args),
+    /// Show the gateway's back ends and routes, and the cluster behind it
+    Status(commands::status::Args),
+    /// Check a configuration file, with nothing running
+    Check(commands::check::Args),
     /// Print a script that makes a shell complete commands and flags
     Completions(completions::Args),
     #[command(name = roles::task_executor::KEEPER, hide = true)]
@@ -90,6 +94,8 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Run(args) => commands::run::run(args, connection).await,
             Command::Job(args) => commands::job::run(args, connection).await,
             Command::Executor(args) => commands::executor::run(args, connection).await,
+            Command::Status(args) => commands::status::run(args, connection).await,
+            Command::Check(args) => commands::check::run(args),
             Command::Completions(args) => completions::print(&args, &Cli::command()),
             Command::Keeper(_) => unreachable!("it runs with no runtime"),
             Command::Token(args) => commands::token::run(args, connection),

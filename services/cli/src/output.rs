@@ -5,21 +5,25 @@ use std::sync::LazyLock;
 
 use anyhow::Context;
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
+use serde_json::value::RawValue;
 use tidegate_rpc::status;
 use tonic::Status;
 
 static POOL: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(tidegate_proto::FILE_DESCRIPTOR_SET).expect("the build script encoded it"));
 
-/// Prints a message of the API as one line of ProtoJSON, with its default values.
-pub(crate) fn json<M: prost::Name>(message: &M) -> anyhow::Result<()> {
+/// Prints a message of the API as one line of ProtoJSON.
+pub(crate) fn json(message: &impl prost::Name) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", to_json(message)?)?)
+}
+
+/// A message of the API as ProtoJSON, with its default values.
+pub(crate) fn to_json<M: prost::Name>(message: &M) -> anyhow::Result<Box<RawValue>> {
     let descriptor = POOL.get_message_by_name(&M::full_name()).context("the message is not part of the API")?;
     let message = DynamicMessage::decode(descriptor, message.encode_to_vec().as_slice())?;
     let mut line = serde_json::Serializer::new(Vec::new());
     message.serialize_with_options(&mut line, &SerializeOptions::new().skip_default_fields(false))?;
-    let mut line = line.into_inner();
-    line.push(b'\n');
-    Ok(io::stdout().write_all(&line)?)
+    Ok(RawValue::from_string(String::from_utf8(line.into_inner())?)?)
 }
 
 /// Prints rows in aligned columns.

@@ -15,6 +15,8 @@ use crate::traces::Traces;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Role {
+    /// Route calls to back ends, and to the other roles
+    Gateway(Serve<crate::roles::gateway::Args>),
     /// Accept jobs and place their tasks, as the active manager or a standby
     ResourceManager(Serve<crate::roles::resource_manager::Args>),
     /// Run tasks, and deliver durable calls
@@ -95,6 +97,16 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<ExitCode> {
 
 async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
     match role {
+        Role::Gateway(serve) => {
+            serve.process.logs.start()?;
+            let tokens = if serve.role.has_cluster() {
+                Some(required_tokens()?)
+            } else {
+                token::from_environment()?.map(token::accepted).transpose()?
+            };
+            let node = serve.node(&serve.listen()?, tokens)?;
+            crate::roles::gateway::start(serve.role.config(serve.process.listen)?, &node, supervisor).await?;
+        }
         Role::ResourceManager(serve) => {
             let (node, listener) = serve.bind().await?;
             let running = tidegate_resource_manager::start(serve.role.config(), node.clone(), listener).await?;

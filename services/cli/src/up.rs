@@ -22,6 +22,8 @@ pub(crate) struct Args {
     #[arg(long, env = "TIDEGATE_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
     #[command(flatten)]
+    gateway: crate::roles::gateway::Options,
+    #[command(flatten)]
     process: Process,
     #[command(flatten)]
     manager: crate::roles::resource_manager::Options,
@@ -54,7 +56,8 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
         args.executor.config(data_dir.path().join("executor"), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
     supervisor.add(TASK_EXECUTOR, &node, tidegate_task_executor::start(config, node.clone(), listener).await?);
 
-    let addresses: Vec<Address> = Vec::new();
+    let config = args.gateway.config(args.process.listen, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)])?;
+    let addresses = crate::roles::gateway::start(config, &gateway, supervisor).await?;
     welcome::print(&addresses, data_dir.path(), &args.process.tls)
 }
 

@@ -32,7 +32,7 @@ pub use client::{Channel, Idempotent, Identity, Peers};
 pub use data_dir::{DataDir, DataDirError};
 pub use listener::{ListenError, Listener, Stream};
 pub use node::{Node, Running, random_id};
-pub use server::{Leadership, Server};
+pub use server::{Leadership, Server, error_page, is_grpc};
 pub use tonic::body::Body;
 
 /// The largest message that a role accepts.

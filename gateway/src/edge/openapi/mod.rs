@@ -20,7 +20,7 @@ use super::{HttpConfig, convert, media, refusal};
 use crate::body::Body;
 use crate::schema::Snapshot;
 
-pub(super) const PATH: &str = "/_tidegate/openapi.json";
+pub(crate) const PATH: &str = "/_tidegate/openapi.json";
 
 /// The last document, and the schemas that it was made from. The lock lets one request build it at a time.
 #[derive(Default)]

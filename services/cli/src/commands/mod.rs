@@ -6,4 +6,6 @@ pub(crate) mod run;
 mod tasks;
 
 pub(crate) mod certificate;
+pub(crate) mod check;
+pub(crate) mod status;
 pub(crate) mod token;

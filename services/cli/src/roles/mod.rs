@@ -1,4 +1,5 @@
 //! The flags of each role.
 
+pub(crate) mod gateway;
 pub(crate) mod resource_manager;
 pub(crate) mod task_executor;

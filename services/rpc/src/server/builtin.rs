@@ -22,7 +22,9 @@ const STANDARD_SERVICES: [&str; 4] = [
     "grpc.reflection.v1alpha.ServerReflection",
 ];
 
-pub(super) fn add(server: Server) -> Server {
+/// A role that has its own version of one of these keeps that.
+pub(super) fn add(mut server: Server) -> Server {
+    let own = server.services.clone();
     let names: Vec<_> = server.services.keys().copied().chain(STANDARD_SERVICES).collect();
     let (ready, shutdown) = (server.ready.clone(), server.node.shutdown.clone());
 
@@ -46,7 +48,7 @@ pub(super) fn add(server: Server) -> Server {
 
     let handshake = Handshakes { responder: server.responder.clone(), services: names.clone() };
     let metrics = server.node.metrics.clone();
-    server
+    server = server
         .service_for(Access::Open, HandshakeServiceServer::new(handshake))
         .service_for(Access::Open, health)
         .service_for(Access::Open, v1.expect("the descriptors were built with this program"))
@@ -58,7 +60,9 @@ pub(super) fn add(server: Server) -> Server {
             } else {
                 Err(status::error(Code::Unavailable, "NOT_READY", "not ready; the log of this process says why"))
             })
-        })
+        });
+    server.services.extend(own);
+    server
 }
 
 async fn report_health(

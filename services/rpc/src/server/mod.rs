@@ -23,6 +23,7 @@ use tower::util::BoxCloneSyncService;
 use tower::{Service, ServiceBuilder, ServiceExt};
 
 pub use self::leader::Leadership;
+pub use self::outcome::{error_page, is_grpc};
 pub(crate) use self::refuse::refuse_all;
 use self::routes::{Route, Routes};
 use crate::auth::Access;
@@ -69,6 +70,20 @@ impl Server {
     pub fn service_for<S: Handler + NamedService>(mut self, access: Access, service: S) -> Self {
         self.services
             .insert(S::NAME, Route { access, handler: BoxCloneSyncService::new(service.map_err(|e| match e {})) });
+        self
+    }
+
+    /// Adds a service that one function answers, such as one that is forwarded.
+    pub fn service_fn<F>(
+        mut self,
+        name: &'static str,
+        access: Access,
+        answer: impl Fn(Request) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Response, Status>> + Send + 'static,
+    {
+        self.services.insert(name, Route { access, handler: BoxCloneSyncService::new(tower::service_fn(answer)) });
         self
     }
 

@@ -16,7 +16,7 @@ use crate::status::ERROR_MARK;
 use crate::{Body, Request, Response, status};
 
 /// Whether headers announce plain gRPC.
-pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+pub fn is_grpc(headers: &HeaderMap) -> bool {
     let suffix = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
     matches!(suffix, Some([] | [b'+' | b';', ..]))
 }
@@ -54,7 +54,8 @@ pub(super) fn text_page(text: String) -> Response {
     response
 }
 
-pub(super) fn error_page(status: &Status) -> Response {
+/// An error as a line of text, with the HTTP status that fits its code.
+pub fn error_page(status: &Status) -> Response {
     let mut response = text_page(status.message().to_owned());
     *response.status_mut() = status::to_http(status.code());
     response.headers_mut().extend(status.metadata().clone().into_headers());

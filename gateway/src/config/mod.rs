@@ -1,0 +1,218 @@
+//! The configuration file: its shape, and how it is read and checked. The comments on fields are its JSON Schema's.
+
+mod backend;
+mod error;
+mod listener;
+mod route;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tidegate_rpc::Address;
+
+pub(crate) use self::backend::{BackendConfig, Balance, BudgetConfig, EjectionConfig, SchemaConfig};
+pub use self::error::ConfigError;
+use self::error::{Key, Problem};
+use self::listener::ListenerConfig;
+pub(crate) use self::listener::{Offer, Offers, Profile};
+pub(crate) use self::route::{Durability, HedgeConfig, MirrorConfig, RetryConfig, RouteConfig};
+use self::values::{Delay, Size, Text};
+use crate::edge::HttpConfig;
+use crate::engine::METADATA_CEILING;
+use crate::schema::Schema;
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// The configuration of a Tidegate gateway.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(title = "Tidegate configuration")]
+struct File {
+    listeners: Vec<ListenerConfig>,
+    /// What every listener inherits, that of `--listen` too.
+    listener_defaults: ListenerConfig,
+    /// The back ends, by name.
+    backends: BTreeMap<String, BackendConfig>,
+    routes: Vec<RouteConfig>,
+    http: HttpConfig,
+    limits: LimitsConfig,
+    shutdown: ShutdownConfig,
+}
+
+/// Limits of the whole process.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct LimitsConfig {
+    /// Of a call's request headers, response headers or trailers. From "1KiB" to "512KiB". Default: "64KiB".
+    pub(crate) max_metadata: Size,
+    /// The bytes in flight that wait for slow readers, over all calls. Default: "1GiB".
+    pub(crate) max_buffered: Size,
+    /// The most of one request that is kept, so that it can be sent again. Default: "2MiB".
+    pub(crate) max_replay_per_call: Size,
+    /// The same over all calls. Default: "128MiB".
+    pub(crate) max_replay: Size,
+}
+
+impl Default for LimitsConfig {
+    fn default() -> Self {
+        Self {
+            max_metadata: Size::bytes(64 << 10),
+            max_buffered: Size::bytes(1 << 30),
+            max_replay_per_call: Size::bytes(2 << 20),
+            max_replay: Size::bytes(128 << 20),
+        }
+    }
+}
+
+/// What happens on SIGTERM.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ShutdownConfig {
+    /// How long to go on as usual after readiness has failed, so that load balancers notice. Default: "0s".
+    pub(crate) delay: Delay,
+    /// How long running calls then have to finish. Default: "10s".
+    pub(crate) grace: Delay,
+}
+
+impl Default for ShutdownConfig {
+    fn default() -> Self {
+        Self { delay: Delay::seconds(0), grace: Delay::seconds(10) }
+    }
+}
+
+/// The file and the flags together, checked.
+#[derive(Debug)]
+pub(crate) struct Settings {
+    pub(crate) listeners: Vec<(Address, Profile)>,
+    pub(crate) backends: BTreeMap<String, Arc<BackendConfig>>,
+    /// Of the back ends whose schema is in files.
+    pub(crate) schemas: BTreeMap<String, Arc<Schema>>,
+    pub(crate) routes: Vec<Arc<RouteConfig>>,
+    pub(crate) http: HttpConfig,
+    pub(crate) limits: LimitsConfig,
+    pub(crate) shutdown: ShutdownConfig,
+}
+
+/// The JSON Schema of the configuration file.
+pub fn json_schema() -> String {
+    format!("{:#}\n", schemars::schema_for!(File).as_value())
+}
+
+/// The text of a configuration file. It blocks.
+pub(crate) fn read(path: &Path) -> Result<String, ConfigError> {
+    let error = |text: &str, offset, message| ConfigError::new(Some(path), text, offset, String::new(), message);
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| error("", None, format!("cannot be read: {cause}")))? as u64 > MAX_FILE_BYTES {
+        return Err(error("", None, format!("is over the limit of {MAX_FILE_BYTES} bytes")));
+    }
+    match String::from_utf8(bytes) {
+        Ok(text) => Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).replace("\r\n", "\n")),
+        Err(bad) => {
+            let (text, offset) = (String::from_utf8_lossy(bad.as_bytes()), bad.utf8_error().valid_up_to());
+            Err(error(&text, Some(offset), "this is not UTF-8; save the file in that encoding".to_owned()))
+        }
+    }
+}
+
+impl Settings {
+    /// Reads `text`, which came from `flags.file`, and the schema files that it names. It blocks.
+    pub(crate) fn parse(text: &str, flags: &crate::Config) -> Result<Self, ConfigError> {
+        let path = flags.file.as_deref();
+        let malformed = |key: String, error: &toml::de::Error| {
+            ConfigError::new(path, text, error.span().map(|span| span.start), key, error::reword(error.message()))
+        };
+        let document = toml::Deserializer::parse(text).map_err(|error| malformed(String::new(), &error))?;
+        let file: File = serde_path_to_error::deserialize(document)
+            .map_err(|error| malformed(error.path().to_string().trim_matches('.').to_owned(), error.inner()))?;
+        file.settle(flags).map_err(|Problem { key, message }| {
+            ConfigError::new(path, text, key.offset(text), key.to_string(), message)
+        })
+    }
+}
+
+impl File {
+    fn settle(mut self, flags: &crate::Config) -> Result<Settings, Problem> {
+        for (index, replicas) in flags.backends.iter().enumerate() {
+            let name = format!("backend-{}", index + 1);
+            let backend = BackendConfig { addresses: replicas.iter().cloned().map(Text).collect(), ..<_>::default() };
+            let free = self.backends.insert(name.clone(), backend).is_none();
+            Key::of("backends").require(free, &name, "a --backend flag has this name; choose another")?;
+        }
+        self.check_backends()?;
+        for (index, route) in self.routes.iter().enumerate() {
+            route.check(&Key::of("routes").index(index), &self.backends)?;
+        }
+        let readable = (1024..=METADATA_CEILING as usize / 2).contains(&self.limits.max_metadata.get());
+        Key::of("limits").require(readable, "max_metadata", "write a size from \"1KiB\" to \"512KiB\"")?;
+
+        let directory = flags.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+        let mut schemas = BTreeMap::new();
+        for (name, backend) in &mut self.backends {
+            backend.schema.anchor(directory);
+            if let Some(loaded) = backend.schema.load() {
+                let key = if backend.schema.descriptor_set.is_some() { "descriptor_set" } else { "proto_files" };
+                let key = Key::of("backends").name(name).name("schema").name(key);
+                schemas.insert(name.clone(), Arc::new(loaded.map_err(|message| key.problem(message))?));
+            }
+        }
+        Ok(Settings {
+            listeners: self.listeners(flags)?,
+            backends: self.backends.into_iter().map(|(name, backend)| (name, Arc::new(backend))).collect(),
+            schemas,
+            routes: self.routes.into_iter().map(Arc::new).collect(),
+            http: self.http,
+            limits: self.limits,
+            shutdown: self.shutdown,
+        })
+    }
+
+    fn check_backends(&self) -> Result<(), Problem> {
+        let mut defaults: Vec<(&String, &BackendConfig)> = Vec::new();
+        for (name, backend) in &self.backends {
+            let plain = (1..=128).contains(&name.len())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+            Key::of("backends").require(plain, name, "a name has up to 128 letters, digits, _, - and .")?;
+            let key = Key::of("backends").name(name);
+            backend.check(&key)?;
+            if backend.default {
+                if let Some((other, _)) = defaults.iter().find(|(_, other)| other.shares_a_version(backend)) {
+                    return Err(key.name("default").problem(format!("{other} is the default too; keep one")));
+                }
+                defaults.push((name, backend));
+            }
+        }
+        Ok(())
+    }
+
+    fn listeners(&self, flags: &crate::Config) -> Result<Vec<(Address, Profile)>, Problem> {
+        let defaults = &self.listener_defaults;
+        Key::of("listener_defaults").require(defaults.address.is_none(), "address", "move this to [[listeners]]")?;
+        let (mut listeners, mut seen) = (Vec::new(), HashSet::new());
+        for (index, listener) in self.listeners.iter().enumerate() {
+            let key = Key::of("listeners").index(index).name("address");
+            let address = match &listener.address {
+                None | Some(Text(Address::InProcess(_))) => {
+                    return Err(key.problem("write \"host:port\" or \"unix:PATH\""));
+                }
+                Some(Text(address)) if !seen.insert(address) => {
+                    return Err(key.problem("this is listed twice; keep one"));
+                }
+                Some(Text(address)) => address.clone(),
+            };
+            listeners.push((address, listener.profile(defaults)));
+        }
+        let flagged = flags.listen.as_ref().or(flags.default_listen.as_ref().filter(|_| listeners.is_empty()));
+        if let Some(address) = flagged.filter(|address| !seen.contains(address)) {
+            listeners.insert(0, (address.clone(), defaults.profile(defaults)));
+        }
+        Ok(listeners)
+    }
+}

@@ -1,0 +1,176 @@
+//! The one task that changes a gateway: it applies the configuration, publishes what is learnt, and drains.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_rpc::{Node, Running};
+use tokio::sync::Notify;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{self, ConfigError, Settings};
+use crate::edge::Edge;
+use crate::limits::Limits;
+use crate::listeners::Listeners;
+use crate::own::Own;
+use crate::proxy::Proxy;
+use crate::routing::Table;
+use crate::schema::Schema;
+use crate::state::State;
+use crate::upstream::{EARLY, Environment, Resolver, Supervised};
+use crate::workers::{Workers, off_the_runtime};
+use crate::{Config, Handle, StartError};
+
+/// The file's content is compared, since watchers miss a swapped symbolic link.
+const FILE_POLL: Duration = Duration::from_millis(500);
+/// Gathers what many back ends report at once into one new table.
+const PUBLISH_PAUSE: Duration = Duration::from_millis(5);
+
+pub(crate) struct Control {
+    state: Arc<State>,
+    listeners: Listeners,
+    backends: BTreeMap<String, Supervised>,
+    own_schema: Arc<Schema>,
+    started: Instant,
+    /// The file as it was last tried, and as it was last seen. An error stands for a file that cannot be read.
+    tried: Result<String, String>,
+    seen: Result<String, String>,
+    logged_problems: BTreeSet<String>,
+}
+
+impl Control {
+    pub(crate) async fn start(
+        flags: Config,
+        node: Node,
+        workers: Workers,
+        resolver: Resolver,
+    ) -> Result<(Handle, Running), StartError> {
+        let text = read(&flags).await?;
+        let settings = parse(text.clone(), &flags).await?;
+        let environment = Arc::new(Environment {
+            limits: Limits::default(),
+            workers: workers.count(),
+            resolver,
+            learnt: Arc::default(),
+        });
+        // No call sees this table: listeners accept only once `apply` has replaced it.
+        let table = Table::new(settings.clone(), Vec::new(), true, workers.count());
+        let state = Arc::new(State::new(node, flags, environment, table));
+
+        let draining = CancellationToken::new();
+        let own = Own::new(&state, &draining);
+        let mut control = Self {
+            own_schema: own.schema(),
+            listeners: Listeners::new(Arc::new(Proxy::new(state.clone(), own)), workers, draining),
+            state: state.clone(),
+            backends: BTreeMap::new(),
+            started: Instant::now(),
+            tried: Ok(text.clone()),
+            seen: Ok(text),
+            logged_problems: BTreeSet::new(),
+        };
+        control.apply(settings).await?;
+        control.listeners.serve_in_process(state.node.peers.listen("gateway"));
+
+        let reload = Arc::new(Notify::new());
+        let handle = Handle { state, reload: reload.clone() };
+        let running = Running::spawn(async move {
+            control.run(&reload).await;
+            Ok(())
+        });
+        Ok((handle, running))
+    }
+
+    async fn run(mut self, reload: &Notify) {
+        let state = self.state.clone();
+        let stop = async {
+            state.node.shutdown.cancelled().await;
+            let delay = state.table.load().settings.shutdown.delay.get();
+            sleep(delay).await;
+        };
+        let mut stop = std::pin::pin!(stop);
+        let mut polls = interval_at(Instant::now() + FILE_POLL, FILE_POLL);
+        polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                () = &mut stop => break,
+                () = state.environment.learnt.notified() => {
+                    self.publish(state.table.load().settings.clone());
+                    sleep(PUBLISH_PAUSE).await;
+                }
+                () = reload.notified() => self.reload(true).await,
+                _ = polls.tick(), if state.flags.file.is_some() => self.reload(false).await,
+            }
+        }
+        let grace = state.table.load().settings.shutdown.grace.get();
+        self.listeners.drain(grace).await;
+    }
+
+    /// Unless it was `asked` for, it acts only on content that is new and has stopped changing, because an editor may
+    /// be halfway through writing it.
+    async fn reload(&mut self, asked: bool) {
+        let text = read(&self.state.flags).await;
+        let content = text.as_ref().map(String::clone).map_err(ToString::to_string);
+        let steady = std::mem::replace(&mut self.seen, content.clone()) == content;
+        if !asked && (!steady || content == self.tried) {
+            return;
+        }
+        self.tried = content;
+        let applied = async {
+            let settings = parse(text?, &self.state.flags).await?;
+            self.apply(settings).await
+        };
+        match applied.await {
+            Ok(()) => tracing::info!(generation = self.state.report.lock().generation, "reloaded the configuration"),
+            Err(error) => {
+                tracing::error!("refused the configuration, and kept the old one: {error}");
+                self.state.report.lock().error = Some(error.to_string());
+            }
+        }
+    }
+
+    /// Puts `settings` in force, or changes nothing.
+    async fn apply(&mut self, settings: Arc<Settings>) -> Result<(), StartError> {
+        let bound = self.listeners.bind(&settings).await?;
+        let state = self.state.clone();
+        state.environment.limits.set(settings.limits);
+        self.backends.retain(|name, _| settings.backends.contains_key(name));
+        for (name, config) in &settings.backends {
+            let new = || Supervised::new(name, config, state.environment.clone());
+            self.backends
+                .entry(name.clone())
+                .or_insert_with(new)
+                .configure(config, settings.schemas.get(name).cloned());
+        }
+        state.edge.store(Arc::new(Edge::new(&settings.http, state.schemas.clone())));
+        self.publish(settings.clone());
+
+        let listeners = self.listeners.commit(&settings, bound);
+        let mut report = state.report.lock();
+        (report.generation, report.error, report.listeners) = (report.generation + 1, None, listeners);
+        Ok(())
+    }
+
+    fn publish(&mut self, settings: Arc<Settings>) {
+        let backends = self.backends.values().map(|supervised| supervised.backend.clone()).collect();
+        let table = Table::new(settings, backends, self.started.elapsed() < EARLY, self.state.environment.workers);
+        let (publication, problems) =
+            (table.publication(self.own_schema.clone()), BTreeSet::from_iter(table.problems()));
+        self.state.table.store(Arc::new(table));
+        self.state.table_changed.notify_waiters();
+        self.state.schemas.publish(publication);
+        problems.difference(&self.logged_problems).for_each(|problem| tracing::warn!("{problem}"));
+        self.logged_problems = problems;
+    }
+}
+
+async fn read(flags: &Config) -> Result<String, ConfigError> {
+    let Some(file) = flags.file.clone() else { return Ok(String::new()) };
+    off_the_runtime(move || config::read(&file)).await
+}
+
+async fn parse(text: String, flags: &Config) -> Result<Arc<Settings>, ConfigError> {
+    let flags = flags.clone();
+    off_the_runtime(move || Settings::parse(&text, &flags).map(Arc::new)).await
+}

@@ -1,0 +1,63 @@
+//! The sending half of a stream.
+
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use h2::{Reason, SendStream};
+use http::HeaderMap;
+
+/// A stream's first bytes are queued without asking for room, which spares a small call the bookkeeping.
+const UNCHECKED_BYTES: usize = 16 << 10;
+/// What a frame costs beside its bytes, so that tiny frames use that allowance up too.
+const FRAME_OVERHEAD: usize = 256;
+
+/// The stream takes no more. Its receiving half tells why.
+pub(crate) struct Closed;
+
+/// Dropping it never ends the stream cleanly.
+pub(crate) struct Outgoing {
+    stream: SendStream<Bytes>,
+    unchecked: usize,
+}
+
+impl Outgoing {
+    pub(super) fn new(stream: SendStream<Bytes>) -> Self {
+        Self { stream, unchecked: UNCHECKED_BYTES }
+    }
+
+    /// Queues `data` once the peer has room for some of it.
+    pub(crate) fn poll_send(&mut self, cx: &mut Context<'_>, data: &Bytes, last: bool) -> Poll<Result<(), Closed>> {
+        if data.is_empty() {
+            // Peers count empty frames as abuse, unless they end a stream.
+            return Poll::Ready(if last { self.finish(None) } else { Ok(()) });
+        }
+        if self.unchecked == 0 {
+            self.stream.reserve_capacity(1);
+            while self.stream.capacity() == 0 {
+                ready!(self.stream.poll_capacity(cx)).and_then(Result::ok).ok_or(Closed)?;
+            }
+        }
+        self.unchecked = self.unchecked.saturating_sub(data.len() + FRAME_OVERHEAD);
+        Poll::Ready(self.stream.send_data(data.clone(), last).map_err(|_| Closed))
+    }
+
+    pub(crate) fn finish(&mut self, trailers: Option<HeaderMap>) -> Result<(), Closed> {
+        match trailers {
+            Some(trailers) => self.stream.send_trailers(trailers),
+            None => self.stream.send_data(Bytes::new(), true),
+        }
+        .map_err(|_| Closed)
+    }
+
+    pub(crate) fn cancel(&mut self) {
+        self.stream.send_reset(Reason::CANCEL);
+    }
+
+    pub(super) fn fail(&mut self) {
+        self.stream.send_reset(Reason::INTERNAL_ERROR);
+    }
+
+    pub(super) fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.stream.poll_reset(cx).map(drop)
+    }
+}

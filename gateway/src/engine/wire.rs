@@ -1,0 +1,184 @@
+//! Buffers a connection's reads and writes, so that many frames cost one system call.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tidegate_rpc::Stream;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::time::{Instant, timeout};
+use tokio_util::io::poll_read_buf;
+
+const BUFFER_BYTES: usize = 128 << 10;
+const SPARE_BUFFERS: usize = 8;
+/// How long a closing connection waits for its last bytes to be taken.
+const LINGER: Duration = Duration::from_millis(500);
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Holds memory only while it holds bytes, so an idle connection has none.
+#[derive(Default)]
+struct Buffer {
+    bytes: Vec<u8>,
+    taken: usize,
+}
+
+impl Buffer {
+    fn waiting(&self) -> &[u8] {
+        &self.bytes[self.taken..]
+    }
+
+    fn storage(&mut self) -> &mut Vec<u8> {
+        if self.bytes.capacity() == 0 {
+            self.bytes = SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| Vec::with_capacity(BUFFER_BYTES));
+        }
+        &mut self.bytes
+    }
+
+    fn take(&mut self, count: usize) {
+        self.taken += count;
+        if self.taken == self.bytes.len() && self.bytes.capacity() > 0 {
+            let mut bytes = std::mem::take(self).bytes;
+            bytes.clear();
+            SPARE.with_borrow_mut(|spare| spare.extend((spare.len() < SPARE_BUFFERS).then_some(bytes)));
+        }
+    }
+}
+
+/// A connection. The protocol reads and writes one clone, and its driver flushes another.
+#[derive(Clone)]
+pub(super) struct Wire {
+    state: Arc<Mutex<State>>,
+    driver_flushes: bool,
+}
+
+struct State {
+    stream: Stream,
+    input: Buffer,
+    output: Buffer,
+    last_read: Instant,
+}
+
+impl State {
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let read = poll_read_buf(self.stream.as_mut(), cx, self.input.storage());
+        match read {
+            Poll::Ready(Ok(1..)) => self.last_read = Instant::now(),
+            _ => self.input.take(0),
+        }
+        read
+    }
+
+    fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.output.waiting().is_empty() {
+            match ready!(self.stream.as_mut().poll_write(cx, self.output.waiting())) {
+                Ok(written @ 1..) => self.output.take(written),
+                failed => {
+                    self.output = Buffer::default();
+                    return Poll::Ready(failed.and(Err(io::ErrorKind::WriteZero.into())));
+                }
+            }
+        }
+        self.stream.as_mut().poll_flush(cx)
+    }
+}
+
+impl Wire {
+    pub(super) fn new(stream: Stream) -> Self {
+        let state = State { stream, input: Buffer::default(), output: Buffer::default(), last_read: Instant::now() };
+        Self { state: Arc::new(Mutex::new(state)), driver_flushes: false }
+    }
+
+    /// A clone for `h2`, which asks for a flush after every large frame. Only [`Self::send`] flushes it.
+    pub(super) fn flushed_by_driver(&self) -> Self {
+        Self { state: self.state.clone(), driver_flushes: true }
+    }
+
+    /// Writes what it can. A failure is left for reading to find, since what the peer sent last may explain it.
+    pub(super) fn send(&self, cx: &mut Context<'_>) {
+        let _ = self.state.lock().poll_drain(cx);
+    }
+
+    pub(super) fn last_read(&self) -> Instant {
+        self.state.lock().last_read
+    }
+
+    /// Waits until the first bytes decide, and leaves them unread.
+    pub(super) async fn starts_with(&self, prefix: &[u8]) -> io::Result<bool> {
+        poll_fn(|cx| {
+            let mut state = self.state.lock();
+            while state.input.waiting().len() < prefix.len() && prefix.starts_with(state.input.waiting()) {
+                if ready!(state.poll_fill(cx))? == 0 {
+                    return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+                }
+            }
+            Poll::Ready(Ok(state.input.waiting().starts_with(prefix)))
+        })
+        .await
+    }
+
+    /// Closing a socket with unread bytes resets it, which can destroy the last answer. So this reads to the end first.
+    pub(super) async fn close(mut self) {
+        let _ = timeout(LINGER, async {
+            self.shutdown().await?;
+            tokio::io::copy(&mut self, &mut tokio::io::sink()).await
+        })
+        .await;
+    }
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let mut state = self.state.lock();
+        if state.input.waiting().is_empty() {
+            ready!(state.poll_fill(cx))?;
+        }
+        let count = state.input.waiting().len().min(into.remaining());
+        into.put_slice(&state.input.waiting()[..count]);
+        state.input.take(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context<'_>, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
+        let mut state = self.state.lock();
+        if state.output.bytes.len() >= BUFFER_BYTES {
+            let drained = ready!(state.poll_drain(cx));
+            if !self.driver_flushes {
+                drained?;
+            }
+        }
+        let output = state.output.storage();
+        let before = output.len();
+        for part in parts {
+            output.extend_from_slice(&part[..part.len().min(BUFFER_BYTES - output.len())]);
+        }
+        Poll::Ready(Ok(output.len() - before))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.driver_flushes { Poll::Ready(Ok(())) } else { self.state.lock().poll_drain(cx) }
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut state = self.state.lock();
+        ready!(state.poll_drain(cx))?;
+        state.stream.as_mut().poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,45 @@
+//! The limits of the whole process, as calls see them.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+use crate::config::LimitsConfig;
+use crate::meter::Meter;
+
+#[derive(Default)]
+pub(crate) struct Limits {
+    max_metadata: AtomicUsize,
+    max_replay_per_call: AtomicUsize,
+    /// Bytes that wait for slow readers.
+    pub(crate) buffered: Arc<Meter>,
+    /// Bytes of requests that are kept to be sent again.
+    pub(crate) replay: Arc<Meter>,
+}
+
+impl Limits {
+    pub(crate) fn set(&self, config: LimitsConfig) {
+        self.max_metadata.store(config.max_metadata.get(), Relaxed);
+        self.max_replay_per_call.store(config.max_replay_per_call.get(), Relaxed);
+        self.buffered.set_limit(config.max_buffered.get());
+        self.replay.set_limit(config.max_replay.get());
+    }
+
+    pub(crate) fn max_replay_per_call(&self) -> usize {
+        self.max_replay_per_call.load(Relaxed)
+    }
+
+    /// Refuses metadata of `size` bytes if that is too much. `part` names it, as in "the request's metadata".
+    pub(crate) fn check_metadata(&self, size: usize, part: &str) -> Result<(), Status> {
+        let limit = self.max_metadata.load(Relaxed);
+        if size <= limit {
+            return Ok(());
+        }
+        let message =
+            format!("{part} has {size} bytes, and the limit is {limit}; send less, or raise limits.max_metadata");
+        Err(status::error(Code::ResourceExhausted, "METADATA_TOO_LARGE", message))
+    }
+}

@@ -1,0 +1,182 @@
+//! Accepts connections, and hands each to a worker.
+
+mod socket;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use tidegate_rpc::{Address, ListenError, Listener, status};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tonic::Code;
+
+use self::socket::{Accepted, Socket};
+use crate::config::{Profile, Settings};
+use crate::engine::{self, ServerSettings};
+use crate::meter::Meter;
+use crate::proxy::{Origin, Proxy};
+use crate::workers::Workers;
+
+/// Of connections past the limit that are being told so. Any more are closed without a word.
+const MAX_TURNED_AWAY: usize = 128;
+const TURN_AWAY_LIMIT: Duration = Duration::from_secs(2);
+/// After a failure such as a lack of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A listener, which lives as long as its address is configured.
+pub(crate) struct Port {
+    /// With the port that was taken.
+    pub(crate) address: Address,
+    pub(crate) connections: Arc<Meter>,
+    turned_away: Arc<Meter>,
+    profile: ArcSwap<Profile>,
+    /// Stops accepting, and tells the callers to go elsewhere.
+    retire: CancellationToken,
+}
+
+pub(crate) struct Listeners {
+    shared: Arc<Shared>,
+    /// By the address as it is configured.
+    ports: HashMap<Address, Arc<Port>>,
+    draining: CancellationToken,
+}
+
+struct Shared {
+    proxy: Arc<Proxy>,
+    workers: Workers,
+    tasks: TaskTracker,
+    close: CancellationToken,
+}
+
+/// Sockets that are not accepting yet, by configured address, each with the address that it took.
+pub(crate) struct Bound(HashMap<Address, (Socket, Address)>);
+
+impl Listeners {
+    pub(crate) fn new(proxy: Arc<Proxy>, workers: Workers, draining: CancellationToken) -> Self {
+        let shared = Shared { proxy, workers, tasks: TaskTracker::new(), close: CancellationToken::new() };
+        Self { shared: Arc::new(shared), ports: HashMap::new(), draining }
+    }
+
+    /// Takes the addresses of `settings` that are new.
+    pub(crate) async fn bind(&self, settings: &Settings) -> Result<Bound, ListenError> {
+        let mut bound = HashMap::new();
+        let port_of = |address: &Address| if let Address::Tcp { port, .. } = address { Some(*port) } else { None };
+        for (address, profile) in settings.listeners.iter().filter(|(address, _)| !self.ports.contains_key(address)) {
+            let only_v6 =
+                settings.listeners.iter().any(|(other, _)| other != address && port_of(other) == port_of(address));
+            let socket = Socket::bind(address, profile, only_v6).await;
+            bound.insert(address.clone(), socket.map_err(|cause| ListenError { address: address.clone(), cause })?);
+        }
+        Ok(Bound(bound))
+    }
+
+    /// Serves the listeners of `settings`, and returns them. The calls of any other run on, however long they take.
+    pub(crate) fn commit(&mut self, settings: &Settings, mut bound: Bound) -> Vec<Arc<Port>> {
+        let (mut before, mut listed) = (std::mem::take(&mut self.ports), Vec::new());
+        for (address, profile) in &settings.listeners {
+            let port = before.remove(address).or_else(|| {
+                let (socket, taken) = bound.0.remove(address)?;
+                tracing::info!(address = %taken, "listening");
+                let port = self.port(taken, profile);
+                self.shared.tasks.spawn(self.shared.clone().accept(socket, port.clone()));
+                Some(port)
+            });
+            if let Some(port) = port {
+                port.connections.set_limit(profile.max_connections);
+                port.profile.store(Arc::new(profile.clone()));
+                self.ports.insert(address.clone(), port.clone());
+                listed.push(port);
+            }
+        }
+        before.values().for_each(|port| port.retire.cancel());
+        listed
+    }
+
+    /// Serves the other roles of this process.
+    pub(crate) fn serve_in_process(&self, mut listener: Listener) {
+        let (port, shared) = (self.port(listener.address().clone(), &Profile::default()), self.shared.clone());
+        self.shared.tasks.spawn(async move {
+            while let Some(stream) = port.retire.run_until_cancelled(listener.accept()).await {
+                shared.serve(Accepted::InProcess(stream), &port);
+            }
+        });
+    }
+
+    /// Sends GOAWAY, waits up to `grace` for the running calls, and ends the rest.
+    pub(crate) async fn drain(self, grace: Duration) {
+        self.draining.cancel();
+        self.shared.tasks.close();
+        if timeout(grace, self.shared.tasks.wait()).await.is_err() {
+            tracing::info!(
+                connections = self.shared.tasks.len(),
+                "the grace time is over; ending the calls that are left"
+            );
+            self.shared.close.cancel();
+            self.shared.tasks.wait().await;
+        }
+    }
+
+    fn port(&self, address: Address, profile: &Profile) -> Arc<Port> {
+        Arc::new(Port {
+            address,
+            connections: Meter::new(profile.max_connections),
+            turned_away: Meter::new(MAX_TURNED_AWAY),
+            profile: ArcSwap::from_pointee(profile.clone()),
+            retire: self.draining.child_token(),
+        })
+    }
+}
+
+impl Shared {
+    async fn accept(self: Arc<Self>, socket: Socket, port: Arc<Port>) {
+        while let Some(accepted) = port.retire.run_until_cancelled(socket.accept()).await {
+            match accepted {
+                Ok(connection) => self.serve(connection, &port),
+                Err(error) => {
+                    tracing::warn!(address = %port.address, %error, "cannot accept a connection");
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+        // Closing the socket would reset the connections that wait in its backlog.
+        while let Some(Ok(connection)) = futures_util::FutureExt::now_or_never(socket.accept()) {
+            self.serve(connection, &port);
+        }
+    }
+
+    fn serve(&self, connection: Accepted, port: &Arc<Port>) {
+        let admitted = port.connections.take(1);
+        let is_admitted = admitted.is_some();
+        let Some(place) = admitted.or_else(|| port.turned_away.take(1)) else { return };
+        let (proxy, port, close) = (self.proxy.clone(), port.clone(), self.close.clone());
+        self.workers.spawn(self.tasks.track_future(async move {
+            let (_place, profile, loopback) = (place, port.profile.load_full(), connection.is_from_this_machine());
+            let Ok(stream) = connection.open(&profile) else { return };
+            let mut settings = ServerSettings {
+                max_streams: profile.max_streams,
+                pings: profile.pings,
+                buffered: proxy.limits().buffered.clone(),
+                retire: port.retire.clone(),
+                close,
+            };
+            if is_admitted {
+                let origin = || Origin { serves: port.profile.load().serves, loopback };
+                return engine::serve(stream, settings, |request| proxy.answer(origin(), request)).await;
+            }
+            let (address, limit) = (&port.address, profile.max_connections);
+            let message =
+                format!("{address} has its limit of {limit} connections; try again, or raise max_connections");
+            let (refusal, retire) =
+                (status::error(Code::ResourceExhausted, "TOO_MANY_CONNECTIONS", message), CancellationToken::new());
+            settings.retire = retire.clone();
+            let refuse = |request| {
+                retire.cancel();
+                proxy.refuse(request, refusal.clone())
+            };
+            let _ = timeout(TURN_AWAY_LIMIT, Box::pin(engine::serve(stream, settings, refuse))).await;
+        }));
+    }
+}

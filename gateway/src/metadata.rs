@@ -1,0 +1,24 @@
+//! Facts about a call's headers.
+
+use http::{HeaderMap, HeaderName};
+pub(crate) use tidegate_rpc::is_grpc;
+
+/// Asks for a durable call.
+pub(crate) const DURABLE: HeaderName = HeaderName::from_static("tidegate-durable");
+
+/// What only Tidegate may tell a back end.
+pub(crate) const VOUCHED: [HeaderName; 3] = [
+    HeaderName::from_static("tidegate-job"),
+    HeaderName::from_static("tidegate-attempt"),
+    HeaderName::from_static("tidegate-caller"),
+];
+
+/// As HTTP/2 counts it: each name and value, and 32 bytes more.
+pub(crate) fn size(headers: &HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum()
+}
+
+/// Whether any name starts with `tidegate-`. One pass is cheaper than a look-up for each.
+pub(crate) fn addresses_tidegate(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| name.as_str().starts_with("tidegate-"))
+}

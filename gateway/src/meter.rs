@@ -1,0 +1,91 @@
+//! Counts something that the whole process shares, against a limit that a reload may change.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    used: AtomicUsize,
+    limit: AtomicUsize,
+}
+
+impl Meter {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { used: AtomicUsize::new(0), limit: AtomicUsize::new(limit) })
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.used.load(SeqCst)
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit.load(SeqCst)
+    }
+
+    pub(crate) fn set_limit(&self, limit: usize) {
+        self.limit.store(limit, SeqCst);
+    }
+
+    /// Takes `amount`, unless that would pass the limit.
+    pub(crate) fn take(self: &Arc<Self>, amount: usize) -> Option<Share> {
+        self.add(amount).then(|| Share { meter: self.clone(), amount })
+    }
+
+    fn add(&self, amount: usize) -> bool {
+        let limit = self.limit();
+        self.used.fetch_update(SeqCst, SeqCst, |used| used.checked_add(amount).filter(|sum| *sum <= limit)).is_ok()
+    }
+}
+
+/// A part of a [`Meter`], given back when dropped.
+pub(crate) struct Share {
+    meter: Arc<Meter>,
+    amount: usize,
+}
+
+impl Share {
+    /// Makes `share` hold `amount` of `meter`. Past the limit it changes nothing, and returns false.
+    pub(crate) fn resize(share: &mut Option<Self>, meter: &Arc<Meter>, amount: usize) -> bool {
+        match share {
+            None if amount == 0 => return true,
+            None => *share = meter.take(amount),
+            Some(share) if amount <= share.amount => share.shrink_to(amount),
+            Some(share) if meter.add(amount - share.amount) => share.amount = amount,
+            Some(_) => return false,
+        }
+        share.is_some()
+    }
+
+    pub(crate) fn shrink_to(&mut self, amount: usize) {
+        if amount < self.amount {
+            self.meter.used.fetch_sub(self.amount - amount, SeqCst);
+            self.amount = amount;
+        }
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.shrink_to(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_never_pass_the_limit_and_are_given_back() {
+        let meter = Meter::new(10);
+        let (first, mut second) = (meter.take(6), None);
+        assert!(Share::resize(&mut second, &meter, 4));
+        assert!(!Share::resize(&mut second, &meter, 5));
+        assert_eq!(meter.used(), 10);
+        drop(first);
+        assert!(Share::resize(&mut second, &meter, 9) && Share::resize(&mut second, &meter, 2));
+        assert_eq!(meter.used(), 2);
+        drop(second);
+        assert_eq!(meter.used(), 0);
+    }
+}

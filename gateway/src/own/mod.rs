@@ -1,0 +1,134 @@
+//! What the gateway answers itself, or passes to another role. All of it runs under the stack that every role shares.
+
+mod forward;
+mod handshake;
+mod health;
+mod status;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use http::{Request, Response};
+use tidegate_proto::gateway::v1::gateway_service_server::{self, GatewayServiceServer};
+use tidegate_proto::handshake::v1::handshake_service_server::{self, HandshakeServiceServer};
+use tidegate_rpc::auth::Access;
+use tidegate_rpc::{Class, Node, Server, catalog};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status};
+use tonic_health::pb::health_server::{self, HealthServer};
+use tower::ServiceExt;
+use tower::util::BoxCloneSyncService;
+
+use self::forward::Roles;
+use crate::body::Body;
+use crate::config::Offer;
+use crate::proxy::Origin;
+use crate::schema::{self, Schema};
+use crate::state::State;
+
+const PAGES: &str = "/_tidegate";
+const READY_PAGE: &str = "/_tidegate/ready";
+const REFLECTION: [&str; 2] = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
+/// What every listener serves.
+const ALWAYS: [&str; 2] = [health_server::SERVICE_NAME, handshake_service_server::SERVICE_NAME];
+
+pub(crate) struct Own {
+    stack: BoxCloneSyncService<tidegate_rpc::Request, tidegate_rpc::Response, Infallible>,
+    services: Arc<[&'static str]>,
+    has_token: bool,
+}
+
+impl Own {
+    /// Readiness fails on the node's shutdown. Calls are ended only once the gateway is `draining`.
+    pub(crate) fn new(state: &Arc<State>, draining: &CancellationToken) -> Self {
+        let (roles, has_token) = (Arc::new(Roles::new(state)), state.node.tokens.is_some());
+        let answered = ALWAYS.into_iter().chain(REFLECTION).chain([gateway_service_server::SERVICE_NAME]);
+        let services: Arc<[_]> = answered.chain(roles.services()).collect();
+
+        let node = Node { shutdown: draining.clone(), ..state.node.clone() };
+        let health = health::Health { state: state.clone(), roles: roles.clone(), own: services.clone() };
+        let handshakes = handshake::Handshakes { state: state.clone(), own: services.clone() };
+        let mut server = Server::new(&node, state.responder.role, &state.responder.node_id)
+            .ready(until_cancelled(state.node.shutdown.clone()))
+            .service_for(Access::Open, HealthServer::new(health))
+            .class("/grpc.health.v1.Health/Watch", Class::Bulk)
+            .service_for(Access::Open, HandshakeServiceServer::new(handshakes))
+            // With no token, `call` keeps it to this machine.
+            .service_for(
+                if has_token { Access::User } else { Access::Open },
+                GatewayServiceServer::from_arc(state.clone()),
+            );
+        for name in REFLECTION {
+            let state = state.clone();
+            server = server.service_fn(name, Access::Open, move |request| reflect(state.clone(), request));
+        }
+        Self { stack: roles.add_to(server).into_service(), services, has_token }
+    }
+
+    /// The public services that this gateway answers or forwards.
+    pub(crate) fn schema(&self) -> Arc<Schema> {
+        Arc::new(Schema::own().only(|service| self.services.contains(&service)))
+    }
+
+    /// Answers a call to a service that never goes to a back end.
+    pub(crate) async fn call(&self, origin: Origin, request: Request<Body>) -> Result<Response<Body>, Status> {
+        let path = request.uri().path();
+        match catalog::service_of(path) {
+            service if ALWAYS.contains(&service) => {}
+            service if REFLECTION.contains(&service) => origin.require(Offer::Reflection, path)?,
+            _ => {
+                origin.require(Offer::Tidegate, path)?;
+                forward::require_role(catalog::service_of(path), &self.services)?;
+                if !self.has_token && !origin.loopback {
+                    let message = "this gateway has no token, so it answers this only on its own machine; start it \
+                                   with TIDEGATE_TOKEN";
+                    return Err(tidegate_rpc::status::error(Code::Unauthenticated, "TOKEN_NOT_SET", message));
+                }
+            }
+        }
+        Ok(self.serve(request).await)
+    }
+
+    /// Answers a request for which [`is_page`] holds.
+    pub(crate) async fn page(&self, origin: Origin, request: Request<Body>) -> Response<Body> {
+        match request.uri().path() {
+            path if path != READY_PAGE
+                && let Err(closed) = origin.require(Offer::Tidegate, path) =>
+            {
+                error_page(&closed)
+            }
+            _ => self.serve(request).await,
+        }
+    }
+
+    async fn serve(&self, request: Request<Body>) -> Response<Body> {
+        let Ok(response) = self.stack.clone().oneshot(request.map(tidegate_rpc::Body::new)).await;
+        response.map(Body::from)
+    }
+}
+
+pub(crate) fn is_page(path: &str) -> bool {
+    path.strip_prefix(PAGES).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+pub(crate) fn error_page(status: &Status) -> Response<Body> {
+    tidegate_rpc::error_page(status).map(Body::from)
+}
+
+async fn reflect(state: Arc<State>, request: tidegate_rpc::Request) -> Result<tidegate_rpc::Response, Status> {
+    if !schema::reflection::serves(request.uri().path()) {
+        return Err(Status::unimplemented(""));
+    }
+    state.discovered(|_| false).await;
+    Ok(schema::reflection::answer(state.schemas.clone(), request.map(Body::from)).await.map(tidegate_rpc::Body::new))
+}
+
+fn until_cancelled(token: CancellationToken) -> watch::Receiver<bool> {
+    let (ready, receiver) = watch::channel(true);
+    tokio::spawn(async move {
+        token.cancelled().await;
+        ready.send_replace(false);
+    });
+    receiver
+}

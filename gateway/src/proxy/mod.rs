@@ -1,0 +1,235 @@
+//! The life of a call. [`Proxy::call`] and [`Proxy::forward`] list its steps in order.
+
+mod mirror;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use http::header::{ALLOW, AUTHORIZATION, CONTENT_LENGTH, HOST};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
+use tidegate_rpc::deadline::Deadline;
+use tidegate_rpc::status;
+use tidegate_rpc::version::{VERSION, VersionRange};
+use tonic::{Code, Status};
+
+use crate::body::Body;
+use crate::config::{Durability, Offer, Offers, RouteConfig};
+use crate::limits::Limits;
+use crate::own::{self, Own};
+use crate::routing::{Plan, Selection, Table, Unclaimed, split_path};
+use crate::state::State;
+use crate::upstream::Options;
+use crate::{edge, metadata, schema};
+
+/// Where a request came in.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub(crate) serves: Offers,
+    /// From this machine.
+    pub(crate) loopback: bool,
+}
+
+impl Origin {
+    pub(crate) fn require(self, offer: Offer, path: &str) -> Result<(), Status> {
+        if self.serves.has(offer) {
+            return Ok(());
+        }
+        let message = format!("this listener does not serve {path}; call another, or add \"{offer}\" to its `serves`");
+        Err(status::error(Code::Unimplemented, "NOT_SERVED_HERE", message))
+    }
+}
+
+pub(crate) struct Proxy {
+    state: Arc<State>,
+    own: Own,
+}
+
+impl Proxy {
+    pub(crate) fn new(state: Arc<State>, own: Own) -> Self {
+        Self { state, own }
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.state.environment.limits
+    }
+
+    /// Answers a request in any protocol. What is rare is boxed, so that plain gRPC's future stays small.
+    pub(crate) async fn answer(self: &Arc<Self>, origin: Origin, request: Request<Body>) -> Response<Body> {
+        if !metadata::is_grpc(request.headers()) {
+            return Box::pin(self.answer_http(origin, request)).await;
+        }
+        if request.version() != Version::HTTP_2 || request.method() != Method::POST {
+            return misdirected(request.version());
+        }
+        self.call(origin, request).await.unwrap_or_else(|status| status::response(&status))
+    }
+
+    /// Fails a request in the terms of its own protocol.
+    pub(crate) async fn refuse(&self, request: Request<Body>, refusal: Status) -> Response<Body> {
+        if metadata::is_grpc(request.headers()) { status::response(&refusal) } else { own::error_page(&refusal) }
+    }
+
+    async fn answer_http(self: &Arc<Self>, origin: Origin, request: Request<Body>) -> Response<Body> {
+        let path = request.uri().path();
+        let is_openapi = path == edge::OPENAPI_PATH;
+        if !is_openapi && own::is_page(path) {
+            return self.own.page(origin, request).await;
+        }
+        if let Err(closed) = origin.require(if is_openapi { Offer::Reflection } else { Offer::Http }, path) {
+            return own::error_page(&closed);
+        }
+        self.state.table.load().silent().for_each(|(backend, _)| backend.hurry());
+        let proxy = self.clone();
+        let as_grpc = tower::service_fn(move |request| {
+            let proxy = proxy.clone();
+            async move { Ok::<_, Infallible>(proxy.call(origin, request).await.unwrap_or_else(|s| status::response(&s))) }
+        });
+        self.state.edge.load_full().serve(request, as_grpc).await
+    }
+
+    /// A gRPC call, whatever protocol it came in.
+    async fn call(&self, origin: Origin, request: Request<Body>) -> Result<Response<Body>, Status> {
+        self.limits().check_metadata(metadata::size(request.headers()), "the request's metadata")?;
+        let (service, method) = split_path(request.uri())?;
+        if schema::is_reserved(service) {
+            return Box::pin(self.own.call(origin, request)).await;
+        }
+        let path = request.uri().path();
+        origin.require(Offer::Backends, path)?;
+        let deadline = Deadline::from_headers(request.headers())?;
+        let addressed = metadata::addresses_tidegate(request.headers());
+        let offered = if addressed { VersionRange::from_headers(request.headers())? } else { None };
+
+        let mut table = self.state.table.load_full();
+        let mut plan = table.plan(path, service, method);
+        if table.starting || (table.has_silent() && !plan.is_certain_of(&request, offered)) {
+            let conditions = Box::new(Request::from_parts(head_of(&request), ()));
+            let certain = |table: &Table| table.plan(path, service, method).is_certain_of(&conditions, offered);
+            let discovery = Box::pin(self.state.discovered(certain));
+            table = match deadline {
+                Some(deadline) => tokio::time::timeout_at(deadline.at(), discovery)
+                    .await
+                    .map_err(|_| deadline.expired(path, "the back ends to say what they serve"))?,
+                None => discovery.await,
+            };
+            plan = table.plan(path, service, method);
+        }
+        self.forward(table, &plan, request, Terms { deadline, offered, addressed }).await
+    }
+
+    /// A call to a back end.
+    async fn forward(
+        &self,
+        table: Arc<Table>,
+        plan: &Plan,
+        mut request: Request<Body>,
+        Terms { mut deadline, offered, addressed }: Terms,
+    ) -> Result<Response<Body>, Status> {
+        let rule = plan.rule_for(&request);
+        let route = &rule.route;
+        let service = tidegate_rpc::catalog::service_of(request.uri().path());
+        let choices = rule.choices.as_ref().map_err(|why| why.status(&table, service, Code::Unimplemented))?;
+        let Selection { choice, version } = Selection::among(choices.iter(), offered, service).map_err(|mismatch| {
+            let pending =
+                table.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
+            if pending { Unclaimed::Undiscovered.status(&table, service, Code::Unavailable) } else { mismatch }
+        })?;
+        // A back end that knows nothing of versions hears of them only if its caller began it.
+        let version = (offered.is_some() || choice.declares_versions).then(|| HeaderValue::from(version));
+
+        self.clean(request.headers_mut(), addressed);
+        edit_request(request.headers_mut(), route, version.as_ref());
+        if let Some(limit) = route.timeout.map(|timeout| Deadline::after(timeout.get())) {
+            deadline = deadline.filter(|deadline| deadline.at() < limit.at()).or(Some(limit));
+        }
+
+        // Route and back end are settled, so this is where a durable call leaves the proxy path.
+        let asks_durable = addressed && request.headers().contains_key(metadata::DURABLE);
+        if asks_durable || matches!(route.durable, Durability::Wait | Durability::Async) {
+            let message = "this gateway cannot make calls durable; remove tidegate-durable";
+            return Err(status::error(Code::FailedPrecondition, "DURABLE_OFF", message));
+        }
+
+        if let Some(mirror) = &route.mirror {
+            mirror::copy(&table, mirror, &mut request, deadline);
+        }
+        // A long call must not keep an old table alive.
+        drop(table);
+        let single_reply = choice.streams.is_some_and(|(_, server_streaming)| !server_streaming);
+        let options = Options { route, deadline, idempotent: choice.idempotent, single_reply };
+        let mut response = choice.backend.send(request, options).await?;
+        edit_response(response.headers_mut(), route, version);
+        Ok(response)
+    }
+
+    /// Removes what must not reach a back end.
+    fn clean(&self, headers: &mut HeaderMap, addressed: bool) {
+        headers.remove(HOST);
+        headers.remove(CONTENT_LENGTH);
+        if addressed {
+            for name in metadata::VOUCHED {
+                headers.remove(name);
+            }
+        }
+        if let Some(tokens) = &self.state.node.tokens
+            && headers.get_all(AUTHORIZATION).iter().any(|value| tokens.holds(value))
+        {
+            let others: Vec<_> = headers.get_all(AUTHORIZATION).iter().filter(|v| !tokens.holds(v)).cloned().collect();
+            headers.remove(AUTHORIZATION);
+            for value in others {
+                headers.append(AUTHORIZATION, value);
+            }
+        }
+    }
+}
+
+/// What a call's metadata asks for.
+struct Terms {
+    deadline: Option<Deadline>,
+    offered: Option<VersionRange>,
+    /// Some name starts with `tidegate-`.
+    addressed: bool,
+}
+
+fn head_of(request: &Request<Body>) -> http::request::Parts {
+    let (mut head, ()) = Request::new(()).into_parts();
+    (head.uri, head.headers) = (request.uri().clone(), request.headers().clone());
+    head
+}
+
+fn edit_request(headers: &mut HeaderMap, route: &RouteConfig, version: Option<&HeaderValue>) {
+    for name in &route.remove_metadata {
+        headers.remove(name.header());
+    }
+    for (name, value) in &route.set_metadata {
+        headers.insert(name.header(), value.0.0.clone());
+    }
+    if let Some(version) = version {
+        headers.insert(VERSION, version.clone());
+    }
+}
+
+fn edit_response(headers: &mut HeaderMap, route: &RouteConfig, version: Option<HeaderValue>) {
+    for name in &route.remove_response_metadata {
+        headers.remove(name.header());
+    }
+    for (name, value) in &route.set_response_metadata {
+        headers.insert(name.header(), value.0.0.clone());
+    }
+    if let Some(version) = version {
+        headers.insert(VERSION, version);
+    }
+}
+
+/// The answer to gRPC that is not an HTTP/2 POST.
+fn misdirected(version: Version) -> Response<Body> {
+    let message = "gRPC is a POST over HTTP/2; over HTTP/1.1, use gRPC-Web, Connect or JSON";
+    let mut response: Response<Body> = status::response(&status::error(Code::Internal, "NOT_GRPC", message));
+    *response.status_mut() = if version == Version::HTTP_2 {
+        StatusCode::METHOD_NOT_ALLOWED
+    } else {
+        StatusCode::HTTP_VERSION_NOT_SUPPORTED
+    };
+    response.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
+    response
+}

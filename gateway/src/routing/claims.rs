@@ -1,0 +1,152 @@
+//! Which back ends own a service when no route says.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::config::BackendConfig;
+use crate::upstream::{Knowledge, SchemaSource};
+
+pub(super) struct Claimant {
+    pub(super) name: String,
+    pub(super) config: Arc<BackendConfig>,
+    pub(super) knowledge: Knowledge,
+}
+
+impl Claimant {
+    pub(super) fn has_never_answered(&self) -> bool {
+        self.knowledge.source == SchemaSource::Unknown
+    }
+}
+
+/// Why a service has no back end.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Unclaimed {
+    /// One that has never answered may own it.
+    Undiscovered,
+    /// These have no reflection, so any of them may own it.
+    Ambiguous(Vec<String>),
+    Nobody,
+}
+
+/// The strongest comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Strength {
+    Listed,
+    ListedByGlob,
+    Described,
+}
+
+pub(super) struct Claims {
+    /// By name.
+    claimants: Vec<Claimant>,
+    by_service: BTreeMap<String, Vec<(Strength, usize)>>,
+    with_globs: Vec<usize>,
+    silent: Vec<usize>,
+    fallback: Result<Vec<usize>, Unclaimed>,
+}
+
+impl Claims {
+    pub(super) fn new(claimants: Vec<Claimant>) -> Self {
+        let (mut by_service, mut with_globs) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        for (place, Claimant { config, knowledge, .. }) in claimants.iter().enumerate() {
+            let mut claim =
+                |service: &str, strength| by_service.entry(service.to_owned()).or_default().push((strength, place));
+            let described = knowledge.schema.iter().flat_map(|schema| schema.services());
+            let Some(listed) = &config.services else {
+                described.for_each(|service| claim(service, Strength::Described));
+                continue;
+            };
+            listed.iter().filter_map(|glob| glob.literal()).for_each(|service| claim(service, Strength::Listed));
+            with_globs.extend(listed.iter().any(|glob| glob.literal().is_none()).then_some(place));
+        }
+        let silent = places(&claimants, |claimant| claimant.config.services.is_none() && claimant.has_never_answered());
+        Self { fallback: fallback(&claimants, &silent), claimants, by_service, with_globs, silent }
+    }
+
+    pub(super) fn all(&self) -> &[Claimant] {
+        &self.claimants
+    }
+
+    pub(super) fn named(&self, name: &str) -> Option<&Claimant> {
+        self.claimants.binary_search_by(|claimant| claimant.name.as_str().cmp(name)).ok().map(|at| &self.claimants[at])
+    }
+
+    pub(super) fn silent(&self) -> impl Iterator<Item = &Claimant> {
+        self.silent.iter().map(|place| &self.claimants[*place])
+    }
+
+    pub(super) fn has_silent(&self) -> bool {
+        !self.silent.is_empty()
+    }
+
+    /// The back ends that claim `service`. Of those that speak a caller's version, the first gets the call.
+    pub(super) fn of(&self, service: &str) -> Vec<&Claimant> {
+        let mut claims = self.by_service.get(service).cloned().unwrap_or_default();
+        for place in &self.with_globs {
+            if self.claimants[*place].config.services.iter().flatten().any(|glob| glob.matches(service)) {
+                claims.push((Strength::ListedByGlob, *place));
+            }
+        }
+        claims.sort_by_key(|(strength, place)| (*strength, !self.claimants[*place].config.default, *place));
+        let mut seen = std::collections::HashSet::new();
+        claims.into_iter().filter(|(_, place)| seen.insert(*place)).map(|(_, place)| &self.claimants[place]).collect()
+    }
+
+    /// The back ends that get the paths that nobody claims.
+    pub(super) fn fallback(&self) -> Result<Vec<&Claimant>, Unclaimed> {
+        self.fallback.clone().map(|places| places.into_iter().map(|place| &self.claimants[place]).collect())
+    }
+
+    /// Reports each contest, except for services that are `settled`.
+    pub(super) fn problems(&self, settled: impl Fn(&str) -> bool) -> Vec<String> {
+        let mut problems = Vec::new();
+        for service in self.by_service.keys() {
+            if let Some([first, second]) = rivals(&self.of(service)).filter(|_| !settled(service)) {
+                problems.push(format!(
+                    "back ends {first} and {second} both claim {service}, and {first} gets its calls; add a route for \
+                     it, or make them replicas of one back end"
+                ));
+            }
+        }
+        if let Err(Unclaimed::Ambiguous(names)) = &self.fallback {
+            problems.push(format!(
+                "back ends {} have no reflection, so none gets the paths that nobody claims; list their `services`, or \
+                 mark one `default = true`",
+                names.join(" and ")
+            ));
+        }
+        problems
+    }
+}
+
+fn places(claimants: &[Claimant], test: fn(&Claimant) -> bool) -> Vec<usize> {
+    (0..claimants.len()).filter(|place| test(&claimants[*place])).collect()
+}
+
+fn fallback(claimants: &[Claimant], silent: &[usize]) -> Result<Vec<usize>, Unclaimed> {
+    let defaults = places(claimants, |claimant| claimant.config.default);
+    if !defaults.is_empty() {
+        return Ok(defaults);
+    }
+    if !silent.is_empty() {
+        return Err(Unclaimed::Undiscovered);
+    }
+    let opaque = places(claimants, |claimant| {
+        claimant.config.services.is_none() && claimant.knowledge.source == SchemaSource::None
+    });
+    let candidates: Vec<_> = opaque.iter().map(|place| &claimants[*place]).collect();
+    match rivals(&candidates) {
+        _ if opaque.is_empty() => Err(Unclaimed::Nobody),
+        Some(_) => Err(Unclaimed::Ambiguous(candidates.iter().map(|claimant| claimant.name.clone()).collect())),
+        None => Ok(opaque),
+    }
+}
+
+/// The first two that no caller's version could tell apart. A newer back end that also speaks the old version is none.
+fn rivals<'a>(claimants: &[&'a Claimant]) -> Option<[&'a str; 2]> {
+    let newest = |claimant: &Claimant| claimant.config.spoken_versions().max();
+    claimants.iter().enumerate().find_map(|(place, second)| {
+        let first = claimants[..place].iter().find(|first| newest(first) == newest(second))?;
+        Some([first.name.as_str(), second.name.as_str()])
+    })
+}

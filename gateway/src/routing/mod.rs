@@ -1,0 +1,155 @@
+//! Decides where a call goes. Routing needs only the call's headers.
+
+mod claims;
+mod path;
+mod plan;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub(crate) use self::claims::Unclaimed;
+use self::claims::{Claimant, Claims};
+pub(crate) use self::path::split_path;
+pub(crate) use self::plan::{Plan, Selection};
+use crate::config::{RouteConfig, Settings};
+use crate::schema::{Publication, Schema};
+use crate::upstream::{Backend, Knowledge};
+use crate::workers::PerWorker;
+
+/// Of the plans that each worker remembers. Callers choose the paths, so the number and their length are bounded.
+const MAX_PLANS: usize = 16_384;
+const MAX_REMEMBERED_PATH: usize = 256;
+
+/// The routes and back ends at one moment. A reload or a new schema makes a new one.
+pub(crate) struct Table {
+    pub(crate) settings: Arc<Settings>,
+    /// Some back end is being asked for the first time, and the gateway has just started.
+    pub(crate) starting: bool,
+    /// For calls that no route matches.
+    pub(crate) default_route: Arc<RouteConfig>,
+    backends: BTreeMap<String, Arc<Backend>>,
+    claims: Claims,
+    /// The places of the routes that name one service.
+    routes_by_service: HashMap<String, Vec<usize>>,
+    /// The places of the others.
+    wildcard_routes: Vec<usize>,
+    plans: PerWorker<Mutex<HashMap<Box<str>, Arc<Plan>>>>,
+}
+
+impl Table {
+    /// `backends` has those of `settings`.
+    pub(crate) fn new(settings: Arc<Settings>, backends: Vec<Arc<Backend>>, young: bool, workers: usize) -> Self {
+        let claimants: Vec<_> = backends
+            .iter()
+            .map(|backend| Claimant {
+                name: backend.name().to_owned(),
+                config: backend.config(),
+                knowledge: backend.knowledge(),
+            })
+            .collect();
+        let (mut routes_by_service, mut wildcard_routes) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for (place, route) in settings.routes.iter().enumerate() {
+            match route.service.as_ref().and_then(|service| service.literal()) {
+                Some(service) => routes_by_service.entry(service.to_owned()).or_default().push(place),
+                None => wildcard_routes.push(place),
+            }
+        }
+        Self {
+            settings,
+            starting: young && claimants.iter().any(|claimant| !claimant.knowledge.tried),
+            default_route: Arc::default(),
+            backends: backends.into_iter().map(|backend| (backend.name().to_owned(), backend)).collect(),
+            claims: Claims::new(claimants),
+            routes_by_service,
+            wildcard_routes,
+            plans: PerWorker::new(workers),
+        }
+    }
+
+    pub(crate) fn backend(&self, name: &str) -> Option<&Arc<Backend>> {
+        self.backends.get(name)
+    }
+
+    /// Each back end with what was known of it when this table was made.
+    pub(crate) fn backends(&self) -> impl Iterator<Item = (&Arc<Backend>, &Knowledge)> {
+        self.claims.all().iter().map(|claimant| (&self.backends[&claimant.name], &claimant.knowledge))
+    }
+
+    /// The back ends that may yet claim any service, because they have no `services` list and have never answered.
+    pub(crate) fn silent(&self) -> impl Iterator<Item = (&Arc<Backend>, &Knowledge)> {
+        self.claims.silent().map(|claimant| (&self.backends[&claimant.name], &claimant.knowledge))
+    }
+
+    pub(crate) fn has_silent(&self) -> bool {
+        self.claims.has_silent()
+    }
+
+    /// Whether a back end lists or describes `service`, or a route names it. Otherwise it may not exist at all.
+    pub(crate) fn knows(&self, service: &str) -> bool {
+        self.routes_by_service.contains_key(service) || !self.claims.of(service).is_empty()
+    }
+
+    /// Whether the back end `name` gets the paths that nobody claims.
+    pub(crate) fn is_fallback(&self, name: &str) -> bool {
+        self.claims.fallback().is_ok_and(|fallback| fallback.iter().any(|claimant| claimant.name == name))
+    }
+
+    /// What is done with calls to `path`, which [`split_path`] has accepted. It costs the same for any number of routes.
+    pub(crate) fn plan(&self, path: &str, service: &str, method: &str) -> Arc<Plan> {
+        let mut plans = self.plans.here().lock();
+        if let Some(plan) = plans.get(path) {
+            return plan.clone();
+        }
+        let plan = Arc::new(Plan::new(self, service, Some((method, path))));
+        if path.len() <= MAX_REMEMBERED_PATH {
+            if plans.len() >= MAX_PLANS {
+                plans.clear();
+            }
+            plans.insert(path.into(), plan.clone());
+        }
+        plan
+    }
+
+    /// What is done with calls to the methods of `service`, by the routes that match any of them.
+    pub(crate) fn plan_for_service(&self, service: &str) -> Plan {
+        Plan::new(self, service, None)
+    }
+
+    /// The routes whose `service` matches, in order.
+    fn routes_for(&self, service: &str) -> impl Iterator<Item = &Arc<RouteConfig>> {
+        let routes = &self.settings.routes;
+        let matching = |place: &&usize| routes[**place].service.as_ref().is_none_or(|glob| glob.matches(service));
+        let named = self.routes_by_service.get(service).into_iter().flatten();
+        let mut places: Vec<_> = self.wildcard_routes.iter().filter(matching).chain(named).collect();
+        places.sort_unstable();
+        places.into_iter().map(|place| &routes[*place])
+    }
+
+    /// What an operator should put right, in words.
+    pub(crate) fn problems(&self) -> Vec<String> {
+        // A route that says where a service's calls go settles any contest for it.
+        self.claims.problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(route)))
+    }
+
+    /// The schemas of the services that can be called, for reflection and the other protocols.
+    pub(crate) fn publication(&self, own: Arc<Schema>) -> Publication {
+        let mut claimants: Vec<_> = self.claims.all().iter().collect();
+        // The newest version describes a service.
+        claimants.sort_by_key(|claimant| {
+            std::cmp::Reverse((claimant.config.spoken_versions().max(), claimant.config.default))
+        });
+        let routed = claimants.into_iter().filter_map(|claimant| {
+            let reachable =
+                |service: &str| self.plan_for_service(service).backends().any(|b| b.name() == claimant.name);
+            Some(Arc::new(claimant.knowledge.schema.as_ref()?.only(reachable)))
+        });
+        let unanswered = || self.claims.all().iter().filter(|claimant| claimant.has_never_answered());
+        Publication {
+            schemas: std::iter::once(own).chain(routed).collect(),
+            discovering: unanswered().any(|claimant| !claimant.knowledge.overdue),
+            silent: unanswered().map(|claimant| claimant.name.clone()).collect(),
+        }
+    }
+}

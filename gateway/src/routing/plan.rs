@@ -1,0 +1,179 @@
+//! The routes and back ends that concern one method, and the choice among them for one call.
+
+use std::sync::Arc;
+
+use http::Request;
+use tidegate_rpc::version::{self, VersionRange};
+use tonic::Status;
+
+use super::Table;
+use super::claims::{Claimant, Unclaimed};
+use crate::config::RouteConfig;
+use crate::upstream::Backend;
+
+pub(crate) struct Plan {
+    /// The routes that depend on the call's authority or metadata, in order.
+    conditional: Vec<Rule>,
+    otherwise: Rule,
+    /// No silent back end is new.
+    past_early: bool,
+}
+
+pub(crate) struct Rule {
+    pub(crate) route: Arc<RouteConfig>,
+    pub(crate) choices: Result<Vec<Choice>, Unclaimed>,
+    /// No route named the back ends, and none claimed the service, so a later discovery may change them.
+    by_default: bool,
+}
+
+/// A back end that may get the call, with what its schema says of the method.
+pub(crate) struct Choice {
+    pub(crate) backend: Arc<Backend>,
+    pub(crate) idempotent: bool,
+    /// Whether the caller and the back end each send a stream. `None` with no schema.
+    pub(crate) streams: Option<(bool, bool)>,
+    pub(crate) declares_versions: bool,
+    pub(crate) versions: VersionRange,
+    /// `None` outside a split, where the first that fits is taken.
+    weight: Option<u32>,
+}
+
+/// Where one call goes.
+pub(crate) struct Selection<'a> {
+    pub(crate) choice: &'a Choice,
+    pub(crate) version: u32,
+}
+
+impl Plan {
+    /// `method` is its name and its whole path.
+    pub(super) fn new(table: &Table, service: &str, method: Option<(&str, &str)>) -> Self {
+        let path = method.map(|(_, path)| path);
+        let (mut conditional, past_early) = (Vec::new(), table.silent().all(|(_, known)| known.overdue));
+        for route in table.routes_for(service) {
+            let certain = match (&route.method, method) {
+                (Some(glob), Some((name, _))) if !glob.matches(name) => continue,
+                (Some(glob), None) => glob.as_str() == "*",
+                _ => true,
+            };
+            let rule = Rule::new(table, route, service, path);
+            if certain && route.authority.is_none() && route.metadata.is_empty() {
+                return Self { conditional, otherwise: rule, past_early };
+            }
+            conditional.push(rule);
+        }
+        Self { conditional, otherwise: Rule::new(table, &table.default_route, service, path), past_early }
+    }
+
+    pub(crate) fn rule_for<B>(&self, request: &Request<B>) -> &Rule {
+        self.conditional.iter().find(|rule| matches(&rule.route, request)).unwrap_or(&self.otherwise)
+    }
+
+    /// Whether the call has a back end that will not be shown wrong when a silent one answers.
+    pub(crate) fn is_certain_of<B>(&self, request: &Request<B>, offered: Option<VersionRange>) -> bool {
+        let rule = self.rule_for(request);
+        let owner = rule.choices.iter().flatten().find(|choice| choice.versions.choose(offered).is_some());
+        // A default back end takes calls while another is down, and does not make each of them wait for it.
+        owner.is_some() && (!rule.by_default || self.past_early)
+    }
+
+    /// Every choice of every rule, or why there is none.
+    pub(crate) fn choices(&self) -> Result<Vec<&Choice>, &Unclaimed> {
+        let rules = self.conditional.iter().chain([&self.otherwise]);
+        let choices: Vec<_> = rules.flat_map(|rule| rule.choices.iter().flatten()).collect();
+        match &self.otherwise.choices {
+            Err(unclaimed) if choices.is_empty() => Err(unclaimed),
+            _ => Ok(choices),
+        }
+    }
+
+    /// The back ends that can get a call.
+    pub(crate) fn backends(&self) -> impl Iterator<Item = &Arc<Backend>> {
+        let rules = self.conditional.iter().chain([&self.otherwise]);
+        rules.filter_map(|rule| rule.choices.as_ref().ok()).flat_map(|choices| {
+            let shadowed = |place: usize| {
+                choices[..place].iter().any(|c| c.weight.is_none() && c.versions == choices[place].versions)
+            };
+            (0..choices.len()).filter(move |place| !shadowed(*place)).map(|place| &choices[place].backend)
+        })
+    }
+}
+
+impl Rule {
+    fn new(table: &Table, route: &Arc<RouteConfig>, service: &str, path: Option<&str>) -> Self {
+        let choice = |claimant: &Claimant, weight| {
+            let method = claimant.knowledge.schema.as_ref().zip(path).and_then(|(schema, path)| schema.method(path));
+            Choice {
+                backend: table.backends[&claimant.name].clone(),
+                idempotent: method.is_some_and(|method| method.idempotent),
+                streams: method.map(|method| (method.client_streaming, method.server_streaming)),
+                declares_versions: claimant.config.versions.is_some(),
+                versions: claimant.config.spoken_versions(),
+                weight,
+            }
+        };
+        let weighted =
+            route.split.iter().filter(|(_, weight)| **weight > 0).map(|(name, weight)| (name, Some(*weight)));
+        let named = route.backend.iter().map(|name| (name, None)).chain(weighted);
+        let named: Vec<_> =
+            named.filter_map(|(name, weight)| Some(choice(table.claims.named(name)?, weight))).collect();
+        if !named.is_empty() {
+            return Self { route: route.clone(), choices: Ok(named), by_default: false };
+        }
+        let owners = table.claims.of(service);
+        let by_default = owners.is_empty();
+        let owners = if by_default { table.claims.fallback() } else { Ok(owners) };
+        let choices = owners.map(|owners| owners.into_iter().map(|owner| choice(owner, None)).collect());
+        Self { route: route.clone(), choices, by_default }
+    }
+}
+
+impl<'a> Selection<'a> {
+    /// Finds the highest version that the caller shares with any of `choices`, or the oldest if it `offered` none, and
+    /// one of those that speak it.
+    pub(crate) fn among(
+        choices: impl Iterator<Item = &'a Choice> + Clone,
+        offered: Option<VersionRange>,
+        service: &str,
+    ) -> Result<Self, Status> {
+        let shared = choices.clone().filter_map(|choice| choice.versions.choose(offered));
+        let version = if offered.is_some() { shared.max() } else { shared.min() };
+        let fitting = choices.clone().filter(|choice| choice.versions.choose(offered) == version);
+        let total: u64 = fitting.clone().filter_map(|choice| choice.weight).map(u64::from).sum();
+        let mut ticket = if total == 0 { 0 } else { fastrand::u64(..total) };
+        let choice = fitting.into_iter().find(|choice| {
+            choice.weight.is_none_or(|weight| ticket.checked_sub(weight.into()).map(|left| ticket = left).is_none())
+        });
+        choice.zip(version).map(|(choice, version)| Self { choice, version }).ok_or_else(|| {
+            let mut served: Vec<_> = choices.map(|choice| choice.versions).collect();
+            served.sort_by_key(|range| (range.min(), range.max()));
+            served.dedup();
+            let served = served.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
+            version::mismatch(service, offered.unwrap_or(version::OWN_VERSIONS), served)
+        })
+    }
+}
+
+/// Whether a route names the back ends for every call to its service.
+pub(super) fn directs_every_call(route: &RouteConfig) -> bool {
+    let every = route.method.as_ref().is_none_or(|glob| glob.as_str() == "*");
+    every
+        && route.authority.is_none()
+        && route.metadata.is_empty()
+        && (route.backend.is_some() || !route.split.is_empty())
+}
+
+fn matches<B>(route: &RouteConfig, request: &Request<B>) -> bool {
+    let by_authority = route.authority.as_ref().is_none_or(|glob| {
+        request.uri().authority().is_some_and(|authority| {
+            [authority.host(), authority.as_str()].into_iter().any(|text| {
+                let lower = text.contains(char::is_uppercase).then(|| text.to_ascii_lowercase());
+                glob.matches(lower.as_deref().unwrap_or(text))
+            })
+        })
+    });
+    by_authority
+        && route.metadata.iter().all(|(name, glob)| {
+            let mut values = request.headers().get_all(&name.0.0).iter();
+            values.any(|value| value.to_str().is_ok_and(|value| glob.matches(value)))
+        })
+}

@@ -1,0 +1,112 @@
+//! What every part of a running gateway can see.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tidegate_proto::handshake::v1::Role;
+use tidegate_rpc::handshake::Responder;
+use tidegate_rpc::{Node, status};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+use tonic::{Code, Status};
+
+use crate::Config;
+use crate::edge::Edge;
+use crate::listeners::Port;
+use crate::routing::{Table, Unclaimed};
+use crate::schema::Schemas;
+use crate::upstream::{EARLY, Environment};
+
+/// How often a call that waits for discovery looks at the back ends.
+const DISCOVERY_POLL: Duration = Duration::from_millis(20);
+
+pub(crate) struct State {
+    pub(crate) node: Node,
+    pub(crate) flags: Config,
+    pub(crate) responder: Responder,
+    pub(crate) environment: Arc<Environment>,
+    pub(crate) table: ArcSwap<Table>,
+    pub(crate) table_changed: Notify,
+    pub(crate) schemas: Schemas,
+    pub(crate) edge: ArcSwap<Edge>,
+    pub(crate) report: Mutex<Report>,
+}
+
+/// How the configuration has fared.
+#[derive(Default)]
+pub(crate) struct Report {
+    pub(crate) generation: u64,
+    pub(crate) error: Option<String>,
+    pub(crate) listeners: Vec<Arc<Port>>,
+}
+
+impl State {
+    pub(crate) fn new(node: Node, flags: Config, environment: Arc<Environment>, table: Table) -> Self {
+        let schemas = Schemas::default();
+        Self {
+            responder: Responder {
+                role: Role::Gateway,
+                cluster: node.cluster.clone(),
+                node_id: tidegate_rpc::random_id(),
+            },
+            edge: ArcSwap::from_pointee(Edge::new(&table.settings.http, schemas.clone())),
+            table: ArcSwap::from_pointee(table),
+            table_changed: Notify::new(),
+            report: Mutex::default(),
+            node,
+            flags,
+            environment,
+            schemas,
+        }
+    }
+
+    /// The table once it has an owner for a call, by the word of `claimed`, or no back end is about to answer. It waits
+    /// for [`EARLY`] at most.
+    pub(crate) async fn discovered(&self, claimed: impl Fn(&Table) -> bool) -> Arc<Table> {
+        let asked = Instant::now();
+        loop {
+            let changed = self.table_changed.notified();
+            let table = self.table.load_full();
+            let expected = || table.silent().any(|(backend, known)| !known.overdue || !backend.is_hopeless(asked));
+            if asked.elapsed() >= EARLY || (!table.starting && (claimed(&table) || !expected())) {
+                return table;
+            }
+            table.silent().for_each(|(backend, _)| backend.hurry());
+            let _ = timeout(DISCOVERY_POLL, changed).await;
+        }
+    }
+}
+
+impl Unclaimed {
+    /// The error for a call to `service`. `absent` is the code that says that nobody serves it.
+    pub(crate) fn status(&self, table: &Table, service: &str, absent: Code) -> Status {
+        match self {
+            Self::Undiscovered => {
+                let silent = table.silent().map(|(backend, known)| match &known.error {
+                    Some(error) => format!("{} ({error})", backend.name()),
+                    None => format!("{} ({})", backend.name(), backend.describe_replicas()),
+                });
+                let silent = silent.take(5).collect::<Vec<_>>().join(", ");
+                let message = format!(
+                    "no back end is known to serve {service}, and back end {silent} has never answered; check that it runs"
+                );
+                status::error(Code::Unavailable, "BACKEND_UNDISCOVERED", message)
+            }
+            Self::Ambiguous(names) => {
+                let message = format!(
+                    "{service} may be at back end {}, which have no reflection; list their `services`, or mark one \
+                     `default = true`",
+                    names.join(" or ")
+                );
+                status::error(absent, "SERVICE_AMBIGUOUS", message)
+            }
+            Self::Nobody => {
+                let message =
+                    format!("no back end of this gateway serves {service}; `tidegate status` lists the services");
+                status::error(absent, "SERVICE_UNKNOWN", message)
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Limits the calls to one back end, and the queue before it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use crate::meter::{Meter, Share};
+
+#[derive(Default)]
+pub(super) struct Admission {
+    pub(super) calls: Arc<Meter>,
+    pub(super) queue: Arc<Meter>,
+    room: Notify,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Refusal {
+    QueueFull,
+    WaitedTooLong,
+}
+
+impl Admission {
+    /// A place, if there is one and nobody waits for it.
+    pub(super) fn try_enter(&self) -> Option<Share> {
+        if self.queue.used() == 0 { self.calls.take(1) } else { None }
+    }
+
+    /// Waits for a place, in order of arrival.
+    pub(super) async fn enter(&self, patience: Duration) -> Result<Share, Refusal> {
+        let _queued = self.queue.take(1).ok_or(Refusal::QueueFull)?;
+        let wait = async {
+            loop {
+                let mut turn = pin!(self.room.notified());
+                turn.as_mut().enable();
+                // A place may have come free just before this call joined the queue.
+                self.offer_room();
+                turn.await;
+                if let Some(place) = self.calls.take(1) {
+                    self.offer_room();
+                    return place;
+                }
+            }
+        };
+        tokio::time::timeout(patience, wait).await.map_err(|_| Refusal::WaitedTooLong)
+    }
+
+    /// Wakes the head of the queue if it can go on. To be called whenever a place may have come free.
+    pub(super) fn offer_room(&self) {
+        if self.queue.used() > 0 && self.calls.used() < self.calls.limit() {
+            self.room.notify_one();
+        }
+    }
+}

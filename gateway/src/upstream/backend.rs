@@ -1,0 +1,213 @@
+//! One back end, which lives as long as its name is configured.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
+use tidegate_rpc::status;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Code, Status};
+
+use super::Environment;
+use super::admission::{Admission, Refusal};
+use super::budget::Budget;
+use super::condition::Standing;
+use super::discovery::Knowledge;
+use super::replica::Replica;
+use super::resolve::Roster;
+use crate::config::BackendConfig;
+use crate::meter::Share;
+use crate::schema::Schema;
+
+const MOST_DESCRIBED: usize = 5;
+
+/// What a back end shares with its replicas.
+pub(super) struct Context {
+    pub(super) name: String,
+    pub(super) config: ArcSwap<BackendConfig>,
+    pub(super) environment: Arc<Environment>,
+    /// The replicas, or the health of one, have changed.
+    pub(super) changed: Notify,
+    /// A monitor has connected, perhaps to a new release.
+    pub(super) connected: Notify,
+    /// A connection has failed, perhaps because the replica has moved.
+    pub(super) lost: Notify,
+}
+
+pub(crate) struct Backend {
+    pub(super) context: Arc<Context>,
+    pub(super) added: Instant,
+    pub(super) replicas: ArcSwap<Vec<Arc<Replica>>>,
+    pub(super) roster: Mutex<Roster>,
+    pub(super) knowledge: Mutex<Knowledge>,
+    pub(super) budget: Budget,
+    pub(super) turn: AtomicUsize,
+    admission: Admission,
+    /// Held while an ejection is decided, so that two threads never eject the last two replicas.
+    ejecting: Mutex<()>,
+}
+
+/// A call's place among `max_calls`.
+pub(super) struct Permit {
+    backend: Arc<Backend>,
+    place: Share,
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.place.shrink_to(0);
+        self.backend.admission.offer_room();
+    }
+}
+
+impl Backend {
+    pub(crate) fn name(&self) -> &str {
+        &self.context.name
+    }
+
+    pub(crate) fn config(&self) -> Arc<BackendConfig> {
+        self.context.config.load_full()
+    }
+
+    pub(crate) fn limits(&self) -> &crate::limits::Limits {
+        &self.context.environment.limits
+    }
+
+    pub(crate) fn replicas(&self) -> Guard<Arc<Vec<Arc<Replica>>>> {
+        self.replicas.load()
+    }
+
+    pub(crate) fn calls(&self) -> usize {
+        self.admission.calls.used()
+    }
+
+    pub(crate) fn queued(&self) -> usize {
+        self.admission.queue.used()
+    }
+
+    /// The host names that cannot be resolved, each with its cause.
+    pub(crate) fn unresolved(&self) -> Vec<String> {
+        self.roster.lock().failures.iter().map(|(name, cause)| format!("cannot resolve {name}: {cause}")).collect()
+    }
+
+    /// The first few replicas with what ails them, for an error.
+    pub(crate) fn describe_replicas(&self) -> String {
+        let replicas = self.replicas();
+        let described = replicas.iter().map(|replica| match replica.health() {
+            (_, detail) if detail.is_empty() => replica.address.to_string(),
+            (_, detail) => format!("{}: {detail}", replica.address),
+        });
+        self.unresolved().into_iter().chain(described).take(MOST_DESCRIBED).collect::<Vec<_>>().join("; ")
+    }
+
+    pub(super) fn try_admit(self: &Arc<Self>, config: &BackendConfig) -> Option<Permit> {
+        self.admission.try_enter().map(|place| self.permit(place, config))
+    }
+
+    pub(super) async fn admit(self: Arc<Self>) -> Result<Permit, Status> {
+        let config = self.config();
+        let place = self.admission.enter(config.queue_timeout.get()).await.map_err(|refusal| {
+            let queue = match refusal {
+                Refusal::QueueFull => format!("its queue of {} is full", config.max_queued),
+                Refusal::WaitedTooLong => format!("none ended within {:?}", config.queue_timeout.get()),
+            };
+            let (name, limit) = (self.name(), config.max_calls);
+            let message =
+                format!("back end {name} has its limit of {limit} calls, and {queue}; try again, or raise max_calls");
+            status::error(Code::ResourceExhausted, "BACKEND_BUSY", message)
+        })?;
+        Ok(self.permit(place, &config))
+    }
+
+    fn permit(self: &Arc<Self>, place: Share, config: &BackendConfig) -> Permit {
+        self.budget.earn(config.retry_budget, self.calls());
+        Permit { backend: self.clone(), place }
+    }
+
+    /// Notes how an attempt ended, and ejects a replica that keeps failing, unless it is the last good one.
+    pub(super) fn record(&self, replica: &Arc<Replica>, code: Code) {
+        if code == Code::Ok || !self.context.config.load().ejection.codes.contains(code) {
+            if replica.failures_in_a_row.load(Relaxed) != 0 {
+                replica.failures_in_a_row.store(0, Relaxed);
+            }
+            return;
+        }
+        let (config, failures) = (self.config(), replica.failures_in_a_row.fetch_add(1, Relaxed).saturating_add(1));
+        if config.ejection.failures == 0 || failures < config.ejection.failures {
+            return;
+        }
+        let _deciding = self.ejecting.lock();
+        let replicas = self.replicas();
+        let good = replicas.iter().filter(|replica| replica.standing() == Standing::Good).count();
+        // At most half, since a fault that all share would otherwise send every call to one.
+        let ejected = replicas.iter().filter(|replica| replica.is_ejected()).count();
+        if replica.standing() == Standing::Good && good > 1 && ejected < replicas.len().div_ceil(2) {
+            replica.failures_in_a_row.store(0, Relaxed);
+            let time = replica.update(|condition| condition.eject(&config.ejection, Instant::now()));
+            tracing::warn!(backend = self.name(), replica = %replica.address, failures, ?time, "replica is ejected");
+        }
+    }
+}
+
+/// A back end with the tasks that watch it. Dropping it stops them, and lets running calls finish.
+pub(crate) struct Supervised {
+    pub(crate) backend: Arc<Backend>,
+    tasks: Vec<AbortOnDropHandle<()>>,
+}
+
+impl Supervised {
+    /// It does nothing until it is configured.
+    pub(crate) fn new(name: &str, config: &Arc<BackendConfig>, environment: Arc<Environment>) -> Self {
+        let context = Context {
+            name: name.to_owned(),
+            config: ArcSwap::new(config.clone()),
+            environment,
+            changed: Notify::new(),
+            connected: Notify::new(),
+            lost: Notify::new(),
+        };
+        let backend = Backend {
+            context: Arc::new(context),
+            added: Instant::now(),
+            replicas: ArcSwap::default(),
+            roster: Mutex::default(),
+            knowledge: Mutex::default(),
+            budget: Budget::new(config.retry_budget, Instant::now()),
+            turn: AtomicUsize::new(0),
+            admission: Admission::default(),
+            ejecting: Mutex::default(),
+        };
+        Self { backend: Arc::new(backend), tasks: Vec::new() }
+    }
+
+    /// Puts `config` in force, with the schema that was `loaded` from its files. Connections and counts carry over.
+    pub(crate) fn configure(&mut self, config: &Arc<BackendConfig>, loaded: Option<Arc<Schema>>) {
+        let backend = &self.backend;
+        backend.knowledge.lock().configure(&config.schema, loaded);
+        let before = backend.context.config.swap(config.clone());
+        if before == *config && !self.tasks.is_empty() {
+            // A reload is also a way to ask for fresh schemas.
+            return backend.context.connected.notify_one();
+        }
+        backend.admission.calls.set_limit(config.max_calls as usize);
+        backend.admission.queue.set_limit(config.max_queued as usize);
+        backend.admission.offer_room();
+        if before.health != config.health {
+            backend.replicas().iter().for_each(|replica| replica.recheck.notify_one());
+        }
+        backend.update_replicas();
+        let tasks = [tokio::spawn(backend.clone().follow_dns()), tokio::spawn(backend.clone().discover())];
+        self.tasks = tasks.map(AbortOnDropHandle::new).into();
+    }
+}
+
+impl Drop for Supervised {
+    fn drop(&mut self) {
+        self.tasks.clear();
+        self.backend.stop_monitors();
+    }
+}

@@ -1,0 +1,210 @@
+//! Keeps a back end's schema fresh.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_rpc::Backoff;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::backend::Backend;
+use super::condition::Health;
+use crate::config::SchemaConfig;
+use crate::schema::{FetchError, Schema};
+
+/// How long calls wait for the first discovery.
+pub(crate) const EARLY: Duration = Duration::from_secs(2);
+/// How long the first discovery waits for the first health checks, so that the first calls can follow them.
+const FIRST_CHECKS: Duration = Duration::from_millis(250);
+const FETCH_LIMIT: Duration = Duration::from_secs(10);
+const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+/// Spaces the fetches when many replicas connect.
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_REPLICAS_ASKED: usize = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum SchemaSource {
+    /// The back end has never answered.
+    #[default]
+    Unknown,
+    /// It has answered that it has no reflection, or it is not asked.
+    None,
+    Reflection,
+    DescriptorSet,
+    ProtoFiles,
+}
+
+/// What is known about a back end's API.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Knowledge {
+    pub(crate) source: SchemaSource,
+    /// The last good one.
+    pub(crate) schema: Option<Arc<Schema>>,
+    /// Why the last try gave no schema.
+    pub(crate) error: Option<String>,
+    /// The first try is over, however it went.
+    pub(crate) tried: bool,
+    /// The back end was added more than [`EARLY`] ago.
+    pub(crate) overdue: bool,
+}
+
+impl Knowledge {
+    /// Takes in where the configuration says that the schema comes from.
+    pub(super) fn configure(&mut self, config: &SchemaConfig, loaded: Option<Arc<Schema>>) {
+        let source = match &loaded {
+            Some(_) if config.descriptor_set.is_some() => SchemaSource::DescriptorSet,
+            Some(_) => SchemaSource::ProtoFiles,
+            None if !config.reflection => SchemaSource::None,
+            // What files said stands until reflection says otherwise, so that a reload drops no route.
+            None if self.schema.is_some() => return self.source = SchemaSource::Reflection,
+            None => return,
+        };
+        (self.source, self.schema, self.error) = (source, loaded, None);
+    }
+
+    fn take_in(&mut self, outcome: Result<Schema, FetchError>) {
+        self.tried = true;
+        self.error = outcome.as_ref().err().map(ToString::to_string);
+        match outcome {
+            Ok(schema) => {
+                if self.schema.as_deref() != Some(&schema) {
+                    self.schema = Some(Arc::new(schema));
+                }
+                if matches!(self.source, SchemaSource::Unknown | SchemaSource::None) {
+                    self.source = SchemaSource::Reflection;
+                }
+            }
+            Err(FetchError::NoReflection(_) | FetchError::Invalid(_)) if self.source == SchemaSource::Unknown => {
+                self.source = SchemaSource::None;
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+impl Backend {
+    pub(crate) fn knowledge(&self) -> Knowledge {
+        self.knowledge.lock().clone()
+    }
+
+    fn learn(&self, change: impl FnOnce(&mut Knowledge)) {
+        let mut knowledge = self.knowledge.lock();
+        let before = knowledge.clone();
+        change(&mut knowledge);
+        if *knowledge == before {
+            return;
+        }
+        match (&knowledge.schema, &knowledge.error) {
+            (Some(schema), _) if knowledge.schema != before.schema => {
+                tracing::info!(backend = self.name(), services = schema.services().count(), "learnt a schema");
+            }
+            (_, Some(cause)) if knowledge.error != before.error && knowledge.source != SchemaSource::Unknown => {
+                tracing::info!(backend = self.name(), cause, "got no new schema");
+            }
+            _ => {}
+        }
+        self.context.environment.learnt.notify_one();
+    }
+
+    pub(super) async fn discover(self: Arc<Self>) {
+        let ageing = async {
+            sleep_until(self.added + EARLY).await;
+            self.learn(|knowledge| knowledge.overdue = true);
+        };
+        let learning = async {
+            let checked = || self.replicas().iter().all(|replica| replica.health().0 != Health::Unchecked);
+            let _ = timeout(FIRST_CHECKS, self.until(|| !self.is_resolving() && checked())).await;
+            let config = self.config();
+            let in_files = config.schema.descriptor_set.is_some() || !config.schema.proto_files.is_empty();
+            if !in_files && config.schema.reflection {
+                return self.follow_reflection(&config.schema).await;
+            }
+            self.learn(|knowledge| knowledge.tried = true);
+            if in_files {
+                self.follow_files(&config.schema).await;
+            }
+        };
+        tokio::join!(ageing, learning);
+    }
+
+    async fn until(&self, condition: impl Fn() -> bool) {
+        loop {
+            let mut changed = pin!(self.context.changed.notified());
+            changed.as_mut().enable();
+            if condition() {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    async fn follow_files(&self, config: &SchemaConfig) {
+        loop {
+            sleep(config.interval.get()).await;
+            let config = config.clone();
+            if let Ok(Some(loaded)) = tokio::task::spawn_blocking(move || config.load()).await {
+                self.learn(|knowledge| match loaded {
+                    Ok(schema) => knowledge.take_in(Ok(schema)),
+                    Err(cause) => knowledge.error = Some(cause),
+                });
+            }
+        }
+    }
+
+    async fn follow_reflection(&self, config: &SchemaConfig) {
+        let mut backoff = AFTER_FAILURE;
+        loop {
+            // Whatever has connected so far is covered by this fetch.
+            futures_util::FutureExt::now_or_never(self.context.connected.notified());
+            let outcome = self.fetch().await;
+            let pause = match &outcome {
+                Some(Ok(_) | Err(FetchError::NoReflection(_))) => {
+                    backoff.reset();
+                    config.interval.get()
+                }
+                _ => backoff.next_delay().min(config.interval.get()),
+            };
+            match outcome {
+                Some(outcome) => self.learn(|knowledge| knowledge.take_in(outcome)),
+                None if self.is_hopeless(self.added) => self.learn(|knowledge| knowledge.tried = true),
+                None => {}
+            }
+            let connected = async {
+                sleep(MIN_INTERVAL).await;
+                self.context.connected.notified().await;
+            };
+            let _ = timeout(pause, connected).await;
+        }
+    }
+
+    /// Asks the replica that connected last, since it runs the newest release. `None` if none is connected.
+    async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
+        let replicas = self.replicas().to_vec();
+        let opened = |replica: Arc<super::Replica>| Some((replica.control.load_full()?.opened, replica));
+        let mut connected: Vec<_> = replicas.into_iter().filter_map(opened).collect();
+        connected.sort_by_key(|(opened, _)| std::cmp::Reverse(*opened));
+        let mut outcome = None;
+        for (_, replica) in connected.into_iter().take(MAX_REPLICAS_ASKED) {
+            let service = tower::service_fn(move |request| {
+                let replica = replica.clone();
+                async move { replica.ask(request).await }
+            });
+            let fetched = timeout(FETCH_LIMIT, Schema::fetch(service)).await;
+            outcome = Some(fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned()))));
+            if !matches!(outcome, Some(Err(FetchError::Down(_)))) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Asks for a new connection to each replica that is down, ahead of its backoff.
+    pub(crate) fn hurry(&self) {
+        self.replicas().iter().filter(|replica| replica.is_down()).for_each(|replica| replica.recheck.notify_one());
+    }
+
+    /// Whether every replica has failed to connect since `wanted`.
+    pub(crate) fn is_hopeless(&self, wanted: Instant) -> bool {
+        !self.is_resolving() && self.replicas().iter().all(|replica| replica.is_hopeless(wanted))
+    }
+}

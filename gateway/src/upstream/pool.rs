@@ -1,0 +1,140 @@
+//! One worker's connections to one replica.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use http::HeaderMap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::replica::Replica;
+use crate::engine::{Connection, Slot};
+use crate::metadata;
+
+const IDLE_PERIOD: Duration = Duration::from_secs(120);
+/// The least metadata at which a stock server closes the whole connection is some way above this.
+const LARGE_METADATA: usize = 16 << 10;
+/// Of connections that are gone before they carry a call, after which the replica counts as unreachable.
+const MAX_WASTED_DIALS: u32 = 3;
+
+/// Calls of different lanes never share a connection.
+#[derive(Clone, Copy)]
+pub(super) enum Lane {
+    Usual,
+    LargeMetadata,
+}
+
+impl Lane {
+    pub(super) fn of(headers: &HeaderMap) -> Self {
+        if metadata::size(headers) > LARGE_METADATA { Self::LargeMetadata } else { Self::Usual }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum NoSlot {
+    Unreachable,
+    Full,
+}
+
+/// Whether it succeeded.
+type Dial = Shared<BoxFuture<'static, bool>>;
+
+#[derive(Default)]
+pub(super) struct Pool {
+    state: Mutex<State>,
+    room: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct State {
+    connections: Vec<Connection>,
+    dial: Option<Dial>,
+}
+
+impl Pool {
+    /// Fills the oldest connection first, so that the others fall idle and close.
+    fn try_slot(&self) -> Option<Slot> {
+        self.state.lock().connections.iter().find_map(Connection::slot)
+    }
+
+    /// The connections that take calls.
+    pub(super) fn live(&self) -> usize {
+        let mut state = self.state.lock();
+        state.connections.retain(|connection| !connection.is_retired());
+        state.connections.len()
+    }
+
+    pub(super) fn clear(&self) {
+        self.state.lock().connections.clear();
+    }
+}
+
+impl Replica {
+    fn pool(&self, lane: Lane) -> &Pool {
+        &self.pools.here()[lane as usize]
+    }
+
+    pub(super) fn try_slot(&self, lane: Lane) -> Option<Slot> {
+        self.pool(lane).try_slot()
+    }
+
+    /// Opens another connection if need be. At the limit on connections it waits for room, until `queue_until`.
+    pub(super) async fn slot(self: &Arc<Self>, lane: Lane, queue_until: Instant) -> Result<Slot, NoSlot> {
+        let (pool, mut wasted) = (self.pool(lane), 0);
+        loop {
+            let mut room = pin!(pool.room.notified());
+            room.as_mut().enable();
+            if let Some(slot) = pool.try_slot() {
+                // There may be room for the next in line too.
+                pool.room.notify_one();
+                return Ok(slot);
+            }
+            match self.dial_for(lane) {
+                Some(dial) => {
+                    let opened = dial.await;
+                    wasted += u32::from(pool.live() == 0);
+                    if !opened || wasted >= MAX_WASTED_DIALS {
+                        return pool.try_slot().ok_or(NoSlot::Unreachable);
+                    }
+                }
+                None => timeout_at(queue_until, room).await.map_err(|_| NoSlot::Full)?,
+            }
+        }
+    }
+
+    /// The dial in progress, or a new one if the limit allows. Each worker may always have one connection.
+    fn dial_for(self: &Arc<Self>, lane: Lane) -> Option<Dial> {
+        let pool = self.pool(lane);
+        let _one_at_a_time = self.dialling.lock();
+        if let Some(dial) = pool.state.lock().dial.clone() {
+            return Some(dial);
+        }
+        let opening = self.pools.iter().flatten().filter(|pool| pool.state.lock().dial.is_some()).count();
+        if pool.live() > 0 && self.connections() + opening >= self.context.config.load().max_connections as usize {
+            return None;
+        }
+        // A task, so that it goes on for the others when the call that began it leaves.
+        let (replica, mut state) = (self.clone(), pool.state.lock());
+        let task = tokio::spawn(async move {
+            let pool = replica.pool(lane);
+            let was_down = replica.is_down();
+            let connection = replica.dial(IDLE_PERIOD, pool.room.clone()).await;
+            if was_down != connection.is_none() {
+                replica.recheck.notify_one();
+            }
+            let mut state = pool.state.lock();
+            state.dial = None;
+            connection.map(|connection| state.connections.push(connection)).is_some()
+        });
+        Some(state.dial.insert(task.map(|opened| opened.unwrap_or(false)).boxed().shared()).clone())
+    }
+
+    /// The connections for calls, over all workers.
+    pub(crate) fn connections(&self) -> usize {
+        self.pools.iter().flatten().map(Pool::live).sum()
+    }
+}

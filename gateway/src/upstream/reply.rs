@@ -1,0 +1,148 @@
+//! The body of a back end's answer. It always ends with trailers that hold a status.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::{HeaderMap, Uri};
+use http_body::Frame;
+use tidegate_rpc::deadline::Deadline;
+use tidegate_rpc::status;
+use tokio::time::{Sleep, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Code, Status};
+
+use super::attempt::Attempt;
+use super::backend::Permit;
+use super::lease::Lease;
+use super::upload::Upload;
+use crate::body::{Body, Relay};
+use crate::config::RouteConfig;
+use crate::engine::Incoming;
+use crate::limits::Limits;
+use crate::metadata;
+use crate::meter::Meter;
+
+/// A back end's timer may fire this much before ours.
+const TIMER_SLACK: Duration = Duration::from_millis(2);
+
+/// A call's deadline, with its timer.
+pub(super) struct Expiry {
+    pub(super) deadline: Deadline,
+    timer: Pin<Box<Sleep>>,
+}
+
+impl Expiry {
+    pub(super) fn new(deadline: Deadline) -> Self {
+        Self { deadline, timer: Box::pin(sleep_until(deadline.at())) }
+    }
+
+    pub(super) fn has_passed(&mut self, cx: &mut Context<'_>) -> bool {
+        self.timer.as_mut().poll(cx).is_ready()
+    }
+
+    /// Whether `code` is only a back end's way of saying that the deadline has passed.
+    pub(super) fn explains(&self, code: Code) -> bool {
+        code == Code::Cancelled && self.deadline.remaining() <= TIMER_SLACK
+    }
+}
+
+/// What a call hands to its answer.
+#[derive(Default)]
+pub(super) struct Terms {
+    pub(super) uri: Uri,
+    pub(super) expiry: Option<Expiry>,
+    /// Set only if it removes response metadata.
+    pub(super) route: Option<Arc<RouteConfig>>,
+    pub(super) _permit: Option<Permit>,
+}
+
+/// `None` once it has ended, which frees all that the call held.
+struct Reply(Option<Open>);
+
+struct Open {
+    incoming: Incoming,
+    /// The request goes on in a task of its own, so that a caller that is slow to read can still write.
+    uploading: Option<AbortOnDropHandle<Result<(), Status>>>,
+    lease: Lease,
+    terms: Terms,
+}
+
+pub(super) fn body(attempt: Attempt, incoming: Incoming, upload: Upload, terms: Terms) -> Body {
+    let Attempt { feed, lease, .. } = attempt;
+    let uploading = (!feed.done).then(|| {
+        let environment = lease.replica.context.environment.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move { upload.finish(feed, &environment.limits).await }))
+    });
+    Body::relayed(Reply(Some(Open { incoming, uploading, lease, terms })))
+}
+
+/// A back end's trailers, fit to pass on, and their code.
+pub(super) fn checked_trailers(mut trailers: HeaderMap, limits: &Limits) -> Result<(HeaderMap, Code), Status> {
+    limits.check_metadata(metadata::size(&trailers), "the back end's trailing metadata")?;
+    let code = status::code(&trailers).ok_or_else(|| crate::replies::malformed("ended without a status"))?;
+    if code != Code::Ok {
+        trailers.remove(status::ERROR_MARK);
+    }
+    Ok((trailers, code))
+}
+
+impl Open {
+    fn check_time(&mut self, cx: &mut Context<'_>) -> Result<(), Status> {
+        if self.terms.expiry.as_mut().is_some_and(|expiry| expiry.has_passed(cx)) { self.expired() } else { Ok(()) }
+    }
+
+    fn expired(&self) -> Result<(), Status> {
+        let expired = |expiry: &Expiry| expiry.deadline.expired(self.terms.uri.path(), &self.lease.replica);
+        self.terms.expiry.as_ref().map(expired).map_or(Ok(()), Err)
+    }
+
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame<Bytes>, Status>> {
+        self.check_time(cx)?;
+        let ending = match ready!(self.incoming.poll_next(cx)).transpose() {
+            Ok(Some(frame)) if frame.is_data() => return Poll::Ready(Ok(frame)),
+            Ok(end) => {
+                checked_trailers(end.and_then(|end| end.into_trailers().ok()).unwrap_or_default(), self.lease.limits())
+            }
+            Err(fault) => {
+                if let Some(Ok(failed_upload)) = self.uploading.take().and_then(FutureExt::now_or_never) {
+                    failed_upload?;
+                }
+                Err(self.lease.broken(self.terms.uri.path(), &fault))
+            }
+        };
+        let code = ending.as_ref().map_or_else(Status::code, |(_, code)| *code);
+        if self.terms.expiry.as_ref().is_some_and(|expiry| expiry.explains(code)) {
+            self.expired()?;
+        }
+        self.lease.ended(code);
+        let (mut trailers, _) = ending?;
+        for name in self.terms.route.iter().flat_map(|route| &route.remove_response_metadata) {
+            trailers.remove(name.header());
+        }
+        Poll::Ready(Ok(Frame::trailers(trailers)))
+    }
+}
+
+impl Relay for Reply {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let Some(open) = &mut self.0 else { return Poll::Ready(None) };
+        let frame = ready!(open.poll_frame(cx)).unwrap_or_else(|status| Frame::trailers(status::trailers(&status)));
+        if frame.is_trailers() {
+            self.0 = None;
+        }
+        Poll::Ready(Some(Ok(frame)))
+    }
+
+    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Meter>) -> Result<(), Status> {
+        let Some(open) = &mut self.0 else { return Ok(()) };
+        open.check_time(cx).and_then(|()| open.incoming.poll_stalled(cx, buffered)).inspect_err(|_| self.0 = None)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_none()
+    }
+}

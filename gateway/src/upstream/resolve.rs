@@ -1,0 +1,121 @@
+//! Turns a back end's addresses into its replicas, and keeps them up with DNS.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use tidegate_rpc::Address;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::backend::Backend;
+use super::monitor;
+use super::replica::Replica;
+
+/// The least time between look-ups that a lost replica or a failure brings forward.
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
+const LOOKUP_LIMIT: Duration = Duration::from_secs(15);
+
+/// Finds every address of a host and port.
+pub(crate) type Resolver = Arc<dyn Fn(String, u16) -> BoxFuture<'static, io::Result<Vec<SocketAddr>>> + Send + Sync>;
+
+pub(crate) fn system_resolver() -> Resolver {
+    Arc::new(|host, port| async move { Ok(tokio::net::lookup_host((host, port)).await?.collect()) }.boxed())
+}
+
+#[derive(Default)]
+pub(super) struct Roster {
+    /// The last good answer for each host name.
+    resolved: HashMap<Address, Vec<Address>>,
+    /// Why each name could not be resolved the last time, if it could not.
+    pub(super) failures: BTreeMap<Address, String>,
+    monitored: BTreeMap<Address, (Arc<Replica>, AbortOnDropHandle<()>)>,
+}
+
+fn host_name(address: &Address) -> Option<(String, u16)> {
+    match address {
+        Address::Tcp { host, port, .. } if address.ip().is_none() => Some((host.clone(), *port)),
+        _ => None,
+    }
+}
+
+impl Backend {
+    /// Whether some host name has yet to be looked up for the first time.
+    pub(super) fn is_resolving(&self) -> bool {
+        let roster = self.roster.lock();
+        let config = self.config();
+        let mut names = config.addresses.iter().filter(|address| host_name(address).is_some());
+        names.any(|name| !roster.resolved.contains_key(name) && !roster.failures.contains_key(name))
+    }
+
+    /// Brings the replicas in line with the configuration and the look-ups so far. Those that stay keep their state.
+    pub(super) fn update_replicas(&self) {
+        let (mut roster, config) = (self.roster.lock(), self.config());
+        let configured = |address: &Address| config.addresses.iter().any(|listed| listed.0 == *address);
+        roster.resolved.retain(|name, _| configured(name));
+        roster.failures.retain(|name, _| configured(name));
+
+        let mut before = std::mem::take(&mut roster.monitored);
+        for listed in &config.addresses {
+            let found = match host_name(listed) {
+                Some(_) => roster.resolved.get(listed).cloned().unwrap_or_default(),
+                None => vec![listed.0.clone()],
+            };
+            for address in found {
+                roster.monitored.entry(address).or_insert_with_key(|address| {
+                    before.remove(address).unwrap_or_else(|| {
+                        let replica = Arc::new(Replica::new(address.clone(), listed.authority(), self.context.clone()));
+                        (replica.clone(), AbortOnDropHandle::new(tokio::spawn(monitor::watch(replica))))
+                    })
+                });
+            }
+        }
+        self.replicas.store(Arc::new(roster.monitored.values().map(|(replica, _)| replica.clone()).collect()));
+        self.context.changed.notify_waiters();
+    }
+
+    /// Stops every monitor. Calls that hold a replica go on.
+    pub(super) fn stop_monitors(&self) {
+        self.roster.lock().monitored.clear();
+    }
+
+    pub(super) async fn follow_dns(self: Arc<Self>) {
+        let config = self.config();
+        let names: Vec<_> = config.addresses.iter().filter_map(|name| Some((&name.0, host_name(name)?))).collect();
+        while !names.is_empty() {
+            join_all(names.iter().map(|(name, (host, port))| self.look_up(name, host, *port))).await;
+            let failing = !self.roster.lock().failures.is_empty();
+            let sooner = async {
+                sleep(MIN_INTERVAL).await;
+                if !failing {
+                    self.context.lost.notified().await;
+                }
+            };
+            let _ = timeout(config.dns_interval.get(), sooner).await;
+        }
+    }
+
+    async fn look_up(&self, name: &Address, host: &str, port: u16) {
+        let lookup = timeout(LOOKUP_LIMIT, (self.context.environment.resolver)(host.to_owned(), port)).await;
+        {
+            let mut roster = self.roster.lock();
+            match lookup.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+                Ok(sockets) if !sockets.is_empty() => {
+                    roster.failures.remove(name);
+                    roster.resolved.insert(name.clone(), sockets.into_iter().map(Address::from).collect());
+                }
+                failed => {
+                    let cause = failed.map_or_else(|error| error.to_string(), |_| "it has no address".to_owned());
+                    if roster.failures.insert(name.clone(), cause.clone()).is_none() {
+                        tracing::warn!(backend = self.name(), %name, cause, "cannot resolve; keeping the last addresses");
+                    }
+                }
+            }
+        }
+        self.update_replicas();
+    }
+}

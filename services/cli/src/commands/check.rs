@@ -1,0 +1,34 @@
+//! `tidegate check`: finds the mistakes in a configuration file.
+
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use tidegate_gateway::Config;
+
+use crate::roles::gateway::Replicas;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tidegate check tidegate.toml")]
+pub(crate) struct Args {
+    /// The file to check, with the schema files that it names
+    #[arg(required_unless_present = "json_schema")]
+    file: Option<PathBuf>,
+    /// A `--backend` that the gateway will be given, for a file whose routes name it
+    #[arg(long, value_name = "ADDRESS,..", value_parser = Replicas::parse)]
+    backend: Vec<Replicas>,
+    /// Print the JSON Schema of the configuration instead
+    #[arg(long, conflicts_with = "file")]
+    json_schema: bool,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let Some(file) = args.file else {
+        stdout().write_all(tidegate_gateway::json_schema().as_bytes())?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let backends = args.backend.into_iter().map(|replicas| replicas.0).collect();
+    tidegate_gateway::check(&Config { file: Some(file.clone()), backends, ..Config::default() })?;
+    writeln!(stdout(), "{} is valid", file.display())?;
+    Ok(ExitCode::SUCCESS)
+}
