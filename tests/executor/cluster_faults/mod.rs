@@ -1,0 +1,127 @@
+//! Kills, freezes and restarts every process of a whole cluster, under a mix of jobs and durable calls.
+//!
+//! `TIDEGATE_FAULT_ROUNDS` sets the length, and `TIDEGATE_FAULT_SEED` the faults and the work. Six rounds kill and
+//! freeze each process once.
+
+mod audit;
+mod load;
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+use tidegate_test_backend::Backend;
+use tidegate_test_harness::{Process, Signal, Site};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::support::{client, no_process_is_left, site};
+
+const SLOTS: &str = "2";
+/// Some freezes are shorter than this, and some longer.
+const EXECUTOR_TIMEOUT: &str = "3s";
+const LONGEST_FAULT_MS: u64 = 4500;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Kill,
+    Freeze,
+    Stop,
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
+}
+
+/// Three journal nodes, two managers, three executors and two gateways.
+async fn start(site: &Site, backend: &Backend) -> [Vec<Process>; 4] {
+    let addresses = [3, 2, 3, 2].map(|count| (0..count).map(|_| site.address()).collect::<Vec<_>>());
+    let [journals, managers, _, gateways] = addresses.each_ref().map(|addresses| addresses.join(","));
+    let backend = backend.address().to_string();
+    let roles: [(_, &[&str]); 4] = [
+        ("journal", &["--peers", &journals]),
+        ("resource-manager", &["--journal", &journals, "--executor-timeout", EXECUTOR_TIMEOUT]),
+        ("task-executor", &["--resource-manager", &managers, "--gateway", &gateways, "--slots", SLOTS]),
+        ("gateway", &["--resource-manager", &managers, "--backend", &backend]),
+    ];
+    let mut cluster: [Vec<Process>; 4] = Default::default();
+    for (((role, flags), addresses), processes) in roles.into_iter().zip(&addresses).zip(&mut cluster) {
+        for address in addresses {
+            let data: &[&str] =
+                if matches!(role, "journal" | "task-executor") { &["--data-dir", address] } else { &[] };
+            processes.push(site.serve(role, address, &[flags, data].concat()).await);
+        }
+    }
+    join_all(cluster.iter().flatten().map(Process::ready)).await;
+    cluster
+}
+
+async fn inflict(process: &mut Process, fault: Fault, after: Duration, lasting: Duration) {
+    sleep(after).await;
+    match fault {
+        Fault::Kill => process.kill().await,
+        Fault::Freeze => process.signal(Signal::STOP),
+        Fault::Stop => assert!(process.stop().await.success(), "{} did not stop well", process.address),
+    }
+    sleep(lasting).await;
+    match fault {
+        Fault::Freeze => process.signal(Signal::CONT),
+        Fault::Kill | Fault::Stop => process.restart().await,
+    }
+}
+
+/// Each round strikes one process of every role, at overlapping times. Every three rounds each has had its turn.
+async fn torment(cluster: &mut [Vec<Process>; 4], rounds: u64, random: &mut Rng) {
+    let mut first_faults = [(); 4].map(|()| random.usize(..2));
+    for round in 0..rounds as usize {
+        if round % 6 == 0 {
+            cluster.iter_mut().for_each(|processes| random.shuffle(processes));
+            first_faults = first_faults.map(|_| random.usize(..3));
+        }
+        let kinds: &[_] =
+            if round < 6 { &[Fault::Kill, Fault::Freeze] } else { &[Fault::Kill, Fault::Freeze, Fault::Stop] };
+        let faults = cluster.iter_mut().zip(first_faults).map(|(processes, first)| {
+            let (count, fault) = (processes.len(), kinds[(first + round / 3) % kinds.len()]);
+            let [after, lasting] = [1500, LONGEST_FAULT_MS].map(|limit| Duration::from_millis(random.u64(..limit)));
+            println!("round {round}: {fault:?} {} after {after:?} for {lasting:?}", processes[round % count].address);
+            inflict(&mut processes[round % count], fault, after, lasting)
+        });
+        join_all(faults).await;
+        // Otherwise the cluster would seldom be well enough to have work in flight when the next round comes.
+        join_all(cluster.iter().flatten().map(Process::ready)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn everything_acknowledged_ends_with_one_result() {
+    let (seed, rounds) = (setting("TIDEGATE_FAULT_SEED", 1), setting("TIDEGATE_FAULT_ROUNDS", 6));
+    println!("seed {seed}, {rounds} rounds");
+    let mut random = Rng::with_seed(seed);
+    let (site, backend) = (site(), Backend::start().await);
+    let mut cluster = start(&site, &backend).await;
+    let (gateways, done) = (client(&cluster[3]), CancellationToken::new());
+    let (job_random, call_random) = (random.fork(), random.fork());
+    let faults = async {
+        torment(&mut cluster, rounds, &mut random).await;
+        done.cancel();
+    };
+    let (jobs, calls, ()) = tokio::join!(
+        load::submit_jobs(&gateways, site.directory(), job_random, &done),
+        load::make_calls(&gateways, call_random, &done),
+        faults,
+    );
+
+    let ids: Vec<_> = jobs.iter().map(|job| &job.id).chain(calls.iter().map(|call| &call.id)).collect();
+    let results = audit::results(&gateways.tasks(), &ids).await;
+    audit::nothing_else_was_accepted(&gateways.tasks(), &ids).await;
+    audit::check_jobs(&jobs, &results, site.directory());
+    audit::check_calls(&calls, &results, &backend, &gateways).await;
+
+    // What was reported was also recorded.
+    join_all(cluster.iter_mut().flatten().map(Process::restart)).await;
+    assert!(audit::results(&gateways.tasks(), &ids).await == results, "results changed with a restart of everything");
+
+    join_all(cluster.iter_mut().flatten().map(Process::kill)).await;
+    no_process_is_left(&site).await;
+    assert!(cluster.iter().flatten().all(|process| !process.log().contains("panicked")));
+}

@@ -1,0 +1,100 @@
+//! Output: its caps, and its loss.
+
+use std::fs;
+
+use futures_util::TryStreamExt;
+use tidegate_proto::resource_manager::v1::ExecutorState;
+use tidegate_proto::tasks::v1::{JobState, ReadOutputRequest};
+use tidegate_test_harness::eventually;
+
+use crate::support::{Tidegate, ended, read_exactly, until};
+
+fn peak_mebibytes(pid: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10
+}
+
+#[tokio::test]
+async fn five_gigabytes_and_a_follower_that_never_reads_take_no_memory() {
+    let tidegate = Tidegate::up(&["--max-task-output", "200MiB"]).await;
+    let script = format!("echo $TIDEGATE_JOB_ID $PPID > ids; printf x; {}; head -c 5000000000 /dev/zero", until("go"));
+    let mut follower = tidegate.spawn(&["run", "--", "sh", "-c", &script]);
+    read_exactly(&mut follower.stdout, "x").await;
+    let ids = tidegate.lines("ids", 1).await.remove(0);
+    let (job, keeper) = ids.split_once(' ').unwrap();
+    let pids = [tidegate.front.id().to_string(), follower.id().unwrap().to_string(), keeper.to_owned()];
+    let before = pids.each_ref().map(|pid| peak_mebibytes(pid));
+    tidegate.write("go", "");
+
+    let tasks = tidegate.tasks();
+    assert_eq!(tasks.wait(job).await.unwrap().state(), JobState::Succeeded);
+    let after = pids.each_ref().map(|pid| peak_mebibytes(pid));
+    assert!(before.iter().zip(after).all(|(before, after)| after < before + 64), "{before:?} grew to {after:?}");
+    let outcome = tasks.task(job, 0).await.unwrap().attempts.remove(0).outcome.unwrap();
+    assert_eq!((outcome.stdout_bytes, outcome.output_truncated), (200 << 20, true));
+    let tail = ReadOutputRequest { job_id: job.to_owned(), offset: (200 << 20) - 1, ..Default::default() };
+    let pieces: Vec<_> = tasks.read_output(tail).try_collect().await.unwrap();
+    assert!(pieces.last().unwrap().truncated);
+}
+
+#[tokio::test]
+async fn a_cut_is_marked_wherever_output_is_shown() {
+    let tidegate = Tidegate::up(&["--max-task-output", "5", "--max-total-output", "8KiB"]).await;
+    let mark = "truncated after 5 bytes; its output was cut: it reached the executor's --max-task-output of 5 B";
+    assert_eq!(tidegate.run(&["run", "--", "echo", "0123456789"]).await.expect(0, mark).text(), "01234");
+    let job = tidegate.stdout(&["job", "list", "--ids"]).await;
+    assert_eq!(tidegate.run(&["job", "logs", job.trim()]).await.expect(0, mark).text(), "01234");
+    tidegate
+        .run_with(b"abcd\nabcde\n", &["run", "--each", "-", "--", "echo"])
+        .await
+        .expect(0, "line 2 (abcde): truncated");
+
+    // Two newer outputs have taken the total.
+    let gone = tidegate.run(&["job", "logs", job.trim()]).await;
+    gone.expect(1, "5 of 5 bytes of its output are lost").expect(1, "--max-total-output");
+}
+
+#[tokio::test]
+async fn output_lost_with_its_executor_is_an_error_until_that_returns() {
+    let tidegate = Tidegate::without_executors().await;
+    let mut executor = tidegate.executor(&[]).await;
+    let job = tidegate.detach(&[], "seq 5000").await;
+    tidegate.stdout(&["job", "wait", &job]).await;
+    let whole = tidegate.stdout(&["job", "logs", &job]).await;
+    assert_eq!(whole.lines().count(), 5000);
+
+    executor.stop().await;
+    let id = tidegate.executor_in(&executor, ExecutorState::Lost).await;
+    assert_eq!(
+        tidegate.run(&["job", "logs", &job]).await.expect(1, "of its output are lost").expect(1, &id).text(),
+        ""
+    );
+    executor.restart().await;
+    executor.ready().await;
+    assert_eq!(tidegate.stdout(&["job", "logs", &job]).await, whole);
+}
+
+#[tokio::test]
+async fn each_attempt_keeps_its_output_and_a_lost_one_is_never_joined_silently() {
+    let tidegate = Tidegate::without_executors().await;
+    let mut executor = tidegate.executor(&[]).await;
+    let script =
+        "echo $TIDEGATE_JOB_ID > job; echo try $TIDEGATE_TASK_ATTEMPT; [ $TIDEGATE_TASK_ATTEMPT = 2 ] || sleep 600";
+    let mut run = tidegate.spawn(&["run", "--", "sh", "-c", script]);
+    read_exactly(&mut run.stdout, "try 1\n").await;
+    let job = tidegate.lines("job", 1).await.remove(0);
+    assert_eq!(tidegate.stdout(&["job", "logs", &job]).await, "try 1\n");
+    executor.restart().await;
+    let rest = ended(run).await;
+    assert_eq!(rest.expect(0, "attempt 1 was lost").expect(0, "what follows is attempt 2's").text(), "try 2\n");
+
+    assert_eq!(tidegate.stdout(&["job", "logs", &job]).await, "try 2\n");
+    let first = eventually("the first attempt's output", async || {
+        Some(tidegate.run(&["job", "logs", &job, "--attempt", "1"]).await)
+            .filter(|logs| !logs.stdout.is_empty())
+            .ok_or(())
+    });
+    assert_eq!(first.await.expect(1, "it ends early, after 6 bytes").text(), "try 1\n");
+    tidegate.run(&["job", "logs", &job, "--attempt", "3"]).await.expect(1, "has no attempt 3");
+}
