@@ -72,7 +72,9 @@ impl Executor {
         state.holdings.stop(&orders.stop, now);
         for id in &orders.stop {
             state.call_stoppers.remove(id);
-            state.command_stoppers.remove(id).map(Stopper::stop);
+            if let Some(stopper) = state.command_stoppers.remove(id) {
+                stopper.stop();
+            }
         }
         self.find_thread(&mut state);
     }

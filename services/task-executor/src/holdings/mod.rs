@@ -51,6 +51,7 @@ pub(crate) struct Holdings {
     stopping: BTreeMap<u64, Interruption>,
     results: BTreeMap<u64, AssignmentResult>,
     leaving: bool,
+    hellos: u64,
     news: News,
 }
 
@@ -72,8 +73,9 @@ impl Holdings {
     pub(crate) fn hello(&mut self, now: Instant) -> Hello {
         let due = (self.leaving || !self.results.is_empty()).then_some(now);
         self.news = News { results: self.results.keys().copied().collect(), due, ..News::default() };
+        self.hellos += 1;
         let running = self.running.keys().copied().collect();
-        Hello { held: self.held(), running, queue: self.queue_limit(), ..Hello::default() }
+        Hello { held: self.held(), running, queue: self.queue_limit(), sequence: self.hellos, ..Hello::default() }
     }
 
     /// Queues a command, or gives back a call to deliver now. What we never offered to take is returned.
