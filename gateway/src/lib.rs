@@ -2,11 +2,13 @@
 //!
 //! A connection enters at `listeners` and is served by `engine` on one of the `workers`. `proxy` holds the life of a
 //! call: `edge` adapts other protocols to gRPC, `own` answers Tidegate's services, `routing` chooses a back end for the
-//! rest, and `upstream` gets the call there. `control` applies the configuration and stops the gateway.
+//! rest, and `upstream` gets the call there. `durable` takes the calls that are journaled first.
+//! `control` applies the configuration and stops the gateway.
 
 mod body;
 mod config;
 mod control;
+mod durable;
 mod edge;
 mod engine;
 mod envelope;

@@ -6,12 +6,11 @@ pub(crate) use tidegate_rpc::is_grpc;
 /// Asks for a durable call.
 pub(crate) const DURABLE: HeaderName = HeaderName::from_static("tidegate-durable");
 
+pub(crate) const JOB: HeaderName = HeaderName::from_static("tidegate-job");
+pub(crate) const ATTEMPT: HeaderName = HeaderName::from_static("tidegate-attempt");
+pub(crate) const CALLER: HeaderName = HeaderName::from_static("tidegate-caller");
 /// What only Tidegate may tell a back end.
-pub(crate) const VOUCHED: [HeaderName; 3] = [
-    HeaderName::from_static("tidegate-job"),
-    HeaderName::from_static("tidegate-attempt"),
-    HeaderName::from_static("tidegate-caller"),
-];
+pub(crate) const VOUCHED: [HeaderName; 3] = [JOB, ATTEMPT, CALLER];
 
 /// As HTTP/2 counts it: each name and value, and 32 bytes more.
 pub(crate) fn size(headers: &HeaderMap) -> usize {

@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 
 use crate::Config;
+use crate::durable::Intake;
 use crate::edge::Edge;
 use crate::listeners::Port;
 use crate::routing::{Table, Unclaimed};
@@ -31,6 +32,8 @@ pub(crate) struct State {
     pub(crate) table_changed: Notify,
     pub(crate) schemas: Schemas,
     pub(crate) edge: ArcSwap<Edge>,
+    /// `None` with no resource manager.
+    pub(crate) intake: Option<Intake>,
     pub(crate) report: Mutex<Report>,
 }
 
@@ -54,6 +57,7 @@ impl State {
             edge: ArcSwap::from_pointee(Edge::new(&table.settings.http, schemas.clone())),
             table: ArcSwap::from_pointee(table),
             table_changed: Notify::new(),
+            intake: Intake::new(&node.peers, &flags.resource_manager),
             report: Mutex::default(),
             node,
             flags,

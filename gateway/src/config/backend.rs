@@ -10,6 +10,7 @@ use tidegate_rpc::Address;
 use tidegate_rpc::version::VersionRange;
 use tonic::Code;
 
+use super::durable::DurableConfig;
 use super::error::{Key, Problem};
 use super::route::check_service;
 use super::values::{Codes, Delay, EditableName, Glob, MetadataName, MetadataValue, Period, Text, TextOrNumber};
@@ -55,6 +56,7 @@ pub(crate) struct BackendConfig {
     pub(crate) health: HealthConfig,
     pub(crate) ejection: EjectionConfig,
     pub(crate) retry_budget: BudgetConfig,
+    pub(crate) durable: DurableConfig,
 }
 
 impl Default for BackendConfig {
@@ -80,6 +82,7 @@ impl Default for BackendConfig {
             health: HealthConfig::default(),
             ejection: EjectionConfig::default(),
             retry_budget: BudgetConfig::default(),
+            durable: DurableConfig::default(),
         }
     }
 }
@@ -221,6 +224,7 @@ impl BackendConfig {
         key.require(self.max_connections > 0, "max_connections", "no call could pass; write 1 or more")?;
         let ratio = (0.0..=4.0).contains(&self.retry_budget.ratio);
         key.name("retry_budget").require(ratio, "ratio", "write a number from 0 to 4, such as 0.2")?;
+        self.durable.check(&key.name("durable"))?;
 
         let (schema, key) = (&self.schema, key.name("schema"));
         let compiled = !schema.proto_files.is_empty();

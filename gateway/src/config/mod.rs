@@ -1,6 +1,7 @@
 //! The configuration file: its shape, and how it is read and checked. The comments on fields are its JSON Schema's.
 
 mod backend;
+mod durable;
 mod error;
 mod listener;
 mod route;

@@ -16,7 +16,7 @@ pub(super) const WORTH_COMPRESSING: usize = 1024;
 /// How many times its size a compressed text is taken to be, in choosing a thread for it.
 const TYPICAL_RATIO: usize = 32;
 
-pub(super) enum GunzipError {
+pub(crate) enum GunzipError {
     TooLarge,
     Damaged(std::io::Error),
 }
@@ -43,7 +43,7 @@ pub(super) async fn gzip(plain: Bytes) -> Bytes {
 }
 
 /// Stops as soon as the output passes `limit`. No input gives no output.
-pub(super) async fn gunzip(compressed: Bytes, limit: usize) -> Result<Bytes, GunzipError> {
+pub(crate) async fn gunzip(compressed: Bytes, limit: usize) -> Result<Bytes, GunzipError> {
     if compressed.is_empty() {
         return Ok(compressed);
     }

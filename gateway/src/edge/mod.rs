@@ -29,6 +29,7 @@ use http_body_util::StreamBody;
 use tonic::Status;
 use tower::{Service, ServiceExt};
 
+pub(crate) use self::compression::{GunzipError, gunzip};
 pub(crate) use self::config::HttpConfig;
 use self::connect::Codec;
 use self::dialect::Dialect;
@@ -68,6 +69,13 @@ impl Edge {
         };
         cors::finish(&self.config, allowed_origin, response.headers_mut());
         response
+    }
+
+    /// A reply of the method at `path` as JSON, if its schema is known and it fits in a `Value`.
+    pub(crate) async fn reply_as_value(&self, path: &str, reply: Bytes) -> Option<prost_types::Value> {
+        let method = self.schemas.when(|known| known.method(path).is_some()).await.method(path)?.clone();
+        let config = self.config.clone();
+        convert(reply.len(), move || json::reply_as_value(&method, reply, &config)).await
     }
 
     async fn adapt(&self, exchange: Exchange) -> Response<Body> {

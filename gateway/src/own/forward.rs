@@ -15,6 +15,7 @@ use tidegate_rpc::{Address, Channel, Class, MAX_MESSAGE_BYTES, Peers, Request, R
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
+use crate::durable;
 use crate::state::State;
 
 const JOURNAL: &str = journal_service_server::SERVICE_NAME;
@@ -52,9 +53,18 @@ impl Roles {
         self.channels.iter().find(|(name, _)| *name == service).map(|(_, channel)| channel)
     }
 
-    pub(super) fn add_to(self: Arc<Self>, mut server: Server) -> Server {
+    pub(super) fn add_to(self: Arc<Self>, mut server: Server, state: &Arc<State>) -> Server {
         for (service, channel) in self.channels.clone() {
-            let pass = move |request| forward(channel.clone(), request);
+            let state = state.clone();
+            let pass = move |request: Request| {
+                let (state, channel) = (state.clone(), channel.clone());
+                async move {
+                    if request.uri().path() != durable::SUBMIT_JOB {
+                        return forward(channel, request).await;
+                    }
+                    durable::submit_job(state, request, move |request| forward(channel, request)).await
+                }
+            };
             if service == JOURNAL {
                 server = server.page(JOURNAL_PAGES, Access::User, pass.clone());
             }
@@ -78,7 +88,7 @@ pub(super) fn require_role(service: &str, served: &[&str]) -> Result<(), Status>
     let flag = match service {
         _ if served.contains(&service) => return Ok(()),
         _ if OF_JOURNAL.contains(&service) => "--journal",
-        _ if OF_MANAGER.contains(&service) || service == EXECUTOR => "--resource-manager",
+        _ if OF_MANAGER.contains(&service) || service == EXECUTOR || service == super::CALLS => "--resource-manager",
         _ => return Ok(()),
     };
     let message = format!("this gateway does not serve {service}; start it with {flag}, or use `tidegate up`");

@@ -9,10 +9,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use http::{Request, Response};
+use tidegate_proto::calls::v1::call_service_server::{self, CallServiceServer};
 use tidegate_proto::gateway::v1::gateway_service_server::{self, GatewayServiceServer};
 use tidegate_proto::handshake::v1::handshake_service_server::{self, HandshakeServiceServer};
+use tidegate_proto::internal::calls::v1::delivery_service_server::{self, DeliveryServiceServer};
 use tidegate_rpc::auth::Access;
-use tidegate_rpc::{Class, Node, Server, catalog};
+use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, Node, Server, catalog};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
@@ -23,6 +25,7 @@ use tower::util::BoxCloneSyncService;
 use self::forward::Roles;
 use crate::body::Body;
 use crate::config::Offer;
+use crate::durable::{Deliveries, Results};
 use crate::proxy::Origin;
 use crate::schema::{self, Schema};
 use crate::state::State;
@@ -30,6 +33,8 @@ use crate::state::State;
 const PAGES: &str = "/_tidegate";
 const READY_PAGE: &str = "/_tidegate/ready";
 const REFLECTION: [&str; 2] = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
+const CALLS: &str = call_service_server::SERVICE_NAME;
+const DELIVERIES: &str = delivery_service_server::SERVICE_NAME;
 /// What every listener serves.
 const ALWAYS: [&str; 2] = [health_server::SERVICE_NAME, handshake_service_server::SERVICE_NAME];
 
@@ -44,7 +49,8 @@ impl Own {
     pub(crate) fn new(state: &Arc<State>, draining: &CancellationToken) -> Self {
         let (roles, has_token) = (Arc::new(Roles::new(state)), state.node.tokens.is_some());
         let answered = ALWAYS.into_iter().chain(REFLECTION).chain([gateway_service_server::SERVICE_NAME]);
-        let services: Arc<[_]> = answered.chain(roles.services()).collect();
+        let durable = state.intake.iter().flat_map(|_| [CALLS, DELIVERIES]);
+        let services: Arc<[_]> = answered.chain(roles.services()).chain(durable).collect();
 
         let node = Node { shutdown: draining.clone(), ..state.node.clone() };
         let health = health::Health { state: state.clone(), roles: roles.clone(), own: services.clone() };
@@ -63,7 +69,15 @@ impl Own {
             let state = state.clone();
             server = server.service_fn(name, Access::Open, move |request| reflect(state.clone(), request));
         }
-        Self { stack: roles.add_to(server).into_service(), services, has_token }
+        if state.intake.is_some() {
+            let deliveries = DeliveryServiceServer::new(Deliveries(state.clone()));
+            server = server
+                .service_for(Access::Open, CallServiceServer::new(Results(state.clone())))
+                .class(CALLS, Class::Bulk)
+                .service(deliveries.max_decoding_message_size(MAX_MESSAGE_BYTES))
+                .class(DELIVERIES, Class::Bulk);
+        }
+        Self { stack: roles.add_to(server, state).into_service(), services, has_token }
     }
 
     /// The public services that this gateway answers or forwards.
@@ -77,6 +91,8 @@ impl Own {
         match catalog::service_of(path) {
             service if ALWAYS.contains(&service) => {}
             service if REFLECTION.contains(&service) => origin.require(Offer::Reflection, path)?,
+            // Whoever can make a durable call can fetch its result in the same place.
+            CALLS if origin.serves.has(Offer::Backends) => forward::require_role(CALLS, &self.services)?,
             _ => {
                 origin.require(Offer::Tidegate, path)?;
                 forward::require_role(catalog::service_of(path), &self.services)?;

@@ -14,9 +14,10 @@ use tonic::{Code, Status};
 
 use crate::body::Body;
 use crate::config::{Durability, Offer, Offers, RouteConfig};
+use crate::durable::{Intake, Settled, Wish};
 use crate::limits::Limits;
 use crate::own::{self, Own};
-use crate::routing::{Plan, Selection, Table, Unclaimed, split_path};
+use crate::routing::{Choice, Plan, Rule, Selection, Table, Unclaimed, split_path};
 use crate::state::State;
 use crate::upstream::Options;
 use crate::{edge, metadata, schema};
@@ -128,28 +129,25 @@ impl Proxy {
         let rule = plan.rule_for(&request);
         let route = &rule.route;
         let service = tidegate_rpc::catalog::service_of(request.uri().path());
-        let choices = rule.choices.as_ref().map_err(|why| why.status(&table, service, Code::Unimplemented))?;
-        let Selection { choice, version } = Selection::among(choices.iter(), offered, service).map_err(|mismatch| {
-            let pending =
-                table.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
-            if pending { Unclaimed::Undiscovered.status(&table, service, Code::Unavailable) } else { mismatch }
-        })?;
-        // A back end that knows nothing of versions hears of them only if its caller began it.
-        let version = (offered.is_some() || choice.declares_versions).then(|| HeaderValue::from(version));
+        let (choice, version) = choose(&table, rule, offered, service)?;
 
-        self.clean(request.headers_mut(), addressed);
+        clean(&self.state, request.headers_mut(), addressed);
         edit_request(request.headers_mut(), route, version.as_ref());
+
+        // Route and back end are settled, so this is where a durable call leaves the proxy path.
+        if (addressed || matches!(route.durable, Durability::Wait | Durability::Async))
+            && let Some(wish) = Wish::of(request.headers(), route.durable)?
+        {
+            drop(table);
+            let journaled = Intake::call(&self.state, Settled { route, choice }, wish, request, deadline);
+            let mut response = Box::pin(journaled).await?;
+            edit_response(response.headers_mut(), route, version);
+            return Ok(response);
+        }
+
         if let Some(limit) = route.timeout.map(|timeout| Deadline::after(timeout.get())) {
             deadline = deadline.filter(|deadline| deadline.at() < limit.at()).or(Some(limit));
         }
-
-        // Route and back end are settled, so this is where a durable call leaves the proxy path.
-        let asks_durable = addressed && request.headers().contains_key(metadata::DURABLE);
-        if asks_durable || matches!(route.durable, Durability::Wait | Durability::Async) {
-            let message = "this gateway cannot make calls durable; remove tidegate-durable";
-            return Err(status::error(Code::FailedPrecondition, "DURABLE_OFF", message));
-        }
-
         if let Some(mirror) = &route.mirror {
             mirror::copy(&table, mirror, &mut request, deadline);
         }
@@ -160,26 +158,6 @@ impl Proxy {
         let mut response = choice.backend.send(request, options).await?;
         edit_response(response.headers_mut(), route, version);
         Ok(response)
-    }
-
-    /// Removes what must not reach a back end.
-    fn clean(&self, headers: &mut HeaderMap, addressed: bool) {
-        headers.remove(HOST);
-        headers.remove(CONTENT_LENGTH);
-        if addressed {
-            for name in metadata::VOUCHED {
-                headers.remove(name);
-            }
-        }
-        if let Some(tokens) = &self.state.node.tokens
-            && headers.get_all(AUTHORIZATION).iter().any(|value| tokens.holds(value))
-        {
-            let others: Vec<_> = headers.get_all(AUTHORIZATION).iter().filter(|v| !tokens.holds(v)).cloned().collect();
-            headers.remove(AUTHORIZATION);
-            for value in others {
-                headers.append(AUTHORIZATION, value);
-            }
-        }
     }
 }
 
@@ -197,7 +175,43 @@ fn head_of(request: &Request<Body>) -> http::request::Parts {
     head
 }
 
-fn edit_request(headers: &mut HeaderMap, route: &RouteConfig, version: Option<&HeaderValue>) {
+/// The back end for a call to `service`, and the version that it is to be told.
+pub(crate) fn choose<'a>(
+    table: &Table,
+    rule: &'a Rule,
+    offered: Option<VersionRange>,
+    service: &str,
+) -> Result<(&'a Choice, Option<HeaderValue>), Status> {
+    let choices = rule.choices.as_ref().map_err(|why| why.status(table, service, Code::Unimplemented))?;
+    let Selection { choice, version } = Selection::among(choices.iter(), offered, service).map_err(|mismatch| {
+        let pending = table.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
+        if pending { Unclaimed::Undiscovered.status(table, service, Code::Unavailable) } else { mismatch }
+    })?;
+    // A back end that knows nothing of versions hears of them only if its caller began it.
+    Ok((choice, (offered.is_some() || choice.declares_versions).then(|| HeaderValue::from(version))))
+}
+
+/// Removes what must not reach a back end.
+pub(crate) fn clean(state: &State, headers: &mut HeaderMap, addressed: bool) {
+    headers.remove(HOST);
+    headers.remove(CONTENT_LENGTH);
+    if addressed {
+        for name in metadata::VOUCHED {
+            headers.remove(name);
+        }
+    }
+    if let Some(tokens) = &state.node.tokens
+        && headers.get_all(AUTHORIZATION).iter().any(|value| tokens.holds(value))
+    {
+        let others: Vec<_> = headers.get_all(AUTHORIZATION).iter().filter(|v| !tokens.holds(v)).cloned().collect();
+        headers.remove(AUTHORIZATION);
+        for value in others {
+            headers.append(AUTHORIZATION, value);
+        }
+    }
+}
+
+pub(crate) fn edit_request(headers: &mut HeaderMap, route: &RouteConfig, version: Option<&HeaderValue>) {
     for name in &route.remove_metadata {
         headers.remove(name.header());
     }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 pub(crate) use self::claims::Unclaimed;
 use self::claims::{Claimant, Claims};
 pub(crate) use self::path::split_path;
-pub(crate) use self::plan::{Plan, Selection};
+pub(crate) use self::plan::{Choice, Plan, Rule, Selection};
 use crate::config::{RouteConfig, Settings};
 use crate::schema::{Publication, Schema};
 use crate::upstream::{Backend, Knowledge};

@@ -7,7 +7,7 @@ use std::io;
 
 use base64::Engine;
 use bytes::Bytes;
-use prost_reflect::{DeserializeOptions, DynamicMessage, MessageDescriptor, SerializeOptions};
+use prost_reflect::{DeserializeOptions, DynamicMessage, MessageDescriptor, ReflectMessage, SerializeOptions};
 use serde_json::Value;
 use serde_json::ser::Formatter;
 use tidegate_rpc::status;
@@ -103,6 +103,12 @@ pub(super) fn write(message: &DynamicMessage, config: &HttpConfig) -> Result<Vec
         status::error(Code::Internal, "REPLY_NOT_JSON", message)
     })?;
     Ok(serializer.into_inner())
+}
+
+pub(super) fn reply_as_value(method: &Method, reply: Bytes, config: &HttpConfig) -> Option<prost_types::Value> {
+    let text = write(&decode_reply(&types(method).ok()?.output, reply).ok()?, config).ok()?;
+    let value = prost_types::Value::default().descriptor();
+    read(&value, &text, config).ok()?.transcode_to().ok()
 }
 
 /// Compact JSON that stops before its nesting could exhaust the stack or the memory.

@@ -33,10 +33,8 @@ impl IntakeService for Api {
         };
         let mut is_over = patience(wait);
         let report = move |view: View, job: &Job| {
-            is_over(view, job).then(|| {
-                let Destination { backend, route, .. } = job.group(0).destination.clone().unwrap_or_default();
-                Ok(FetchCallResponse { call: Some(view.call(job)), caller: job.header.caller.clone(), backend, route })
-            })
+            is_over(view, job)
+                .then(|| Ok(FetchCallResponse { call: Some(view.call(job)), caller: job.header.caller.clone() }))
         };
         self.active()?.wait_for(find, report).await.map(Response::new)
     }

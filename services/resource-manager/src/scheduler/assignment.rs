@@ -4,7 +4,6 @@ use tidegate_proto::internal::assignments::v1::{Assignment, Grant, Process, assi
 use tidegate_proto::internal::calls::v1::DeliverRequest;
 use tidegate_proto::internal::scheduler::v1::OpenAttempt;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tidegate_proto::tasks::v1::JobKind;
 use tidegate_proto::tasks::v1::task_spec::Work;
 
 use super::Scheduler;
@@ -71,13 +70,12 @@ fn describe(job: &Job, index: u32, grants: &[Grant]) -> Assignment {
             timeout.get_or_insert(duration(millis(destination.attempt_timeout).unwrap_or(DEFAULT_CALL_TIMEOUT)));
             assignment::Work::Delivery(DeliverRequest {
                 backend: destination.backend,
-                route: destination.route,
+                hidden_metadata: destination.hidden_metadata,
                 call: Some(call.clone()),
                 job_id: header.job_id.clone(),
                 index,
                 attempt,
                 caller: header.caller.clone(),
-                idempotency_key: if header.kind() == JobKind::DurableCall { header.key.clone() } else { String::new() },
                 timeout,
             })
         }

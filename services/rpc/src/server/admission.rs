@@ -24,6 +24,8 @@ pub(super) struct Admission(Arc<Queues>);
 
 struct Queues {
     open: Queue,
+    /// Apart from `open`, so that strangers who wait cannot keep out health checks and handshakes.
+    open_bulk: Queue,
     control: Queue,
     ordinary: Queue,
     bulk: Queue,
@@ -42,6 +44,7 @@ impl Admission {
     pub(super) fn new() -> Self {
         Self(Arc::new(Queues {
             open: Queue::new("open", 1024, 16 * MIB),
+            open_bulk: Queue::new("open_bulk", 8192, 16 * MIB),
             control: Queue::new("control", 1024, 128 * MIB),
             ordinary: Queue::new("ordinary", 4096, 256 * MIB),
             bulk: Queue::new("bulk", 8192, 256 * MIB),
@@ -51,7 +54,7 @@ impl Admission {
     pub(super) fn report_to(&self, metrics: &Metrics, role: Role) {
         let queues = self.0.clone();
         metrics.add(move |report| {
-            for queue in [&queues.open, &queues.control, &queues.ordinary, &queues.bulk] {
+            for queue in [&queues.open, &queues.open_bulk, &queues.control, &queues.ordinary, &queues.bulk] {
                 let labels = [("role", role_label(role)), ("queue", queue.name)];
                 let calls = queue.max_calls - queue.calls.available_permits();
                 let bytes = queue.max_bytes - queue.bytes.available_permits();
@@ -101,6 +104,7 @@ impl Stage for Admission {
     async fn call(self, mut request: Request, mut next: impl Next) -> Result<Response, Status> {
         let target = Target::of(&request);
         let queue = match (target.route.access, target.class) {
+            (Access::Open, Class::Bulk) => &self.0.open_bulk,
             (Access::Open, _) => &self.0.open,
             (_, Class::Control) => &self.0.control,
             (_, Class::Ordinary) => &self.0.ordinary,

@@ -1,0 +1,128 @@
+//! `SubmitJob` for a job that has calls, each of which is routed and checked as a durable call is.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{Request, Uri};
+use prost::Message;
+use tidegate_proto::internal::calls::v1::{Destination, SubmitCheckedJobRequest};
+use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_proto::tasks::v1::{Call, Reply, SubmitJobRequest};
+use tidegate_rpc::version::VersionRange;
+use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, status};
+use tonic::{Code, Status};
+
+use super::{Intake, Settled, message, stored, unreachable, wish};
+use crate::body::Body;
+use crate::config::Durability;
+use crate::routing::{Table, split_path};
+use crate::state::State;
+use crate::{envelope, metadata, proxy, schema};
+
+pub(crate) const SUBMIT_JOB: &str = "/tidegate.tasks.v1.TaskService/SubmitJob";
+/// In a job with calls. It bounds the work of decoding and routing them.
+const MAX_TASKS: usize = 10_000;
+
+/// Of a `SubmitJobRequest`, only which tasks are calls.
+#[derive(Message)]
+struct Outline {
+    #[prost(message, repeated, tag = "2")]
+    tasks: Vec<TaskOutline>,
+}
+
+#[derive(Message)]
+struct TaskOutline {
+    #[prost(message, optional, tag = "2")]
+    call: Option<()>,
+}
+
+/// Submits a job that has calls. Any other request goes to `forward` as it came.
+pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response, Status>>>(
+    state: Arc<State>,
+    request: tidegate_rpc::Request,
+    forward: impl FnOnce(tidegate_rpc::Request) -> F,
+) -> Result<tidegate_rpc::Response, Status> {
+    let (mut head, body) = request.into_parts();
+    let (encoded, _held) = message::read_request(&state, &head.headers, body.into(), MAX_MESSAGE_BYTES).await?;
+    let tasks = Outline::decode(encoded.clone()).map_err(undecodable)?.tasks;
+    if tasks.iter().all(|task| task.call.is_none()) {
+        head.headers.remove(message::ENCODING);
+        head.headers.remove(http::header::CONTENT_LENGTH);
+        let body = tidegate_rpc::Body::new(Body::full(envelope::encode(0, &encoded)));
+        return forward(Request::from_parts(head, body)).await;
+    }
+    if tasks.len() > MAX_TASKS {
+        let message = format!("a job with calls has at most {MAX_TASKS} tasks, and this has {}; split it", tasks.len());
+        return Err(status::error(Code::ResourceExhausted, "JOB_TOO_LARGE", message));
+    }
+
+    let mut job = SubmitJobRequest::decode(encoded).map_err(undecodable)?;
+    let mut destinations = Vec::new();
+    for (position, task) in job.tasks.iter_mut().enumerate() {
+        if let Some(Work::Call(call)) = &mut task.work {
+            destinations.push(check(&state, &head, call).await.map_err(|refusal| at(position, &refusal))?);
+        }
+    }
+    let job_id = tidegate_rpc::random_id();
+    let checked = SubmitCheckedJobRequest { job_id, job: Some(job), caller: String::new(), destinations };
+    let mut intake = Intake::of(&state)?.client(Class::Ordinary, Duration::ZERO);
+    let accepted = intake.submit_checked_job(checked).await.map_err(unreachable)?.into_inner().accepted;
+    let body = accepted.unwrap_or_default().encode_to_vec().into();
+    Ok(stored::response(Reply { body, ..Reply::default() }).map(tidegate_rpc::Body::new))
+}
+
+/// Routes `call` as if the submitter had made it, and leaves in it only what may be stored.
+async fn check(state: &State, submitter: &Parts, call: &mut Call) -> Result<Destination, Status> {
+    let mut request = Request::new(());
+    *request.headers_mut() = stored::map(&call.metadata).map_err(invalid)?;
+    state.environment.limits.check_metadata(metadata::size(request.headers()), "its metadata")?;
+    let uri = address(&submitter.uri, &call.method)
+        .ok_or_else(|| invalid(format!("its method {:?} is not of the form /package.Service/Method", call.method)))?;
+    *request.uri_mut() = uri.clone();
+    let (service, method) = split_path(&uri).map_err(|error| invalid(error.message().to_owned()))?;
+    if schema::is_reserved(service) {
+        return Err(invalid(format!("{service} is Tidegate's own, and a call must go to a back end")));
+    }
+
+    let offered = VersionRange::from_headers(request.headers())?;
+    let plan_in = |table: &Table| table.plan(uri.path(), service, method);
+    let table = state.discovered(|table| plan_in(table).is_certain_of(&request, offered)).await;
+    let plan = plan_in(&table);
+    let rule = plan.rule_for(&request);
+    let (choice, version) = proxy::choose(&table, rule, offered, service)?;
+    if rule.route.durable == Durability::Off {
+        return Err(wish::forbidden());
+    }
+    proxy::clean(state, request.headers_mut(), true);
+    proxy::edit_request(request.headers_mut(), &rule.route, version.as_ref());
+    let body = std::mem::take(&mut call.body);
+    *call = stored::call(uri.path(), request.into_parts().0.headers, body);
+    Settled { route: &rule.route, choice }.destination(uri.path())
+}
+
+/// `method` at the authority that the submitter called.
+fn address(submitted_to: &Uri, method: &str) -> Option<Uri> {
+    let mut parts = submitted_to.clone().into_parts();
+    parts.path_and_query = Some(method.parse().ok().filter(|_| method.starts_with('/'))?);
+    Uri::from_parts(parts).ok()
+}
+
+/// Says which task a refusal is about.
+fn at(position: usize, refusal: &Status) -> Status {
+    let message = format!("tasks[{position}] is refused: {}", refusal.message());
+    Status::with_details_and_metadata(
+        refusal.code(),
+        message,
+        refusal.details().to_vec().into(),
+        refusal.metadata().clone(),
+    )
+}
+
+fn invalid(message: String) -> Status {
+    status::error(Code::InvalidArgument, "TASK_INVALID", message)
+}
+
+fn undecodable(error: prost::DecodeError) -> Status {
+    status::error(Code::InvalidArgument, "JOB_INVALID", format!("the request is not a SubmitJobRequest: {error}"))
+}

@@ -1,0 +1,137 @@
+//! Reads the one message of a unary request or reply.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName};
+use http_body_util::BodyExt;
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+use crate::body::Body;
+use crate::edge::{GunzipError, gunzip};
+use crate::envelope::{COMPRESSED, Decoder, Envelope, TooLarge};
+use crate::meter::Share;
+use crate::state::State;
+
+pub(super) const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+
+pub(super) struct Unary {
+    /// "request" or "reply".
+    part: &'static str,
+    limit: usize,
+    decoder: Decoder,
+    taken: usize,
+    message: Option<Envelope>,
+}
+
+impl Unary {
+    pub(super) fn new(part: &'static str, limit: usize) -> Self {
+        Self { part, limit, decoder: Decoder::new(limit), taken: 0, message: None }
+    }
+
+    /// Returns the bytes taken so far.
+    pub(super) fn push(&mut self, chunk: &[u8]) -> Result<usize, Status> {
+        self.decoder.push(chunk);
+        if self.message.is_none() {
+            self.message = self.decoder.pop().map_err(|TooLarge(size)| self.too_large(format!("{size} bytes")))?;
+        }
+        if self.message.is_some() && !self.decoder.is_empty() {
+            return Err(not_unary(&format!("this call has a stream of more than one {}", self.part)));
+        }
+        self.taken += chunk.len();
+        Ok(self.taken)
+    }
+
+    /// The message, uncompressed as `headers` say.
+    pub(super) async fn finish(mut self, headers: &HeaderMap) -> Result<Bytes, Status> {
+        let part = self.part;
+        let malformed = |fault| status::error(Code::Internal, "MESSAGE_MALFORMED", format!("the {part} {fault}"));
+        let Envelope { flags, payload } = match self.message.take() {
+            Some(message) => message,
+            None if self.decoder.is_empty() => return Err(not_unary(&format!("this call has a stream of no {part}"))),
+            None => return Err(malformed("ends in the middle of its message".to_owned())),
+        };
+        if flags & COMPRESSED == 0 {
+            return Ok(payload);
+        }
+        if headers.get(ENCODING).is_none_or(|name| name != "gzip") {
+            let message = format!("the {part} is compressed by something other than gzip; use gzip, or none");
+            return Err(status::error(Code::Unimplemented, "ENCODING_UNSUPPORTED", message));
+        }
+        gunzip(payload, self.limit).await.map_err(|error| match error {
+            GunzipError::TooLarge => self.too_large("too many bytes once uncompressed".to_owned()),
+            GunzipError::Damaged(cause) => malformed(format!("is not valid gzip: {cause}")),
+        })
+    }
+
+    fn too_large(&self, size: String) -> Status {
+        let Self { part, limit, .. } = self;
+        let message =
+            format!("the {part} has {size}, and the limit for one that is stored is {limit}; make it smaller");
+        status::error(Code::ResourceExhausted, "MESSAGE_TOO_LARGE", message)
+    }
+}
+
+/// The one message of a request, and its share of the gateway's buffers.
+pub(super) async fn read_request(
+    state: &State,
+    headers: &HeaderMap,
+    mut body: Body,
+    limit: usize,
+) -> Result<(Bytes, Option<Share>), Status> {
+    let (mut unary, mut share) = (Unary::new("request", limit), None);
+    let mut hold = |bytes: usize| {
+        let message = "this gateway holds all the bytes that it may; try again, or raise limits.max_buffered";
+        let fits = Share::resize(&mut share, &state.environment.limits.buffered, bytes);
+        if fits { Ok(()) } else { Err(status::error(Code::ResourceExhausted, "BUFFERS_FULL", message)) }
+    };
+    while let Some(frame) = body.frame().await.transpose()? {
+        hold(unary.push(frame.data_ref().map_or(&[], |chunk| chunk))?)?;
+    }
+    let message = unary.finish(headers).await?;
+    hold(message.len())?;
+    Ok((message, share))
+}
+
+pub(super) fn not_unary(fact: &str) -> Status {
+    status::error(Code::InvalidArgument, "NOT_UNARY", format!("{fact}, and only unary calls can be durable"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::envelope::encode;
+
+    async fn read(wire: &[u8], encoding: &str) -> Result<Bytes, String> {
+        let headers = HeaderMap::from_iter([(ENCODING, encoding.parse().unwrap())]);
+        let mut unary = Unary::new("request", 100);
+        let pushed = wire.chunks(3).try_for_each(|chunk| unary.push(chunk).map(drop));
+        async { pushed.and(unary.finish(&headers).await) }.await.map_err(|error| status::reason(&error).unwrap().into())
+    }
+
+    fn gzip(plain: &[u8]) -> Bytes {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        encoder.write_all(plain).unwrap();
+        encode(COMPRESSED, &encoder.finish().unwrap())
+    }
+
+    #[tokio::test]
+    async fn exactly_one_whole_message_is_taken() {
+        let one = encode(0, b"one");
+        assert_eq!(read(&one, "gzip").await.unwrap(), "one");
+        assert_eq!(read(&encode(0, b""), "").await.unwrap(), "");
+        assert_eq!(read(&gzip(b"packed"), "gzip").await.unwrap(), "packed");
+        for (wire, encoding, reason) in [
+            (&b""[..], "", "NOT_UNARY"),
+            (&[&one[..], &one].concat(), "", "NOT_UNARY"),
+            (&one[..6], "", "MESSAGE_MALFORMED"),
+            (&encode(COMPRESSED, b"plain"), "gzip", "MESSAGE_MALFORMED"),
+            (&gzip(b"packed"), "zstd", "ENCODING_UNSUPPORTED"),
+            (&encode(0, &[0; 101]), "", "MESSAGE_TOO_LARGE"),
+            (&gzip(&[0; 101]), "gzip", "MESSAGE_TOO_LARGE"),
+        ] {
+            assert_eq!(read(wire, encoding).await.unwrap_err(), reason);
+        }
+    }
+}

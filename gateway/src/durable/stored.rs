@@ -1,0 +1,103 @@
+//! Calls and replies as the journal keeps them.
+
+use bytes::Bytes;
+use http::header::{
+    AUTHORIZATION, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING,
+    UPGRADE,
+};
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use tidegate_proto::tasks::v1::{Call, Header, Reply};
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+use super::message::ENCODING;
+use super::wish::{ATTEMPTS, DELAY};
+use crate::body::Body;
+use crate::{envelope, metadata};
+
+const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
+
+/// What describes one hop, and would be wrong on another.
+const OF_A_HOP: [HeaderName; 13] = [
+    CONNECTION,
+    CONTENT_LENGTH,
+    ENCODING,
+    HOST,
+    TE,
+    TRANSFER_ENCODING,
+    UPGRADE,
+    HeaderName::from_static("grpc-accept-encoding"),
+    HeaderName::from_static("grpc-previous-rpc-attempts"),
+    HeaderName::from_static("grpc-timeout"),
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+    metadata::DURABLE,
+];
+
+/// A call with only the metadata that may be stored.
+pub(super) fn call(method: &str, mut headers: HeaderMap, body: Bytes) -> Call {
+    for name in [AUTHORIZATION, PROXY_AUTHORIZATION, COOKIE, DELAY, ATTEMPTS] {
+        headers.remove(name);
+    }
+    Call { method: method.to_owned(), body, metadata: list(&headers) }
+}
+
+/// A back end's answer, without the metadata that is `hidden`.
+pub(super) fn reply(headers: &HeaderMap, body: Bytes, ending: &Status, hidden: &[String]) -> Reply {
+    let mut trailers = status::trailers(ending);
+    for name in [Status::GRPC_STATUS, Status::GRPC_MESSAGE, CONTENT_TYPE] {
+        trailers.remove(name);
+    }
+    let [headers, trailers] = [headers, &trailers].map(|part| {
+        let mut part = list(part);
+        part.retain(|header| !hidden.contains(&header.name));
+        part
+    });
+    Reply { code: ending.code().into(), message: ending.message().to_owned(), body, headers, trailers }
+}
+
+/// The response that gives `reply` to a caller.
+pub(super) fn response(reply: Reply) -> Response<Body> {
+    let code = Code::from(reply.code);
+    let mut trailers = status::trailers(&Status::new(code, reply.message));
+    trailers.extend(map(&reply.trailers).unwrap_or_default());
+    let mut headers = map(&reply.headers).unwrap_or_default();
+    let body = if code != Code::Ok && headers.is_empty() {
+        headers = trailers;
+        Body::empty()
+    } else {
+        let message = (code == Code::Ok).then(|| Frame::data(envelope::encode(0, &reply.body)));
+        Body::new(StreamBody::new(tokio_stream::iter(message.into_iter().chain([Frame::trailers(trailers)]).map(Ok))))
+    };
+    let mut response = Response::new(body);
+    *response.headers_mut() = with_content_type(headers);
+    response
+}
+
+pub(super) fn with_content_type(mut headers: HeaderMap) -> HeaderMap {
+    if !metadata::is_grpc(&headers) {
+        headers.insert(CONTENT_TYPE, GRPC);
+    }
+    headers
+}
+
+/// Stored metadata as headers, or the words for what is wrong with it.
+pub(super) fn map(stored: &[Header]) -> Result<HeaderMap, String> {
+    let mut headers = HeaderMap::new();
+    for Header { name, value } in stored {
+        let entry = HeaderName::try_from(name).ok().zip(HeaderValue::from_maybe_shared(value.clone()).ok());
+        let (name, value) = entry.ok_or_else(|| format!("its metadata {name:?} has a malformed name or value"))?;
+        headers.try_append(name, value).map_err(|_| "it has too much metadata")?;
+    }
+    Ok(headers)
+}
+
+fn list(headers: &HeaderMap) -> Vec<Header> {
+    let kept = headers.iter().filter(|(name, value)| {
+        !(OF_A_HOP.contains(name) || metadata::VOUCHED.contains(name) || (*name == CONTENT_TYPE && *value == GRPC))
+    });
+    kept.map(|(name, value)| Header { name: name.to_string(), value: Bytes::copy_from_slice(value.as_bytes()) })
+        .collect()
+}
