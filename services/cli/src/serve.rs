@@ -17,6 +17,8 @@ use crate::traces::Traces;
 pub(crate) enum Role {
     /// Route calls to back ends, and to the other roles
     Gateway(Serve<crate::roles::gateway::Args>),
+    /// Keep journals, alone or as one node of a cluster
+    Journal(Serve<crate::roles::journal::Args>),
     /// Accept jobs and place their tasks, as the active manager or a standby
     ResourceManager(Serve<crate::roles::resource_manager::Args>),
     /// Run tasks, and deliver durable calls
@@ -106,6 +108,11 @@ async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
             };
             let node = serve.node(&serve.listen()?, tokens)?;
             crate::roles::gateway::start(serve.role.config(serve.process.listen)?, &node, supervisor).await?;
+        }
+        Role::Journal(serve) => {
+            let (node, listener) = serve.bind().await?;
+            let running = tidegate_journal::start(serve.role.config(), node.clone(), listener).await?;
+            supervisor.add("journal", &node, running);
         }
         Role::ResourceManager(serve) => {
             let (node, listener) = serve.bind().await?;

@@ -26,6 +26,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     process: Process,
     #[command(flatten)]
+    journal: crate::roles::journal::Options,
+    #[command(flatten)]
     manager: crate::roles::resource_manager::Options,
     #[command(flatten)]
     executor: crate::roles::task_executor::Options,
@@ -46,6 +48,8 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     let gateway = args.process.traces.start(gateway)?;
 
     let (node, listener) = sibling(&gateway, JOURNAL);
+    let config = args.journal.config(data_dir.path().join(JOURNAL));
+    supervisor.add(JOURNAL, &node, tidegate_journal::start(config, node.clone(), listener).await?);
 
     let (node, listener) = sibling(&gateway, RESOURCE_MANAGER);
     let config = args.manager.config(vec![local(JOURNAL)]);

@@ -39,6 +39,13 @@ pub struct Journals {
     service: &'static str,
 }
 
+impl crate::Client {
+    /// Users' journals.
+    pub fn journals(&self) -> Journals {
+        Journals::new(self.channel(SERVICE))
+    }
+}
+
 impl Journals {
     /// Users' journals, over a channel to [`SERVICE`].
     pub fn new(channel: Channel) -> Self {

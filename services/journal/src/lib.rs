@@ -1,1 +1,18 @@
-//! Internal to Tidegate: the replicated journal.
+//! Internal to Tidegate: the replicated journal. It offers no stable Rust API.
+//!
+//! An append is checked in `api`, batched by `cluster::proposer`, agreed on in `raft`, synced by `store::log`, and then
+//! applied to the pure `state`, which says what `store::segments` must add to the files that `records` reads.
+
+mod api;
+mod cluster;
+mod disk;
+mod limits;
+pub mod offline;
+mod raft;
+mod records;
+mod role;
+mod state;
+mod store;
+
+pub use disk::Damage;
+pub use role::{Config, StartError, start};

@@ -1,0 +1,82 @@
+//! Refuses malformed requests before they reach the log.
+
+use std::time::Duration;
+
+use tidegate_proto::internal::journal::v1::write::Change;
+use tidegate_proto::journal::v1::{AppendRequest, Retention};
+use tidegate_rpc::status;
+use tonic::{Code, Result};
+
+use crate::limits::*;
+
+pub(super) fn name(name: &str) -> Result<()> {
+    let problem = match name.len() {
+        0 => "is empty".to_owned(),
+        length if length > MAX_NAME_BYTES => format!("has {length} bytes"),
+        _ if name.contains('/') => format!("{name:?} has a \"/\""),
+        _ => return Ok(()),
+    };
+    invalid("NAME_INVALID", format!("the journal's name {problem}; give 1 to {MAX_NAME_BYTES} bytes with no \"/\""))
+}
+
+pub(super) fn change(change: &Change) -> Result<()> {
+    match change {
+        Change::Append(request) => name(&request.journal).and(request_id(&request.request_id)).and(records(request)),
+        Change::Create(request) => name(&request.journal)
+            .and(request_id(&request.request_id))
+            .and(retention(request.retention))
+            .and(segment_bytes(request.segment_bytes)),
+        Change::NewEpoch(request) => name(&request.journal).and(request_id(&request.request_id)),
+        Change::SetRetention(request) => name(&request.journal).and(retention(request.retention)),
+        Change::Finalize(request) => name(&request.journal),
+        Change::Purge(request) => name(&request.journal),
+        Change::Delete(request) => name(&request.journal),
+        Change::Expire(_) => Ok(()),
+    }
+}
+
+fn request_id(id: &str) -> Result<()> {
+    if id.len() <= MAX_REQUEST_ID_BYTES {
+        return Ok(());
+    }
+    invalid("REQUEST_ID_INVALID", format!("the request_id has {} bytes; give up to {MAX_REQUEST_ID_BYTES}", id.len()))
+}
+
+fn records(request: &AppendRequest) -> Result<()> {
+    match (request.records.len(), request.records.iter().map(|record| record.len()).sum::<usize>()) {
+        (0, _) => invalid("NO_RECORDS", "the append has no records; give at least one, which may be empty".into()),
+        (count, _) if count > MAX_APPEND_RECORDS => invalid(
+            "APPEND_TOO_LARGE",
+            format!("the append has {count} records, and the limit is {MAX_APPEND_RECORDS}; split it"),
+        ),
+        (_, bytes) if bytes > MAX_APPEND_BYTES => invalid(
+            "APPEND_TOO_LARGE",
+            format!("the records have {bytes} bytes, and the limit is {MAX_APPEND_BYTES}; split them"),
+        ),
+        _ => Ok(()),
+    }
+}
+
+fn retention(retention: Option<Retention>) -> Result<()> {
+    let is_valid = |age: prost_types::Duration| {
+        age.seconds >= 0 && (0..1_000_000_000).contains(&age.nanos) && Duration::try_from(age).is_ok()
+    };
+    if retention.and_then(|retention| retention.max_age).is_none_or(is_valid) {
+        return Ok(());
+    }
+    invalid("RETENTION_INVALID", "max_age is negative or malformed; give a length of time, or none".into())
+}
+
+fn segment_bytes(bytes: u64) -> Result<()> {
+    if bytes == 0 || (MIN_SEGMENT_BYTES..=MAX_SEGMENT_BYTES).contains(&bytes) {
+        return Ok(());
+    }
+    invalid(
+        "SEGMENT_SIZE_INVALID",
+        format!("segment_bytes is {bytes}; give {MIN_SEGMENT_BYTES} to {MAX_SEGMENT_BYTES}"),
+    )
+}
+
+fn invalid(reason: &'static str, message: String) -> Result<()> {
+    Err(status::error(Code::InvalidArgument, reason, message))
+}

@@ -1,0 +1,77 @@
+//! Tells the server who leads, and hands the lead over when this node stops.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_rpc::Leadership;
+use tokio::time::{sleep, timeout};
+
+use super::Cluster;
+use crate::raft::View;
+
+/// A lease begins and ends without an event, so it is polled: often while there is none.
+const POLL_WITH_LEADER: Duration = Duration::from_millis(100);
+const POLL_WITHOUT: Duration = Duration::from_millis(5);
+const HAND_OVER_LIMIT: Duration = Duration::from_secs(1);
+
+impl Cluster {
+    pub(super) async fn track_leadership(self: Arc<Self>) {
+        let mut leaving = self.leaving.subscribe();
+        loop {
+            let view = self.consensus.view();
+            let leadership = self.leadership_in(&view, *leaving.borrow_and_update());
+            let known = leadership != Leadership::Unknown;
+            if *self.leadership.borrow() != leadership {
+                match &leadership {
+                    Leadership::Here => tracing::info!(term = view.term, "this node leads the journal"),
+                    Leadership::At(leader) => {
+                        tracing::info!(term = view.term, %leader, "following the journal's leader")
+                    }
+                    Leadership::Unknown if *leaving.borrow() => {}
+                    Leadership::Unknown => {
+                        tracing::warn!(term = view.term, "the journal has no leader that this node can hear")
+                    }
+                }
+                self.leadership.send_replace(leadership);
+                self.ready.send_if_modified(|ready| std::mem::replace(ready, known) != known);
+            }
+            tokio::select! {
+                () = self.consensus.changed() => {}
+                _ = leaving.changed() => {}
+                () = sleep(if known { POLL_WITH_LEADER } else { POLL_WITHOUT }) => {}
+            }
+        }
+    }
+
+    fn leadership_in(&self, view: &View, leaving: bool) -> Leadership {
+        match view.leader.filter(|_| view.leader_is_live) {
+            Some(leader) if leader != self.consensus.node_id() => {
+                let address = view.members.get(&leader).and_then(|leader| leader.address.parse().ok());
+                address.map_or(Leadership::Unknown, Leadership::At)
+            }
+            Some(_) if !leaving => Leadership::Here,
+            _ => Leadership::Unknown,
+        }
+    }
+
+    /// Makes another node the leader, if this one is. New calls wait for it meanwhile, and then go there.
+    pub(crate) async fn hand_over(&self) {
+        let (view, own_id) = (self.consensus.view(), self.consensus.node_id());
+        let others = view.voters().filter(|(id, member)| *id != own_id && member.reachable);
+        let successor = others.max_by_key(|(_, member)| member.logged).map(|(id, _)| id);
+        let Some(successor) = successor.filter(|_| view.leader == Some(own_id)) else { return };
+
+        self.leaving.send_replace(true);
+        let mut leadership = self.leadership();
+        let drained = async {
+            drop(leadership.wait_for(|leadership| *leadership != Leadership::Here).await);
+            self.proposer.submit(Vec::new()).await
+        };
+        drop(timeout(HAND_OVER_LIMIT, drained).await);
+        self.consensus.hand_over(successor).await;
+        match timeout(HAND_OVER_LIMIT, leadership.wait_for(|leadership| *leadership != Leadership::Unknown)).await {
+            Ok(_) => tracing::info!("handed the lead over"),
+            Err(_) => tracing::warn!("no node took the lead in time; the others will elect one"),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! A node's data directory: its identity, the log, the last checkpoint and the segments. It knows nothing of consensus.
+
+pub(crate) mod backup;
+pub(crate) mod checkpoint;
+pub(crate) mod identity;
+pub(crate) mod log;
+mod machine;
+mod segments;
+#[cfg(test)]
+pub(crate) mod tests;
+pub(crate) mod verify;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use tidegate_proto::internal::journal::v1::{Checkpoint, Identity};
+
+use self::checkpoint::Checkpoints;
+use self::identity::IdentityFile;
+use self::log::Log;
+use self::log::recovery::{Recovered, recover};
+pub(crate) use self::machine::Backlog;
+use self::machine::Machine;
+use self::segments::Segments;
+use crate::disk::{Volume, blocking};
+
+/// Of every file in a data directory, and of a backup.
+pub(crate) const FORMAT_VERSION: u32 = 1;
+/// The reserve of a large disk. That of a small one is an eighth of it.
+const DEFAULT_RESERVE: u64 = 256 << 20;
+
+pub(crate) struct Store {
+    pub(crate) volume: Volume,
+    pub(crate) identity: IdentityFile,
+    pub(crate) log: Log,
+    pub(crate) machine: Machine,
+    pub(crate) segments: Segments,
+    checkpoints: Checkpoints,
+    reserve: u64,
+}
+
+/// What a data directory holds, apart from its segments.
+struct Contents {
+    identity: Option<Identity>,
+    checkpoint: Option<Checkpoint>,
+    log: Recovered,
+}
+
+impl Contents {
+    /// Changes nothing. A file that is missing while others show that it existed is damage.
+    fn read(volume: &Volume) -> io::Result<Self> {
+        let identity = identity::load(volume)?;
+        let checkpoint: Option<Checkpoint> = volume.load(checkpoint::FILE)?;
+        let log = recover(volume)?;
+        let applied = checkpoint.as_ref().and_then(|checkpoint| checkpoint.applied);
+        let has_data = checkpoint.is_some() || log.index.vote.is_some() || log.index.len() > 0;
+        let (name, problem) = match &identity {
+            None if has_data || !volume.list(segments::DIRECTORY)?.is_empty() => (identity::FILE, "it is missing"),
+            Some(identity) if log.files.is_empty() && (has_data || !identity.rejoining) => {
+                (log::DIRECTORY, "its files are missing")
+            }
+            _ if log.index.purged.map(|id| id.index) > applied.map(|id| id.index) => {
+                (checkpoint::FILE, "it is missing, or older than the log")
+            }
+            _ => return Ok(Self { identity, checkpoint, log }),
+        };
+        Err(volume.damage(name, 0, problem).into())
+    }
+}
+
+impl Store {
+    /// Reads the log and the checkpoint, but no segment, so its time does not grow with the records kept.
+    pub(crate) fn open(volume: Volume, reserve: Option<u64>) -> io::Result<Arc<Self>> {
+        let Contents { identity, checkpoint, log } = Contents::read(&volume)?;
+        // A crash may have come between installing a leader's checkpoint and dropping the log that it replaces.
+        let applied = checkpoint.as_ref().and_then(|checkpoint| checkpoint.applied);
+        let replaced = applied.filter(|&applied| log.index.purged != Some(applied) && !log.index.holds(applied));
+        volume.create_directory(segments::DIRECTORY)?;
+        let log = Log::start(&volume, log)?;
+        if let Some(applied) = replaced {
+            log.truncate_from(applied.index);
+            log.purge(applied);
+        }
+        let identity = match identity {
+            Some(identity) => identity,
+            None => {
+                let fresh = identity::fresh();
+                identity::save(&volume, &fresh).map(|()| fresh)?
+            }
+        };
+        let segments = Segments::new(volume.clone());
+        Ok(Arc::new(Self {
+            reserve: reserve.unwrap_or(DEFAULT_RESERVE.min(volume.space()?.total / 8)),
+            identity: IdentityFile::new(volume.clone(), identity),
+            machine: Machine::new(segments.clone(), checkpoint.as_ref()),
+            checkpoints: Checkpoints::new(checkpoint),
+            volume,
+            log,
+            segments,
+        }))
+    }
+
+    /// Makes a damaged directory that of a new node which must join its old cluster, and returns where the old files
+    /// went. It changes nothing and returns `None` if no other node is known, from the directory or from `has_peers`.
+    pub(crate) fn set_aside(volume: &Volume, has_peers: bool) -> io::Result<Option<String>> {
+        let old = identity::load(volume).ok().flatten().filter(|old| old.cluster_id != 0);
+        if !old.as_ref().map_or(has_peers, |old| !old.peers.is_empty()) {
+            return Ok(None);
+        }
+        let Identity { cluster_id, peers, .. } = old.unwrap_or_default();
+        let new = Identity { cluster_id, peers, rejoining: true, ..identity::fresh() };
+        let aside = format!("damaged-{:016x}", new.node_id);
+        volume.create_directory(&aside)?;
+        // The segments of the same cluster stay: what is sound in them need not be fetched again.
+        let unwanted =
+            [checkpoint::FILE, log::DIRECTORY].into_iter().chain((cluster_id == 0).then_some(segments::DIRECTORY));
+        // The new id comes first, since the old one must never run without the old log.
+        identity::save(volume, &new)?;
+        let present = volume.list("")?;
+        for name in unwanted.filter(|name| present.iter().any(|present| present == name)) {
+            volume.rename(name, &format!("{aside}/{name}"))?;
+        }
+        volume.sync_directory(&aside)?;
+        volume.sync_directory("").map(|()| Some(aside))
+    }
+
+    pub(crate) async fn update_identity(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Identity) + Send + 'static,
+    ) -> io::Result<()> {
+        let store = self.clone();
+        blocking(move || store.identity.update(change)).await
+    }
+
+    /// The bytes that users may still fill before the reserve.
+    pub(crate) fn room(&self) -> u64 {
+        let free = self.volume.space().map_or(u64::MAX, |space| space.free);
+        if self.volume.is_stalled() {
+            0
+        } else {
+            free.saturating_sub(self.reserve.saturating_add(self.segments.unwritten_bytes()))
+        }
+    }
+}
+
+pub(crate) fn is_data_directory(volume: &Volume) -> io::Result<bool> {
+    Ok(volume
+        .list("")?
+        .iter()
+        .any(|name| [identity::FILE, checkpoint::FILE, segments::DIRECTORY].contains(&name.as_str())))
+}
+
+fn check_version(version: u32, of: &Path) -> io::Result<()> {
+    if version == FORMAT_VERSION {
+        return Ok(());
+    }
+    let of = of.display();
+    let message =
+        format!("{of} has format version {version}, and this Tidegate reads {FORMAT_VERSION}; use a newer one");
+    Err(io::Error::new(io::ErrorKind::Unsupported, message))
+}

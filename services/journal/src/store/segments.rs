@@ -1,0 +1,147 @@
+//! The files that hold records. They are written behind, and synced only for a checkpoint: until then the log has it all.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::disk::{Volume, blocking};
+use crate::state::block::Blocks;
+use crate::state::{Addition, Extent, SegmentId};
+
+pub(super) const DIRECTORY: &str = "segments";
+/// What one read takes, unless a single block is larger.
+const READ_BYTES: u64 = 512 << 10;
+/// What is gathered in memory, over all segments, before it is written.
+const WRITE_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Segments {
+    volume: Volume,
+    pending: Arc<Mutex<Pending>>,
+}
+
+#[derive(Default)]
+struct Pending {
+    tails: HashMap<SegmentId, Tail>,
+    tail_bytes: usize,
+    unsynced: HashSet<SegmentId>,
+}
+
+/// The end of a segment that is not in its file yet.
+#[derive(Clone)]
+struct Tail {
+    offset: u64,
+    blocks: Arc<Vec<u8>>,
+}
+
+pub(super) fn file_name(id: SegmentId) -> String {
+    format!("{DIRECTORY}/{:010}-{:020}.seg", id.journal, id.first_sequence)
+}
+
+fn parse_name(name: &str) -> Option<SegmentId> {
+    let (journal, first_sequence) = name.strip_suffix(".seg")?.split_once('-')?;
+    Some(SegmentId { journal: journal.parse().ok()?, first_sequence: first_sequence.parse().ok()? })
+}
+
+impl Segments {
+    pub(super) fn new(volume: Volume) -> Self {
+        Self { volume, pending: Arc::default() }
+    }
+
+    /// Sound blocks from `start`, none of them past `end`. It fails with the damage if the first is not sound.
+    pub(crate) async fn read(&self, id: SegmentId, start: u64, end: u64) -> io::Result<Blocks> {
+        let tail = self.pending.lock().tails.get(&id).map(|tail| {
+            let skip = start.checked_sub(tail.offset).ok_or(tail.offset)?;
+            let rest = tail.blocks.get(skip as usize..).unwrap_or_default();
+            let first_block = crate::disk::frame::length(rest, start).unwrap_or_default() as u64;
+            let wanted = end.saturating_sub(start).min(READ_BYTES.max(first_block));
+            Ok(Bytes::copy_from_slice(&rest[..rest.len().min(wanted as usize)]))
+        });
+        let end = match tail {
+            Some(Ok(bytes)) => return self.check(id, bytes, start),
+            Some(Err(file_end)) => end.min(file_end),
+            None => end,
+        };
+        let segments = self.clone();
+        blocking(move || segments.read_file(id, start, end)).await
+    }
+
+    pub(super) fn read_file(&self, id: SegmentId, start: u64, end: u64) -> io::Result<Blocks> {
+        let name = file_name(id);
+        let file = self.volume.open(&name)?.ok_or_else(|| self.volume.damage(&name, start, "the file is missing"))?;
+        self.check(id, file.read_frames(start, end.saturating_sub(start).min(READ_BYTES) as usize)?, start)
+    }
+
+    fn check(&self, id: SegmentId, bytes: Bytes, start: u64) -> io::Result<Blocks> {
+        let damage = |problem: &str| self.volume.damage(&file_name(id), start, problem);
+        let blocks = Blocks::check(bytes, start).map_err(|flaw| damage(&flaw.to_string()))?;
+        if start == 0 && blocks.iter().next().is_some_and(|first| first.first_sequence != id.first_sequence) {
+            return Err(damage("the file holds another segment").into());
+        }
+        Ok(blocks)
+    }
+
+    /// Whether the file is long enough, which is all that can be checked without reading it.
+    pub(crate) fn is_present(&self, extent: &Extent) -> io::Result<bool> {
+        let written = self.pending.lock().tails.get(&extent.id).map_or(extent.end.file_offset, |tail| tail.offset);
+        Ok(self.volume.open(&file_name(extent.id))?.map_or(Ok(0), |file| file.len())? >= written)
+    }
+
+    /// Says whether it is time to [`Self::flush`].
+    pub(super) fn add(&self, additions: Vec<Addition>) -> bool {
+        let mut pending = self.pending.lock();
+        for Addition { segment, offset, blocks } in additions {
+            pending.tail_bytes += blocks.len();
+            match pending.tails.get_mut(&segment) {
+                Some(tail) => Arc::make_mut(&mut tail.blocks).extend_from_slice(&blocks),
+                None => drop(pending.tails.insert(segment, Tail { offset, blocks: Arc::new(blocks) })),
+            }
+        }
+        pending.tail_bytes >= WRITE_BYTES
+    }
+
+    pub(super) fn unwritten_bytes(&self) -> u64 {
+        self.pending.lock().tail_bytes as u64
+    }
+
+    /// Writes the tails. Nothing may be added meanwhile.
+    pub(super) async fn flush(&self) -> io::Result<()> {
+        let (segments, tails) = (self.clone(), self.pending.lock().tails.clone());
+        blocking(move || tails.iter().try_for_each(|(id, tail)| segments.write(*id, tail.offset, &tail.blocks)))
+            .await?;
+        let mut pending = self.pending.lock();
+        (pending.tails, pending.tail_bytes) = Default::default();
+        Ok(())
+    }
+
+    /// Since a file's bytes never differ from those of another copy, writing them twice or early does no harm.
+    pub(crate) fn write(&self, id: SegmentId, offset: u64, blocks: &[u8]) -> io::Result<()> {
+        self.volume.open_to_write(&file_name(id))?.write_at(blocks, offset)?;
+        self.note_unsynced(id);
+        Ok(())
+    }
+
+    pub(crate) fn note_unsynced(&self, id: SegmentId) {
+        self.pending.lock().unsynced.insert(id);
+    }
+
+    /// Makes all that was written durable. Calls must not overlap.
+    pub(super) fn sync(&self) -> io::Result<()> {
+        let unsynced = std::mem::take(&mut self.pending.lock().unsynced);
+        for id in unsynced {
+            self.volume.open(&file_name(id))?.map_or(Ok(()), |file| file.sync())?;
+        }
+        self.volume.sync_directory(DIRECTORY)
+    }
+
+    pub(super) fn list(&self) -> io::Result<Vec<SegmentId>> {
+        Ok(self.volume.list(DIRECTORY)?.iter().filter_map(|name| parse_name(name)).collect())
+    }
+
+    pub(super) fn remove(&self, id: SegmentId) -> io::Result<()> {
+        self.volume.remove(&file_name(id))
+    }
+}
