@@ -10,7 +10,7 @@ use tidegate_proto::tasks::v1::{
     Call, Header, JobState, SubmitJobRequest, TaskSpec, WaitJobRequest, task_service_server, task_spec,
 };
 use tidegate_rpc::Body;
-use tidegate_test_harness::TOKEN;
+use tidegate_test_harness::{TOKEN, eventually};
 use tonic::Code;
 use tower::ServiceExt;
 
@@ -44,6 +44,11 @@ async fn json_callers_get_202_and_follow_the_location() {
 async fn a_call_in_a_job_is_routed_and_checked_like_any_other() {
     let scene = Scene::new("[[routes]]\nmethod = \"Put\"\ndurable = \"off\"").await;
     let backend = scene.backend().await;
+    eventually("the schema", async || {
+        let (_, document) = json(&scene, http::Request::get("/_tidegate/openapi.json"), "").await;
+        document.to_string().contains("Expand").then_some(()).ok_or(())
+    })
+    .await;
     let client = Client::new([scene.up.address.parse().unwrap()], Some(TOKEN.parse().unwrap()));
     let mut tasks = TaskServiceClient::new(client.channel(task_service_server::SERVICE_NAME));
     let job = |method: &str| {

@@ -11,7 +11,9 @@ def script(site, shell, name):
 
 def test_bash(site):
     script(site, "bash", "script")
-    ask = 'source ./script; COMP_WORDS=(tidegate "$@"); COMP_CWORD=$#; _tidegate tidegate "${!#}"; echo "${COMPREPLY[@]}"'
+    ask = (
+        'source ./script; COMP_WORDS=(tidegate "$@"); COMP_CWORD=$#; _tidegate tidegate "${!#}"; echo "${COMPREPLY[@]}"'
+    )
     assert site.run("bash", "-c", ask, "-", "serve", "ta").stdout == "task-executor\n"
     assert site.run("bash", "-c", ask, "-", "run", "--ea").stdout == "--each\n"
 
