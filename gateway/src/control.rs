@@ -13,6 +13,7 @@ use crate::config::{self, ConfigError, Settings};
 use crate::edge::Edge;
 use crate::limits::Limits;
 use crate::listeners::Listeners;
+use crate::observe::report_to_metrics;
 use crate::own::Own;
 use crate::proxy::Proxy;
 use crate::routing::Table;
@@ -57,6 +58,7 @@ impl Control {
         // No call sees this table: listeners accept only once `apply` has replaced it.
         let table = Table::new(settings.clone(), Vec::new(), true, workers.count());
         let state = Arc::new(State::new(node, flags, environment, table));
+        report_to_metrics(&state);
 
         let draining = CancellationToken::new();
         let own = Own::new(&state, &draining);
@@ -105,6 +107,7 @@ impl Control {
         }
         let grace = state.table.load().settings.shutdown.grace.get();
         self.listeners.drain(grace).await;
+        state.observer.close().await;
     }
 
     /// Unless it was `asked` for, it acts only on content that is new and has stopped changing, because an editor may
@@ -134,6 +137,8 @@ impl Control {
     async fn apply(&mut self, settings: Arc<Settings>) -> Result<(), StartError> {
         let bound = self.listeners.bind(&settings).await?;
         let state = self.state.clone();
+        // The last step that can fail.
+        state.observer.configure(&settings.observability).await?;
         state.environment.limits.set(settings.limits);
         self.backends.retain(|name, _| settings.backends.contains_key(name));
         for (name, config) in &settings.backends {

@@ -3,10 +3,11 @@
 //! A connection enters at `listeners` and is served by `engine` on one of the `workers`. `proxy` holds the life of a
 //! call: `edge` adapts other protocols to gRPC, `own` answers Tidegate's services, `routing` chooses a back end for the
 //! rest, and `upstream` gets the call there. `durable` takes the calls that are journaled first.
-//! `control` applies the configuration and stops the gateway.
+//! `observe` counts, logs and traces calls. `control` applies the configuration and stops the gateway.
 
 mod body;
 mod config;
+mod console;
 mod control;
 mod durable;
 mod edge;
@@ -16,6 +17,7 @@ mod limits;
 mod listeners;
 mod metadata;
 mod meter;
+mod observe;
 mod own;
 mod proxy;
 mod replies;
@@ -67,6 +69,14 @@ pub enum StartError {
     /// An address cannot be listened on.
     #[error(transparent)]
     Listen(#[from] ListenError),
+    /// The access log cannot be opened.
+    #[error("cannot open the access log {}: {cause}; check observability.access_log", path.display())]
+    AccessLog {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
     /// The system refused a thread.
     #[error("cannot start the gateway's threads: {0}; give a lower --threads")]
     Threads(io::Error),

@@ -16,6 +16,7 @@ use crate::Config;
 use crate::durable::Intake;
 use crate::edge::Edge;
 use crate::listeners::Port;
+use crate::observe::Observer;
 use crate::routing::{Table, Unclaimed};
 use crate::schema::Schemas;
 use crate::upstream::{EARLY, Environment};
@@ -34,6 +35,7 @@ pub(crate) struct State {
     pub(crate) edge: ArcSwap<Edge>,
     /// `None` with no resource manager.
     pub(crate) intake: Option<Intake>,
+    pub(crate) observer: Arc<Observer>,
     pub(crate) report: Mutex<Report>,
 }
 
@@ -58,6 +60,7 @@ impl State {
             table: ArcSwap::from_pointee(table),
             table_changed: Notify::new(),
             intake: Intake::new(&node.peers, &flags.resource_manager),
+            observer: Observer::new(node.tracer.clone(), environment.workers),
             report: Mutex::default(),
             node,
             flags,

@@ -4,6 +4,7 @@ mod backend;
 mod durable;
 mod error;
 mod listener;
+mod observability;
 mod route;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ pub use self::error::ConfigError;
 use self::error::{Key, Problem};
 use self::listener::ListenerConfig;
 pub(crate) use self::listener::{Offer, Offers, Profile};
+pub(crate) use self::observability::ObservabilityConfig;
 pub(crate) use self::route::{Durability, HedgeConfig, MirrorConfig, RetryConfig, RouteConfig};
 use self::values::{Delay, Size, Text};
 use crate::edge::HttpConfig;
@@ -44,6 +46,7 @@ struct File {
     routes: Vec<RouteConfig>,
     http: HttpConfig,
     limits: LimitsConfig,
+    observability: ObservabilityConfig,
     shutdown: ShutdownConfig,
 }
 
@@ -98,6 +101,7 @@ pub(crate) struct Settings {
     pub(crate) routes: Vec<Arc<RouteConfig>>,
     pub(crate) http: HttpConfig,
     pub(crate) limits: LimitsConfig,
+    pub(crate) observability: ObservabilityConfig,
     pub(crate) shutdown: ShutdownConfig,
 }
 
@@ -155,6 +159,7 @@ impl File {
         Key::of("limits").require(readable, "max_metadata", "write a size from \"1KiB\" to \"512KiB\"")?;
 
         let directory = flags.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+        self.observability.anchor(directory);
         let mut schemas = BTreeMap::new();
         for (name, backend) in &mut self.backends {
             backend.schema.anchor(directory);
@@ -171,6 +176,7 @@ impl File {
             routes: self.routes.into_iter().map(Arc::new).collect(),
             http: self.http,
             limits: self.limits,
+            observability: self.observability,
             shutdown: self.shutdown,
         })
     }

@@ -10,6 +10,7 @@ use tidegate_proto::internal::calls::v1::delivery_service_server::DeliveryServic
 use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::status;
+use tidegate_rpc::trace::Context;
 use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
@@ -96,6 +97,8 @@ fn request(delivery: &DeliverRequest) -> Result<http::Request<Body>, String> {
         let made = if *index == 0 { job_id.clone() } else { format!("{job_id}-{index}") };
         headers.insert(KEY, value(&made)?);
     }
+    // The back end's span belongs under this attempt.
+    Context::current().write(&mut headers);
     headers.insert(metadata::JOB, value(job_id)?);
     headers.insert(metadata::ATTEMPT, (*attempt).into());
     if !caller.is_empty() {

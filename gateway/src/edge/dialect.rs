@@ -79,6 +79,8 @@ impl Dialect {
         headers.extend(pushback.map(|ms| (RETRY_AFTER, ms.div_ceil(1000).into())));
         self.add_trailers(&mut headers, &trailers);
         response.headers_mut().extend(headers);
+        // For metrics and logs, since an HTTP status stands for several codes.
+        response.extensions_mut().insert(error.code());
         response
     }
 

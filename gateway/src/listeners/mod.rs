@@ -153,7 +153,7 @@ impl Shared {
         let Some(place) = admitted.or_else(|| port.turned_away.take(1)) else { return };
         let (proxy, port, close) = (self.proxy.clone(), port.clone(), self.close.clone());
         self.workers.spawn(self.tasks.track_future(async move {
-            let (_place, profile, loopback) = (place, port.profile.load_full(), connection.is_from_this_machine());
+            let (_place, profile, peer) = (place, port.profile.load_full(), connection.peer());
             let Ok(stream) = connection.open(&profile) else { return };
             let mut settings = ServerSettings {
                 max_streams: profile.max_streams,
@@ -163,7 +163,7 @@ impl Shared {
                 close,
             };
             if is_admitted {
-                let origin = || Origin { serves: port.profile.load().serves, loopback };
+                let origin = || Origin { serves: port.profile.load().serves, peer };
                 return engine::serve(stream, settings, |request| proxy.answer(origin(), request)).await;
             }
             let (address, limit) = (&port.address, profile.max_connections);

@@ -64,10 +64,11 @@ impl Socket {
 }
 
 impl Accepted {
-    pub(super) fn is_from_this_machine(&self) -> bool {
+    /// `None` for a Unix socket, or another role of this process.
+    pub(super) fn peer(&self) -> Option<SocketAddr> {
         match self {
-            Self::Tcp(_, peer) => peer.ip().to_canonical().is_loopback(),
-            Self::Unix(_) | Self::InProcess(_) => true,
+            Self::Tcp(_, peer) => Some(SocketAddr::new(peer.ip().to_canonical(), peer.port())),
+            Self::Unix(_) | Self::InProcess(_) => None,
         }
     }
 

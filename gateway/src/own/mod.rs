@@ -25,6 +25,7 @@ use tower::util::BoxCloneSyncService;
 use self::forward::Roles;
 use crate::body::Body;
 use crate::config::Offer;
+use crate::console;
 use crate::durable::{Deliveries, Results};
 use crate::proxy::Origin;
 use crate::schema::{self, Schema};
@@ -96,7 +97,7 @@ impl Own {
             _ => {
                 origin.require(Offer::Tidegate, path)?;
                 forward::require_role(catalog::service_of(path), &self.services)?;
-                if !self.has_token && !origin.loopback {
+                if !self.has_token && !origin.is_this_machine() {
                     let message = "this gateway has no token, so it answers this only on its own machine; start it \
                                    with TIDEGATE_TOKEN";
                     return Err(tidegate_rpc::status::error(Code::Unauthenticated, "TOKEN_NOT_SET", message));
@@ -114,6 +115,7 @@ impl Own {
             {
                 error_page(&closed)
             }
+            _ if let Some(file) = console::answer(&request) => file,
             _ => self.serve(request).await,
         }
     }

@@ -3,12 +3,15 @@
 mod mirror;
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::header::{ALLOW, AUTHORIZATION, CONTENT_LENGTH, HOST};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
+use parking_lot::Mutex;
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::status;
+use tidegate_rpc::trace::Context;
 use tidegate_rpc::version::{VERSION, VersionRange};
 use tonic::{Code, Status};
 
@@ -16,6 +19,7 @@ use crate::body::Body;
 use crate::config::{Durability, Offer, Offers, RouteConfig};
 use crate::durable::{Intake, Settled, Wish};
 use crate::limits::Limits;
+use crate::observe::Watch;
 use crate::own::{self, Own};
 use crate::routing::{Choice, Plan, Rule, Selection, Table, Unclaimed, split_path};
 use crate::state::State;
@@ -26,11 +30,15 @@ use crate::{edge, metadata, schema};
 #[derive(Clone, Copy)]
 pub(crate) struct Origin {
     pub(crate) serves: Offers,
-    /// From this machine.
-    pub(crate) loopback: bool,
+    /// `None` unless it came by TCP.
+    pub(crate) peer: Option<SocketAddr>,
 }
 
 impl Origin {
+    pub(crate) fn is_this_machine(&self) -> bool {
+        self.peer.is_none_or(|peer| peer.ip().is_loopback())
+    }
+
     pub(crate) fn require(self, offer: Offer, path: &str) -> Result<(), Status> {
         if self.serves.has(offer) {
             return Ok(());
@@ -55,14 +63,16 @@ impl Proxy {
     }
 
     /// Answers a request in any protocol. What is rare is boxed, so that plain gRPC's future stays small.
-    pub(crate) async fn answer(self: &Arc<Self>, origin: Origin, request: Request<Body>) -> Response<Body> {
+    pub(crate) async fn answer(self: &Arc<Self>, origin: Origin, mut request: Request<Body>) -> Response<Body> {
         if !metadata::is_grpc(request.headers()) {
             return Box::pin(self.answer_http(origin, request)).await;
         }
         if request.version() != Version::HTTP_2 || request.method() != Method::POST {
             return misdirected(request.version());
         }
-        self.call(origin, request).await.unwrap_or_else(|status| status::response(&status))
+        let mut watch = self.state.observer.watch(&mut request, origin.peer);
+        let outcome = self.call(origin, request, &mut watch).await;
+        watch.answered(outcome)
     }
 
     /// Fails a request in the terms of its own protocol.
@@ -70,7 +80,7 @@ impl Proxy {
         if metadata::is_grpc(request.headers()) { status::response(&refusal) } else { own::error_page(&refusal) }
     }
 
-    async fn answer_http(self: &Arc<Self>, origin: Origin, request: Request<Body>) -> Response<Body> {
+    async fn answer_http(self: &Arc<Self>, origin: Origin, mut request: Request<Body>) -> Response<Body> {
         let path = request.uri().path();
         let is_openapi = path == edge::OPENAPI_PATH;
         if !is_openapi && own::is_page(path) {
@@ -80,21 +90,40 @@ impl Proxy {
             return own::error_page(&closed);
         }
         self.state.table.load().silent().for_each(|(backend, _)| backend.hurry());
-        let proxy = self.clone();
-        let as_grpc = tower::service_fn(move |request| {
-            let proxy = proxy.clone();
-            async move { Ok::<_, Infallible>(proxy.call(origin, request).await.unwrap_or_else(|s| status::response(&s))) }
+        // The call takes it, if the request becomes one.
+        let unused = Arc::new(Mutex::new(Some(self.state.observer.watch(&mut request, origin.peer))));
+        let (proxy, offered) = (self.clone(), unused.clone());
+        let as_grpc = tower::service_fn(move |mut request| {
+            let (proxy, watch) = (proxy.clone(), offered.lock().take());
+            let mut watch = watch.unwrap_or_else(|| proxy.state.observer.watch(&mut request, origin.peer));
+            watch.adapted(&request);
+            async move {
+                let outcome = proxy.call(origin, request, &mut watch).await;
+                Ok::<_, Infallible>(watch.answered(outcome))
+            }
         });
-        self.state.edge.load_full().serve(request, as_grpc).await
+        let mut response = self.state.edge.load_full().serve(request, as_grpc).await;
+        if let Some(watch) = unused.lock().take() {
+            watch.not_adapted(&mut response);
+        }
+        response
     }
 
     /// A gRPC call, whatever protocol it came in.
-    async fn call(&self, origin: Origin, request: Request<Body>) -> Result<Response<Body>, Status> {
+    async fn call(
+        &self,
+        origin: Origin,
+        mut request: Request<Body>,
+        watch: &mut Watch,
+    ) -> Result<Response<Body>, Status> {
         self.limits().check_metadata(metadata::size(request.headers()), "the request's metadata")?;
-        let (service, method) = split_path(request.uri())?;
-        if schema::is_reserved(service) {
+        if schema::is_reserved(tidegate_rpc::catalog::service_of(request.uri().path())) {
+            split_path(request.uri())?;
+            watch.own();
             return Box::pin(self.own.call(origin, request)).await;
         }
+        watch.trace(&mut request);
+        let (service, method) = split_path(request.uri())?;
         let path = request.uri().path();
         origin.require(Offer::Backends, path)?;
         let deadline = Deadline::from_headers(request.headers())?;
@@ -115,7 +144,7 @@ impl Proxy {
             };
             plan = table.plan(path, service, method);
         }
-        self.forward(table, &plan, request, Terms { deadline, offered, addressed }).await
+        self.forward(table, &plan, request, Terms { deadline, offered, addressed }, watch).await
     }
 
     /// A call to a back end.
@@ -125,11 +154,13 @@ impl Proxy {
         plan: &Plan,
         mut request: Request<Body>,
         Terms { mut deadline, offered, addressed }: Terms,
+        watch: &mut Watch,
     ) -> Result<Response<Body>, Status> {
         let rule = plan.rule_for(&request);
         let route = &rule.route;
         let service = tidegate_rpc::catalog::service_of(request.uri().path());
         let (choice, version) = choose(&table, rule, offered, service)?;
+        watch.routed(choice);
 
         clean(&self.state, request.headers_mut(), addressed);
         edit_request(request.headers_mut(), route, version.as_ref());
@@ -139,7 +170,9 @@ impl Proxy {
             && let Some(wish) = Wish::of(request.headers(), route.durable)?
         {
             drop(table);
-            let journaled = Intake::call(&self.state, Settled { route, choice }, wish, request, deadline);
+            let context = Context::from_headers(request.headers());
+            let journaled =
+                context.scope(Intake::call(&self.state, Settled { route, choice }, wish, request, deadline));
             let mut response = Box::pin(journaled).await?;
             edit_response(response.headers_mut(), route, version);
             return Ok(response);

@@ -21,6 +21,7 @@ use super::replica::Replica;
 use super::resolve::Roster;
 use crate::config::BackendConfig;
 use crate::meter::Share;
+use crate::observe::Tally;
 use crate::schema::Schema;
 
 const MOST_DESCRIBED: usize = 5;
@@ -39,6 +40,7 @@ pub(super) struct Context {
 }
 
 pub(crate) struct Backend {
+    pub(crate) tally: Tally,
     pub(super) context: Arc<Context>,
     pub(super) added: Instant,
     pub(super) replicas: ArcSwap<Vec<Arc<Replica>>>,
@@ -148,6 +150,7 @@ impl Backend {
         if replica.standing() == Standing::Good && good > 1 && ejected < replicas.len().div_ceil(2) {
             replica.failures_in_a_row.store(0, Relaxed);
             let time = replica.update(|condition| condition.eject(&config.ejection, Instant::now()));
+            self.tally.ejections.fetch_add(1, Relaxed);
             tracing::warn!(backend = self.name(), replica = %replica.address, failures, ?time, "replica is ejected");
         }
     }
@@ -171,6 +174,7 @@ impl Supervised {
             lost: Notify::new(),
         };
         let backend = Backend {
+            tally: Tally::new(context.environment.workers),
             context: Arc::new(context),
             added: Instant::now(),
             replicas: ArcSwap::default(),

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
@@ -196,6 +197,9 @@ impl<'a> Call<'a> {
         }
         if self.attempts.repeats() > 0 {
             headers.insert(PREVIOUS_ATTEMPTS, self.attempts.repeats().into());
+        }
+        if !self.running.is_empty() || !self.wish.tried.is_empty() {
+            self.backend.tally.retries.fetch_add(1, Relaxed);
         }
         self.running.push(Attempt::start(lease, &self.uri, headers, self.config)?);
         if let Some(delay) = self.attempts.hedge_delay() {

@@ -3,7 +3,7 @@
 const TOKEN_KEY = "tidegate-token";
 const UNIMPLEMENTED = 12;
 /** Fields that are maps, whose keys are users' text. */
-const MAPS = new Set(["env", "labels", "resources"]);
+const MAPS = new Set(["backends", "env", "labels", "resources"]);
 
 /** Sends "refused" when the token is missing or no longer accepted. */
 export const session = new EventTarget();
@@ -50,7 +50,7 @@ function camelCase(value) {
   if (value === null || typeof value !== "object") return value;
   const renamed = Object.entries(value).map(([name, field]) => [
     name.replace(/_(.)/g, (_, letter) => letter.toUpperCase()),
-    MAPS.has(name) ? field : camelCase(field),
+    MAPS.has(name) && !Array.isArray(field) ? field : camelCase(field),
   ]);
   return Object.fromEntries(renamed);
 }

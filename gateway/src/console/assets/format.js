@@ -45,7 +45,7 @@ export function moment(timestamp) {
 
 /** "TASK_STATE_TIMED_OUT" becomes "timed out". */
 export function words(value = "unknown") {
-  return value.replace(/^([A-Z]+_(STATE|ROLE|KIND|HEALTH)|INTERRUPTION)_/, "").replaceAll("_", " ").toLowerCase();
+  return value.replace(/^([A-Z]+_(STATE|ROLE|KIND|SOURCE)|INTERRUPTION)_/, "").replaceAll("_", " ").toLowerCase();
 }
 
 export const bytesOf = (base64 = "") => Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));

@@ -131,7 +131,7 @@ let filter = "";
 export function methods(signal, service, name) {
   const page = h("div.split", null, h("p.empty", null, "Loading…"));
   const load = async () => {
-    const api = await (await send("openapi.json")).json();
+    const api = await (await send("/_tidegate/openapi.json")).json();
     const all = list(api);
     const chosen = service ? all.find((method) => method.path === `/${service}/${name}`) : all[0];
     const items = h("div.menu", null, menu(all, chosen, filter));

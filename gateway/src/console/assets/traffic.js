@@ -20,8 +20,6 @@ function parse(text) {
   const methods = new Map();
   for (const [, name, labelText, value] of text.matchAll(SAMPLE)) {
     const { backend, service, method, code, le } = Object.fromEntries([...labelText.matchAll(LABEL)].map((m) => m.slice(1)));
-    // The console's own calls would be all that an idle gateway shows.
-    if (/^(tidegate|grpc\.health|grpc\.reflection)\./.test(service)) continue;
     const key = `${backend} ${service}/${method}`;
     if (!methods.has(key)) methods.set(key, { backend, service, method, calls: 0, errors: 0, buckets: new Map() });
     const counts = methods.get(key);
@@ -87,7 +85,7 @@ export let problem = null;
 export async function follow(signal) {
   while (!signal.aborted) {
     try {
-      const methods = parse(await (await send("metrics")).text());
+      const methods = parse(await (await send("/_tidegate/metrics")).text());
       readings = [...readings.slice(-RECENT), { time: performance.now() / 1000, methods }];
       if (readings.length > 1) history.push(summary(methods.keys(), SMOOTHING));
       while (history[0]?.time < readings.at(-1).time - WINDOW_SECONDS) history.shift();

@@ -6,8 +6,8 @@ import { words } from "./format.js";
 const TONES = {
   good: ["ok", "succeeded", "active", "healthy", "up", "ready", "serving"],
   busy: ["running", "leader"],
-  warn: ["waiting", "draining", "disconnected", "connecting", "degraded", "ejected", "learner"],
-  plain: ["cancelled", "drained", "follower", "unknown", "idle"],
+  warn: ["waiting", "draining", "disconnected", "connecting", "degraded", "ejected", "learner", "unresponsive"],
+  plain: ["cancelled", "drained", "follower", "unknown", "idle", "unchecked"],
 };
 
 const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(words(state))) ?? "bad";

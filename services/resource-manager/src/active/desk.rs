@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use tidegate_proto::internal::assignments::v1::AttachResponse;
 use tidegate_proto::internal::scheduler::v1::Manager;
+use tidegate_rpc::trace::Context;
 use tokio::sync::mpsc;
 
 use crate::scheduler::{Batch, Scheduler, SessionId};
@@ -17,6 +18,8 @@ pub(super) struct Desk {
     pub(super) scheduler: Scheduler,
     pub(super) answers: Vec<Answer>,
     pub(super) sessions: HashMap<SessionId, mpsc::Sender<AttachResponse>>,
+    /// Of the traced calls that the next batch serves.
+    pub(super) traces: Vec<Context>,
     /// By the number of the job that they wait for.
     waiters: HashMap<u64, Vec<Waiter>>,
 }
@@ -30,7 +33,7 @@ pub(super) struct Effects {
 
 impl Desk {
     pub(super) fn new(scheduler: Scheduler) -> Self {
-        Self { scheduler, answers: Vec::new(), sessions: HashMap::new(), waiters: HashMap::new() }
+        Self { scheduler, answers: Vec::new(), sessions: HashMap::new(), traces: Vec::new(), waiters: HashMap::new() }
     }
 
     pub(super) fn is_urgent(&self) -> bool {

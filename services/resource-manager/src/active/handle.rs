@@ -2,6 +2,7 @@
 
 use tidegate_proto::internal::assignments::v1::{AttachResponse, Hello};
 use tidegate_rpc::status;
+use tidegate_rpc::trace::Context;
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Code, Status};
 
@@ -19,12 +20,20 @@ pub(super) type Request = Box<dyn FnOnce(&mut Desk) + Send>;
 
 /// Good for one spell as the active manager. After it, every method fails with UNAVAILABLE.
 #[derive(Clone)]
-pub(crate) struct Handle(mpsc::Sender<Request>);
+pub(crate) struct Handle {
+    mailbox: mpsc::Sender<Request>,
+    trace: Option<Context>,
+}
 
 impl Handle {
     pub(super) fn new() -> (Self, mpsc::Receiver<Request>) {
         let (sender, mailbox) = mpsc::channel(MAILBOX);
-        (Self(sender), mailbox)
+        (Self { mailbox: sender, trace: None }, mailbox)
+    }
+
+    /// Makes the commit that follows a request a part of the current call's trace.
+    pub(crate) fn traced(self) -> Self {
+        Self { trace: Some(Context::current()).filter(Context::is_sampled), ..self }
     }
 
     /// Runs `act`, and gives its result once the journal has all that it did or saw.
@@ -97,8 +106,14 @@ impl Handle {
         receiver.await.map_err(|_| deposed())?
     }
 
-    async fn send(&self, request: Request) -> Result<(), Status> {
-        self.0.send(request).await.map_err(|_| status::not_leader(None))
+    async fn send(&self, mut request: Request) -> Result<(), Status> {
+        if let Some(trace) = self.trace.clone() {
+            request = Box::new(move |desk| {
+                desk.traces.push(trace);
+                request(desk);
+            });
+        }
+        self.mailbox.send(request).await.map_err(|_| status::not_leader(None))
     }
 }
 

@@ -11,7 +11,9 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tidegate_client::journal::is_fenced;
+use tidegate_proto::handshake::v1::Role::ResourceManager;
 use tidegate_proto::internal::scheduler::v1::Manager;
+use tidegate_rpc::trace::Kind;
 use tidegate_rpc::{Address, Leadership};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tonic::Status;
@@ -127,12 +129,17 @@ impl<'a> Active<'a> {
         let is_due = manager.is_none() || self.role.active.borrow().is_none() || self.entry_is_due(now);
         let (batch, effects) = self.desk.seal(manager);
         let Batch { entry, has_changes, begins_snapshot, ends_snapshot, .. } = batch;
+        let mut traces = std::mem::take(&mut self.desk.traces);
         if !has_changes && !is_due {
             return std::future::ready(Ok((writer, effects))).boxed();
         }
         self.written = now;
         self.desk.scheduler.journaled(entry.len());
-        Box::pin(async move {
+        let span = |trace| self.role.node.tracer.span(ResourceManager, Kind::Internal, "commit", trace);
+        let spans: Vec<_> = traces.iter_mut().filter_map(span).collect();
+        // The calls of a batch share one append, whose span can be in the trace of only one.
+        Box::pin(traces.pop().unwrap_or_default().scope(async move {
+            let _spans = spans;
             if begins_snapshot {
                 writer.begin_snapshot().await?;
             }
@@ -141,7 +148,7 @@ impl<'a> Active<'a> {
                 writer.end_snapshot().await?;
             }
             Ok((writer, effects))
-        })
+        }))
     }
 
     /// An entry renews the lease, which also keeps a deposed manager from answering from a stale state. It notes a

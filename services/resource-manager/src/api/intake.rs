@@ -20,8 +20,11 @@ impl IntakeService for Api {
         let mut is_over = patience(request.get_ref().wait);
         let submission = Submission::of_call(request.into_inner())?;
         let submit = |scheduler: &mut Scheduler| Ok(scheduler.submit(submission)?.job);
-        let call =
-            self.active()?.wait_for(submit, move |view, job| is_over(view, job).then(|| Ok(view.call(job)))).await?;
+        let call = self
+            .active()?
+            .traced()
+            .wait_for(submit, move |view, job| is_over(view, job).then(|| Ok(view.call(job))))
+            .await?;
         Ok(Response::new(SubmitCallResponse { call: Some(call) }))
     }
 

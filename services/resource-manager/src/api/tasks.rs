@@ -117,7 +117,7 @@ impl Api {
             let Accepted { job, duplicate } = scheduler.submit(submission)?;
             Ok(SubmitJobResponse { job_id: scheduler.state.jobs[&job].header.job_id.clone(), duplicate })
         };
-        self.active()?.transact(submit).await
+        self.active()?.traced().transact(submit).await
     }
 
     async fn act_on_one(&self, job_id: String, action: JobAction) -> Result<Job, Status> {

@@ -1,0 +1,95 @@
+// The back ends, their replicas and the routes to them.
+
+import { get } from "./api.js";
+import { h, live } from "./dom.js";
+import { compact, count, duration, percent, words } from "./format.js";
+import * as traffic from "./traffic.js";
+import { badge, bar, card, code, facts, heading, note, table } from "./widgets.js";
+
+const NONE = "No back ends. Start the gateway with --backend, or list them in its --config file.";
+
+const serving = ({ replicas = [] }) => replicas.filter(({ state }) => state === "REPLICA_STATE_SERVING").length;
+
+function health(backend) {
+  const { replicas = [] } = backend;
+  if (serving(backend)) return serving(backend) === replicas.length ? "healthy" : "degraded";
+  return replicas.some(({ state }) => state === "REPLICA_STATE_UNCHECKED") ? "connecting" : "down";
+}
+
+function replicaBar(backend) {
+  const total = backend.replicas?.length ?? 0;
+  return bar([["good", serving(backend)], ["bad", total - serving(backend)]], total, `${serving(backend)} of ${total}`);
+}
+
+/** The columns for the recent traffic that `of` gives for a row. */
+export const trafficColumns = (of) => [
+  ["Calls/s", (row) => compact(of(row).rate), "number"],
+  ["Errors", (row) => h("span", { class: of(row).failing ? "failing" : null }, percent(of(row).failing)), "number"],
+  ["p99", (row) => duration(of(row).p99), "number"],
+];
+
+function problems({ configError, problems = [] }) {
+  const refused = configError && `The configuration file was refused, and an older one is in force: ${configError}`;
+  return [refused, ...problems].filter(Boolean).map((text) => h("p.problem", null, text));
+}
+
+export async function backendTable() {
+  const gateway = await get("gateway");
+  const columns = [
+    ["Back end", ({ name }) => code(name)],
+    ["Health", (backend) => badge(health(backend))],
+    ["Replicas", replicaBar],
+    ...trafficColumns(({ name }) => traffic.ofBackend(name)),
+  ];
+  return [problems(gateway), table(gateway.backends, columns, NONE)];
+}
+
+function backendCard(backend) {
+  const { rate, failing, p99 } = traffic.ofBackend(backend.name);
+  const summary = facts({
+    "Calls a second": compact(rate),
+    Errors: percent(failing),
+    p99: duration(p99),
+    "In flight": count(backend.calls),
+    Queued: count(backend.queuedCalls),
+    Schema: words(backend.schemaSource),
+    Versions: backend.versions,
+  });
+  const services = [...(backend.services ?? []), ...(backend.fallback ? ["any that no other claims"] : [])];
+  const columns = [
+    ["Replica", ({ address }) => code(address)],
+    ["State", ({ state, detail }) => [badge(state), " ", note(detail)]],
+    ["In flight", ({ calls }) => count(calls), "number"],
+    ["Connections", ({ connections }) => count(connections), "number"],
+  ];
+  const content = [
+    summary,
+    services.length > 0 && h("p.tags", null, services.map((service) => h("code", null, service))),
+    table(backend.replicas, columns, "No address has been resolved."),
+  ];
+  return card(backend.name, content, badge(health(backend)));
+}
+
+function routeTable(routes) {
+  const targets = ({ backends = {} }) => {
+    const named = Object.entries(backends);
+    return named.map(([name, weight]) => (named.length > 1 ? `${name} (${weight})` : name)).join(", ");
+  };
+  return table(routes, [
+    ["Service", ({ service }) => code(service)],
+    ["Method", ({ method }) => code(method)],
+    ["Authority", ({ authority }) => code(authority)],
+    ["Metadata", ({ metadataNames = [] }) => code(metadataNames.join(", "))],
+    ["Back ends", (route) => targets(route) || note("the one that claims it")],
+    ["Mirror", ({ mirror }) => mirror],
+  ]);
+}
+
+export function backends(signal) {
+  const page = live(signal, async () => {
+    const gateway = await get("gateway");
+    const cards = gateway.backends?.map(backendCard) ?? h("p.empty", null, NONE);
+    return [problems(gateway), cards, gateway.routes?.length > 0 && card("Routes", routeTable(gateway.routes))];
+  });
+  return [heading("Back ends"), page];
+}

@@ -1,0 +1,156 @@
+//! Writes a line of JSON for each call, on a thread of its own, so that a slow disk or pipe never slows a call.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use serde::{Serialize, Serializer};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use crate::StartError;
+use crate::config::ObservabilityConfig;
+use crate::workers::off_the_runtime;
+
+/// Lines that may wait. More are dropped and counted.
+const QUEUE: usize = 32_768;
+const BATCH: usize = 1024;
+/// Lets lines gather, so that calls seldom have to wake the thread.
+const LINGER: Duration = Duration::from_millis(20);
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+
+/// A call that has ended. It has no metadata, query or message, any of which may hold a secret.
+#[derive(Serialize)]
+pub(super) struct Entry {
+    /// When it began.
+    #[serde(serialize_with = "rfc3339")]
+    pub(super) time: SystemTime,
+    pub(super) method: String,
+    pub(super) code: &'static str,
+    pub(super) duration_ms: f64,
+    pub(super) protocol: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) backend: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) peer: Option<SocketAddr>,
+    /// The reason of an error of Tidegate's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) request_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) trace_id: Option<String>,
+}
+
+fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+    // The formatter panics on a clock that is set before 1970.
+    serializer.collect_str(&humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH.max(*time)))
+}
+
+/// Its thread ends once this is dropped and the last line is written.
+pub(super) struct AccessLog {
+    entries: mpsc::Sender<Entry>,
+    dropped: Arc<AtomicU64>,
+    ended: CancellationToken,
+}
+
+impl AccessLog {
+    pub(super) async fn open(path: PathBuf, dropped: Arc<AtomicU64>) -> Result<Self, StartError> {
+        off_the_runtime(move || {
+            let log = if path.as_os_str() == ObservabilityConfig::STDOUT {
+                Self::start(io::stdout(), dropped)
+            } else {
+                File::options().create(true).append(true).open(&path).and_then(|file| Self::start(file, dropped))
+            };
+            log.map_err(|cause| StartError::AccessLog { path, cause })
+        })
+        .await
+    }
+
+    fn start(output: impl Write + Send + 'static, dropped: Arc<AtomicU64>) -> io::Result<Self> {
+        let (entries, queue) = mpsc::channel(QUEUE);
+        let log = Self { entries, dropped: dropped.clone(), ended: CancellationToken::new() };
+        let ending = log.ended.clone().drop_guard();
+        std::thread::Builder::new().name("access-log".to_owned()).spawn(move || {
+            write_all(queue, output, &dropped);
+            drop(ending);
+        })?;
+        Ok(log)
+    }
+
+    pub(super) fn write(&self, entry: Entry) {
+        if self.entries.try_send(entry).is_err() {
+            self.dropped.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Waits, for a short time at most, until this has been dropped and its lines are written.
+    pub(super) fn written(&self) -> impl Future<Output = ()> + use<> {
+        let ended = self.ended.clone();
+        async move { drop(tokio::time::timeout(CLOSE_LIMIT, ended.cancelled()).await) }
+    }
+}
+
+fn write_all(mut queue: mpsc::Receiver<Entry>, mut output: impl Write, dropped: &AtomicU64) {
+    let (mut batch, mut text, mut failing) = (Vec::new(), Vec::new(), false);
+    while let count @ 1.. = queue.blocking_recv_many(&mut batch, BATCH) {
+        text.clear();
+        let outcome = batch.drain(..).try_for_each(|entry| {
+            serde_json::to_writer(&mut text, &entry)?;
+            writeln!(text)
+        });
+        // Whole lines in one write, so that those of another process never land inside one.
+        let outcome = outcome.and_then(|()| output.write_all(&text)).and_then(|()| output.flush());
+        if let Err(cause) = &outcome {
+            dropped.fetch_add(count as u64, Relaxed);
+            if !failing {
+                tracing::warn!(%cause, "cannot write the access log; dropping its lines");
+            }
+        }
+        failing = outcome.is_err();
+        if count < BATCH {
+            std::thread::sleep(LINGER);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    fn entry() -> Entry {
+        Entry {
+            time: SystemTime::UNIX_EPOCH,
+            method: "/a\"\n".to_owned(),
+            code: "OK",
+            duration_ms: 1.5,
+            protocol: "grpc",
+            backend: None,
+            peer: None,
+            error: None,
+            request_id: None,
+            trace_id: None,
+        }
+    }
+
+    #[test]
+    fn a_reader_that_stalls_loses_lines_that_are_counted_and_the_rest_are_whole() {
+        let ((mut reader, writer), dropped) = (io::pipe().unwrap(), Arc::new(AtomicU64::new(0)));
+        let log = AccessLog::start(writer, dropped.clone()).unwrap();
+        (0..2 * QUEUE).for_each(|_| log.write(entry()));
+        drop(log);
+        let mut text = String::new();
+        reader.read_to_string(&mut text).unwrap();
+        let line =
+            r#"{"time":"1970-01-01T00:00:00.000Z","method":"/a\"\n","code":"OK","duration_ms":1.5,"protocol":"grpc"}"#;
+        assert!(text.lines().all(|written| written == line), "{:?}", text.lines().next());
+        assert!(dropped.load(Relaxed) > 0);
+        assert_eq!(text.lines().count() + dropped.load(Relaxed) as usize, 2 * QUEUE);
+    }
+}
