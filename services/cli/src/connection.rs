@@ -19,7 +19,7 @@ pub(crate) struct Connection {
     #[arg(long, global = true, env = "TIDEGATE_ENDPOINT", value_name = "ADDRESS,..", value_delimiter = ',')]
     #[arg(default_value = DEFAULT_ADDRESS)]
     endpoint: Vec<Address>,
-    /// Where `tidegate up` keeps its token, which is used when TIDEGATE_TOKEN is not set
+    /// The data directory: `tidegate up` keeps its token there, which is used when TIDEGATE_TOKEN is not set
     #[arg(long, global = true, env = "TIDEGATE_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
     #[command(flatten)]

@@ -54,6 +54,9 @@ enum Command {
     /// Show and control the task executors
     #[command(subcommand, after_help = "Example:\n  tidegate executor list")]
     Executor(commands::executor::Args),
+    /// Append to and read journals, and operate their nodes
+    #[command(subcommand, after_help = "Example:\n  tidegate journal append events --create hello")]
+    Journal(commands::journal::Args),
     /// Show the gateway's back ends and routes, and the cluster behind it
     Status(commands::status::Args),
     /// Check a configuration file, with nothing running
@@ -94,6 +97,7 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Run(args) => commands::run::run(args, connection).await,
             Command::Job(args) => commands::job::run(args, connection).await,
             Command::Executor(args) => commands::executor::run(args, connection).await,
+            Command::Journal(args) => commands::journal::run(args, connection).await,
             Command::Status(args) => commands::status::run(args, connection).await,
             Command::Check(args) => commands::check::run(args),
             Command::Completions(args) => completions::print(&args, &Cli::command()),

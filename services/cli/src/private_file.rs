@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tempfile::NamedTempFile;
@@ -21,15 +21,45 @@ pub(crate) fn create(path: &Path, text: &str, mode: u32) -> anyhow::Result<bool>
 
 /// A file that exists keeps its owner and mode, so that whoever read it still can. A new one gets `mode`.
 pub(crate) fn replace(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
-    let replace = || {
-        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        let old = fs::metadata(&path).ok();
-        let draft = draft(&path, text, old.as_ref().map_or(mode, MetadataExt::mode))?;
-        old.map_or(Ok(()), |old| fchown(draft.as_file(), Some(old.uid()), Some(old.gid())))?;
-        draft.persist(&path)?;
-        File::open(directory(&path))?.sync_all()
-    };
-    replace().with_context(|| format!("cannot write {}", path.display()))
+    let draft = Draft::of(path, mode)?;
+    draft.file().write_all(text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
+    draft.finish()
+}
+
+/// What [`replace`] does, for contents that come in parts. Dropping it leaves the old file as it was.
+pub(crate) struct Draft {
+    path: PathBuf,
+    draft: NamedTempFile,
+}
+
+impl Draft {
+    pub(crate) fn of(path: &Path, mode: u32) -> anyhow::Result<Self> {
+        let begin = || {
+            let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+            let old = fs::metadata(&path).ok();
+            if old.as_ref().is_some_and(|old| !old.is_file()) {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            let draft = draft(&path, "", old.as_ref().map_or(mode, MetadataExt::mode))?;
+            old.map_or(Ok(()), |old| fchown(draft.as_file(), Some(old.uid()), Some(old.gid())))?;
+            Ok(Self { path, draft })
+        };
+        begin().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        self.draft.as_file()
+    }
+
+    pub(crate) fn finish(self) -> anyhow::Result<()> {
+        let Self { path, draft } = self;
+        let finish = || {
+            draft.as_file().sync_all()?;
+            draft.persist(&path)?;
+            File::open(directory(&path))?.sync_all()
+        };
+        finish().with_context(|| format!("cannot write {}", path.display()))
+    }
 }
 
 /// Keeps other commands from changing the files beside `path`, until it is dropped.

@@ -48,7 +48,7 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     let gateway = args.process.traces.start(gateway)?;
 
     let (node, listener) = sibling(&gateway, JOURNAL);
-    let config = args.journal.config(data_dir.path().join(JOURNAL));
+    let config = args.journal.config(data_dir.path());
     supervisor.add(JOURNAL, &node, tidegate_journal::start(config, node.clone(), listener).await?);
 
     let (node, listener) = sibling(&gateway, RESOURCE_MANAGER);

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use prost::Message;
 use tidegate_proto::internal::journal::v1::system_journal_service_server;
+use tidegate_proto::journal::v1::journal_admin_service_client::JournalAdminServiceClient;
 use tidegate_proto::journal::v1::*;
 use tidegate_rpc::{Backoff, Channel, Class, Idempotent, MAX_MESSAGE_BYTES, random_id, status};
 use tokio::time::Instant;
@@ -43,6 +44,11 @@ impl crate::Client {
     /// Users' journals.
     pub fn journals(&self) -> Journals {
         Journals::new(self.channel(SERVICE))
+    }
+
+    /// The journal's nodes, and its backups.
+    pub fn journal_admin(&self) -> JournalAdminServiceClient<Channel> {
+        JournalAdminServiceClient::new(self.channel(journal_admin_service_server::SERVICE_NAME))
     }
 }
 

@@ -103,6 +103,8 @@ pub(crate) async fn start_on(
     let consensus = Consensus::start(store.clone(), node.peers.clone(), config.heartbeat_interval).await?;
     store.volume.set_patient(true);
     let (cluster, tasks) = Cluster::start(store, consensus, &node, config.peers);
+    let measured = Arc::downgrade(&cluster);
+    node.metrics.add(move |report| measured.upgrade().into_iter().for_each(|cluster| cluster.report(report)));
     Ok(Running::spawn(run(cluster, tasks, node, listener)))
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod executor;
 pub(crate) mod job;
+pub(crate) mod journal;
 pub(crate) mod run;
 mod tasks;
 

@@ -1,6 +1,6 @@
 //! The flags of a journal node.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -31,15 +31,20 @@ pub(crate) struct Args {
     options: Options,
 }
 
+/// It is the same for `up` and `serve journal`, so that either can run on the other's data, or on a restored backup.
+pub(crate) fn directory_in(data_dir: &Path) -> PathBuf {
+    data_dir.join("journal")
+}
+
 impl Options {
-    pub(crate) fn config(&self, data_dir: PathBuf) -> Config {
-        Config { disk_reserve: self.disk_reserve.map(|size| size.as_u64()), ..Config::new(data_dir) }
+    pub(crate) fn config(&self, data_dir: &Path) -> Config {
+        Config { disk_reserve: self.disk_reserve.map(|size| size.as_u64()), ..Config::new(directory_in(data_dir)) }
     }
 }
 
 impl Args {
     pub(crate) fn config(&self) -> Config {
         let Self { data_dir, peers, heartbeat_interval, options } = self;
-        Config { peers: peers.clone(), heartbeat_interval: *heartbeat_interval, ..options.config(data_dir.clone()) }
+        Config { peers: peers.clone(), heartbeat_interval: *heartbeat_interval, ..options.config(data_dir) }
     }
 }

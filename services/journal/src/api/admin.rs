@@ -48,7 +48,7 @@ impl AdminService {
                 address: member.address.clone(),
                 role: role.into(),
                 reachable: member.reachable || leader == Some(id),
-                lag_entries: if leads { view.committed.saturating_sub(member.logged) } else { 0 },
+                lag_entries: if leads { view.lag_of(member) } else { 0 },
             }
         });
         let mut nodes: Vec<_> = nodes.collect();

@@ -3,6 +3,7 @@
 mod formation;
 mod leadership;
 mod membership;
+mod metrics;
 mod peer_service;
 mod proposer;
 mod upkeep;

@@ -99,6 +99,11 @@ impl View {
         }
     }
 
+    /// The committed entries that a member lacks. Only the leader knows.
+    pub(crate) fn lag_of(&self, member: &Member) -> u64 {
+        self.committed.saturating_sub(member.logged)
+    }
+
     pub(crate) fn voters(&self) -> impl Iterator<Item = (u64, &Member)> {
         self.members.iter().filter(|(_, member)| member.votes).map(|(id, member)| (*id, member))
     }

@@ -101,6 +101,16 @@ impl State {
         journal.extents(id.first_sequence).next().filter(|extent| extent.id == id)
     }
 
+    /// Those of `segments` that were purged or deleted. One that is not in the state may also be still to come, since a
+    /// node finds the files of entries that it applied before a restart.
+    pub(crate) fn dropped(&self, mut segments: Vec<SegmentId>) -> Vec<SegmentId> {
+        let oldest: BTreeMap<u64, u64> = self.all().map(|journal| (journal.id(), journal.first_sequence())).collect();
+        segments.retain(|id| {
+            id.journal <= self.last_journal_id && oldest.get(&id.journal).is_none_or(|&first| id.first_sequence < first)
+        });
+        segments
+    }
+
     /// Whether an age limit calls for an `Expire`.
     pub(crate) fn is_overdue(&self, now: u64) -> bool {
         self.all().any(|journal| journal.is_overdue(now))

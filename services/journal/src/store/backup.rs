@@ -49,8 +49,8 @@ where
     }
 }
 
-/// Opens a stopped node's store and applies its whole log, as if it were the only node left. Since no checkpoint is
-/// saved, the node can still be started as it was.
+/// Opens a stopped node's store and applies its whole log, as if it were the only node left. The last entries may
+/// never commit, so they reach no segment's file, and the node can still be started as it was.
 pub(crate) async fn open_with_whole_log(volume: Volume) -> io::Result<Arc<Store>> {
     let store = Store::open(volume, None)?;
     loop {
@@ -60,7 +60,7 @@ pub(crate) async fn open_with_whole_log(volume: Volume) -> io::Result<Arc<Store>
             return store.log.close().await.map(|()| store);
         }
         for entry in entries {
-            store.machine.apply(entry, drop).await?;
+            store.machine.apply_in_memory(entry, drop)?;
         }
     }
 }

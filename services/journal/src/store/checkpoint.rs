@@ -36,7 +36,8 @@ pub(crate) fn extents(checkpoint: &Checkpoint) -> impl Iterator<Item = Extent> {
 
 impl Checkpoints {
     pub(super) fn new(saved: Option<Checkpoint>) -> Self {
-        let checkpoints = Self::default();
+        // A crash may have come between a save and its sweep.
+        let checkpoints = Self { sweep_due: true.into(), ..Self::default() };
         *checkpoints.saved.lock() = saved.map(|saved| checkpoints.hold(saved));
         checkpoints
     }
@@ -131,15 +132,13 @@ impl Store {
         let store = self.clone();
         blocking(move || {
             let _files = store.checkpoints.files.lock();
-            // Listed first, because a file is made only after something has come to need it.
             let files = store.segments.list()?;
-            let (mut needed, held) = store.machine.with_state(|state| {
-                let held = store.checkpoints.all_held();
-                (state.extents().map(|extent| extent.id).collect::<HashSet<SegmentId>>(), held)
-            });
-            needed.extend(held.iter().flat_map(|checkpoint| extents(checkpoint)).map(|extent| extent.id));
+            let (dropped, held) =
+                store.machine.with_state(|state| (state.dropped(files), store.checkpoints.all_held()));
+            let needed: HashSet<SegmentId> =
+                held.iter().flat_map(|held| extents(held)).map(|extent| extent.id).collect();
             store.checkpoints.sweep_due.fetch_or(held.len() > 1, Ordering::Relaxed);
-            files.into_iter().filter(|id| !needed.contains(id)).try_for_each(|id| store.segments.remove(id))
+            dropped.into_iter().filter(|id| !needed.contains(id)).try_for_each(|id| store.segments.remove(id))
         })
         .await
     }

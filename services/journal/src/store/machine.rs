@@ -69,6 +69,11 @@ impl Machine {
 
     /// Gives `answer` the answers to the entry's writes, as soon as readers can see them.
     pub(crate) async fn apply(&self, entry: Entry, answer: impl FnOnce(Vec<Answer>)) -> io::Result<()> {
+        if self.apply_in_memory(entry, answer)? { self.segments.flush().await } else { Ok(()) }
+    }
+
+    /// Writes to no file, and says whether it is time to.
+    pub(super) fn apply_in_memory(&self, entry: Entry, answer: impl FnOnce(Vec<Answer>)) -> io::Result<bool> {
         let (mut answers, mut is_full) = (Vec::new(), false);
         match entry.payload {
             Some(Payload::Batch(batch)) => (answers, is_full) = self.apply_batch(batch)?,
@@ -78,7 +83,7 @@ impl Machine {
         self.backlog.lock().entries += 1;
         self.applied.send_replace(entry.id);
         answer(answers);
-        if is_full { self.segments.flush().await } else { Ok(()) }
+        Ok(is_full)
     }
 
     fn apply_batch(&self, encoded: bytes::Bytes) -> io::Result<(Vec<Answer>, bool)> {

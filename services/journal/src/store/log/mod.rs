@@ -13,6 +13,7 @@ use std::sync::{Arc, mpsc};
 use parking_lot::Mutex;
 use prost::Message;
 use tidegate_proto::internal::journal::v1::{Entry, LogFrame, LogId, Vote};
+use tidegate_rpc::metrics::Histogram;
 use tokio::sync::oneshot;
 
 use self::index::{Found, Index, Place};
@@ -33,6 +34,7 @@ pub(crate) type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
 pub(crate) struct Log {
     index: Arc<Mutex<Index>>,
     jobs: mpsc::Sender<Job>,
+    pub(crate) sync_times: Arc<Histogram>,
 }
 
 fn file_name(number: u64) -> String {
@@ -52,9 +54,9 @@ impl Log {
         }
         let index = Arc::new(Mutex::new(index));
         let writer = Writer::open(volume.clone(), index.clone(), files, end)?;
-        let (jobs, queue) = mpsc::channel();
+        let ((jobs, queue), sync_times) = (mpsc::channel(), writer.sync_times.clone());
         std::thread::Builder::new().name("journal-log".into()).spawn(move || writer.run(&queue))?;
-        Ok(Self { index, jobs })
+        Ok(Self { index, jobs, sync_times })
     }
 
     pub(crate) fn vote(&self) -> Option<Vote> {

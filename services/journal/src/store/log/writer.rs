@@ -5,10 +5,12 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use prost::Message;
 use tidegate_proto::internal::journal::v1::{Entry, LogFrame, LogId, Vote};
+use tidegate_rpc::metrics::Histogram;
 
 use super::index::{Index, Place};
 use super::{DIRECTORY, Done, MARK, file_name, id_of};
@@ -50,6 +52,7 @@ pub(super) struct Writer {
     next_bytes: usize,
     changed: bool,
     waiting: Vec<Done>,
+    pub(super) sync_times: Arc<Histogram>,
 }
 
 impl Job {
@@ -79,7 +82,7 @@ impl Writer {
             let index = index.lock();
             LogFrame { vote: index.vote, purged: index.purged, ..LogFrame::default() }
         };
-        let (next_bytes, changed, waiting) = Default::default();
+        let (next_bytes, changed, waiting, sync_times) = Default::default();
         let writer = Self {
             volume,
             index,
@@ -93,6 +96,7 @@ impl Writer {
             next_bytes,
             changed,
             waiting,
+            sync_times,
         };
         writer.write_mark();
         Ok(writer)
@@ -161,7 +165,9 @@ impl Writer {
             self.file.try_write_at(&vec![0; padding as usize], self.end);
             self.padded_end = self.end + padding;
         }
+        let began = Instant::now();
         self.file.sync()?;
+        self.sync_times.observe(began.elapsed());
         self.write_mark();
 
         self.index.lock().note_written(&self.next.entries, &place);

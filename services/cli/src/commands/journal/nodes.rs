@@ -1,0 +1,57 @@
+//! Shows and changes the members of the journal's cluster.
+
+use tidegate_proto::journal::v1::*;
+
+use super::Format;
+use crate::connection::Connection;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Args {
+    /// List the journal's nodes
+    #[command(after_help = "Example:\n  tidegate journal nodes")]
+    Nodes(Format),
+    /// Give a vote to a new node, once it has caught up; first start it with --peers naming the others
+    #[command(after_help = "Example:\n  tidegate journal add-node journal-4:7401 --replaces journal-2:7401")]
+    AddNode {
+        /// Its address or id
+        node: String,
+        /// A node that leaves in the same step
+        #[arg(long, value_name = "NODE")]
+        replaces: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Take a node out of the cluster
+    #[command(after_help = "Example:\n  tidegate journal remove-node journal-2:7401")]
+    RemoveNode {
+        /// Its address or id
+        node: String,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<()> {
+    let mut admin = connection.client()?.journal_admin();
+    let format = match args {
+        Args::Nodes(format) => format,
+        Args::AddNode { node, replaces, format } => {
+            admin.add_node(AddNodeRequest { node, replaces: replaces.unwrap_or_default() }).await?;
+            format
+        }
+        Args::RemoveNode { node, format } => {
+            admin.remove_node(RemoveNodeRequest { node }).await?;
+            format
+        }
+    };
+    let nodes = admin.list_nodes(ListNodesRequest {}).await?.into_inner().nodes;
+    format.table(&["NODE", "ADDRESS", "ROLE", "REACHABLE", "LAG"], &nodes, |node| {
+        vec![
+            node.node_id.clone(),
+            node.address.clone(),
+            node.role().as_str_name().trim_start_matches("NODE_ROLE_").to_lowercase(),
+            if node.reachable { "yes" } else { "no" }.into(),
+            node.lag_entries.to_string(),
+        ]
+    })
+}
