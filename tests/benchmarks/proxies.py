@@ -33,13 +33,14 @@ listen grpc
     return site.start(address, "haproxy", "-db", "-f", config)
 
 
-def envoy(site: Site, backend: str) -> Server:
+def typed(name: str, **fields: object) -> dict[str, object]:
+    return {"@type": f"type.googleapis.com/envoy.extensions.{name}", **fields}
+
+
+def envoy(site: Site, backend: str, *filters: dict[str, object]) -> Server:
     def socket(address: str) -> dict[str, object]:
         host, port = address.split(":")
         return {"socket_address": {"address": host, "port_value": int(port)}}
-
-    def typed(name: str, **fields: object) -> dict[str, object]:
-        return {"@type": f"type.googleapis.com/envoy.extensions.{name}", **fields}
 
     http2 = {"initial_stream_window_size": WINDOW, "initial_connection_window_size": 16 * WINDOW}
     route = {"match": {"prefix": "/"}, "route": {"cluster": "backend", "timeout": "0s"}}
@@ -49,7 +50,7 @@ def envoy(site: Site, backend: str) -> Server:
         generate_request_id=False,
         http2_protocol_options=http2,
         route_config={"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
-        http_filters=[{"name": "router", "typed_config": typed("filters.http.router.v3.Router")}],
+        http_filters=[*filters, {"name": "router", "typed_config": typed("filters.http.router.v3.Router")}],
     )
     protocol = typed("upstreams.http.v3.HttpProtocolOptions", explicit_http_config={"http2_protocol_options": http2})
     cluster = {
@@ -66,3 +67,22 @@ def envoy(site: Site, backend: str) -> Server:
     config = site.directory / f"envoy-{address}.json"
     config.write_text(json.dumps({"static_resources": {"listeners": [listener], "clusters": [cluster]}}))
     return site.start(address, "envoy", "--concurrency", "1", "--disable-hot-restart", "-l", "warn", "-c", config)
+
+
+def envoy_json(site: Site, backend: str, descriptor_set: str) -> Server:
+    """Envoy with its transcoder, set as close to Tidegate's defaults as it goes."""
+    # Envoy refuses to start on a `response_body` that is not raw bytes.
+    text = site.run("buf", "build", descriptor_set, "--output", "-#format=json").stdout
+    api = json.loads(text, object_hook=lambda fields: {key: fields[key] for key in fields if key != "responseBody"})
+    site.run("buf", "build", "--output", "envoy.binpb", "--", "-#format=json", stdin=json.dumps(api))
+    transcoder = typed(
+        "filters.http.grpc_json_transcoder.v3.GrpcJsonTranscoder",
+        proto_descriptor="envoy.binpb",
+        services=["test.echo.v1.EchoService", "test.mirror.v1.MirrorService"],
+        auto_mapping=True,
+        convert_grpc_status=True,
+        query_param_unescape_plus=True,
+        print_options={"stream_newline_delimited": True},
+        request_validation_options={"reject_unknown_method": True, "reject_unknown_query_parameters": True},
+    )
+    return envoy(site, backend, {"name": "json", "typed_config": transcoder})

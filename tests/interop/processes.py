@@ -12,6 +12,8 @@ from typing import Self, TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARIES = Path(os.environ.get("TIDEGATE_BINARIES", ROOT / "target/debug"))
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+TOOLS = Path(os.environ.get("TIDEGATE_TOOLS", CACHE / "tidegate-tools"))
 TOKEN = "test-token"
 PATIENCE = 90
 FIRST_PORT = 21000
