@@ -148,7 +148,11 @@ impl Control {
                 .or_insert_with(new)
                 .configure(config, settings.schemas.get(name).cloned());
         }
-        state.edge.store(Arc::new(Edge::new(&settings.http, state.schemas.clone())));
+        state.edge.store(Arc::new(Edge::new(
+            &settings.http,
+            state.schemas.clone(),
+            state.environment.limits.buffered.clone(),
+        )));
         self.publish(settings.clone());
 
         let listeners = self.listeners.commit(&settings, bound);

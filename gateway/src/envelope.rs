@@ -2,6 +2,8 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
+use crate::limits::SMALL_BUFFER;
+
 /// The flag of a compressed payload.
 pub(crate) const COMPRESSED: u8 = 0x01;
 const PREFIX_BYTES: usize = 5;
@@ -50,7 +52,16 @@ impl Decoder {
             return Ok(None);
         }
         self.buffer.advance(PREFIX_BYTES);
-        Ok(Some(Envelope { flags, payload: self.buffer.split_to(length).freeze() }))
+        let payload = self.buffer.split_to(length).freeze();
+        if length > SMALL_BUFFER {
+            // Or a long stream would keep the room of its largest message.
+            self.buffer = BytesMut::from(&*self.buffer);
+        }
+        Ok(Some(Envelope { flags, payload }))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.buffer.len()
     }
 
     pub(crate) fn is_empty(&self) -> bool {

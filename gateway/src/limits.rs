@@ -8,13 +8,16 @@ use tidegate_rpc::status;
 use tonic::{Code, Status};
 
 use crate::config::LimitsConfig;
-use crate::meter::Meter;
+use crate::meter::{Meter, Share};
+
+/// A buffer up to this size is part of the cost of any call, and is not counted.
+pub(crate) const SMALL_BUFFER: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Limits {
     max_metadata: AtomicUsize,
     max_replay_per_call: AtomicUsize,
-    /// Bytes that wait for slow readers.
+    /// Bytes that wait for slow readers, and messages that are gathered whole.
     pub(crate) buffered: Arc<Meter>,
     /// Bytes of requests that are kept to be sent again.
     pub(crate) replay: Arc<Meter>,
@@ -42,4 +45,28 @@ impl Limits {
             format!("{part} has {size} bytes, and the limit is {limit}; send less, or raise limits.max_metadata");
         Err(status::error(Code::ResourceExhausted, "METADATA_TOO_LARGE", message))
     }
+}
+
+/// The part of [`Limits::buffered`] that one buffer takes.
+pub(crate) struct Held {
+    buffered: Arc<Meter>,
+    share: Option<Share>,
+}
+
+impl Held {
+    pub(crate) fn new(buffered: &Arc<Meter>) -> Self {
+        Self { buffered: buffered.clone(), share: None }
+    }
+
+    pub(crate) fn resize(&mut self, bytes: usize) -> Result<(), Status> {
+        let counted = if bytes > SMALL_BUFFER { bytes } else { 0 };
+        if Share::resize(&mut self.share, &self.buffered, counted) { Ok(()) } else { Err(buffers_full(&self.buffered)) }
+    }
+}
+
+pub(crate) fn buffers_full(buffered: &Meter) -> Status {
+    let limit = buffered.limit();
+    let message =
+        format!("the gateway's buffers are at their limit of {limit} bytes; try again, or raise limits.max_buffered");
+    status::error(Code::ResourceExhausted, "BUFFERS_FULL", message)
 }

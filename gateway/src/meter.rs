@@ -32,6 +32,12 @@ impl Meter {
         self.add(amount).then(|| Share { meter: self.clone(), amount })
     }
 
+    /// Takes `amount` even past the limit, for what exists already. Others are then refused until it is given back.
+    pub(crate) fn overdraw(self: &Arc<Self>, amount: usize) -> Share {
+        self.used.fetch_add(amount, SeqCst);
+        Share { meter: self.clone(), amount }
+    }
+
     fn add(&self, amount: usize) -> bool {
         let limit = self.limit();
         self.used.fetch_update(SeqCst, SeqCst, |used| used.checked_add(amount).filter(|sum| *sum <= limit)).is_ok()

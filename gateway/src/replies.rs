@@ -8,6 +8,7 @@ use tonic::{Code, Status};
 
 use crate::body::Body;
 use crate::envelope::{Decoder, Envelope, TooLarge};
+use crate::limits::Held;
 
 /// What comes next in a response. The end is a status, OK too, whose metadata are the trailers.
 pub(crate) enum Next<T> {
@@ -60,15 +61,24 @@ pub(crate) struct Replies {
     chunks: Chunks,
     decoder: Decoder,
     limit: usize,
+    held: Option<Held>,
 }
 
 impl Replies {
     pub(crate) fn new(chunks: Chunks, limit: usize) -> Self {
-        Self { chunks, decoder: Decoder::new(limit), limit }
+        Self { chunks, decoder: Decoder::new(limit), limit, held: None }
+    }
+
+    /// Counts the message that is being gathered.
+    pub(crate) fn holding(self, held: Held) -> Self {
+        Self { held: Some(held), ..self }
     }
 
     pub(crate) async fn next(&mut self) -> Next<Envelope> {
         loop {
+            if let Some(Err(full)) = self.held.as_mut().map(|held| held.resize(self.decoder.len())) {
+                return Next::End(full);
+            }
             match self.decoder.pop() {
                 Ok(Some(envelope)) => return Next::Item(envelope),
                 Ok(None) => {}

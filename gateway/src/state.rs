@@ -56,7 +56,11 @@ impl State {
                 cluster: node.cluster.clone(),
                 node_id: tidegate_rpc::random_id(),
             },
-            edge: ArcSwap::from_pointee(Edge::new(&table.settings.http, schemas.clone())),
+            edge: ArcSwap::from_pointee(Edge::new(
+                &table.settings.http,
+                schemas.clone(),
+                environment.limits.buffered.clone(),
+            )),
             table: ArcSwap::from_pointee(table),
             table_changed: Notify::new(),
             intake: Intake::new(&node.peers, &flags.resource_manager),

@@ -56,7 +56,7 @@ struct File {
 pub(crate) struct LimitsConfig {
     /// Of a call's request headers, response headers or trailers. From "1KiB" to "512KiB". Default: "64KiB".
     pub(crate) max_metadata: Size,
-    /// The bytes in flight that wait for slow readers, over all calls. Default: "1GiB".
+    /// The bytes that wait for slow readers or to be converted, over all calls. Default: "1GiB".
     pub(crate) max_buffered: Size,
     /// The most of one request that is kept, so that it can be sent again. Default: "2MiB".
     pub(crate) max_replay_per_call: Size,

@@ -9,6 +9,7 @@ use tonic::{Code, Status};
 use crate::body::Body;
 use crate::edge::{GunzipError, gunzip};
 use crate::envelope::{COMPRESSED, Decoder, Envelope, TooLarge};
+use crate::limits::buffers_full;
 use crate::meter::Share;
 use crate::state::State;
 
@@ -80,9 +81,8 @@ pub(super) async fn read_request(
 ) -> Result<(Bytes, Option<Share>), Status> {
     let (mut unary, mut share) = (Unary::new("request", limit), None);
     let mut hold = |bytes: usize| {
-        let message = "this gateway holds all the bytes that it may; try again, or raise limits.max_buffered";
-        let fits = Share::resize(&mut share, &state.environment.limits.buffered, bytes);
-        if fits { Ok(()) } else { Err(status::error(Code::ResourceExhausted, "BUFFERS_FULL", message)) }
+        let buffered = &state.environment.limits.buffered;
+        if Share::resize(&mut share, buffered, bytes) { Ok(()) } else { Err(buffers_full(buffered)) }
     };
     while let Some(frame) = body.frame().await.transpose()? {
         hold(unary.push(frame.data_ref().map_or(&[], |chunk| chunk))?)?;

@@ -20,6 +20,7 @@ use super::upload::Upload;
 use super::{HttpConfig, convert, json, media, records, refusal, response, rest};
 use crate::body::Body;
 use crate::envelope::{self, COMPRESSED, Decoder};
+use crate::limits::Held;
 use crate::replies::Next;
 use crate::schema::{Method, Types};
 
@@ -150,9 +151,12 @@ async fn unary(exchange: Exchange, target: Target, payload: Bytes) -> Result<Res
 }
 
 pub(super) async fn stream(exchange: Exchange, codec: Codec) -> Response<Body> {
+    stream_response(codec, open_stream(exchange, codec).await)
+}
+
+pub(super) fn stream_response(codec: Codec, opened: Result<(HeaderMap, Body), Status>) -> Response<Body> {
     let content_type = if codec == Codec::Json { "application/connect+json" } else { "application/connect+proto" };
-    let (headers, body) =
-        open_stream(exchange, codec).await.unwrap_or_else(|error| (HeaderMap::new(), Body::full(end(&error, None))));
+    let (headers, body) = opened.unwrap_or_else(|error| (HeaderMap::new(), Body::full(end(&error, None))));
     let mut response = response(content_type, body);
     response.headers_mut().extend(headers);
     response.headers_mut().insert(STREAM_ACCEPT_ENCODING, GZIP);
@@ -164,13 +168,19 @@ async fn open_stream(mut exchange: Exchange, codec: Codec) -> Result<(HeaderMap,
     let uri = exchange.head.uri.clone();
     let sends_gzip = compression::is_gzip(&exchange.head.headers, STREAM_ENCODING)?;
     let accepts_gzip = media::accepts(&exchange.head.headers, STREAM_ACCEPT_ENCODING, "gzip");
-    let requests = Requests::streamed(requests(exchange.take_upload(), target.clone(), sends_gzip));
+    let held = Held::new(&exchange.buffered);
+    let requests = Requests::streamed(requests(exchange.take_upload(), held, target.clone(), sends_gzip));
     let (mut headers, messages) = exchange.call(uri.path(), requests).await;
     headers.extend(accepts_gzip.then_some((STREAM_ENCODING, GZIP)));
     Ok((headers, records(replies(messages, target, accepts_gzip))))
 }
 
-fn requests(mut upload: Upload, target: Target, gzip: bool) -> impl Stream<Item = Result<Bytes, Status>> {
+fn requests(
+    mut upload: Upload,
+    mut held: Held,
+    target: Target,
+    gzip: bool,
+) -> impl Stream<Item = Result<Bytes, Status>> {
     let limit = target.config.max_body_size;
     async_stream::try_stream! {
         let mut decoder = Decoder::new(limit);
@@ -183,8 +193,11 @@ fn requests(mut upload: Upload, target: Target, gzip: bool) -> impl Stream<Item 
                     COMPRESSED => Err(refusal::malformed(format!("a message is compressed; send {STREAM_ENCODING}"))),
                     flags => Err(refusal::malformed(format!("a message has the flags {flags:#04x}; send 0 or 1"))),
                 };
-                yield target.request(payload?).await?;
+                let payload = payload?;
+                held.resize(payload.len() + decoder.len())?;
+                yield target.request(payload).await?;
             }
+            held.resize(decoder.len())?;
         }
         if !decoder.is_empty() {
             Err(refusal::truncated())?;

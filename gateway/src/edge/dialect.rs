@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use http::header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER, VARY};
+use http::header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER, VARY, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage};
@@ -75,6 +75,10 @@ impl Dialect {
         };
         let mut trailers = exchange::trailers(error);
         headers.extend(trailers.remove(ALLOW).map(|allowed| (ALLOW, allowed)));
+        if error.code() == Code::Unauthenticated {
+            let challenge = trailers.remove(WWW_AUTHENTICATE).unwrap_or(HeaderValue::from_static("Bearer"));
+            headers.entry(WWW_AUTHENTICATE).or_insert(challenge);
+        }
         let pushback = trailers.get("grpc-retry-pushback-ms").and_then(|ms| ms.to_str().ok()?.parse::<u32>().ok());
         headers.extend(pushback.map(|ms| (RETRY_AFTER, ms.div_ceil(1000).into())));
         self.add_trailers(&mut headers, &trailers);

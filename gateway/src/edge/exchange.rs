@@ -15,9 +15,11 @@ use tonic::{Code, Status};
 
 use super::compression::{self, GunzipError};
 use super::upload::Upload;
-use super::{HttpConfig, connect, media, refusal, streamed};
+use super::{Edge, HttpConfig, connect, refusal, streamed};
 use crate::body::Body;
 use crate::envelope::{COMPRESSED, Envelope};
+use crate::limits::Held;
+use crate::meter::Meter;
 use crate::replies::{self, Chunks, Next, Replies};
 use crate::schema::Schemas;
 
@@ -29,19 +31,32 @@ pub(super) struct Exchange {
     pub(super) head: Parts,
     pub(super) config: Arc<HttpConfig>,
     pub(super) schemas: Schemas,
+    pub(super) buffered: Arc<Meter>,
     upload: Upload,
+    /// Counts the request's body until the call is answered.
+    held: Held,
     deadline: Result<Option<Deadline>, Status>,
     proxy: Proxy,
 }
 
 impl Exchange {
-    pub(super) fn new(request: Request<Body>, config: Arc<HttpConfig>, schemas: Schemas, proxy: Proxy) -> Self {
+    pub(super) fn new(request: Request<Body>, edge: &Edge, proxy: Proxy) -> Self {
         let (head, body) = request.into_parts();
         let deadline = match head.headers.get(connect::TIMEOUT) {
             Some(timeout) => connect::parse_timeout(timeout).map(|timeout| Some(Deadline::after(timeout))),
             None => Deadline::from_headers(&head.headers),
         };
-        Self { upload: Upload::new(&head, body), head, config, schemas, deadline, proxy }
+        let (config, schemas, buffered) = (edge.config.clone(), edge.schemas.clone(), edge.buffered.clone());
+        Self {
+            upload: Upload::new(&head, body),
+            held: Held::new(&buffered),
+            head,
+            config,
+            schemas,
+            buffered,
+            deadline,
+            proxy,
+        }
     }
 
     /// The whole body, decompressed, within the size limit and the deadline.
@@ -52,13 +67,15 @@ impl Exchange {
         if announced.is_some_and(|length| length > limit as u64) {
             return Err(refusal::too_large(limit));
         }
-        let reading = self.upload.read_all(limit);
+        let reading = self.upload.read_all(limit, &mut self.held);
         let body = match self.deadline.clone()? {
             Some(deadline) => (tokio::time::timeout_at(deadline.at(), reading).await)
                 .map_err(|_| deadline.expired(self.head.uri.path(), "the request's body"))??,
             None => reading.await?,
         };
-        if gzip { compression::gunzip_request(body, limit).await } else { Ok(body) }
+        let body = if gzip { compression::gunzip_request(body, limit).await? } else { body };
+        self.held.resize(body.len())?;
+        Ok(body)
     }
 
     pub(super) fn take_upload(&mut self) -> Upload {
@@ -74,8 +91,6 @@ impl Exchange {
             (Err(error), _) | (_, Err(error)) => return Answer::failed(error),
         };
         (head.method, head.uri, head.version) = (http::Method::POST, uri, http::Version::HTTP_2);
-        let named: Vec<_> = media::items(&head.headers, CONNECTION).map(str::to_owned).collect();
-        named.iter().for_each(|name| drop(head.headers.remove(name)));
         keep_metadata(&mut head.headers);
         head.headers.insert(CONTENT_TYPE, content_type);
         head.headers.insert(TE, HeaderValue::from_static("trailers"));
@@ -94,12 +109,12 @@ impl Exchange {
     pub(super) async fn call(mut self, path: &str, requests: Requests) -> (HeaderMap, Messages) {
         self.head.headers.remove(GRPC_ENCODING);
         self.head.headers.remove("grpc-accept-encoding");
-        let limit = self.config.max_body_size;
+        let (limit, held) = (self.config.max_body_size, Held::new(&self.buffered));
         let content_type = HeaderValue::from_static("application/grpc");
         let Answer { mut headers, chunks, fault } = self.forward(path, content_type, requests).await;
         headers.remove("grpc-accept-encoding");
         let gzip = headers.remove(GRPC_ENCODING).is_some_and(|encoding| encoding == "gzip");
-        (headers, Messages { replies: Replies::new(chunks, limit), fault, gzip, limit })
+        (headers, Messages { replies: Replies::new(chunks, limit).holding(held), fault, gzip, limit })
     }
 }
 

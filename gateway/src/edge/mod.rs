@@ -7,6 +7,7 @@ mod compression;
 mod config;
 mod connect;
 mod cors;
+mod counted;
 mod dialect;
 mod exchange;
 mod json;
@@ -18,7 +19,7 @@ mod upload;
 mod web;
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
@@ -26,6 +27,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response};
 use http_body::Frame;
 use http_body_util::StreamBody;
+use tokio::sync::Semaphore;
 use tonic::Status;
 use tower::{Service, ServiceExt};
 
@@ -37,6 +39,7 @@ use self::exchange::Exchange;
 use self::media::Media;
 pub(crate) use self::openapi::PATH as OPENAPI_PATH;
 use crate::body::Body;
+use crate::meter::Meter;
 use crate::schema::Schemas;
 
 /// Conversions of more bytes than this leave the thread that serves calls.
@@ -46,12 +49,13 @@ const HEAVY_BYTES: usize = 128 << 10;
 pub(crate) struct Edge {
     config: Arc<HttpConfig>,
     schemas: Schemas,
+    buffered: Arc<Meter>,
     openapi: Arc<openapi::Cache>,
 }
 
 impl Edge {
-    pub(crate) fn new(config: &HttpConfig, schemas: Schemas) -> Self {
-        Self { config: Arc::new(config.clone()), schemas, openapi: Arc::default() }
+    pub(crate) fn new(config: &HttpConfig, schemas: Schemas, buffered: Arc<Meter>) -> Self {
+        Self { config: Arc::new(config.clone()), schemas, buffered, openapi: Arc::default() }
     }
 
     /// Answers a request that is not plain gRPC, by a gRPC call to `proxy`.
@@ -64,10 +68,25 @@ impl Edge {
             cors::preflight(request.headers(), allowed_origin.is_some())
         } else {
             let proxy = |call| proxy.oneshot(call).map(|Ok(response)| response).boxed();
-            let exchange = Exchange::new(request, self.config.clone(), self.schemas.clone(), Box::new(proxy));
-            self.adapt(exchange).boxed().await
+            let response = self.adapt(Exchange::new(request, self, Box::new(proxy))).boxed().await;
+            response.map(|body| counted::body(body, &self.buffered))
         };
         cors::finish(&self.config, allowed_origin, response.headers_mut());
+        response
+    }
+
+    /// Fails a request in the terms of its own protocol, whatever it asks for.
+    pub(crate) fn refuse(&self, request: &Request<Body>, error: Status) -> Response<Body> {
+        let headers = request.headers();
+        let mut response = match Media::of(headers) {
+            Media::GrpcWeb { .. } => web::refuse(headers, &error),
+            Media::ConnectStream(codec) => connect::stream_response(codec, Err(error)),
+            media if media == Media::Proto || headers.contains_key(connect::VERSION) => {
+                Dialect::Connect.settle(Err(error))
+            }
+            _ => Dialect::Rest.settle(Err(error)),
+        };
+        cors::finish(&self.config, cors::allowed_origin(&self.config, headers), response.headers_mut());
         response
     }
 
@@ -113,10 +132,18 @@ fn is_rpc_path(path: &str) -> bool {
 
 /// Runs a conversion of about `bytes` bytes, on another thread if it would hold up other calls.
 async fn convert<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+    // A conversion takes many times the memory of its input, and more of them than cores would be no faster.
+    static TURNS: LazyLock<Semaphore> =
+        LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));
     if bytes <= HEAVY_BYTES {
         return work();
     }
-    crate::workers::off_the_runtime(work).await
+    let turn = TURNS.acquire().await;
+    crate::workers::off_the_runtime(move || {
+        let _until_done = turn;
+        work()
+    })
+    .await
 }
 
 fn response(content_type: &'static str, body: Body) -> Response<Body> {

@@ -34,7 +34,7 @@ pub(super) fn unknown_path(code: Code, request: &Parts, snapshot: &Snapshot) -> 
     }
     let message = format!(
         "no method is known at {http_method} {path}; /_tidegate/openapi.json lists them all. \
-         A back end without reflection needs `protos` or `descriptor_set` in the configuration"
+         A back end without reflection needs `proto_files` or `descriptor_set` in the configuration"
     );
     status::error(code, PATH_UNKNOWN, message)
 }

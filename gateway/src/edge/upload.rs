@@ -10,6 +10,7 @@ use tonic::Status;
 
 use super::refusal;
 use crate::body::Body;
+use crate::limits::Held;
 
 /// How long the rest of a refused HTTP/1 body is read and thrown away.
 const LINGER: Duration = Duration::from_secs(5);
@@ -38,7 +39,7 @@ impl Upload {
         Ok(None)
     }
 
-    pub(super) async fn read_all(&mut self, limit: usize) -> Result<Bytes, Status> {
+    pub(super) async fn read_all(&mut self, limit: usize, held: &mut Held) -> Result<Bytes, Status> {
         let Some(first) = self.next().await? else { return Ok(Bytes::new()) };
         if self.body.is_end_stream() && first.len() <= limit {
             return Ok(first);
@@ -48,6 +49,7 @@ impl Upload {
             if all.len() + chunk.len() > limit {
                 return Err(refusal::too_large(limit));
             }
+            held.resize(all.len() + chunk.len())?;
             all.extend_from_slice(&chunk);
             next = self.next().await?;
         }

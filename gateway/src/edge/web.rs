@@ -44,6 +44,14 @@ pub(super) async fn serve(mut exchange: Exchange, text_request: bool) -> Respons
     response
 }
 
+/// The answer to a call that is not made.
+pub(super) fn refuse(request: &HeaderMap, error: &Status) -> Response<Body> {
+    let mut response = Response::new(Body::empty());
+    *response.headers_mut() = trailers(error);
+    response.headers_mut().extend(request.get(CONTENT_TYPE).map(|same| (CONTENT_TYPE, same.clone())));
+    response
+}
+
 fn requests(mut upload: Upload, text: bool) -> impl Stream<Item = Result<Bytes, Status>> {
     async_stream::try_stream! {
         let (mut decoder, mut boundaries) = (TextDecoder::default(), Boundaries::default());

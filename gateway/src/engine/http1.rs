@@ -44,7 +44,7 @@ fn as_http2(request: Request<Incoming>) -> Request<Body> {
     let (mut head, body) = request.into_parts();
     let named = head.headers.get_all(CONNECTION).iter().flat_map(|names| names.as_bytes().split(|byte| *byte == b','));
     let named: Vec<_> = named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()).collect();
-    let always = ["keep-alive", "proxy-connection", "expect"].map(HeaderName::from_static);
+    let always = ["keep-alive", "proxy-connection"].map(HeaderName::from_static);
     let host = head.headers.remove(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     for name in named.into_iter().chain(always).chain([CONNECTION, TE, TRANSFER_ENCODING, UPGRADE]) {
         head.headers.remove(name);

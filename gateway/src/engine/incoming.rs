@@ -16,6 +16,7 @@ use tonic::{Code, Status};
 
 use super::Fault;
 use crate::body::Relay;
+use crate::limits::buffers_full;
 use crate::meter::{Meter, Share};
 
 /// Below this size, a frame is cheaper to copy than to keep.
@@ -94,11 +95,7 @@ impl Relay for Incoming {
         if Share::resize(&mut self.share, buffered, self.chunks.bytes) {
             return Ok(());
         }
-        let message = format!(
-            "the gateway already holds its limit of {} bytes for slow readers; try again, or raise limits.max_buffered",
-            buffered.limit()
-        );
-        Err(status::error(Code::ResourceExhausted, "BUFFERS_FULL", message))
+        Err(buffers_full(buffered))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -77,7 +77,10 @@ impl Proxy {
 
     /// Fails a request in the terms of its own protocol.
     pub(crate) async fn refuse(&self, request: Request<Body>, refusal: Status) -> Response<Body> {
-        if metadata::is_grpc(request.headers()) { status::response(&refusal) } else { own::error_page(&refusal) }
+        if metadata::is_grpc(request.headers()) {
+            return status::response(&refusal);
+        }
+        self.state.edge.load().refuse(&request, refusal)
     }
 
     async fn answer_http(self: &Arc<Self>, origin: Origin, mut request: Request<Body>) -> Response<Body> {

@@ -1,5 +1,6 @@
 //! ProtoJSON, by prost-reflect, with limits around it and errors that name the field.
 
+mod any;
 pub(super) mod numbers;
 mod survey;
 
@@ -59,10 +60,13 @@ pub(super) fn read_value(
     numbers::check_message(message, &mut value)?;
     let mut track = serde_path_to_error::Track::new();
     let deserializer = serde_path_to_error::Deserializer::new(value, &mut track);
-    DynamicMessage::deserialize_with_options(message.clone(), deserializer, &read_options(config)).map_err(|error| {
+    let read = DynamicMessage::deserialize_with_options(message.clone(), deserializer, &read_options(config));
+    let mut read = read.map_err(|error| {
         let path = track.path();
         if path.iter().next().is_none() { error.to_string() } else { format!("{path}: {error}") }
-    })
+    })?;
+    any::after_reading(&mut read);
+    Ok(read)
 }
 
 fn read_options(config: &HttpConfig) -> DeserializeOptions {
@@ -94,6 +98,17 @@ pub(super) fn decode_reply(message: &MessageDescriptor, bytes: Bytes) -> Result<
 
 /// Writes a reply on one line.
 pub(super) fn write(message: &DynamicMessage, config: &HttpConfig) -> Result<Vec<u8>, Status> {
+    match serialize(message, config) {
+        Ok(text) if !any::may_be_miswritten(&text) => Ok(text),
+        _ => {
+            let mut message = message.clone();
+            any::before_writing(&mut message);
+            Ok(any::after_writing(&serialize(&message, config)?))
+        }
+    }
+}
+
+fn serialize(message: &DynamicMessage, config: &HttpConfig) -> Result<Vec<u8>, Status> {
     let options = SerializeOptions::new()
         .skip_default_fields(!config.emit_default_values)
         .use_proto_field_name(config.use_proto_names);

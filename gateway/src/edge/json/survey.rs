@@ -12,7 +12,7 @@ const BYTES_PER_VALUE: usize = 16;
 
 #[derive(Debug, Default, PartialEq)]
 pub(in crate::edge) struct Survey {
-    /// Some number or text may be one that prost-reflect would clamp into its field's range.
+    /// Some number or text may be one that prost-reflect would clamp into its field's range, or a text like `inf`.
     pub(super) has_risky_numbers: bool,
 }
 
@@ -23,8 +23,9 @@ pub(in crate::edge) fn survey(text: &[u8], config: &HttpConfig) -> Result<Survey
         rest = match first {
             b'"' => {
                 let (string, after) = after.split_at(string_length(after));
-                let may_be_number = matches!(string, [b'0'..=b'9' | b'-' | b'+' | b'.', ..]);
-                survey.has_risky_numbers |= may_be_number && parse(string).is_some_and(|n| (n as f32).is_infinite());
+                let may_be_number =
+                    matches!(string, [b'0'..=b'9' | b'-' | b'+' | b'.' | b'i' | b'I' | b'n' | b'N', ..]);
+                survey.has_risky_numbers |= may_be_number && parse(string).is_some_and(|n| !(n as f32).is_finite());
                 after.get(1..).unwrap_or_default()
             }
             b'0'..=b'9' => {

@@ -1,0 +1,12 @@
+//! REST, Connect and gRPC-Web through a real gateway, byte by byte.
+
+#![allow(clippy::unwrap_used)]
+
+mod bad_input;
+mod client;
+mod connect;
+mod cors;
+mod rest;
+mod schemas;
+mod streams;
+mod web;
