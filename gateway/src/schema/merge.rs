@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Schema;
 use super::file::File;
+use super::{Schema, builtin};
 
 /// Files by name, and the names of the files that define each symbol.
 #[derive(Default)]
@@ -32,6 +32,12 @@ impl Merged {
                     merged.symbols.extend(methods.chain([service.clone()]).map(|symbol| (symbol, name.clone())));
                 }
                 names.insert(file.name(), name);
+            }
+        }
+        // grpcurl asks for the types of an error's details, which no service imports.
+        for file in builtin::ambient_files() {
+            if !merged.files.contains_key(file.name()) {
+                merged.add(file.clone());
             }
         }
         merged
