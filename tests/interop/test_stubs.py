@@ -65,9 +65,9 @@ def build_java(example):
     run(example, "cp", "--recursive", "--symbolic-link", "/usr/share/maven-repo", "repository")
     versions = [f"-D{library}.version=debian" for library in ["protobuf", "grpc", "common-protos"]]
     maven = ["mvn", "--quiet", "--batch-mode", "--offline", "-Dmaven.repo.local=repository", *versions]
-    run(example, *maven, "compile")
+    quick_start = {"MAVEN_OPTS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
     # Debian's Maven writes resets of colour even in batch mode.
-    return lambda **env: run(example, *maven, "exec:java", **env).replace("\x1b[0m", "")
+    return lambda **env: run(example, *maven, "compile", "exec:java", **quick_start, **env).replace("\x1b[0m", "")
 
 
 @pytest.mark.parametrize("language", ["python", "go", "java"])
