@@ -23,7 +23,7 @@ spec:
           args:
             - serve
             - task-executor
-            - --data-dir=/var/lib/tidegate/executor
+            - --data-dir=/var/lib/tidegate/data
             - --resource-manager=tidegate-manager-0.tidegate-manager:7400,tidegate-manager-1.tidegate-manager:7400
             - --gateway=tidegate-gateway:7400
             - --run-as=tidegate-task

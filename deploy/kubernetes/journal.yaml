@@ -24,7 +24,7 @@ spec:
           args:
             - serve
             - journal
-            - --data-dir=/var/lib/tidegate/journal
+            - --data-dir=/var/lib/tidegate/data
             - --peers=tidegate-journal-0.tidegate-journal:7400,tidegate-journal-1.tidegate-journal:7400,tidegate-journal-2.tidegate-journal:7400
             - --advertise=$(POD).tidegate-journal:7400
           resources:

@@ -1,4 +1,4 @@
-# Make the namespace and the secret `tidegate-token` first. See docs/kubernetes.md.
+# Make the namespace and the secret `tidegate-token` first. See docs/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: tidegate

@@ -1,14 +1,16 @@
 """Drives Docker and Compose. Everything that it makes has a name with one random prefix."""
 
+import http.client
 import json
 import os
 import shutil
 import socket
 import subprocess
+import urllib.error
 import urllib.request
 import uuid
 
-from processes import ROOT
+from processes import ROOT, eventually
 
 
 def run(*argv, check=True, stdin=None, **options):
@@ -27,6 +29,21 @@ def fetch(url, body=None, headers=None, timeout=10):
     request = urllib.request.Request(url, data, {"content-type": "application/json", **(headers or {})})
     with urllib.request.urlopen(request, timeout=timeout) as response:
         return response.headers, response.read()
+
+
+def patiently(what, action):
+    """Repeats `action` while it fails in a way that an outage explains."""
+
+    def attempt():
+        try:
+            return action()
+        except urllib.error.HTTPError as error:
+            if error.code not in (503, 504):
+                raise AssertionError(f"{what}: {error.code} {error.read()}") from None
+        except (OSError, http.client.HTTPException):
+            pass
+
+    return eventually(what, attempt)
 
 
 class Docker:
@@ -78,6 +95,11 @@ class Project:
     def compose(self, *arguments, **options):
         return self.docker("compose", *arguments, env=self.variables, cwd=ROOT / "deploy", **options).stdout
 
+    def run_commands(self, commands):
+        """Runs a block of a page's commands, in a directory that may be written to."""
+        variables = {**self.docker.environment, **self.variables, "COMPOSE_FILE": str(ROOT / "deploy/compose.yaml")}
+        run("bash", "-euc", commands, env=variables, cwd=self.docker.directory)
+
     def up(self, *flags):
         self.compose("up", "--detach", "--wait", *flags)
         self.token = self.compose("exec", "gateway", "tidegate", "token").strip()
@@ -87,7 +109,9 @@ class Project:
         return json.loads(self.docker("inspect", *self.compose("ps", "--quiet", *services).split()).stdout)
 
     def fetch(self, path, body=None, headers=None):
-        return fetch(f"http://{self.address}{path}", body, {"authorization": f"Bearer {self.token}", **(headers or {})})
+        """Outlasts an outage, so a write needs a request id."""
+        headers = {"authorization": f"Bearer {self.token}", **(headers or {})}
+        return patiently(path, lambda: fetch(f"http://{self.address}{path}", body, headers))
 
     def api(self, path, body=None):
         return json.loads(self.fetch(f"/tidegate/v1/{path}", body)[1])

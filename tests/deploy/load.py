@@ -1,31 +1,14 @@
 """Steady writes of three kinds through a gateway, and a record of what it acknowledged."""
 
 import base64
-import http.client
 import json
 import threading
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 from processes import eventually
 
 # Each writer stops by itself after this many writes.
 MOST_WRITES = 20_000
-
-
-def patiently(what, action):
-    """Repeats `action` while it fails in a way that an outage explains."""
-
-    def attempt():
-        try:
-            return action()
-        except urllib.error.HTTPError as error:
-            if error.code not in (503, 504):
-                raise AssertionError(f"{what}: {error.code} {error.read()}") from None
-        except (OSError, http.client.HTTPException):
-            pass
-
-    return eventually(what, attempt)
 
 
 class Load:
@@ -36,7 +19,7 @@ class Load:
         self._pool = ThreadPoolExecutor(3)
 
     def __enter__(self):
-        self.project.api("journals", {"journal": "load"})
+        self.project.api("journals", {"journal": "load", "requestId": "create"})
         writers = [(self._append, self.records, 0.02), (self._submit, self.jobs, 0.4), (self._call, self.calls, 0.1)]
         self._writers = [self._pool.submit(self._repeat, *writer) for writer in writers]
         return self
@@ -48,7 +31,7 @@ class Load:
 
     def _repeat(self, write, acknowledged, pause):
         for number in range(MOST_WRITES):
-            acknowledged.append(patiently(f"{write.__name__} {number}", lambda: write(str(number))))  # noqa: B023
+            acknowledged.append(write(str(number)))
             if self._stop.wait(pause):
                 return
 
@@ -79,7 +62,7 @@ class Load:
         self._check_call(len(self.calls) - 1)
 
     def _check_job(self, number):
-        job = patiently("a job's end", lambda: self.project.api(f"jobs/{self.jobs[number]}/wait"))["job"]
+        job = self.project.api(f"jobs/{self.jobs[number]}/wait")["job"]
         assert job["state"] == "JOB_STATE_SUCCEEDED", job
 
     def _check_call(self, number):
@@ -87,7 +70,7 @@ class Load:
             call = self.project.api(f"calls/{self.calls[number]}?wait=5s")["call"]
             return "response" in call and call
 
-        call = patiently("a call's end", ended)
+        call = eventually("a call's end", ended)
         assert (call["state"], call["response"]["text"]) == ("TASK_STATE_SUCCEEDED", str(number))
 
     def check_nothing_is_lost(self, other_jobs):

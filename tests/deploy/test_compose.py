@@ -7,8 +7,7 @@ from collections import Counter
 
 import pytest
 
-from containers import fetch, free_address
-from load import patiently
+from containers import fetch, free_address, patiently
 from processes import ROOT, eventually
 
 
@@ -86,10 +85,16 @@ def test_prometheus_scrapes_every_role_and_alerts(project, docker, debian, tmp_p
         )
 
     patiently("every role", lambda: scraped() == {"gateway": 1, "journal": 3, "manager": 2, "executor": 2})
-    project.compose("kill", "journal-2")
-    patiently(
-        "an alert", lambda: "TidegateRoleDown" in [alert["labels"]["alertname"] for alert in ask("alerts")["alerts"]]
-    )
+
+    def alerts():
+        """Those that fire, or will once their condition has lasted."""
+        return {alert["labels"]["alertname"].removeprefix("Tidegate") for alert in ask("alerts")["alerts"]}
+
+    outages = {"RoleDown", "JournalHasNoLeader", "NoActiveManager", "NoExecutor", "BackendDown"}
+    project.compose("kill", "journal-1", "journal-2", "journal-3", "backend", "executor")
+    patiently("the alerts", lambda: outages <= alerts())
+    project.up()
+    patiently("the alerts to end", lambda: not outages & alerts())
 
 
 def test_the_gateway_alone_serves_a_users_service(project, images):

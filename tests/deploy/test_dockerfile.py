@@ -30,7 +30,7 @@ def rust(docker, debian, tmp_path):
 def test_a_change_of_source_keeps_the_dependencies_and_reaches_the_image(docker, debian, rust, tmp_path):
     checkout, image = tmp_path / "checkout", docker.name("from-source")
     run("git", "clone", ROOT, checkout)
-    profile = os.environ.get("TIDEGATE_IMAGE_PROFILE", "release")
+    profile = os.environ.get("TIDEGATE_IMAGE_PROFILE", "dev")
     arguments = [
         f"--build-arg={value}" for value in [f"RUST_IMAGE={rust}", f"RUNTIME_IMAGE={debian}", f"PROFILE={profile}"]
     ]

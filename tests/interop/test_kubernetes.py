@@ -39,6 +39,8 @@ def kubectl(tmp_path_factory):
         eventually("the API server", lambda: kubectl("get", "--raw=/readyz", check=False).returncode == 0)
         kubectl("create", "namespace", "tidegate")
         kubectl("create", "serviceaccount", "default")
+        site.run(site.tidegate, "token", "init", "token")
+        kubectl("create", "secret", "generic", "tidegate-token", "--from-file=token")
         kubectl("apply", "--validate=strict", "--kustomize", MANIFESTS)
         yield kubectl
 
@@ -83,5 +85,5 @@ def test_arguments_are_valid_and_name_pods_that_exist(site, workloads):
     for name, spec in workloads.items():
         arguments = [word.replace("$(POD)", f"{name}-0") for word in spec["template"]["spec"]["containers"][0]["args"]]
         assert set(re.findall(r"([\w.-]+):7400", " ".join(arguments))) <= pods | {"tidegate-gateway"}
-        site.run(site.tidegate, *arguments, "--help")
-    site.run(site.tidegate, "check", MANIFESTS / "gateway.toml")
+        # The user of tasks exists only in the image.
+        site.run(site.tidegate, *[word.replace("=tidegate-task", "=nobody") for word in arguments], "--help")

@@ -1,0 +1,66 @@
+groups:
+  - name: tidegate
+    rules:
+      - alert: TidegateRoleDown
+        expr: up{job=~"gateway|journal|manager|executor"} == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.job }} at {{ $labels.instance }} does not answer."
+
+      - alert: TidegateJournalHasNoLeader
+        expr: absent(tidegate_journal_is_leader == 1)
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: No record, job or durable call is accepted. Bring back a majority of the journal's nodes.
+
+      - alert: TidegateJournalElectsOften
+        expr: max(changes(tidegate_journal_term[10m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: The journal keeps changing its leader. Check the network and the disks of its nodes.
+
+      - alert: TidegateJournalSyncsSlowly
+        expr: histogram_quantile(0.99, rate(tidegate_journal_sync_duration_seconds_bucket[5m])) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} takes {{ $value | humanizeDuration }} to sync."
+
+      - alert: TidegateJournalDiskFills
+        expr: tidegate_journal_disk_free_bytes < 1024 ^ 3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $value | humanize1024 }}B free, and appends stop at its reserve."
+
+      - alert: TidegateNoActiveManager
+        expr: absent(tidegate_manager_active == 1)
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: No job or durable call is accepted or started. Check the resource managers and the journal.
+
+      - alert: TidegateNoExecutor
+        expr: absent(tidegate_executor_registered == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Jobs and durable calls wait, because no executor is registered.
+
+      - alert: TidegateBackendDown
+        expr: tidegate_gateway_healthy_replicas == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The back end {{ $labels.backend }} has no healthy replica."
+
+      - alert: TidegateCallsFail
+        expr: |
+          sum by (service) (rate(tidegate_gateway_calls_total{code=~"UNKNOWN|DEADLINE_EXCEEDED|INTERNAL|UNAVAILABLE|DATA_LOSS"}[5m]))
+            / sum by (service) (rate(tidegate_gateway_calls_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.service }} fail."
