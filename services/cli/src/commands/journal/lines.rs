@@ -116,7 +116,7 @@ mod tests {
             (bom, crlf, read_bytes) in (any::<bool>(), any::<bool>(), 1..9_usize),
         ) {
             let mut text = String::from(if bom { "\u{feff}" } else { "" });
-            text.extend(lines.iter().flat_map(|line| [line, if crlf { "\r\n" } else { "\n" }]).chain(last.as_deref()));
+            text.extend(lines.iter().flat_map(|line| [line.as_str(), if crlf { "\r\n" } else { "\n" }]).chain(last.as_deref()));
             let expected: Vec<_> = lines.into_iter().chain(last).collect();
             prop_assert_eq!(split(text.as_bytes(), Ending::Line, read_bytes).unwrap(), expected);
         }
