@@ -68,7 +68,9 @@ impl Observer {
         let detail = detailed.then(|| {
             let mut context = Context::from_headers(request.headers());
             let returned_id = logging.request_ids.then(|| context.ensure_request_id().clone());
-            request.headers_mut().extend(returned_id.clone().map(|id| (REQUEST_ID, id)));
+            if let Some(id) = &returned_id {
+                request.headers_mut().insert(REQUEST_ID, id.clone());
+            }
             let protocol = if is_grpc(request.headers()) { "grpc" } else { "http" };
             Box::new(Detail { observer: self.clone(), protocol, peer, context, returned_id, span: None, error: None })
         });
@@ -90,6 +92,10 @@ impl Watch {
 
     /// A request in another protocol was answered with no call. That is recorded only if it is a refusal.
     pub(crate) fn not_adapted(mut self, response: &mut Response<Body>) {
+        // The console asks for Tidegate's services, whether this gateway has them or not.
+        if ["/tidegate/", "/tidegate.", "/_tidegate/"].iter().any(|prefix| self.path().starts_with(prefix)) {
+            self.own();
+        }
         match response.extensions().get::<Code>() {
             Some(code) => {
                 self.ends_with(*code, response.headers());

@@ -46,6 +46,7 @@ export async function backendTable() {
 
 function backendCard(backend) {
   const { rate, failing, p99 } = traffic.ofBackend(backend.name);
+  const services = [...(backend.services ?? []), ...(backend.fallback ? ["any that no other claims"] : [])];
   const summary = facts({
     "Calls a second": compact(rate),
     Errors: percent(failing),
@@ -54,20 +55,16 @@ function backendCard(backend) {
     Queued: count(backend.queuedCalls),
     Schema: words(backend.schemaSource),
     Versions: backend.versions,
+    Services: services.length ? h("span.tags", null, services.map((service) => h("code", null, service))) : null,
   });
-  const services = [...(backend.services ?? []), ...(backend.fallback ? ["any that no other claims"] : [])];
   const columns = [
     ["Replica", ({ address }) => code(address)],
-    ["State", ({ state, detail }) => [badge(state), " ", note(detail)]],
+    ["State", ({ state, detail }) => [badge(state), note(detail)]],
     ["In flight", ({ calls }) => count(calls), "number"],
     ["Connections", ({ connections }) => count(connections), "number"],
   ];
-  const content = [
-    summary,
-    services.length > 0 && h("p.tags", null, services.map((service) => h("code", null, service))),
-    table(backend.replicas, columns, "No address has been resolved."),
-  ];
-  return card(backend.name, content, badge(health(backend)));
+  const replicas = h("div.replicas", null, table(backend.replicas, columns, "No address has been resolved."));
+  return card(backend.name, [summary, replicas], badge(health(backend)));
 }
 
 function routeTable(routes) {

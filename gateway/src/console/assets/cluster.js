@@ -70,11 +70,11 @@ async function executors() {
   const columns = [
     ["Executor", ({ info }) => code(info.executorId)],
     ["Address", ({ info }) => code(info.address)],
+    ["Labels", (executor) => note(labels(executor).join(", "))],
     ["State", ({ state }) => badge(state)],
     ["Slots in use", ({ info, used }) => slots(used?.slots, info.capacity?.slots)],
     ["Queued", ({ queued }) => count(queued), "number"],
     ["Calls", ({ used }) => count(used?.calls), "number"],
-    ["Labels", (executor) => note(labels(executor).join(", "))],
   ];
   return table((await get("executors")).executors, columns, "No executor has registered.");
 }

@@ -24,9 +24,13 @@ function result(outcome) {
   return ends.filter(Boolean).join(": ");
 }
 
-function work({ command, call }) {
+function work({ command, call, array }, { input }) {
   if (call) return call.method;
-  const argv = command?.rawArgv?.length ? command.rawArgv.map(textOf) : (command?.argv ?? []);
+  let argv = command?.rawArgv?.length ? command.rawArgv.map(textOf) : (command?.argv ?? []);
+  if (array || input) {
+    const filled = argv.map((word) => word.split("{}").join(textOf(input)));
+    argv = argv.some((word) => word.includes("{}")) ? filled : [...argv, textOf(input)];
+  }
   return argv.map((word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
 }
 
@@ -39,6 +43,7 @@ export function job(signal, id) {
   const tokens = [];
   /** With no attempt chosen, the latest is shown. */
   let chosen = { index: 0, attempt: null };
+  let isDurableCall = false;
 
   const refresh = () => [summary, tasks, attempts].forEach((part) => part.refresh());
   const choose = (index, attempt) => () => {
@@ -53,6 +58,7 @@ export function job(signal, id) {
 
   async function showSummary() {
     const { job } = await get(path);
+    isDurableCall = job.kind === "JOB_KIND_DURABLE_CALL";
     const retriable = job.endTime && job.state !== "JOB_STATE_SUCCEEDED";
     const details = facts({
       State: h("span", { role: "status" }, badge(job.state)),
@@ -85,18 +91,20 @@ export function job(signal, id) {
     const { task, spec } = await get(`${path}/tasks/${index}`);
     const shown = attempt ?? task.attempts?.at(-1)?.number;
     if (index === chosen.index && attempt === chosen.attempt) {
-      output.follow(spec.command && shown ? { path: `${path}/tasks/${index}/output`, attempt: shown } : null);
+      const printing = spec.command && shown && { path: `${path}/tasks/${index}/output`, attempt: shown };
+      const replied = isDurableCall && task.state === "TASK_STATE_SUCCEEDED" && { call: id };
+      output.follow(printing || replied || null);
     }
     const printed = ({ stdoutBytes = 0, stderrBytes = 0 }) => size(Number(stdoutBytes) + Number(stderrBytes));
     const columns = [
       ["Attempt", ({ number }) => pick(number, number === shown, choose(index, number))],
       ["Executor", ({ executorId = "" }) => code(executorId.slice(0, 8))],
       ["Started", ({ startTime }) => moment(startTime)],
-      ["Result", ({ outcome }) => (outcome ? result(outcome) : badge("running"))],
+      ["Result", ({ outcome }) => (outcome ? note(result(outcome)) : badge("running"))],
       ["Output", ({ outcome }) => (outcome ? printed(outcome) : ""), "number"],
       ["Time", ({ startTime, endTime }) => elapsed(startTime, endTime), "number"],
     ];
-    return [h("pre.command", null, work(spec)), table(task.attempts, columns, task.waitingReason || "It has not run.")];
+    return [h("pre.command", null, work(spec, task)), table(task.attempts, columns, task.waitingReason || "It has not run.")];
   }
 
   const options = Object.fromEntries(STATES.map((name) => [`TASK_STATE_${name}`, words(name)]));

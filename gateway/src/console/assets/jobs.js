@@ -20,7 +20,7 @@ export function jobTable(jobs, { brief } = {}) {
     ["Submitted", (job) => moment(job.submitTime)],
   ];
   const columns = [
-    ["Job", (job) => link(["jobs", job.jobId], code(job.name || job.jobId))],
+    ["Job", (job) => link(["jobs", job.jobId], code(job.name || job.jobId)), "rest"],
     ["State", (job) => badge(job.state)],
     ["Tasks ended", (job) => progress(job.counts)],
     ...(brief ? [] : details),

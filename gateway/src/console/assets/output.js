@@ -1,6 +1,6 @@
 // A pane of text that grows, and one that follows what an attempt prints.
 
-import { stream } from "./api.js";
+import { send, stream } from "./api.js";
 import { h, pause } from "./dom.js";
 import { bytesOf } from "./format.js";
 
@@ -61,14 +61,26 @@ export class Output extends Pane {
     this.signal = signal;
   }
 
-  /** Shows the attempt `{ path, attempt }`, or nothing. */
+  /** Shows the attempt `{ path, attempt }`, the reply of the durable `{ call }`, or nothing. */
   follow(source) {
     if (JSON.stringify(source) === JSON.stringify(this.#source)) return;
     this.#reading.abort();
     [this.#source, this.#reading] = [source, new AbortController()];
     this.clear();
     this.element.hidden = !source;
-    if (source) this.#read(source, AbortSignal.any([this.signal, this.#reading.signal]));
+    const signal = AbortSignal.any([this.signal, this.#reading.signal]);
+    if (source?.call) this.#readReply(source.call, signal);
+    else if (source) this.#read(source, signal);
+  }
+
+  async #readReply(id, signal) {
+    try {
+      const { call } = await (await send(`/tidegate/v1/calls/${encodeURIComponent(id)}`, { signal })).json();
+      if (call.response === undefined) this.add("The gateway has no schema to read this reply with.", "remark");
+      else this.add(JSON.stringify(call.response, null, 2));
+    } catch (error) {
+      if (!signal.aborted) this.add(error.message, "remark");
+    }
   }
 
   async #read({ path, attempt }, signal) {

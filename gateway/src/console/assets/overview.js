@@ -8,7 +8,7 @@ import { h, live } from "./dom.js";
 import { compact, duration, percent } from "./format.js";
 import { jobTable } from "./jobs.js";
 import * as traffic from "./traffic.js";
-import { card, code, link, table } from "./widgets.js";
+import { card, code, link, note, table } from "./widgets.js";
 
 const ROWS = 5;
 
@@ -24,21 +24,30 @@ async function charts() {
   );
 }
 
-async function busiest() {
-  const name = ({ service, method }) => link(["methods", service, method], code(`${service.split(".").pop()}/${method}`));
-  const columns = [["Method", name], ...trafficColumns((row) => row)];
+function methodName({ backend, service, method }) {
+  if (service === "unknown") return note(backend ? `unknown methods of ${backend}` : "calls that had no back end");
+  return link(["methods", service, method], code(`${service.split(".").pop()}/${method}`));
+}
+
+function busiest() {
+  const columns = [["Method", methodName], ...trafficColumns((row) => row)];
   return table(traffic.byMethod().slice(0, ROWS), columns, "No call has gone to a back end yet.");
+}
+
+/** Made together, so that their figures agree. */
+async function trafficTables() {
+  const backends = card("Back ends", await backendTable(), link(["backends"], "Replicas"));
+  return h("div.pair", null, backends, card("Busiest methods", busiest(), link(["methods"], "Try a call")));
 }
 
 export function overview(signal) {
   const recentJobs = async () => jobTable((await get("jobs", { page_size: ROWS })).jobs, { brief: true });
   return [
     live(signal, charts, 1000),
+    live(signal, trafficTables),
     h(
       "div.pair",
       null,
-      card("Back ends", live(signal, backendTable), link(["backends"], "Replicas")),
-      card("Busiest methods", live(signal, busiest), link(["methods"], "Try a call")),
       card("Recent jobs", live(signal, recentJobs), link(["jobs"], "All jobs")),
       card("Cluster", live(signal, capacity), link(["cluster"], "Executors and nodes")),
     ),

@@ -5,7 +5,7 @@ import { pause } from "./dom.js";
 
 export const WINDOW_SECONDS = 120;
 /** A point of a chart covers this many readings, which smooths it. */
-const SMOOTHING = 3;
+const SMOOTHING = 5;
 /** A table's figures cover this many. */
 const RECENT = 10;
 const SAMPLE = /^tidegate_gateway_(calls_total|call_duration_seconds_bucket)\{(.*)\} (\S+)$/gm;

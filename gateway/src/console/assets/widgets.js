@@ -28,7 +28,7 @@ export const code = (text) => h("code", { title: text }, text);
 
 export const note = (text) => h("span.hint", null, text);
 
-/** Each column is a title and a function of a row, and then "number" if it holds one. */
+/** Each column is a title and a function of a row, and then its class, such as "number". */
 export function table(rows, columns, whenEmpty) {
   if (!rows?.length) return h("p.empty", null, whenEmpty);
   const head = h("tr", null, columns.map(([title, , kind]) => h("th", { class: kind }, title)));
