@@ -93,7 +93,8 @@ def test_prometheus_scrapes_every_role_and_alerts(project, docker, debian, tmp_p
     outages = {"RoleDown", "JournalHasNoLeader", "NoActiveManager", "NoExecutor", "BackendDown"}
     project.compose("kill", "journal-1", "journal-2", "journal-3", "backend", "executor")
     patiently("the alerts", lambda: outages <= alerts())
-    project.up()
+    # `--wait` would give up at once on the roles that the outage has left unhealthy.
+    project.compose("up", "--detach")
     patiently("the alerts to end", lambda: not outages & alerts())
 
 
