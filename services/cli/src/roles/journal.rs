@@ -16,6 +16,10 @@ pub(crate) struct Options {
 }
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  tidegate serve journal --listen 0.0.0.0:7401 --data-dir /var/lib/tidegate \\\n    \
+    --peers j1:7401,j2:7401,j3:7401"
+)]
 pub(crate) struct Args {
     /// Where the node keeps its files
     #[arg(long, env = "TIDEGATE_DATA_DIR", value_name = "DIR")]
