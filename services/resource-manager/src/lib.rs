@@ -15,6 +15,7 @@ mod command;
 mod dependencies;
 mod errors;
 mod journal;
+mod metrics;
 mod scheduler;
 mod standby;
 mod state;
@@ -25,6 +26,7 @@ mod views;
 use std::time::Duration;
 
 use tidegate_proto::internal::scheduler::v1::Manager;
+use tidegate_proto::resource_manager::v1::GetClusterResponse;
 use tidegate_rpc::{Address, BoxError, Leadership, Listener, Node, Running, random_id};
 use tokio::sync::watch;
 
@@ -85,8 +87,10 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
         active: watch::Sender::new(None),
         leadership: watch::Sender::new(Leadership::Unknown),
         ready: watch::Sender::new(false),
+        overview: watch::Sender::default(),
         node,
     };
+    metrics::add(&role);
     let server = api::server(&role);
     Ok(Running::spawn(async move {
         let lead = async {
@@ -107,14 +111,18 @@ struct Role {
     active: watch::Sender<Option<Handle>>,
     leadership: watch::Sender<Leadership>,
     ready: watch::Sender<bool>,
+    /// For the metrics, as of the active manager's last tick.
+    overview: watch::Sender<GetClusterResponse>,
 }
 
 impl Role {
     async fn run(&self) -> Result<(), BoxError> {
-        let mut claim = Claim::SameAddress;
+        let (mut claim, mut clock) = (Claim::SameAddress, None);
         // The state of a manager that was deposed has decisions that the journal lacks, so each round starts afresh.
-        while let Some(takeover) = self.node.shutdown.run_until_cancelled(Standby::run(self, claim)).await {
-            let ending = Active::run(self, takeover?).await;
+        while let Some(takeover) = self.node.shutdown.run_until_cancelled(Standby::run(self, claim, clock)).await {
+            let takeover = takeover?;
+            clock = Some(takeover.clock);
+            let ending = Active::run(self, takeover).await;
             self.leadership.send_replace(Leadership::Unknown);
             self.active.send_replace(None);
             self.ready.send_replace(false);

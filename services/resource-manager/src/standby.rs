@@ -43,6 +43,8 @@ enum Fault {
 pub(crate) struct Standby<'a> {
     role: &'a Role,
     claim: Claim,
+    /// Set once this process has been active, or has seen an entry being written.
+    clock: Option<Clock>,
     replica: Replica,
 }
 
@@ -55,18 +57,19 @@ struct Replica {
     last_sequence: u64,
     bytes: u64,
     holder: Option<Manager>,
-    clock: Option<Clock>,
+    /// When the last entry was written.
+    written: Option<Now>,
 }
 
 impl<'a> Standby<'a> {
-    pub(crate) async fn run(role: &'a Role, claim: Claim) -> Result<Takeover, Unreadable> {
-        let mut standby = Self { role, claim, replica: Replica::default() };
+    pub(crate) async fn run(role: &'a Role, claim: Claim, clock: Option<Clock>) -> Result<Takeover, Unreadable> {
+        let mut standby = Self { role, claim, clock, replica: Replica::default() };
         let (mut backoff, mut complained) = (Backoff::between_roles(), Instant::now());
         loop {
             match standby.outlast_the_lease().await {
                 Ok(Some(writer)) => {
-                    let Replica { state, bytes, clock, .. } = standby.replica;
-                    let clock = clock.unwrap_or_else(|| Clock::starting_at(1));
+                    let Replica { state, bytes, written, .. } = standby.replica;
+                    let clock = Clock::taking_over(standby.clock, written);
                     return Ok(Takeover { state, journal_bytes: bytes, clock, writer });
                 }
                 Ok(None) => backoff.reset(),
@@ -104,7 +107,8 @@ impl<'a> Standby<'a> {
         while !self.lease_is_free() {
             self.announce();
             let Ok(batch) = timeout_at(heard + *lease, records.next()).await else { break };
-            self.replica.read(batch, Recency::Fresh)?;
+            self.replica.read(batch)?;
+            self.clock = self.replica.written.map(|written| Clock::starting_at(written.at));
             heard = Instant::now();
             // Whoever writes now is alive, whatever its address.
             self.claim = if self.replica.holder.is_some() { Claim::None } else { Claim::SameProcess };
@@ -125,7 +129,7 @@ impl<'a> Standby<'a> {
     ) -> Result<(), Fault> {
         while self.replica.last_sequence < last_sequence {
             let batch = timeout(self.role.lease, records.next()).await.ok().flatten();
-            self.replica.read(batch, Recency::Unknown)?;
+            self.replica.read(batch)?;
         }
         Ok(())
     }
@@ -150,25 +154,15 @@ impl<'a> Standby<'a> {
     }
 }
 
-/// How long ago some records were written.
-#[derive(Clone, Copy)]
-enum Recency {
-    Fresh,
-    Unknown,
-}
-
 impl Replica {
-    fn read(&mut self, batch: Option<Result<Vec<Record>, Status>>, recency: Recency) -> Result<(), Fault> {
+    fn read(&mut self, batch: Option<Result<Vec<Record>, Status>>) -> Result<(), Fault> {
         let stalled = || status::error(Code::Unavailable, "JOURNAL_STALLED", "the journal stopped sending records");
         for record in batch.ok_or_else(stalled)?? {
             self.last_sequence = record.sequence;
             self.bytes += record.data.len() as u64;
             let Some(mut entry) = self.joiner.push(&record.data)? else { continue };
             self.holder = entry.manager.take();
-            self.clock = Some(match recency {
-                Recency::Fresh => Clock::starting_at(entry.at),
-                Recency::Unknown => Clock::resuming(Now { at: entry.at, wall: entry.wall_time }),
-            });
+            self.written = Some(Now { at: entry.at, wall: entry.wall_time });
             self.state.replay(entry)?;
         }
         Ok(())

@@ -50,9 +50,9 @@ impl Submission {
         }
         check_job(&job_id, &job, &destinations)?;
         // Decoded afresh, so that a job kept for a day does not pin the connection buffers that it arrived in.
-        let encoded = Bytes::from(job.encode_to_vec());
+        let (encoded, has_key) = (Bytes::from(job.encode_to_vec()), !job.request_id.is_empty());
         drop(job);
-        let digest = digest(&encoded);
+        let digest = if has_key { digest(&encoded) } else { Bytes::new() };
         let job = SubmitJobRequest::decode(encoded).map_err(|error| invalid("JOB_INVALID", error.to_string()))?;
         let header = JobHeader {
             job_id,

@@ -55,9 +55,13 @@ impl Clock {
         Self { at, read: Instant::now() }
     }
 
-    /// Goes on from a reading of unknown age. Only the wall clock can tell how long the cluster was down.
-    pub(crate) fn resuming(last: Now) -> Self {
-        Self::starting_at(last.at + wall_time().saturating_sub(last.wall).max(0).unsigned_abs())
+    /// Goes on from the journal's `last` entry. With no `running` clock, only the wall clock can tell how old that is.
+    pub(crate) fn taking_over(running: Option<Self>, last: Option<Now>) -> Self {
+        Self::starting_at(match (running, last) {
+            (_, None) => 1,
+            (Some(running), Some(last)) => running.now().at.max(last.at),
+            (None, Some(last)) => last.at + wall_time().saturating_sub(last.wall).max(0).unsigned_abs(),
+        })
     }
 
     pub(crate) fn now(&self) -> Now {
@@ -82,4 +86,19 @@ pub(crate) fn millis(duration: Option<Duration>) -> Option<u64> {
 
 pub(crate) fn duration(millis: u64) -> Duration {
     Duration { seconds: (millis / 1000) as i64, nanos: (millis % 1000) as i32 * 1_000_000 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_takeover_asks_the_wall_clock_only_when_it_must_and_never_goes_back() {
+        let day_after = |running: Option<u64>, age_in_days: i64| {
+            let last = Now { at: 10 * DAY, wall: wall_time() - age_in_days * DAY as i64 };
+            Clock::taking_over(running.map(|day| Clock::starting_at(day * DAY)), Some(last)).now().at / DAY
+        };
+        assert_eq!([day_after(Some(11), 730), day_after(Some(9), 730)], [11, 10]);
+        assert_eq!([day_after(None, 3), day_after(None, -3)], [13, 10]);
+    }
 }

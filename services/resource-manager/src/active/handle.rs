@@ -1,19 +1,19 @@
 //! How calls reach the active manager's task.
 
 use tidegate_proto::internal::assignments::v1::{AttachResponse, Hello};
+use tidegate_proto::task_executor::v1::ExecutorInfo;
 use tidegate_rpc::status;
 use tidegate_rpc::trace::Context;
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Code, Status};
 
 use super::desk::{Answer, Desk};
+use super::mailbox::Mailbox;
 use crate::errors::job_unknown;
 use crate::scheduler::{Scheduler, SessionId};
 use crate::state::job::Job;
 use crate::views::View;
 
-/// Callers beyond this wait for a place, and the server bounds how many they are.
-const MAILBOX: usize = 4096;
 const UNREAD_ORDERS: usize = 4096;
 
 pub(super) type Request = Box<dyn FnOnce(&mut Desk) + Send>;
@@ -21,14 +21,14 @@ pub(super) type Request = Box<dyn FnOnce(&mut Desk) + Send>;
 /// Good for one spell as the active manager. After it, every method fails with UNAVAILABLE.
 #[derive(Clone)]
 pub(crate) struct Handle {
-    mailbox: mpsc::Sender<Request>,
+    executors: mpsc::Sender<Request>,
+    callers: mpsc::Sender<Request>,
     trace: Option<Context>,
 }
 
 impl Handle {
-    pub(super) fn new() -> (Self, mpsc::Receiver<Request>) {
-        let (sender, mailbox) = mpsc::channel(MAILBOX);
-        (Self { mailbox: sender, trace: None }, mailbox)
+    pub(super) fn new(mailbox: &Mailbox<Request>) -> Self {
+        Self { executors: mailbox.executors.sender.clone(), callers: mailbox.callers.sender.clone(), trace: None }
     }
 
     /// Makes the commit that follows a request a part of the current call's trace.
@@ -41,7 +41,7 @@ impl Handle {
         &self,
         act: impl FnOnce(&mut Scheduler) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        self.ask(|desk| act(&mut desk.scheduler)).await
+        self.ask(&self.callers, |desk| act(&mut desk.scheduler)).await
     }
 
     pub(crate) async fn view<T: Send + 'static>(
@@ -73,18 +73,24 @@ impl Handle {
             };
             desk.wait(number, Box::new(waiter));
         };
-        self.send(Box::new(request)).await?;
+        self.send(&self.callers, Box::new(request)).await?;
         receiver.await.map_err(|_| deposed())?
     }
 
-    /// Runs `act`, and waits for nothing but a place in the mailbox.
+    /// Runs `act` for an executor, and waits for nothing but a place in the mailbox.
     pub(crate) async fn tell(&self, act: impl FnOnce(&mut Scheduler) + Send + 'static) -> Result<(), Status> {
-        self.send(Box::new(|desk| act(&mut desk.scheduler))).await
+        self.send(&self.executors, Box::new(|desk| act(&mut desk.scheduler))).await
+    }
+
+    /// What the executor with this id said when it last registered.
+    pub(crate) async fn registration(&self, id: String) -> Result<Option<ExecutorInfo>, Status> {
+        let look = move |desk: &mut Desk| Ok(desk.scheduler.state.executors.get(&id).and_then(|it| it.info.clone()));
+        self.ask(&self.executors, look).await
     }
 
     /// Opens an executor's session, and gives the messages for it.
     pub(crate) async fn attach(&self, id: SessionId, hello: Hello) -> Result<mpsc::Receiver<AttachResponse>, Status> {
-        self.ask(move |desk| {
+        self.ask(&self.executors, move |desk| {
             desk.scheduler.attach(id, hello)?;
             let (sender, orders) = mpsc::channel(UNREAD_ORDERS);
             desk.sessions.insert(id, sender);
@@ -95,6 +101,7 @@ impl Handle {
 
     async fn ask<T: Send + 'static>(
         &self,
+        inbox: &mpsc::Sender<Request>,
         act: impl FnOnce(&mut Desk) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
         let (sender, receiver) = oneshot::channel();
@@ -102,18 +109,18 @@ impl Handle {
             let result = act(desk);
             desk.answers.push(answer(sender, result));
         };
-        self.send(Box::new(request)).await?;
+        self.send(inbox, Box::new(request)).await?;
         receiver.await.map_err(|_| deposed())?
     }
 
-    async fn send(&self, mut request: Request) -> Result<(), Status> {
+    async fn send(&self, inbox: &mpsc::Sender<Request>, mut request: Request) -> Result<(), Status> {
         if let Some(trace) = self.trace.clone() {
             request = Box::new(move |desk| {
                 desk.traces.push(trace);
                 request(desk);
             });
         }
-        self.mailbox.send(request).await.map_err(|_| status::not_leader(None))
+        inbox.send(request).await.map_err(|_| status::not_leader(None))
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod desk;
 mod handle;
+mod mailbox;
 
 use std::time::Duration;
 
@@ -20,17 +21,17 @@ use tonic::Status;
 
 use self::desk::{Desk, Effects};
 pub(crate) use self::handle::Handle;
+use self::mailbox::Mailbox;
 use crate::Role;
 use crate::journal::Writer;
 use crate::scheduler::{Batch, Scheduler};
 use crate::standby::Takeover;
 use crate::time::{Clock, Now, SECOND, whole_millis};
+use crate::views::View;
 
 /// How often timers are looked at.
 const TICK: Duration = Duration::from_millis(100);
 const RENEWALS_PER_LEASE: u64 = 6;
-/// Requests taken in before the journal and the timers get a turn.
-const REQUESTS_AT_ONCE: usize = 1024;
 const RESIGN_LIMIT: Duration = Duration::from_secs(1);
 
 pub(crate) enum Ending {
@@ -66,16 +67,15 @@ impl<'a> Active<'a> {
         let first = self.commit(writer, Some(role.me.clone()));
         let Some(first) = role.node.shutdown.run_until_cancelled(first).await else { return Ok(()) };
         let (writer, _) = first?;
-        let (handle, mut mailbox) = Handle::new();
-        role.active.send_replace(Some(handle));
-        role.leadership.send_replace(Leadership::Here);
-        role.ready.send_replace(true);
+        let mut mailbox = Mailbox::new();
+        role.active.send_replace(Some(Handle::new(&mailbox)));
+        self.publish_overview();
+        self.set_leadership(Leadership::Here);
         tracing::info!(epoch = writer.epoch, jobs = self.desk.scheduler.state.jobs.len(), "now the active manager");
 
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut idle, mut commit) = (Some(writer), never());
-        let (mut requests, mut ticked) = (Vec::new(), false);
+        let (mut idle, mut commit, mut ticked) = (Some(writer), never(), false);
         loop {
             tokio::select! {
                 biased;
@@ -84,29 +84,67 @@ impl<'a> Active<'a> {
                     let (writer, effects) = committed?;
                     (idle, commit) = (Some(writer), never());
                     self.desk.release(effects);
+                    self.set_leadership(Leadership::Here);
                 }
                 _ = ticks.tick() => ticked = true,
-                _ = mailbox.recv_many(&mut requests, REQUESTS_AT_ONCE) => {}
+                () = mailbox.arrival() => {}
             }
-            // A report that has arrived must count before anybody is judged silent.
-            requests.extend(std::iter::from_fn(|| mailbox.try_recv().ok()).take(REQUESTS_AT_ONCE));
             self.desk.scheduler.advance(self.clock.now());
-            requests.drain(..).for_each(|request| request(&mut self.desk));
-            let Some(writer) = idle.take() else { continue };
+            // A report that has arrived must count before anybody is judged silent.
+            mailbox.serve(|request| request(&mut self.desk));
+            let Some(writer) = idle.take() else {
+                self.step_aside_if_overdue();
+                continue;
+            };
 
             self.desk.scheduler.decide();
             if std::mem::take(&mut ticked) {
                 self.desk.recheck_waiters();
-            } else if !self.desk.is_urgent() {
+                self.publish_overview();
+            } else if !self.desk.is_urgent() && !mailbox.is_spent() {
                 idle = Some(writer);
                 continue;
             }
             commit = self.commit(writer, Some(role.me.clone()));
+            if mailbox.is_spent() {
+                // Reads need no commit, so a flood of them would keep this thread from its other tasks.
+                tokio::task::yield_now().await;
+            }
+            mailbox.begin_batch();
         }
         drop(mailbox);
         // Giving up the lease lets a standby take over at once. If that fails, the lease runs out.
         _ = timeout(RESIGN_LIMIT, self.resign(idle, commit)).await;
         Ok(())
+    }
+
+    /// While a commit outlasts the lease, a standby may have taken over. Executors that stayed here would be lost there.
+    fn step_aside_if_overdue(&mut self) {
+        if self.can_have_standby() && self.desk.scheduler.now.at - self.written.at > whole_millis(self.role.lease) {
+            if self.set_leadership(Leadership::Unknown) {
+                tracing::warn!("the lease has run out during a write to the journal; taking no calls until it ends");
+            }
+            self.desk.sessions.clear();
+            self.desk.scheduler.excuse_silence();
+        }
+    }
+
+    fn publish_overview(&self) {
+        self.role.overview.send_replace(View(&self.desk.scheduler).cluster());
+    }
+
+    /// Says whether that is news.
+    fn set_leadership(&self, leadership: Leadership) -> bool {
+        let is_news = *self.role.leadership.borrow() != leadership;
+        if is_news {
+            self.role.ready.send_replace(leadership == Leadership::Here);
+            self.role.leadership.send_replace(leadership);
+        }
+        is_news
+    }
+
+    fn can_have_standby(&self) -> bool {
+        !matches!(self.role.node.advertise, Address::InProcess(_))
     }
 
     async fn resign(&mut self, idle: Option<Writer>, commit: Commit) -> Result<(), Status> {
@@ -154,9 +192,8 @@ impl<'a> Active<'a> {
     /// An entry renews the lease, which also keeps a deposed manager from answering from a stale state. It notes a
     /// step of the wall clock too, which a restart would otherwise take for time that has passed.
     fn entry_is_due(&self, now: Now) -> bool {
-        let can_have_standby = !matches!(self.role.node.advertise, Address::InProcess(_));
         let renewal_is_due = (now.at - self.written.at) * RENEWALS_PER_LEASE >= whole_millis(self.role.lease);
-        (can_have_standby && renewal_is_due) || now.wall_step(self.written) > SECOND
+        (self.can_have_standby() && renewal_is_due) || now.wall_step(self.written) > SECOND
     }
 }
 

@@ -38,7 +38,7 @@ impl Api {
             return Err(refuse("ADDRESS_TAKEN", message));
         }
 
-        let known = active.view(move |view| Ok(view.0.state.executors.get(&id).and_then(|it| it.info.clone()))).await?;
+        let known = active.registration(id).await?;
         let Some(known) = known.filter(|known| known.address != *address) else { return Ok(()) };
         let is_twin = |it: ExecutorInfo| it.executor_id == claimed.executor_id && it.incarnation != claimed.incarnation;
         if self.ask(&known.address).await.is_ok_and(is_twin) {

@@ -48,7 +48,7 @@ pub(crate) fn server(role: &Role) -> Server {
         .service(AssignmentServiceServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .class(assignment_service_server::SERVICE_NAME, Class::Control)
         // These can wait for as long as a job takes.
-        .class(intake_service_server::SERVICE_NAME, Class::Bulk)
+        .class("/tidegate.internal.calls.v1.IntakeService/FetchCall", Class::Bulk)
         .class("/tidegate.tasks.v1.TaskService/WaitJob", Class::Bulk)
         .ready(role.ready.subscribe())
         .leader_only(role.leadership.subscribe(), services)

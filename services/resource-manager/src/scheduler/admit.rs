@@ -58,10 +58,9 @@ impl Scheduler {
 
     pub(super) fn forget_old_jobs(&mut self) {
         let due = self.state.index.retained.iter().take_while(|(at, _)| *at <= self.now.at);
-        for job in due.take(FORGOTTEN_AT_ONCE).map(|(_, job)| *job).collect::<Vec<_>>() {
-            self.record(Kind::Forgotten(self.event(job)));
-        }
-        self.evict_down_to(self.settings.job_memory);
+        self.forget(due.take(FORGOTTEN_AT_ONCE).map(|(_, job)| *job).collect());
+        // Results make jobs grow after they were admitted.
+        self.forget(self.evictions(self.state.index.bytes.saturating_sub(self.settings.job_memory)).0);
     }
 
     fn repeat_of(&self, Submission { header, specs, .. }: &Submission) -> Result<Option<Accepted>, Status> {
@@ -122,7 +121,8 @@ impl Scheduler {
 
     fn make_room(&mut self, bytes: u64) -> Result<(), Status> {
         let limit = self.settings.job_memory;
-        if limit.checked_sub(bytes).is_some_and(|rest| self.evict_down_to(rest)) {
+        if let (jobs, 0) = self.evictions((self.state.index.bytes + bytes).saturating_sub(limit)) {
+            self.forget(jobs);
             return Ok(());
         }
         let message = format!(
@@ -133,16 +133,20 @@ impl Scheduler {
         Err(exhausted("JOB_MEMORY_FULL", message))
     }
 
-    /// Forgets ended jobs before their time, oldest first, and says whether that was enough.
-    fn evict_down_to(&mut self, bytes: u64) -> bool {
-        while self.state.index.bytes > bytes {
-            match self.state.index.evictable.first() {
-                Some(&(ended, job)) if ended + SHORTEST_RETENTION <= self.now.at => {
-                    self.record(Kind::Forgotten(self.event(job)));
-                }
-                _ => return false,
+    /// The ended jobs to forget before their time to free `bytes`, oldest first, and how many bytes they fall short.
+    fn evictions(&self, mut bytes: u64) -> (Vec<u64>, u64) {
+        let mut jobs = Vec::new();
+        for &(ended, job) in &self.state.index.evictable {
+            if bytes == 0 || self.now.at < ended + SHORTEST_RETENTION {
+                break;
             }
+            bytes = bytes.saturating_sub(self.state.jobs[&job].bytes);
+            jobs.push(job);
         }
-        true
+        (jobs, bytes)
+    }
+
+    fn forget(&mut self, jobs: Vec<u64>) {
+        jobs.into_iter().for_each(|job| self.record(Kind::Forgotten(self.event(job))));
     }
 }

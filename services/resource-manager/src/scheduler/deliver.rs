@@ -25,6 +25,10 @@ pub(super) struct Pace {
 impl Pace {
     /// Takes a turn if one is due.
     fn admit(&mut self, rate: f64, at: u64) -> bool {
+        if rate > 0.0 {
+            // The rate may have been raised since the last turn.
+            self.next_at = self.next_at.min(self.last_at as f64 + 1000.0 / rate);
+        }
         let probing = self.not_sent >= UNREACHABLE_AFTER;
         if (probing && at < self.last_at + PROBE_INTERVAL) || (rate > 0.0 && self.next_at > at as f64) {
             return false;
@@ -42,7 +46,7 @@ impl Scheduler {
     pub(super) fn deliver_calls(&mut self) {
         let lanes = self.state.index.lanes.iter();
         let mut lanes: Vec<_> = lanes
-            .filter(|(lane, line)| matches!(***lane, Lane::Calls { .. }) && !line.ready.is_empty())
+            .filter(|(lane, line)| matches!(***lane, Lane::Calls { .. }) && line.ready.first().is_some())
             .map(|(lane, line)| (line.assigned, lane.clone()))
             .collect();
         if lanes.is_empty() || self.replies_are_overflowing() {

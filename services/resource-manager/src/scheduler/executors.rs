@@ -86,10 +86,18 @@ impl Scheduler {
     /// A connection has ended. Unless the executor said that it was leaving, it has until the timeout to come back.
     pub(crate) fn detach(&mut self, id: &str, session: SessionId) {
         match self.sessions.get(id).filter(|current| current.id == session) {
-            Some(session) if session.leaving => self.lose_executor(id, "was stopped"),
+            Some(session) if session.leaving => {
+                tracing::info!(executor = id, "an executor has left");
+                self.remove_executor(id, "was stopped");
+            }
             Some(_) => self.close_session(id),
             None => {}
         }
+    }
+
+    /// Gives executors a whole timeout from now, since they have had no way to be heard.
+    pub(crate) fn excuse_silence(&mut self) {
+        self.heard.values_mut().for_each(|heard| *heard = self.now.at);
     }
 
     pub(super) fn watch_executors(&mut self) {
@@ -255,6 +263,10 @@ impl Scheduler {
 
     fn lose_executor(&mut self, id: &str, cause: &str) {
         tracing::warn!(executor = id, "an executor {cause}");
+        self.remove_executor(id, cause);
+    }
+
+    fn remove_executor(&mut self, id: &str, cause: &str) {
         self.lose_attempts(id, &self.assignments_of(id), cause);
         self.close_session(id);
         self.heard.remove(id);

@@ -35,6 +35,7 @@ use crate::time::{Now, SECOND};
 
 /// A longer gap between two readings of the clock means that this process was not running.
 const PAUSE: u64 = SECOND;
+const HEADER_BYTES: usize = 512;
 
 /// The operator's choices, in milliseconds and bytes.
 #[derive(Clone, Copy, Debug)]
@@ -92,6 +93,8 @@ impl Batch {
     /// Encodes a change as one more part of the entry, since concatenated messages merge, and gives it back.
     fn write(&mut self, change: Kind) -> Kind {
         let mut part = Entry { changes: vec![Change { kind: Some(change) }], ..Default::default() };
+        // With room for the header, a large job's entry is never moved.
+        self.entry.reserve(part.encoded_len() + HEADER_BYTES);
         part.encode(&mut self.entry).expect("a vector grows");
         self.has_changes = true;
         part.changes.pop().and_then(|change| change.kind).expect("it was put there above")

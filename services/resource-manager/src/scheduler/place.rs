@@ -10,7 +10,8 @@ use std::sync::Arc;
 use super::Scheduler;
 use super::control::MAX_WEIGHT;
 use super::room::Room;
-use crate::state::lane::{Lane, Needs, Rank};
+use crate::state::lane::{Lane, Needs};
+use crate::state::ready::Rank;
 
 /// What one slot counts for at weight 1. Large enough that dividing by any weight loses nothing that matters.
 const SLOT: u64 = 1000 * MAX_WEIGHT as u64;
@@ -53,7 +54,7 @@ impl Scheduler {
                     let cost = self.weighed(&queue, needs.slots.into());
                     self.served.entry(queue.clone()).and_modify(|served| *served += cost);
                     let next = self.state.index.lanes[&lane].ready.first();
-                    contender.lanes.extend(next.map(|rank| Reverse((*rank, lane.clone()))));
+                    contender.lanes.extend(next.map(|rank| Reverse((rank, lane.clone()))));
                 }
                 turns.push(self.turn(queue, contender));
             }
@@ -68,7 +69,7 @@ impl Scheduler {
                 let contender = contenders.entry(queue.clone()).or_default();
                 contender.commands += line.assigned;
                 contender.slots += u64::from(line.assigned) * u64::from(needs.slots);
-                contender.lanes.extend(line.ready.first().map(|rank| Reverse((*rank, lane.clone()))));
+                contender.lanes.extend(line.ready.first().map(|rank| Reverse((rank, lane.clone()))));
             }
         }
         contenders.retain(|_, contender| !contender.lanes.is_empty());

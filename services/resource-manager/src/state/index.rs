@@ -9,7 +9,8 @@ use tidegate_proto::tasks::v1::JobKind;
 
 use super::TaskId;
 use super::job::{Counts, Job, Key};
-use super::lane::{Lane, Line, Rank};
+use super::lane::{Lane, Line};
+use super::ready::Rank;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Index {
@@ -119,7 +120,7 @@ impl Index {
         line.unfinished -= 1;
         line.call_bytes -= group.call_bytes;
         line.assigned -= u32::from(task.assigned);
-        if !task.assigned && !line.ready.remove(&rank(job, index)) {
+        if !task.assigned && !line.ready.remove(rank(job, index)) {
             self.delayed.remove(&(job.starts_at(group).max(task.ready_at), id));
         }
         if line.unfinished == 0 {

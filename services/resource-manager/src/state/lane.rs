@@ -1,10 +1,11 @@
 //! Tasks that are alike to the scheduler wait in one lane, so that placing them costs nothing per waiting task.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use tidegate_proto::task_executor::v1::ExecutorInfo;
 use tidegate_proto::tasks::v1::TaskSpec;
+
+use super::ready::Ready;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Lane {
@@ -52,19 +53,10 @@ impl Needs {
     }
 }
 
-/// A task's place in line: by priority, then by age.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank {
-    pub(crate) priority: Reverse<i32>,
-    pub(crate) job: u64,
-    pub(crate) index: u32,
-}
-
 /// The unfinished tasks of one lane.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Line {
-    /// Those that lack nothing but an executor.
-    pub(crate) ready: BTreeSet<Rank>,
+    pub(crate) ready: Ready,
     pub(crate) unfinished: u32,
     pub(crate) assigned: u32,
     pub(crate) call_bytes: u64,

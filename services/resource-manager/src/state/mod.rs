@@ -6,6 +6,7 @@
 mod index;
 pub(crate) mod job;
 pub(crate) mod lane;
+pub(crate) mod ready;
 mod transition;
 
 use std::collections::BTreeMap;

@@ -60,6 +60,9 @@ impl View<'_> {
         if let Some(reason) = self.no_executor() {
             return reason;
         }
+        if scheduler.takers().all(|(_, session)| session.info.capacity.as_ref().is_none_or(|it| it.slots == 0)) {
+            return "no executor runs commands; start one without --no-commands".to_owned();
+        }
         let selected: Vec<_> = scheduler.takers().filter(|(_, session)| needs.selects(&session.info)).collect();
         let Some((_, first)) = selected.first() else {
             let labels: Vec<_> = needs.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();

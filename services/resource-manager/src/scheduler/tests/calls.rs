@@ -132,6 +132,15 @@ fn a_backlog_drains_at_the_rate_asked_for() {
 }
 
 #[test]
+fn a_raised_rate_holds_at_once() {
+    let mut rig = Rig::with_slots(0);
+    for rate in [0.001, 0.001, 100.0] {
+        rig.call(call(BackendLimits { rate, ..UNLIMITED }));
+    }
+    assert_eq!(deliveries(&mut rig, SECOND, Some(answer(Code::Ok))), 3);
+}
+
+#[test]
 fn an_unreachable_back_end_gets_probes_and_then_its_whole_backlog() {
     let mut rig = Rig::with_slots(0);
     (0..500).for_each(|_| _ = rig.try_call(call(UNLIMITED)).unwrap());

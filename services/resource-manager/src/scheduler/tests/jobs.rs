@@ -96,6 +96,7 @@ fn full_memory_forgets_old_jobs_before_it_refuses_new_ones() {
     rig.scheduler.cancel(&first).unwrap();
     assert_eq!(reason(&rig.try_submit(job([array(1000)])).unwrap_err()), Some("JOB_MEMORY_FULL"));
     rig.advance(MINUTE);
+    assert!(rig.try_submit(job([array(2000)])).is_err() && rig.view().job_by_id(&first).is_ok());
     rig.submit(job([array(1000)]));
     assert!(rig.view().job_by_id(&first).is_err());
 }

@@ -8,3 +8,4 @@ mod placement;
 mod rig;
 mod simulation;
 pub(crate) mod specs;
+mod stored;

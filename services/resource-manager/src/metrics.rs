@@ -1,0 +1,68 @@
+//! The manager's figures. Only the active one has any but the first, so a sum over a cluster counts nothing twice.
+
+use tidegate_proto::resource_manager::v1::GetClusterResponse;
+use tidegate_rpc::Leadership;
+use tidegate_rpc::metrics::Report;
+
+use crate::Role;
+
+pub(crate) fn add(role: &Role) {
+    let (leadership, overview) = (role.leadership.subscribe(), role.overview.subscribe());
+    role.node.metrics.add(move |report| {
+        let is_active = *leadership.borrow() == Leadership::Here;
+        report.gauge("tidegate_manager_active", "1 on the active resource manager.", &[], is_active);
+        if is_active {
+            let cluster = overview.borrow().clone();
+            report_totals(report, &cluster);
+            report_backlogs(report, &cluster);
+        }
+    });
+}
+
+fn report_totals(report: &mut Report, cluster: &GetClusterResponse) {
+    for (name, help, value) in [
+        ("tidegate_manager_epoch", "Rises with each takeover.", cluster.epoch),
+        ("tidegate_manager_executors", "Executors that are connected.", cluster.executors.into()),
+        ("tidegate_manager_slots", "Their slots.", cluster.slots.into()),
+        ("tidegate_manager_used_slots", "Slots that commands hold.", cluster.used_slots.into()),
+        ("tidegate_manager_jobs", "Jobs and durable calls that are kept.", cluster.jobs.into()),
+        ("tidegate_manager_job_memory_bytes", "The memory that they are reckoned to take.", cluster.job_memory_bytes),
+        ("tidegate_manager_job_memory_limit_bytes", "The most that they may take.", cluster.job_memory_limit_bytes),
+    ] {
+        report.gauge(name, help, &[], value);
+    }
+    let tasks = cluster.tasks.unwrap_or_default();
+    for (state, count) in [
+        ("waiting", tasks.waiting),
+        ("running", tasks.running),
+        ("succeeded", tasks.succeeded),
+        ("failed", tasks.failed),
+        ("timed_out", tasks.timed_out),
+        ("cancelled", tasks.cancelled),
+        ("lost", tasks.lost),
+        ("dependency_failed", tasks.dependency_failed),
+        ("expired", tasks.expired),
+    ] {
+        report.gauge("tidegate_manager_tasks", "The tasks of the jobs that are kept.", &[("state", state)], count);
+    }
+}
+
+fn report_backlogs(report: &mut Report, cluster: &GetClusterResponse) {
+    for queue in &cluster.queues {
+        for (name, help, value) in [
+            ("tidegate_manager_queue_waiting_commands", "A queue's commands that no executor has.", queue.waiting),
+            ("tidegate_manager_queue_assigned_commands", "A queue's commands that executors have.", queue.assigned),
+        ] {
+            report.gauge(name, help, &[("queue", &queue.name)], value);
+        }
+    }
+    for backlog in &cluster.backlogs {
+        for (name, help, value) in [
+            ("tidegate_manager_pending_calls", "Durable calls that have not ended.", backlog.pending.into()),
+            ("tidegate_manager_pending_call_bytes", "The size of their requests.", backlog.pending_bytes),
+            ("tidegate_manager_delivering_calls", "Those of them that are on their way.", backlog.delivering.into()),
+        ] {
+            report.gauge(name, help, &[("backend", &backlog.backend)], value);
+        }
+    }
+}
