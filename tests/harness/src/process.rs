@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
@@ -70,10 +70,14 @@ impl Process {
         Ok(answer)
     }
 
-    /// Sends it a signal.
+    /// Sends it a signal. After SIGSTOP, it has stopped when this returns.
     pub fn signal(&self, signal: Signal) {
         let pid = self.id().try_into().ok().and_then(Pid::from_raw).expect("a process id");
         kill_process(pid, signal).expect("the process is ours");
+        if signal == Signal::STOP {
+            let halted = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            waitid(WaitId::Pid(pid), halted).expect("a child to wait for");
+        }
     }
 
     /// Waits for it to end.
