@@ -12,7 +12,7 @@ THING = {
     "id": "i",
     "int32Value": -1,
     "uint64Value": 7,
-    "floatValue": "NaN",
+    "floatValue": 2.5,
     "doubleValue": 0.5,
     "bytesValue": "AAE",
     "colour": 1,

@@ -37,6 +37,7 @@ async fn bad_json_is_refused_by_name() {
         gateway.json("/v1/things", body).refused(400, cause).await;
     }
     gateway.post("/v1/things", "application/json", &b"{\"id\": \"\xff\"}"[..]).refused(400, "malformed JSON").await;
+    gateway.post("/v1/things", "application/json", &b"\xff\xfe{\0}\0"[..]).refused(400, "UTF-16").await;
     gateway.json("/v1/things/t/name", r#""a", "id": "b""#).refused(400, "trailing characters").await;
     gateway.json("/v1/things/t:touch", r#"{"name": "n"}"#).refused(400, "takes no body").await;
     assert_eq!(gateway.backend.calls(), []);

@@ -93,6 +93,9 @@ async fn a_body_may_be_one_field_or_raw_bytes() {
     let update = gateway.request("PATCH", "/v1/things/n?id=i").body(r#"{"name": "loses to the path", "id": "c"}"#);
     assert_eq!(update.ok().await, json!({ "id": "i", "child": { "name": "n", "id": "c" } }));
     assert_eq!(gateway.json("/v1/things/t/tags", r#"["a"]"#).ok().await, json!(["a"]));
+    let replace = |body| gateway.request("PUT", "/v1/things/i").body(body).ok();
+    assert_eq!(replace(r#"{"name": "n"}"#).await, json!({ "id": "i", "name": "n" }));
+    assert_eq!(replace(r#"{"id": "loses to the path"}"#).await, json!({ "id": "i" }));
     assert_eq!(gateway.json("/v1/things/t/tags", "").ok().await, json!([]));
     assert_eq!(gateway.get("/v1/things/t/child?child.id=c").ok().await, json!({ "id": "c" }));
     for path in ["/v1/raw", "/v1/raw:stream"] {

@@ -8,7 +8,6 @@ use bytes::Bytes;
 use futures_util::Stream;
 use http::header::ACCEPT_ENCODING;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, Uri};
-use prost::Message;
 use prost_reflect::DescriptorPool;
 use serde_json::json;
 use tonic::{Code, Status};
@@ -22,7 +21,7 @@ use crate::body::Body;
 use crate::envelope::{self, COMPRESSED, Decoder};
 use crate::limits::Held;
 use crate::replies::Next;
-use crate::schema::{Method, Types};
+use crate::schema::Method;
 
 pub(super) const VERSION: HeaderName = HeaderName::from_static("connect-protocol-version");
 pub(super) const TIMEOUT: HeaderName = HeaderName::from_static("connect-timeout-ms");
@@ -69,28 +68,32 @@ impl Target {
         Ok(Self { method, codec, config: exchange.config.clone() })
     }
 
-    fn types(&self) -> Option<&Types> {
-        self.method.as_ref()?.types.as_ref().ok()
+    fn pool(&self) -> Option<&DescriptorPool> {
+        self.method.as_ref()?.types.as_ref().ok().map(|types| types.input.parent_pool())
     }
 
-    fn pool(&self) -> Option<&DescriptorPool> {
-        self.types().map(|types| types.input.parent_pool())
+    /// The method, if its messages are to be converted.
+    fn converted(&self) -> Option<(Arc<Method>, Arc<HttpConfig>)> {
+        self.method.as_ref().filter(|_| self.codec == Codec::Json).map(|method| (method.clone(), self.config.clone()))
     }
 
     /// A request as a framed gRPC message.
     async fn request(&self, payload: Bytes) -> Result<Bytes, Status> {
-        let Some(types) = self.types().filter(|_| self.codec == Codec::Json) else {
-            return Ok(envelope::encode(0, &payload));
-        };
-        let (input, config) = (types.input.clone(), self.config.clone());
-        convert(payload.len(), move || Ok(envelope::encode(0, &json::read(&input, &payload, &config)?.encode_to_vec())))
-            .await
+        let Some((method, config)) = self.converted() else { return Ok(envelope::encode(0, &payload)) };
+        convert(payload.len(), move || {
+            let types = json::types(&method)?;
+            let message = match json::read_directly(types.input_layout(), &payload, std::iter::empty(), &config) {
+                Some(message) => message,
+                None => json::wire::encode(&json::read(&types.input, &payload, &config)?),
+            };
+            Ok(envelope::encode(0, &message))
+        })
+        .await
     }
 
     async fn reply(&self, message: Bytes) -> Result<Bytes, Status> {
-        let Some(types) = self.types().filter(|_| self.codec == Codec::Json) else { return Ok(message) };
-        let (output, config) = (types.output.clone(), self.config.clone());
-        convert(message.len(), move || Ok(json::write(&json::decode_reply(&output, message)?, &config)?.into())).await
+        let Some((method, config)) = self.converted() else { return Ok(message) };
+        convert(message.len(), move || Ok(json::write_reply(json::types(&method)?, message, &config)?.into())).await
     }
 }
 

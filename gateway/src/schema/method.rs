@@ -1,11 +1,12 @@
 //! A method with its HTTP rules.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use prost::Message;
 use prost_reflect::{DescriptorPool, FieldDescriptor, MessageDescriptor, MethodDescriptor};
 use prost_types::method_options::IdempotencyLevel;
 
+use super::layout::Layout;
 use super::template::Template;
 
 pub(crate) struct Method {
@@ -24,6 +25,18 @@ pub(crate) struct Types {
     pub(crate) method: MethodDescriptor,
     pub(crate) input: MessageDescriptor,
     pub(crate) output: MessageDescriptor,
+    /// Of the input and the output, made at their first use.
+    layouts: [OnceLock<Option<Layout>>; 2],
+}
+
+impl Types {
+    pub(crate) fn input_layout(&self) -> Option<&Layout> {
+        self.layouts[0].get_or_init(|| Layout::new(&self.input)).as_ref()
+    }
+
+    pub(crate) fn output_layout(&self) -> Option<&Layout> {
+        self.layouts[1].get_or_init(|| Layout::new(&self.output)).as_ref()
+    }
 }
 
 /// One `google.api.http` rule.
@@ -129,7 +142,7 @@ pub(super) fn read_all(
         let path = format!("/{name}/{}", raw.name);
         let types = described.clone().map_err(str::to_owned).and_then(|service| {
             let method = service.methods().nth(index).ok_or("its service is defined twice")?;
-            Ok(Types { input: method.input(), output: method.output(), method })
+            Ok(Types { input: method.input(), output: method.output(), method, layouts: Default::default() })
         });
         let options = raw.options.clone().unwrap_or_default();
         let rules = options.http.iter().flat_map(|rule| std::iter::once(rule).chain(&rule.additional_bindings));

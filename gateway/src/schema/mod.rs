@@ -6,6 +6,7 @@
 mod builtin;
 mod fetch;
 mod file;
+pub(crate) mod layout;
 mod load;
 mod merge;
 mod method;

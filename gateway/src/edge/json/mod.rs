@@ -1,8 +1,10 @@
-//! ProtoJSON, by prost-reflect, with limits around it and errors that name the field.
+//! ProtoJSON, by prost-reflect, with a short cut beside it, limits around it, and errors that name the field.
 
 mod any;
+mod direct;
 pub(super) mod numbers;
 mod survey;
+pub(super) mod wire;
 
 use std::io;
 
@@ -17,6 +19,7 @@ use tonic::{Code, Status};
 pub(super) use self::survey::{MAX_DEPTH, survey};
 use super::{HttpConfig, refusal};
 use crate::replies;
+use crate::schema::layout::Layout;
 use crate::schema::{Method, Types};
 
 /// prost limits the nesting of a message, but starts again inside each `Any`, and copies what the `Any` holds.
@@ -32,11 +35,26 @@ pub(super) fn trim(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii_end()
 }
 
+/// The wire format of an ordinary request that leaves alone the fields numbered `taken`. [`read`] takes any other.
+pub(super) fn read_directly(
+    layout: Option<&Layout>,
+    text: &[u8],
+    taken: impl Iterator<Item = u32>,
+    config: &HttpConfig,
+) -> Option<Vec<u8>> {
+    let text = trim(text);
+    let is_plain = !text.is_empty() && survey(text, config).is_ok_and(|survey| !survey.has_risky_numbers);
+    direct::read(layout.filter(|_| is_plain)?, text, taken)
+}
+
 /// Reads a request. No text at all is the empty message.
 pub(super) fn read(message: &MessageDescriptor, text: &[u8], config: &HttpConfig) -> Result<DynamicMessage, Status> {
     let text = trim(text);
     if text.is_empty() {
         return Ok(DynamicMessage::new(message.clone()));
+    }
+    if matches!(text, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        return Err(invalid("the body is in UTF-16; save it as UTF-8".to_owned()));
     }
     if !survey(text, config)?.has_risky_numbers {
         let mut deserializer = serde_json::Deserializer::from_slice(text);
@@ -96,7 +114,16 @@ pub(super) fn decode_reply(message: &MessageDescriptor, bytes: Bytes) -> Result<
         .map_err(|error| replies::malformed(format!("is not a valid {}: {error}", message.full_name())))
 }
 
-/// Writes a reply on one line.
+/// The JSON of a whole reply, from its wire format.
+pub(super) fn write_reply(types: &Types, reply: Bytes, config: &HttpConfig) -> Result<Vec<u8>, Status> {
+    let layout = types.output_layout().filter(|_| !config.emit_default_values);
+    match layout.and_then(|layout| direct::write(layout, &reply, config.use_proto_names)) {
+        Some(text) => Ok(text),
+        None => write(&decode_reply(&types.output, reply)?, config),
+    }
+}
+
+/// Writes a message on one line.
 pub(super) fn write(message: &DynamicMessage, config: &HttpConfig) -> Result<Vec<u8>, Status> {
     match serialize(message, config) {
         Ok(text) if !any::may_be_miswritten(&text) => Ok(text),
@@ -121,7 +148,7 @@ fn serialize(message: &DynamicMessage, config: &HttpConfig) -> Result<Vec<u8>, S
 }
 
 pub(super) fn reply_as_value(method: &Method, reply: Bytes, config: &HttpConfig) -> Option<prost_types::Value> {
-    let text = write(&decode_reply(&types(method).ok()?.output, reply).ok()?, config).ok()?;
+    let text = write_reply(types(method).ok()?, reply, config).ok()?;
     let value = prost_types::Value::default().descriptor();
     read(&value, &text, config).ok()?.transcode_to().ok()
 }

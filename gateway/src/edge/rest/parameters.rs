@@ -87,6 +87,10 @@ impl Parameter {
         Ok(Self { name: name.to_owned(), value: parse(&last.kind(), text, config)?, fields })
     }
 
+    pub(super) fn top_field_number(&self) -> u32 {
+        self.fields[0].number()
+    }
+
     pub(super) fn apply(&self, message: &mut DynamicMessage) -> Result<(), Status> {
         set(message, &self.fields, self.value.clone()).map_err(|cause| invalid("parameter", &self.name, &cause))
     }

@@ -1,9 +1,10 @@
 //! Makes gRPC messages from the path, the query and the body.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, ORIGIN};
 use http::request::Parts;
-use prost::Message;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Value};
 use serde_json::value::RawValue;
 use tonic::Status;
@@ -56,20 +57,20 @@ impl Builder {
     pub(super) fn build(self, body: Bytes) -> Result<Bytes, Status> {
         let text = json::trim(&body).trim_ascii_start();
         match &self.format {
-            Format::Raw(content_type) => self.frame(self.raw(content_type, body)?),
+            Format::Raw(content_type) => Ok(envelope::encode(0, &self.with_parameters(self.raw(content_type, body)?)?)),
             Format::Unsupported(error) if !text.is_empty() => Err(error.clone()),
             _ if *self.target.body_rule() == BodyRule::None => match text {
-                b"" | b"{}" => self.frame(self.parse(b"")?),
+                b"" | b"{}" => self.frame_json(b""),
                 _ => Err(refusal::malformed("this path takes no body; put the fields in the query")),
             },
             _ if self.target.method.client_streaming => self.frame_each(text),
-            _ => self.frame(self.parse(&body)?),
+            _ => self.frame_json(&body),
         }
     }
 
-    fn frame(&self, mut message: DynamicMessage) -> Result<Bytes, Status> {
+    fn with_parameters(&self, mut message: DynamicMessage) -> Result<Vec<u8>, Status> {
         self.parameters.iter().try_for_each(|parameter| parameter.apply(&mut message))?;
-        Ok(envelope::encode(0, &message.encode_to_vec()))
+        Ok(json::wire::encode(&message))
     }
 
     /// A client stream is JSON values one after another, or one array of them.
@@ -78,7 +79,7 @@ impl Builder {
         json::survey(text, &self.target.config)?;
         let mut framed = Vec::new();
         let mut add = |item: &RawValue| {
-            framed.extend_from_slice(&self.frame(self.parse(item.get().as_bytes())?)?);
+            framed.extend_from_slice(&self.frame_json(item.get().as_bytes())?);
             // Parameters are copied into every message, so the whole can outgrow the body.
             if framed.len() > limit { Err(refusal::too_large(limit)) } else { Ok(()) }
         };
@@ -92,16 +93,28 @@ impl Builder {
         Ok(framed.into())
     }
 
-    fn parse(&self, text: &[u8]) -> Result<DynamicMessage, Status> {
-        let (input, config, text) = (&self.target.types()?.input, &self.target.config, json::trim(text));
-        match self.target.body_rule().field() {
+    fn frame_json(&self, text: &[u8]) -> Result<Bytes, Status> {
+        let (types, config, text) = (self.target.types()?, &self.target.config, json::trim(text));
+        let text = match self.target.body_rule().field() {
             Some(field) if !text.is_empty() => {
                 // Checked to be one value, so that it cannot reach other fields.
                 let value: &RawValue = serde_json::from_slice(text).map_err(json::not_json)?;
-                json::read(input, format!("{{\"{}\":{value}}}", field.name()).as_bytes(), config)
+                Cow::Owned(format!("{{\"{}\":{value}}}", field.name()).into_bytes())
             }
-            _ => json::read(input, text, config),
-        }
+            _ => Cow::Borrowed(text),
+        };
+        let taken = self.parameters.iter().map(Parameter::top_field_number);
+        let message = match json::read_directly(types.input_layout(), &text, taken, config) {
+            Some(body) if self.parameters.is_empty() => body,
+            Some(body) => {
+                // Two encoded messages with no field in common make one.
+                let mut both = [self.with_parameters(DynamicMessage::new(types.input.clone()))?, body].concat();
+                json::wire::sort_fields(&mut both, |_| false);
+                both
+            }
+            None => self.with_parameters(json::read(&types.input, &text, config)?)?,
+        };
+        Ok(envelope::encode(0, &message))
     }
 
     fn raw(&self, content_type: &str, data: Bytes) -> Result<DynamicMessage, Status> {

@@ -127,8 +127,11 @@ impl Target {
     async fn render(&self, message: Bytes) -> Result<Content, Status> {
         let target = self.clone();
         convert(message.len(), move || {
-            let reply = json::decode_reply(&target.types()?.output, message)?;
-            let field = target.response_field();
+            let (types, field) = (target.types()?, target.response_field());
+            if field.is_none() && !target.gives_raw() {
+                return Ok(Content::new(JSON, json::write_reply(types, message, &target.config)?));
+            }
+            let reply = json::decode_reply(&types.output, message)?;
             let value = field.map(|field| reply.get_field(field));
             match (value.as_deref().map_or(Some(&reply), Value::as_message), field) {
                 (Some(part), _) if target.gives_raw() => Ok(raw_content(part)),
