@@ -1,6 +1,7 @@
 //! Watches the roles of this process, and stops them in order.
 
 use std::process::ExitCode;
+use std::sync::LazyLock;
 use std::task::Poll;
 
 use anyhow::{Context, anyhow};
@@ -9,6 +10,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tidegate_rpc::{Node, Running};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+
+/// The limit on open files before the supervisor raised it.
+pub(crate) static INHERITED_FILE_LIMIT: LazyLock<Rlimit> = LazyLock::new(|| getrlimit(Resource::Nofile));
 
 struct Role {
     name: &'static str,
@@ -41,7 +45,7 @@ impl Supervisor {
     /// Takes over the signals, so that one that arrives during the start is kept.
     pub(crate) fn new() -> anyhow::Result<Self> {
         // The usual soft limit of 1,024 descriptors is far below the stated limits on connections.
-        let files = getrlimit(Resource::Nofile);
+        let files = *INHERITED_FILE_LIMIT;
         if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
             tracing::warn!(%error, "cannot raise the limit on open files");
         }

@@ -28,13 +28,21 @@ pub(crate) struct Commands {
     default_cwd: PathBuf,
     search_path: String,
     stop_grace: Duration,
+    max_output_bytes: u64,
 }
 
 impl Commands {
     pub(crate) fn new(config: &Config, default_cwd: PathBuf, cgroups: Option<Cgroups>) -> Self {
         let (mut keeper, search_path) = (config.keeper.clone(), config.search_path.clone());
         keeper.args.extend(config.run_as.as_ref().map(|account| format!("--run-as={account}").into()));
-        Self { keeper, cgroups, default_cwd, search_path, stop_grace: config.stop_grace }
+        Self {
+            keeper,
+            cgroups,
+            default_cwd,
+            search_path,
+            stop_grace: config.stop_grace,
+            max_output_bytes: config.output.task_bytes,
+        }
     }
 
     /// Returns when every process of the command is gone. One that was stopped is reported as cancelled.
@@ -115,6 +123,8 @@ impl Commands {
             stdin: process.stdin,
             time_limit_ms: timeout.map(millis),
             grace_ms: millis(self.stop_grace),
+            // The byte too many shows that there was a cut.
+            wanted_bytes: self.max_output_bytes.saturating_add(1),
         }
     }
 }

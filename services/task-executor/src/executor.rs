@@ -18,6 +18,7 @@ use crate::command::{Commands, interrupted};
 use crate::delivery::Gateways;
 use crate::holdings::{Delivery, Holdings};
 use crate::keeper::Stopper;
+use crate::metrics::Tally;
 use crate::output::{self, Store};
 
 /// How long a call may go on once the executor is stopping.
@@ -29,6 +30,7 @@ pub(crate) struct Executor {
     startable: Condvar,
     /// Wakes the session when a report has become due sooner.
     pub(crate) changed: Notify,
+    pub(crate) tally: Tally,
     slots: u32,
     commands: Commands,
     store: Store,
@@ -50,7 +52,16 @@ struct State {
 impl Executor {
     pub(crate) fn new(slots: u32, commands: Commands, store: Store, gateways: Gateways) -> Self {
         let state = Mutex::new(State { holdings: Holdings::new(slots), ..State::default() });
-        Self { state, startable: Condvar::new(), changed: Notify::new(), slots, commands, store, gateways }
+        Self {
+            state,
+            startable: Condvar::new(),
+            changed: Notify::new(),
+            tally: Tally::default(),
+            slots,
+            commands,
+            store,
+            gateways,
+        }
     }
 
     pub(crate) fn holdings<T>(&self, action: impl FnOnce(&mut Holdings) -> T) -> T {
@@ -166,6 +177,7 @@ impl Executor {
         {
             (outcome.end, outcome.message) = (Some(interrupted(Interruption::Lost)), "its executor was stopped".into());
         }
+        result.outcome.iter().filter(|_| state.holdings.is_running(id)).for_each(|outcome| self.tally.count(outcome));
         self.changing(state, |holdings| holdings.finish(result, Instant::now()));
     }
 

@@ -86,7 +86,7 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
     let executor =
         Arc::new(Executor::new(config.slots, commands, store.clone(), Gateways::new(&node, config.gateways)));
     let sessions = Sessions::new(&node, config.resource_managers, info.clone(), executor.clone());
-    metrics::add(&node.metrics, &executor, sessions.registered());
+    metrics::add(&node.metrics, &executor, store.clone(), sessions.registered());
     // Output can still be read while the last results are handed over.
     let serving = node.sibling(node.advertise.clone());
     let server = Server::new(&serving, Role::TaskExecutor, &info.executor_id)

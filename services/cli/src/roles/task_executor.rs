@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytesize::ByteSize;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tidegate_rpc::Address;
 use tidegate_task_executor::{Account, Config, KeeperCommand, OutputLimits};
 
+use crate::supervisor::INHERITED_FILE_LIMIT;
 use crate::{token, values};
 
 /// The hidden command that runs a keeper.
@@ -103,13 +105,15 @@ impl Options {
             anyhow::bail!("the user of --run-as can read {}; give it to root, with mode 0600", file.display());
         }
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get) as u32;
+        let open_files = INHERITED_FILE_LIMIT.current.map(|limit| format!("--open-files={limit}").into());
+        let keeper_args = std::iter::once(KEEPER.into()).chain(open_files).collect();
         Ok(Config {
             data_dir,
             resource_managers,
             gateways,
             slots: if self.no_commands { 0 } else { self.slots.unwrap_or(cores) },
             cpu_millis: self.cpu.unwrap_or(cores * 1000),
-            memory_bytes: self.memory.map_or_else(installed_memory, |size| size.as_u64()),
+            memory_bytes: self.memory.map_or_else(usable_memory, |size| size.as_u64()),
             resources: self.resource.iter().cloned().collect(),
             labels: self.label.iter().cloned().collect(),
             search_path: std::env::var("PATH").unwrap_or_else(|_| FALLBACK_PATH.to_owned()),
@@ -121,7 +125,7 @@ impl Options {
                 total_bytes: self.max_total_output.as_u64(),
                 retention: self.output_retention,
             },
-            keeper: KeeperCommand { program: own_program()?, args: vec![KEEPER.into()] },
+            keeper: KeeperCommand { program: own_program()?, args: keeper_args },
         })
     }
 }
@@ -130,10 +134,14 @@ impl Options {
 pub(crate) struct KeeperArgs {
     #[arg(long)]
     run_as: Option<Account>,
+    #[arg(long)]
+    open_files: Option<u64>,
     cgroup: Option<PathBuf>,
 }
 
 pub(crate) fn keep_tasks(args: KeeperArgs) -> anyhow::Result<ExitCode> {
+    // Commands get the limit that we were started with: some break, or crawl, under the raised one.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: args.open_files, ..getrlimit(Resource::Nofile) });
     tidegate_task_executor::run_keeper(args.cgroup, args.run_as).context("a task's keeper failed")?;
     Ok(ExitCode::SUCCESS)
 }
@@ -144,9 +152,11 @@ fn own_program() -> anyhow::Result<PathBuf> {
     if link.exists() { Ok(link) } else { std::env::current_exe().context("cannot find this program's own file") }
 }
 
-/// 0 where the system does not say.
-fn installed_memory() -> u64 {
+/// The machine's, or our container's if that is less. 0 where the system does not say.
+fn usable_memory() -> u64 {
     let facts = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let total = facts.lines().find_map(|line| line.strip_prefix("MemTotal:")?.strip_suffix("kB"));
-    total.and_then(|kibibytes| kibibytes.trim().parse::<u64>().ok()).unwrap_or(0) << 10
+    let installed = total.and_then(|kibibytes| kibibytes.trim().parse::<u64>().ok()).unwrap_or(0) << 10;
+    let limit = std::fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
+    installed.min(limit.trim().parse().unwrap_or(u64::MAX))
 }

@@ -187,6 +187,11 @@ impl Holdings {
         self.queue.iter().map(|command| &command.id).chain(others).copied().collect()
     }
 
+    /// Whether it is a command that has started and not finished.
+    pub(crate) fn is_running(&self, id: u64) -> bool {
+        self.running.contains_key(&id)
+    }
+
     pub(crate) fn is_working(&self) -> bool {
         !self.running.is_empty() || !self.calls.is_empty()
     }

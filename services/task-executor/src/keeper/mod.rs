@@ -37,6 +37,9 @@ pub(crate) struct Start {
     /// The time between SIGTERM and SIGKILL.
     #[prost(uint64, tag = "6")]
     pub(crate) grace_ms: u64,
+    /// Output beyond this is read and dropped.
+    #[prost(uint64, tag = "7")]
+    pub(crate) wanted_bytes: u64,
 }
 
 /// How a command ended.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Child;
@@ -29,6 +29,7 @@ const LINGER: Duration = Duration::from_millis(10);
 ///
 /// This must be all that the process does. It lives in `cgroup`, and as the user `run_as`, if they are given.
 pub fn run_keeper(cgroup: Option<PathBuf>, run_as: Option<Account>) -> io::Result<()> {
+    close_inherited_descriptors();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // Ctrl-C and signals to the executor's group must leave us alive to clean up.
     rustix::process::setsid()?;
@@ -49,9 +50,16 @@ pub fn run_keeper(cgroup: Option<PathBuf>, run_as: Option<Account>) -> io::Resul
     // Once, here: changing the user for each command would cost a full fork.
     run_as.as_ref().map(Account::assume).transpose()?;
     let link = Link { socket: Some(socket), unsent: Vec::new(), flush_at: None };
-    let served = Process { link, child_exits, chunk: vec![0; CHUNK_BYTES] }.serve();
+    let served = Process { link, child_exits, chunk: vec![0; CHUNK_BYTES], wanted_bytes: 0 }.serve();
     cgroup.inspect(Cgroup::leave);
     served
+}
+
+/// Whatever started the executor may have left it a lock or a secret, which no command should get.
+fn close_inherited_descriptors() {
+    let listed = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten();
+    let open: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    open.into_iter().filter(|fd| *fd > 2).for_each(|fd| _ = nix::unistd::close(fd));
 }
 
 /// The socket to the executor, until that is gone.
@@ -87,6 +95,8 @@ struct Process {
     link: Link,
     child_exits: UnixStream,
     chunk: Vec<u8>,
+    /// How much more of the command's output the executor has a use for.
+    wanted_bytes: u64,
 }
 
 impl Process {
@@ -114,6 +124,7 @@ impl Process {
         stdin.as_ref().map(|stdin| ioctl_fionbio(stdin, true)).transpose()?;
         let grace = Duration::from_millis(start.grace_ms);
         let mut limit = start.time_limit_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
+        self.wanted_bytes = start.wanted_bytes;
         let mut end = End::default();
         let mut look_at = None;
         loop {
@@ -178,8 +189,10 @@ impl Process {
     /// Reads once from a pipe that is ready. Returns 0 at its end.
     fn pass_on(&mut self, kind: Kind, output: &mut File) -> usize {
         let count = output.read(&mut self.chunk).unwrap_or(0);
-        if count > 0 {
-            self.link.send(kind, &self.chunk[..count]);
+        let wanted = self.wanted_bytes.min(count as u64);
+        if wanted > 0 {
+            self.wanted_bytes -= wanted;
+            self.link.send(kind, &self.chunk[..wanted as usize]);
         }
         count
     }

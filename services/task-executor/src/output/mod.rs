@@ -92,6 +92,11 @@ impl Store {
         while self.delete_oldest_if(|ledger| ledger.finished.front().is_some_and(is_old)) {}
     }
 
+    /// What counts against the total.
+    pub(crate) fn used_bytes(&self) -> u64 {
+        self.0.ledger.lock().used_bytes
+    }
+
     /// Counts `bytes` more against the total, deleting old output to make room. Returns whether there was room.
     fn reserve(&self, bytes: u64) -> bool {
         let total = self.0.limits.total_bytes;
