@@ -69,7 +69,11 @@ impl Scheduler {
             verdict
         };
         let verdict = match report {
-            Report::Ended { outcome, run_time } => ended(outcome, open.start_time.or(Some(self.now.before(run_time)))),
+            // News of a start can be slower than news of an end, which would make the attempt look too short.
+            Report::Ended { outcome, run_time } => {
+                let starts = open.start_time.into_iter().chain([self.now.before(run_time)]);
+                ended(outcome, starts.min_by_key(|time| (time.seconds, time.nanos)))
+            }
             Report::Lost(message) => ended(Outcome { message, ..Default::default() }, open.start_time),
             Report::Returned => Verdict::Again,
             Report::NotSent(cause) => {
