@@ -5,12 +5,10 @@ use std::process::ExitCode;
 use anyhow::ensure;
 use futures_util::TryStreamExt;
 use tidegate_client::tasks::Tasks;
-use tidegate_proto::tasks::v1::{Interruption, outcome::End};
-use tidegate_proto::tasks::v1::{ListTasksRequest, Outcome, Task, TaskState};
+use tidegate_proto::tasks::v1::{ListTasksRequest, Task, TaskState};
 
 use crate::commands::tasks::console::Console;
 use crate::commands::tasks::{Transcript, live, ordered, words};
-use crate::output::printable;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tidegate job logs --follow $(tidegate run --detach -- ping -c 5 localhost)")]
@@ -39,7 +37,7 @@ pub(super) async fn run(args: Args, tasks: &Tasks, console: &mut Console) -> any
         print(&args, tasks, &tasks.task(&args.id, args.task.unwrap_or(0)).await?, console).await?
     } else if args.follow && is_single {
         live::print(tasks, &args.id, console).await?.1
-    } else if args.follow {
+    } else if args.follow || job.end_time.is_some() {
         ordered::print(tasks, &args.id, console, words::subject, |_, _| ()).await?
     } else {
         let mut all =
@@ -61,24 +59,9 @@ async fn print(args: &Args, tasks: &Tasks, task: &Task, console: &mut Console) -
     let mut transcript = Transcript::new(&args.id, task.index, number);
     let is_whole = match attempt.map(|attempt| attempt.outcome.as_ref()) {
         None if !args.follow || task.state() != TaskState::Waiting => true,
-        Some(Some(outcome)) if knows_its_size(outcome) => {
-            transcript.finish(tasks, || words::subject(task), (outcome, None), console).await?
-        }
-        _ => {
-            let read = transcript.print_all(transcript.rest(tasks, args.follow), console).await?;
-            if let Err(status) = &read {
-                console.say(&printable(status.message()));
-            } else if transcript.truncated {
-                console.say(&format!("{}: truncated after {} bytes", words::subject(task), transcript.printed_bytes));
-            }
-            read.is_ok()
-        }
+        Some(Some(outcome)) => transcript.finish(tasks, || words::subject(task), (outcome, None), console).await?,
+        _ => transcript.print_unsized(tasks, || words::subject(task), args.follow, console).await?,
     };
     console.flush().await?;
     Ok(is_whole)
-}
-
-/// An executor that disappeared never said how much an attempt had printed.
-fn knows_its_size(outcome: &Outcome) -> bool {
-    outcome.end != Some(End::Interruption(Interruption::Lost.into())) || outcome.stdout_bytes + outcome.stderr_bytes > 0
 }

@@ -1,9 +1,8 @@
 //! Reads the list of `run --each`.
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, ensure};
 use bytes::Bytes;
 
-const BOM: &[u8] = b"\xef\xbb\xbf";
 /// Linux refuses a longer argument.
 const MAX_ITEM_BYTES: usize = (128 << 10) - 1;
 
@@ -18,12 +17,14 @@ pub(crate) struct List {
 impl List {
     /// Items end at NUL if `null` is set, and are then taken exactly. Otherwise they are the lines that are not blank.
     pub(crate) fn parse(text: &Bytes, null: bool) -> anyhow::Result<Self> {
-        if !null && text.contains(&0) && (text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff")) {
-            bail!("it is UTF-16; save it as UTF-8");
-        }
-        let body = text.strip_prefix(BOM).filter(|_| !null).unwrap_or(text);
+        let text = &if null { text.clone() } else { decode(text)? };
+        let end = match null {
+            true => 0,
+            false if text.contains(&b'\n') => b'\n',
+            false => b'\r',
+        };
         let mut list = Self::default();
-        for (item, line) in body.split(|&byte| byte == if null { 0 } else { b'\n' }).zip(1..) {
+        for (item, line) in text.split(|&byte| byte == end).zip(1..) {
             let item = item.strip_suffix(b"\r").filter(|_| !null).unwrap_or(item);
             if item.is_empty() || !null && item.trim_ascii().is_empty() {
                 continue;
@@ -39,6 +40,19 @@ impl List {
         }
         Ok(list)
     }
+}
+
+/// Does as a byte order mark says. Windows PowerShell writes UTF-16 by default.
+fn decode(text: &Bytes) -> anyhow::Result<Bytes> {
+    let (unit, body): (fn([u8; 2]) -> u16, _) = match &text[..] {
+        [0xef, 0xbb, 0xbf, body @ ..] => return Ok(text.slice_ref(body)),
+        [0xff, 0xfe, body @ ..] if body.contains(&0) => (u16::from_le_bytes, body),
+        [0xfe, 0xff, body @ ..] if body.contains(&0) => (u16::from_be_bytes, body),
+        _ => return Ok(text.clone()),
+    };
+    let (pairs, rest) = body.as_chunks();
+    let decoded = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
+    Ok(decoded.ok().filter(|_| rest.is_empty()).context("it begins as UTF-16 but is not; save it as UTF-8")?.into())
 }
 
 #[cfg(test)]
@@ -59,10 +73,18 @@ mod tests {
     }
 
     #[test]
+    fn lists_from_powershell_and_old_macs_are_read() {
+        for text in [&b"\xff\xfea\0\r\0\n\0\xe9\0"[..], b"\xfe\xff\0a\0\n\0\xe9", "a\ré\r".as_bytes()] {
+            assert_eq!(parse(text, false).unwrap().items, ["a", "é"]);
+        }
+        assert_eq!(parse(b"a\rb\n", false).unwrap().items, ["a\rb"]);
+    }
+
+    #[test]
     fn a_list_in_another_form_is_refused_with_the_remedy() {
         let refusal = |text: &[u8]| parse(text, false).unwrap_err().to_string();
         assert_eq!(refusal(b"a\nb\0c\0"), "line 2 holds a NUL byte; if items end with NUL, add --null");
-        assert_eq!(refusal(b"\xff\xfea\0\n\0"), "it is UTF-16; save it as UTF-8");
+        assert_eq!(refusal(b"\xff\xfea\0\n"), "it begins as UTF-16 but is not; save it as UTF-8");
         assert_eq!(refusal(&[b'x'; 131_072]), "line 1 has 131072 bytes, and an argument can have 131071");
     }
 

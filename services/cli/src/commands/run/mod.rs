@@ -4,7 +4,7 @@ mod list;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -119,6 +119,10 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
         code = signals.next() => Ok(code),
     };
     notices.hide_progress();
+    // Not to a pipe, which may be full.
+    if stopped.is_ok() && io::stderr().is_terminal() {
+        notices.say(&format!("cancelling job {job_id}"));
+    }
     cancel(&tasks, &job_id, &mut signals).await?;
     stopped
 }

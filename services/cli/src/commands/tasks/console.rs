@@ -81,13 +81,14 @@ impl Notices {
     pub(crate) fn show_progress(&self, job: &Job) {
         let (bar, counts) = (&self.0.bar, job.counts.unwrap_or_default());
         if bar.is_hidden() {
-            if self.0.began.elapsed() < BAR_DELAY || !io::stderr().is_terminal() {
+            let mid_line = self.0.mid_line.load(Ordering::Relaxed);
+            if mid_line || self.0.began.elapsed() < BAR_DELAY || !io::stderr().is_terminal() {
                 return;
             }
             let style = ProgressStyle::with_template(if counts.total > 1 { BAR } else { SPINNER });
             bar.set_style(style.expect("the templates are constants").progress_chars("━╸━"));
             bar.set_length(counts.total.into());
-            self.0.end_line();
+            bar.set_elapsed(self.0.began.elapsed());
             bar.set_draw_target(ProgressDrawTarget::stderr());
             if !bar.is_hidden() {
                 bar.enable_steady_tick(Duration::from_millis(100));
@@ -103,25 +104,35 @@ impl Notices {
     }
 
     pub(crate) fn hide_progress(&self) {
-        let bar = &self.0.bar;
-        if !bar.is_hidden() {
-            bar.disable_steady_tick();
-            bar.finish_and_clear();
-            bar.set_draw_target(ProgressDrawTarget::hidden());
-            bar.reset();
-        }
+        self.0.hide_bar();
     }
 }
 
 impl Screen {
-    fn write(&self, pieces: &[(OutputStream, Bytes)]) -> io::Result<()> {
-        // `suspend` holds the bar's lock, which a full pipe must not keep from others.
-        let on_screen = self.stdout_shares_screen || pieces.iter().any(|(stream, _)| *stream != OutputStream::Stdout);
-        if self.bar.is_hidden() || !on_screen {
-            return self.write_plainly(pieces);
+    fn hide_bar(&self) {
+        if !self.bar.is_hidden() {
+            self.bar.disable_steady_tick();
+            self.bar.finish_and_clear();
+            self.bar.set_draw_target(ProgressDrawTarget::hidden());
+            self.bar.reset();
         }
-        // The bar would overwrite an unfinished line.
-        self.bar.suspend(|| self.write_plainly(pieces).inspect(|()| self.end_line()))
+    }
+
+    fn shows(&self, stream: OutputStream) -> bool {
+        self.stdout_shares_screen || stream != OutputStream::Stdout
+    }
+
+    fn write(&self, pieces: &[(OutputStream, Bytes)]) -> io::Result<()> {
+        match pieces.iter().rfind(|(stream, data)| self.shows(*stream) && !data.is_empty()) {
+            // `suspend` holds the bar's lock, which a full pipe must not keep from others.
+            Some((_, last)) if last.ends_with(b"\n") && !self.bar.is_hidden() => {
+                return self.bar.suspend(|| self.write_plainly(pieces));
+            }
+            // The bar would overwrite an unfinished line, so it stays away until that ends.
+            Some(_) => self.hide_bar(),
+            None => {}
+        }
+        self.write_plainly(pieces)
     }
 
     fn write_plainly(&self, pieces: &[(OutputStream, Bytes)]) -> io::Result<()> {
@@ -135,7 +146,7 @@ impl Screen {
                     io::stderr().write_all(&bytes)?;
                 }
             }
-            if let Some(last) = bytes.last().filter(|_| self.stdout_shares_screen || stream != OutputStream::Stdout) {
+            if let Some(last) = bytes.last().filter(|_| self.shows(stream)) {
                 self.mid_line.store(*last != b'\n', Ordering::Relaxed);
             }
         }

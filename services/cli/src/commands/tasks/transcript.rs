@@ -3,10 +3,13 @@
 use futures_util::TryStreamExt;
 use futures_util::stream::BoxStream;
 use tidegate_client::tasks::Tasks;
-use tidegate_proto::tasks::v1::{Outcome, Output, ReadOutputRequest, ReadOutputResponse};
+use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::{Interruption, Outcome, Output, ReadOutputRequest, ReadOutputResponse};
+use tidegate_rpc::status;
 use tonic::{Code, Status};
 
 use super::console::Console;
+use crate::output::printable;
 
 pub(crate) type Pieces = BoxStream<'static, Result<ReadOutputResponse, Status>>;
 
@@ -14,7 +17,7 @@ pub(crate) struct Transcript {
     request: ReadOutputRequest,
     /// Of both streams.
     pub(crate) printed_bytes: u64,
-    pub(crate) truncated: bool,
+    truncated: bool,
 }
 
 impl Transcript {
@@ -39,16 +42,31 @@ impl Transcript {
         console.print(piece.chunks);
     }
 
-    /// Prints `pieces` as they come. The outer error is ours, and the inner one says why the output is lost.
-    pub(crate) async fn print_all(
+    /// Prints the rest of an attempt whose size is not known, and says so if it is cut or lost. Returns whether all that
+    /// was kept has been printed.
+    pub(crate) async fn print_unsized(
         &mut self,
-        mut pieces: Pieces,
+        tasks: &Tasks,
+        subject: impl Fn() -> String,
+        follow: bool,
         console: &mut Console,
-    ) -> anyhow::Result<Result<(), Status>> {
+    ) -> anyhow::Result<bool> {
+        let read = self.print_all(self.rest(tasks, follow), console).await?;
+        if let Err(status) = &read {
+            console.say(&format!("{}: {}", subject(), printable(status.message())));
+        } else if self.truncated {
+            console.say(&format!("{}: truncated after {} bytes", subject(), self.printed_bytes));
+        }
+        Ok(read.is_ok())
+    }
+
+    /// Prints `pieces` as they come. The outer error is ours, and the inner one says why the output is lost.
+    async fn print_all(&mut self, mut pieces: Pieces, console: &mut Console) -> anyhow::Result<Result<(), Status>> {
         loop {
             match pieces.try_next().await {
                 Ok(Some(piece)) => self.print(piece, console),
                 Ok(None) => return Ok(Ok(())),
+                Err(status) if status::reason(&status) == Some("NOT_A_COMMAND") => return Ok(Ok(())),
                 Err(status) if matches!(status.code(), Code::DataLoss | Code::NotFound) => return Ok(Err(status)),
                 Err(status) => return Err(status.into()),
             }
@@ -66,19 +84,23 @@ impl Transcript {
         console: &mut Console,
     ) -> anyhow::Result<bool> {
         let kept_bytes = outcome.stdout_bytes + outcome.stderr_bytes;
+        // An executor that disappeared never said how much the attempt had printed.
+        if kept_bytes == 0 && outcome.end == Some(End::Interruption(Interruption::Lost.into())) {
+            return self.print_unsized(tasks, subject, false, console).await;
+        }
         let mut cause = "its executor has less than it reported".to_owned();
         if let Some(Output { chunks }) = at_hand.filter(|_| self.printed_bytes == 0) {
             self.print(ReadOutputResponse { chunks, ..Default::default() }, console);
         } else if self.printed_bytes < kept_bytes
             && let Err(status) = self.print_all(self.rest(tasks, false), console).await?
         {
-            cause = crate::output::printable(status.message());
+            cause = printable(status.message());
         }
         let missing = kept_bytes.saturating_sub(self.printed_bytes);
         if missing > 0 {
             console.say(&format!("{}: {missing} of {kept_bytes} bytes of its output are lost: {cause}", subject()));
         } else if outcome.output_truncated {
-            let why = crate::output::printable(&outcome.message);
+            let why = printable(&outcome.message);
             console.say(&format!("{}: truncated after {kept_bytes} bytes; {why}", subject()));
         }
         Ok(missing == 0)
