@@ -1,14 +1,17 @@
-"""Short commands through `tidegate run`, beside xargs and a bare spawn."""
+"""Short commands through `tidegate run`, beside xargs, GNU parallel and a bare spawn."""
 
-import shutil
+import json
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from measure import Options, benchmark_site, interleave, parse_options, report
-from processes import Server, Site
+from processes import TOKEN, Server, Site
 
 SLOTS = "2"
 
@@ -24,44 +27,63 @@ def timed(site: Site, expected: int, *argv: str | Path) -> float:
 
 
 def many(options: Options, site: Site, program: str, prints: bool) -> None:
+    def rate(count: int, *argv: str | Path) -> float:
+        (site.directory / "list").write_text("input\n" * count)
+        return count / timed(site, count if prints else 0, *argv, program)
+
     count = options.scaled(2000)
-    (site.directory / "list").write_text("input\n" * count)
-
-    def rate(*argv: str | Path) -> Callable[[], float]:
-        return lambda: count / timed(site, count if prints else 0, *argv, program)
-
     contenders = {
-        "tidegate": rate(site.tidegate, "run", "--each", "list", "--"),
-        "xargs": rate("xargs", "-a", "list", "-P", SLOTS, "-n1"),
+        "tidegate": lambda: rate(count, site.tidegate, "run", "--each", "list", "--"),
+        "xargs": lambda: rate(count, "xargs", "-a", "list", "-P", SLOTS, "-n1"),
+        # It is so much slower that a share of the list takes as long.
+        "GNU parallel": lambda: rate(count // 5, "parallel", "-a", "list", "-j", SLOTS),
     }
-    if shutil.which("parallel"):
-        contenders["parallel"] = rate("parallel", "--will-cite", "-a", "list", "-j", SLOTS)
-    else:
-        print("GNU parallel is not installed, so it is left out")
     report(f"{count} runs of `{program}` on {SLOTS} slots", "commands/s", interleave(options, contenders))
 
 
-def one(options: Options, site: Site) -> None:
-    def latency(*argv: str | Path) -> Callable[[], float]:
-        return lambda: 1000 * median(timed(site, 0, *argv) for _ in range(options.scaled(100)))
+def through_the_api(connection: HTTPConnection) -> float:
+    """The seconds from submitting a task to having its result."""
 
-    contenders = {"tidegate": latency(site.tidegate, "run", "--", "true"), "bare spawn": latency("true")}
-    report("One run of `true`, with the start of the `tidegate` command", "ms", interleave(options, contenders))
+    def call(method: str, path: str, body: str | None = None) -> Any:
+        headers = {"authorization": f"Bearer {TOKEN}", "content-type": "application/json"}
+        connection.request(method, f"/tidegate/v1/{path}", body and body.encode(), headers)
+        return json.load(connection.getresponse())
+
+    began = time.perf_counter()
+    job_id = call("POST", "jobs", '{"tasks": [{"command": {"argv": ["true"]}}]}')["jobId"]
+    ended = call("GET", f"jobs/{job_id}/wait")
+    took = time.perf_counter() - began
+    if ended["job"]["state"] != "JOB_STATE_SUCCEEDED":
+        raise RuntimeError(f"the task did not succeed: {ended}")
+    return took
 
 
-def warm_up(site: Site, up: Server) -> None:
-    site.environment["TIDEGATE_ENDPOINT"] = up.address
-    site.run(site.tidegate, "run", "--each", "-", "--", "true", stdin="x\n" * 20)
+def one(options: Options, site: Site, up: Server) -> None:
+    def latency(once: Callable[[], float]) -> Callable[[], float]:
+        return lambda: 1000 * median(once() for _ in range(options.scaled(100)))
+
+    with closing(HTTPConnection(up.address)) as connection:
+        contenders = {
+            "REST": latency(lambda: through_the_api(connection)),
+            "tidegate run": latency(lambda: timed(site, 0, site.tidegate, "run", "--", "true")),
+            "bare spawn": latency(lambda: timed(site, 0, "true")),
+        }
+        samples = interleave(options, contenders)
+    for name, title in [("REST", "on an open connection"), ("tidegate run", "with the start of the command line")]:
+        pair = {name: samples[name], "bare spawn": samples["bare spawn"]}
+        report(f"One run of `true` from submit to result, {title}", "ms", pair)
 
 
 def main() -> None:
     options = parse_options(__doc__)
     with benchmark_site() as site:
-        warm_up(site, site.up("--slots", SLOTS))
+        up = site.up("--slots", SLOTS)
+        site.environment["TIDEGATE_ENDPOINT"] = up.address
+        site.run(site.tidegate, "run", "--each", "-", "--", "true", stdin="warm-up\n" * 20)
         (site.directory / "input").write_text("some text\n")
+        one(options, site, up)
         many(options, site, "true", prints=False)
         many(options, site, "sha256sum", prints=True)
-        one(options, site)
 
 
 if __name__ == "__main__":

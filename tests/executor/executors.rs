@@ -141,3 +141,30 @@ async fn an_executor_with_no_manager_says_why_and_keeps_its_id() {
     fs::write(site.path("data/executor-id"), "tidegate-executor 2 0123456789ab\n").unwrap();
     assert!(second(&[]).await.contains("from a newer Tidegate"));
 }
+
+#[tokio::test]
+async fn the_metrics_count_slots_results_and_output() {
+    let tidegate = Tidegate::without_executors().await;
+    let executor = tidegate.executor(&["--slots", "3", "--max-task-output", "5"]).await;
+    tidegate.run(&["run", "--", "echo", "too much"]).await.expect(0, "truncated");
+    tidegate.run(&["run", "--attempts", "2", "--backoff", "1ms", "--", "false"]).await.expect(1, "");
+    tidegate.run(&["run", "--timeout", "10ms", "--", "sleep", "600"]).await.expect(124, "");
+    tidegate.detach(&["--slots", "2"], "echo > ready; sleep 600").await;
+    tidegate.lines("ready", 1).await;
+    let page = executor.get("/_tidegate/metrics").await.unwrap();
+    let figures: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("tidegate_executor_")).collect();
+    for expected in [
+        "registered 1",
+        "slots 3",
+        "used_slots 2",
+        "queued_commands 0",
+        "deliveries 0",
+        "output_bytes 4096",
+        "output_cuts_total 1",
+        r#"commands_total{result="succeeded"} 1"#,
+        r#"commands_total{result="failed"} 2"#,
+        r#"commands_total{result="timed_out"} 1"#,
+    ] {
+        assert!(figures.contains(&expected), "{expected} is not in {page}");
+    }
+}

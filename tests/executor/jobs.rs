@@ -1,6 +1,10 @@
 //! `tidegate job`.
 
+use std::time::{Duration, SystemTime};
+
+use prost::Message;
 use serde_json::Value;
+use tidegate_test_backend::{Backend, EchoRequest, Script};
 
 use crate::support::{Tidegate, ended, read_exactly, until};
 
@@ -99,4 +103,33 @@ async fn logs_follow_a_task_from_before_its_start() {
     for follower in followers {
         assert_eq!(ended(follower).await.expect(0, "").text(), "two\n");
     }
+}
+
+#[tokio::test]
+async fn a_call_whose_reply_is_too_large_fails_with_the_size_and_the_limit() {
+    let backend = Backend::start().await;
+    let tidegate = Tidegate::up(&["--no-commands", "--backend", &backend.address().to_string()]).await;
+    let mut file = String::new();
+    for (name, reply_bytes) in [("small", 10), ("large", 5_000_000)] {
+        let script = Some(Script { reply_bytes, ..Default::default() });
+        tidegate.write(name, EchoRequest { script, ..Default::default() }.encode_to_vec());
+        file += &format!("[[tasks]]\ncall = {{ method = '/test.echo.v1.EchoService/Echo', body_file = '{name}' }}\n");
+    }
+    let submitted = tidegate.run_with(file.as_bytes(), &["job", "submit", "-", "--wait"]).await;
+    let job = submitted.expect(1, "1 succeeded, 1 failed").text();
+    let status = tidegate.stdout(&["job", "status", job.trim()]).await;
+    let parts = ["was answered OK", "RESOURCE_EXHAUSTED: the reply has 50000", "4194304"];
+    assert!(parts.iter().all(|part| status.contains(part)), "{status}");
+    assert_eq!(backend.calls().len(), 2);
+    assert_eq!(tidegate.stdout(&["job", "logs", job.trim()]).await, "");
+}
+
+#[tokio::test]
+async fn an_attempt_is_never_shown_as_shorter_than_it_ran() {
+    let tidegate = Tidegate::up(&[]).await;
+    let job = tidegate.detach(&[], "sleep 0.2").await;
+    tidegate.stdout(&["job", "wait", &job]).await;
+    let attempt = tidegate.tasks().task(&job, 0).await.unwrap().attempts.remove(0);
+    let [start, end] = [attempt.start_time, attempt.end_time].map(|at| SystemTime::try_from(at.unwrap()).unwrap());
+    assert!(end >= start + Duration::from_millis(200), "{attempt:?}");
 }

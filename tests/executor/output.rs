@@ -18,7 +18,8 @@ fn peak_mebibytes(pid: &str) -> u64 {
 #[tokio::test]
 async fn five_gigabytes_and_a_follower_that_never_reads_take_no_memory() {
     let tidegate = Tidegate::up(&["--max-task-output", "200MiB"]).await;
-    let script = format!("echo $TIDEGATE_JOB_ID $PPID > ids; printf x; {}; head -c 5000000000 /dev/zero", until("go"));
+    let print = "dd if=/dev/zero bs=1000000 count=5000 2> /dev/null";
+    let script = format!("echo $TIDEGATE_JOB_ID $PPID > ids; printf x; {}; {print}", until("go"));
     let mut follower = tidegate.spawn(&["run", "--", "sh", "-c", &script]);
     read_exactly(&mut follower.stdout, "x").await;
     let ids = tidegate.lines("ids", 1).await.remove(0);
@@ -97,4 +98,20 @@ async fn each_attempt_keeps_its_output_and_a_lost_one_is_never_joined_silently()
     });
     assert_eq!(first.await.expect(1, "it ends early, after 6 bytes").text(), "try 1\n");
     tidegate.run(&["job", "logs", &job, "--attempt", "3"]).await.expect(1, "has no attempt 3");
+}
+
+#[tokio::test]
+async fn the_output_of_a_lost_task_is_missed_by_every_reader() {
+    let tidegate = Tidegate::without_executors().await;
+    let mut executor = tidegate.executor(&[]).await;
+    tidegate.write("list", "a\nb\n");
+    let job = tidegate.detach(&["--at-most-once", "--each", "list"], "echo $0; echo >> ready; sleep 600").await;
+    tidegate.lines("ready", 2).await;
+    executor.kill().await;
+    tidegate.run(&["job", "wait", &job]).await.expect(1, "2 lost");
+    let readers = [&[][..], &["--follow"], &["--task", "1"]].map(async |flags| {
+        let logs = tidegate.run(&[&["job", "logs", &job], flags].concat()).await;
+        logs.expect(1, "task 1 (b): the output of attempt 1 was lost with executor");
+    });
+    futures_util::future::join_all(readers).await;
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 
-use tidegate_test_harness::Signal;
+use tidegate_test_harness::{Signal, TOKEN};
 
 use crate::support::{Tidegate, ended, is_alive, read_exactly, signal, site, until};
 
@@ -67,9 +67,9 @@ async fn a_task_starts_clean_in_our_directory() {
     assert_eq!(names, [&["A", "HOME", "PATH"][..], &own].concat());
     assert!(environment.starts_with("A=b=c\n") && environment.ends_with("GPU=0,1\n"), "{environment}");
 
-    // Nothing of the executor's is within reach: no descriptor, no stdin, and no token in the parent.
-    let script = "ls /proc/$$/fd; cat; cat /proc/$PPID/environ";
-    assert_eq!(tidegate.run_with(b"unread", &["run", "--", "sh", "-c", script]).await.text(), "0\n1\n2\n");
+    // It has no stdin, and its parent holds no token.
+    let script = "cat; cat /proc/$PPID/environ";
+    assert_eq!(tidegate.run_with(b"unread", &["run", "--", "sh", "-c", script]).await.expect(0, "").text(), "");
 
     fs::create_dir(tidegate.site.path("sub")).unwrap();
     let mut from_sub = tidegate.command(&["run", "--", "pwd"]);
@@ -77,6 +77,18 @@ async fn a_task_starts_clean_in_our_directory() {
     assert_eq!(ended(from_sub.current_dir(tidegate.site.path("sub")).spawn().unwrap()).await.text(), expected);
     assert_eq!(tidegate.stdout(&["run", "--cwd", "sub", "--", "pwd"]).await, expected);
     tidegate.run_with(&vec![0; 1 << 20], &["run", "--stdin", "--", "true"]).await.expect(0, "");
+}
+
+#[tokio::test]
+async fn a_task_gets_the_file_limit_of_its_executors_parent_but_none_of_its_files() {
+    let (site, program) = (site(), env!("CARGO_BIN_EXE_tidegate"));
+    let address = site.address();
+    let mut parent = tokio::process::Command::new("sh");
+    let script = r#"ulimit -Sn 777; exec "$0" up --listen "$1" --data-dir up 7< /dev/null"#;
+    parent.args(["-c", script, program, &address]).current_dir(site.directory()).env("TIDEGATE_TOKEN", TOKEN);
+    let up = site.start(parent, &address).await;
+    let seen = site.stdout(&up, &["run", "--", "sh", "-c", "ulimit -Sn; ls /proc/$$/fd; true"]).await;
+    assert_eq!(seen, "777\n0\n1\n2\n");
 }
 
 #[tokio::test]

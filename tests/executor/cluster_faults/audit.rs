@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use tidegate_client::Client;
 use tidegate_client::tasks::Tasks;
 use tidegate_proto::tasks::v1::outcome::End;
-use tidegate_proto::tasks::v1::{Attempt, ListJobsRequest, ListTasksRequest, Task, TaskState};
+use tidegate_proto::tasks::v1::{Attempt, ListJobsRequest, ListTasksRequest, Task, TaskCounts, TaskState};
 use tidegate_test_backend::{Backend, ECHO_SERVICE, EchoServiceClient};
 use tidegate_test_harness::within_patience;
 
@@ -50,7 +50,11 @@ pub(super) fn check_jobs(jobs: &[Job], results: &Results, directory: &Path) {
     }
     let (mut finished, mut repeated, mut lost) = (0, 0, 0);
     for job in jobs {
-        assert_eq!(results[&job.id].len(), job.tasks);
+        let count = |state| results[&job.id].iter().filter(|task| task.state() == state).count() as u32;
+        let TaskCounts { total, succeeded, failed, lost: reported_lost, .. } = job.counts;
+        assert_eq!(results[&job.id].len(), total as usize);
+        let states = [TaskState::Succeeded, TaskState::Failed, TaskState::Lost];
+        assert_eq!(states.map(count), [succeeded, failed, reported_lost], "job {} changed after its end", job.id);
         for task in &results[&job.id] {
             let ran = runs.remove(format!("{} {}", job.id, task.index).as_str()).unwrap_or_default();
             let facts = format!("job {} ran as {ran:?}: {task:?}", job.id);
@@ -70,7 +74,7 @@ pub(super) fn check_jobs(jobs: &[Job], results: &Results, directory: &Path) {
         }
     }
     assert!(finished > 0 && runs.is_empty(), "tasks of unknown jobs ran: {runs:?}");
-    let total: usize = jobs.iter().map(|job| job.tasks).sum();
+    let total: u32 = jobs.iter().map(|job| job.counts.total).sum();
     println!("{} jobs of {total} tasks: {finished} finished, {repeated} ran more than once, {lost} lost", jobs.len());
 }
 

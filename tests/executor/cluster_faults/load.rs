@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tidegate_client::Client;
 use tidegate_proto::tasks::v1::task_spec::Work;
-use tidegate_proto::tasks::v1::{Command, SubmitJobRequest, TaskArray, TaskSpec};
+use tidegate_proto::tasks::v1::{Command, SubmitJobRequest, TaskArray, TaskCounts, TaskSpec};
 use tidegate_test_backend::{ECHO_SERVICE, EchoRequest, EchoServiceClient, Script};
 use tidegate_test_harness::eventually;
 use tokio::time::{sleep, timeout};
@@ -29,7 +29,8 @@ const TASK: &str = r#"
 
 pub(super) struct Job {
     pub(super) id: String,
-    pub(super) tasks: usize,
+    /// As they were reported when it ended.
+    pub(super) counts: TaskCounts,
     pub(super) at_most_once: bool,
     pub(super) exit_code: i32,
     pub(super) cancelled: bool,
@@ -50,8 +51,10 @@ async fn insist<T>(what: &str, call: impl AsyncFn() -> Result<T, Status>) -> T {
     .await
 }
 
+/// Waits for each job before the next, so that a few of these keep every slot busy and yet build no backlog.
 pub(super) async fn submit_jobs(
     gateways: &Client,
+    user: usize,
     directory: &Path,
     mut random: Rng,
     done: &CancellationToken,
@@ -59,7 +62,7 @@ pub(super) async fn submit_jobs(
     let (tasks, mut jobs) = (gateways.tasks(), Vec::new());
     while !done.is_cancelled() {
         let (count, at_most_once) = (random.u32(1..5), random.u8(..3) == 0);
-        let (seconds, exit_code) = (["0", "0", "0.1", "0.3", "1"][random.usize(..5)], i32::from(random.u8(..5) == 0));
+        let (seconds, exit_code) = (["0", "0", "0.1", "0.5", "2"][random.usize(..5)], i32::from(random.u8(..5) == 0));
         let argv = ["sh", "-c", TASK, seconds, &exit_code.to_string()].map(str::to_owned).to_vec();
         let task = TaskSpec {
             work: Some(Work::Command(Command {
@@ -71,31 +74,37 @@ pub(super) async fn submit_jobs(
             at_most_once,
             ..Default::default()
         };
-        let job =
-            SubmitJobRequest { request_id: format!("job-{}", jobs.len()), tasks: vec![task], ..Default::default() };
+        let job = SubmitJobRequest {
+            request_id: format!("job-{user}-{}", jobs.len()),
+            tasks: vec![task],
+            ..Default::default()
+        };
         let id = insist("a submission", async || tasks.submit(job.clone()).await).await.job_id;
         sleep(Duration::from_millis(random.u64(..300))).await;
         let cancelled = random.u8(..10) == 0;
         if cancelled {
             insist("a cancel", async || tasks.cancel(&id).await).await;
         }
-        jobs.push(Job { id, tasks: count as usize, at_most_once, exit_code, cancelled });
+        let counts = insist("a job's end", async || tasks.wait(&id).await).await.counts.unwrap();
+        assert_eq!(counts.total, count);
+        jobs.push(Job { id, counts, at_most_once, exit_code, cancelled });
     }
     jobs
 }
 
-pub(super) async fn make_calls(gateways: &Client, mut random: Rng, done: &CancellationToken) -> Vec<Call> {
+pub(super) async fn make_calls(gateways: &Client, user: usize, mut random: Rng, done: &CancellationToken) -> Vec<Call> {
     let mut calls = Vec::new();
     while !done.is_cancelled() {
         let code = if random.u8(..5) == 0 { Code::NotFound } else { Code::Ok };
         let script = Script { delay_ms: [0, 0, 200, 1000][random.usize(..4)], code: code as _, ..Default::default() };
-        let request = EchoRequest { text: format!("call-{}", calls.len()), script: Some(script), ..Default::default() };
+        let request =
+            EchoRequest { text: format!("call-{user}-{}", calls.len()), script: Some(script), ..Default::default() };
         let mut call = Call { id: String::new(), request, at_most_once: random.u8(..3) == 0 };
         let client = EchoServiceClient::new(gateways.channel(ECHO_SERVICE));
         let accepted = insist("a durable call", async || client.clone().echo(durably(&call, "async")).await).await;
         call.id = job_id(&accepted);
         calls.push(call);
-        sleep(Duration::from_millis(random.u64(..100))).await;
+        sleep(Duration::from_millis(random.u64(..300))).await;
     }
     calls
 }

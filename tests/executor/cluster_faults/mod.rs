@@ -20,6 +20,8 @@ use crate::support::{client, no_process_is_left, site};
 const SLOTS: &str = "2";
 /// Some freezes are shorter than this, and some longer.
 const EXECUTOR_TIMEOUT: &str = "3s";
+/// So many submit jobs, and as many make calls.
+const USERS: usize = 6;
 const LONGEST_FAULT_MS: u64 = 4500;
 
 #[derive(Clone, Copy, Debug)]
@@ -100,16 +102,15 @@ async fn everything_acknowledged_ends_with_one_result() {
     let (site, backend) = (site(), Backend::start().await);
     let mut cluster = start(&site, &backend).await;
     let (gateways, done) = (client(&cluster[3]), CancellationToken::new());
-    let (job_random, call_random) = (random.fork(), random.fork());
+    let jobs = (0..USERS).map(|user| load::submit_jobs(&gateways, user, site.directory(), random.fork(), &done));
+    let jobs = join_all(jobs);
+    let calls = join_all((0..USERS).map(|user| load::make_calls(&gateways, user, random.fork(), &done)));
     let faults = async {
         torment(&mut cluster, rounds, &mut random).await;
         done.cancel();
     };
-    let (jobs, calls, ()) = tokio::join!(
-        load::submit_jobs(&gateways, site.directory(), job_random, &done),
-        load::make_calls(&gateways, call_random, &done),
-        faults,
-    );
+    let (jobs, calls, ()) = tokio::join!(jobs, calls, faults);
+    let (jobs, calls) = (Vec::from_iter(jobs.into_iter().flatten()), Vec::from_iter(calls.into_iter().flatten()));
 
     let ids: Vec<_> = jobs.iter().map(|job| &job.id).chain(calls.iter().map(|call| &call.id)).collect();
     let results = audit::results(&gateways.tasks(), &ids).await;
