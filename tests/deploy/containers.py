@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -12,11 +13,18 @@ import uuid
 
 from processes import ROOT, eventually
 
+WAIT_UNTIL_READY = ["curl", "-fsS", "--retry", "60", "--retry-delay", "1", "--retry-all-errors"]
+
 
 def run(*argv, check=True, stdin=None, **options):
     done = subprocess.run(argv, input=stdin or "", capture_output=True, text=True, **options)
     assert not check or done.returncode == 0, f"{argv}:\n{done.stdout[-4000:]}{done.stderr[-4000:]}"
     return done
+
+
+def compiled(log):
+    """The crates that cargo says it compiled."""
+    return set(re.findall(r"Compiling (\S+)", log))
 
 
 def free_address():

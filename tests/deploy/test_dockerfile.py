@@ -1,13 +1,12 @@
 """The Dockerfile's stages that build from source."""
 
 import os
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from containers import run
+from containers import WAIT_UNTIL_READY, compiled, run
 from processes import ROOT
 
 
@@ -36,28 +35,19 @@ def test_a_change_of_source_keeps_the_dependencies_and_reaches_the_image(docker,
     ]
 
     def build(tag):
-        """The crates that were compiled."""
         log = docker("build", "--progress=plain", *arguments, "-f", "deploy/Dockerfile", "-t", tag, ".", cwd=checkout)
-        return set(re.findall(r"Compiling (\S+)", log.stderr))
+        return compiled(log.stderr)
 
     build(f"{image}:before")
     main = checkout / "services/cli/src/main.rs"
     main.write_text(main.read_text().replace("/// Run one role", "/// Changed for a test"))
-    compiled = build(image)
-    assert "tidegate" in compiled and all(name.startswith("tidegate") for name in compiled)
+    crates = build(image)
+    assert "tidegate" in crates and all(name.startswith("tidegate") for name in crates)
     assert "Changed for a test" in docker("run", "--rm", image, "--help").stdout
 
     container = docker("run", "--detach", "--network=none", image).stdout.strip()
     try:
-        ready = [
-            "curl",
-            "-fsS",
-            "--retry=60",
-            "--retry-delay=1",
-            "--retry-all-errors",
-            "127.0.0.1:7400/_tidegate/ready",
-        ]
-        docker("exec", container, *ready)
+        docker("exec", container, *WAIT_UNTIL_READY, "127.0.0.1:7400/_tidegate/ready")
         assert docker("exec", container, "tidegate", "run", "--", "echo", "hello").stdout == "hello\n"
     finally:
         docker("rm", "--force", container)

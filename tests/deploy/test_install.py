@@ -1,10 +1,11 @@
 """Both ways to install give a program that works, far from the checkout."""
 
+import shutil
 import tarfile
 
 import pytest
 
-from containers import run
+from containers import WAIT_UNTIL_READY, compiled, run
 from processes import ROOT, Site
 
 pytestmark = pytest.mark.timeout(3600)
@@ -12,14 +13,19 @@ pytestmark = pytest.mark.timeout(3600)
 
 def install_and_use(directory, *source):
     # The debug profile, and a target directory that the two share, keep this to minutes.
-    build = ["--locked", "--debug", "--target-dir", ROOT / "target/install"]
-    run("cargo", "install", *build, "--root", directory, *source, cwd=directory)
+    target = ROOT / "target/install"
+    # Only other people's crates may be reused. Cargo would take ours as fresh, whatever commit they came from.
+    for fingerprint in target.glob("debug/.fingerprint/tidegate-*"):
+        shutil.rmtree(fingerprint)
+    build = ["--locked", "--debug", "--target-dir", target]
+    log = run("cargo", "install", *build, "--root", directory, *source, cwd=directory).stderr
+    assert {"tidegate", "tidegate-gateway", "tidegate-proto"} <= compiled(log)
     assert [program.name for program in (directory / "bin").iterdir()] == ["tidegate"]
     with Site(directory, binaries=directory / "bin") as site:
         del site.environment["TIDEGATE_TOKEN"]
         site.environment["TIDEGATE_ENDPOINT"] = address = site.address()
         site.start(address, site.tidegate, "up", "--listen", address)
-        site.run("curl", "-fsS", "--retry=60", "--retry-delay=1", f"{address}/_tidegate/ready")
+        site.run(*WAIT_UNTIL_READY, f"{address}/_tidegate/ready")
         assert site.run(site.tidegate, "run", "--", "echo", "hello").stdout == "hello\n"
 
 
@@ -31,17 +37,8 @@ def test_from_git(tmp_path):
 
 def test_from_packages(tmp_path):
     # The install below builds what verification would.
-    run(
-        "cargo",
-        "package",
-        "--workspace",
-        "--locked",
-        "--no-verify",
-        "--allow-dirty",
-        "--target-dir",
-        tmp_path,
-        cwd=ROOT,
-    )
+    flags = ["--workspace", "--locked", "--no-verify", "--allow-dirty"]
+    run("cargo", "package", *flags, "--target-dir", tmp_path, cwd=ROOT)
     for package in (tmp_path / "package").glob("*.crate"):
         with tarfile.open(package) as archive:
             archive.extractall(tmp_path / "crates", filter="data")
