@@ -11,7 +11,7 @@ WORKDIR /src
 COPY . .
 RUN find . -type f ! -name Cargo.toml ! -name Cargo.lock ! -name lib.rs ! -name main.rs ! -name build.rs -delete \
  && find . -type d -empty -delete \
- && find . -name '*.rs' -exec sh -c 'for file; do echo "fn main() {}" >"$file"; done' sh {} +
+ && echo 'fn main() {}' | tee $(find . -name '*.rs')
 
 FROM ${RUST_IMAGE} AS build
 ARG PROFILE=release
