@@ -64,7 +64,12 @@ impl Control {
         let own = Own::new(&state, &draining);
         let mut control = Self {
             own_schema: own.schema(),
-            listeners: Listeners::new(Arc::new(Proxy::new(state.clone(), own)), workers, draining),
+            listeners: Listeners::new(
+                Arc::new(Proxy::new(state.clone(), own)),
+                workers,
+                draining,
+                state.node.acceptor.clone(),
+            ),
             state: state.clone(),
             backends: BTreeMap::new(),
             started: Instant::now(),
@@ -139,6 +144,7 @@ impl Control {
         let state = self.state.clone();
         // The last step that can fail.
         state.observer.configure(&settings.observability).await?;
+        settings.inherit(&state.table.load().settings);
         state.environment.limits.set(settings.limits);
         self.backends.retain(|name, _| settings.backends.contains_key(name));
         for (name, config) in &settings.backends {

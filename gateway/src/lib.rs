@@ -2,8 +2,8 @@
 //!
 //! A connection enters at `listeners` and is served by `engine` on one of the `workers`. `proxy` holds the life of a
 //! call: `edge` adapts other protocols to gRPC, `own` answers Tidegate's services, `routing` chooses a back end for the
-//! rest, and `upstream` gets the call there. `durable` takes the calls that are journaled first.
-//! `observe` counts, logs and traces calls. `control` applies the configuration and stops the gateway.
+//! rest, `security` checks the caller, and `upstream` gets the call there. `durable` takes the calls that are journaled
+//! first. `observe` counts, logs and traces calls. `control` applies the configuration and stops the gateway.
 
 mod body;
 mod config;
@@ -23,6 +23,7 @@ mod proxy;
 mod replies;
 mod routing;
 mod schema;
+mod security;
 mod state;
 mod upstream;
 mod workers;

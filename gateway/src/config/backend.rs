@@ -7,13 +7,17 @@ use http::uri::Authority;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tidegate_rpc::Address;
+use tidegate_rpc::tls::Connector;
 use tidegate_rpc::version::VersionRange;
 use tonic::Code;
 
 use super::durable::DurableConfig;
 use super::error::{Key, Problem};
 use super::route::check_service;
-use super::values::{Codes, Delay, EditableName, Glob, MetadataName, MetadataValue, Period, Text, TextOrNumber};
+use super::tls::{BackendTls, CredentialConfig};
+use super::values::{
+    Codes, Delay, EditableName, Glob, Loaded, MetadataName, MetadataValue, Period, Text, TextOrNumber,
+};
 use crate::schema::Schema;
 
 /// Replicas that serve the same API.
@@ -34,7 +38,7 @@ pub(crate) struct BackendConfig {
     pub(crate) hash_key: Option<Text<MetadataName>>,
     /// The `:authority` of calls to it. Default: the caller's.
     pub(crate) authority: Option<Text<Authority>>,
-    /// Metadata for every call to it, health checks and reflection included, such as its credential.
+    /// Metadata for every call to it, health checks and reflection included.
     pub(crate) set_metadata: BTreeMap<Text<EditableName>, Text<MetadataValue>>,
     /// Calls at once, over all replicas. Default: 16384.
     pub(crate) max_calls: u32,
@@ -57,6 +61,10 @@ pub(crate) struct BackendConfig {
     pub(crate) ejection: EjectionConfig,
     pub(crate) retry_budget: BudgetConfig,
     pub(crate) durable: DurableConfig,
+    pub(crate) tls: Option<BackendTls>,
+    pub(crate) credential: Option<CredentialConfig>,
+    #[serde(skip)]
+    pub(crate) connector: Loaded<Connector>,
 }
 
 impl Default for BackendConfig {
@@ -83,6 +91,9 @@ impl Default for BackendConfig {
             ejection: EjectionConfig::default(),
             retry_budget: BudgetConfig::default(),
             durable: DurableConfig::default(),
+            tls: None,
+            credential: None,
+            connector: Loaded::default(),
         }
     }
 }

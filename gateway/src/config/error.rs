@@ -76,6 +76,18 @@ impl Key {
         if holds { Ok(()) } else { Err(self.name(name).problem(message)) }
     }
 
+    /// Fails unless `name`, which a user chose for a table below this one, is fit for logs and metadata.
+    pub(super) fn require_plain(&self, name: &str) -> Result<(), Problem> {
+        let plain = (1..=128).contains(&name.len())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        self.require(plain, name, "a name has up to 128 letters, digits, _, - and .")
+    }
+
+    /// Puts a failure down to this key.
+    pub(super) fn blame<T>(&self, outcome: Result<T, impl fmt::Display>) -> Result<T, Problem> {
+        outcome.map_err(|error| self.clone().problem(error.to_string()))
+    }
+
     /// Where in `text` the value stands or, if it is missing, the nearest table around it.
     pub(super) fn offset(&self, text: &str) -> Option<usize> {
         let root = DeValue::Table(DeTable::parse(text).ok()?.into_inner());

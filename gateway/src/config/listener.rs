@@ -1,11 +1,14 @@
 //! `[[listeners]]` and `[listener_defaults]`.
 
 use std::num::NonZeroU32;
+use std::path::Path;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tidegate_rpc::Address;
 
+use super::error::{Key, Problem};
+use super::tls::{ListenerTls, Transport};
 use super::values::{Delay, Period, Size, Text};
 use crate::engine::Pings;
 
@@ -17,6 +20,14 @@ pub(crate) struct ListenerConfig {
     pub(crate) address: Option<Text<Address>>,
     /// What callers may reach here. Default: everything.
     serves: Option<Vec<Offer>>,
+    tls: Option<ListenerTls>,
+    /// Speaks no TLS, in spite of `--tls-cert` and `listener_defaults`. Default: false.
+    #[serde(default)]
+    plaintext: bool,
+    /// How long a new connection has for its TLS handshake, and then for its first bytes of HTTP. Default: "10s".
+    handshake_timeout: Option<Period>,
+    /// How long a request's headers may take to arrive, and an HTTP/1 connection may be idle. Default: "30s".
+    header_timeout: Option<Period>,
     /// Connections at once. Default: 16384.
     max_connections: Option<NonZeroU32>,
     /// Calls at once on one connection. Default: 1024.
@@ -75,6 +86,9 @@ impl Offers {
 #[derive(Clone, Debug)]
 pub(crate) struct Profile {
     pub(crate) serves: Offers,
+    pub(crate) transport: Transport,
+    pub(crate) handshake_timeout: std::time::Duration,
+    pub(crate) header_timeout: std::time::Duration,
     pub(crate) max_connections: usize,
     pub(crate) max_streams: u32,
     pub(crate) pings: Pings,
@@ -87,10 +101,26 @@ pub(crate) struct Profile {
 }
 
 impl ListenerConfig {
-    pub(crate) fn profile(&self, defaults: &Self) -> Profile {
+    pub(super) fn transport(&self, key: &Key, directory: &Path, inherited: &Transport) -> Result<Transport, Problem> {
+        match (&self.tls, self.plaintext) {
+            (Some(_), true) => Err(key.name("plaintext").problem("give this or tls, not both")),
+            (Some(tls), false) => tls.load(&key.name("tls"), directory).map(Transport::Tls),
+            (None, true) => Ok(Transport::Plaintext),
+            (None, false) => Ok(inherited.clone()),
+        }
+    }
+
+    pub(super) fn profile(&self, defaults: &Self, transport: Transport) -> Profile {
         let serves = self.serves.as_ref().or(defaults.serves.as_ref());
         Profile {
             serves: serves.map_or(Offers::ALL, |all| Offers(all.iter().fold(0, |set, offer| set | 1 << *offer as u8))),
+            transport,
+            handshake_timeout: self
+                .handshake_timeout
+                .or(defaults.handshake_timeout)
+                .unwrap_or(Period::seconds(10))
+                .get(),
+            header_timeout: self.header_timeout.or(defaults.header_timeout).unwrap_or(Period::seconds(30)).get(),
             max_connections: self.max_connections.or(defaults.max_connections).map_or(16_384, |n| n.get() as usize),
             max_streams: self.max_streams.or(defaults.max_streams).map_or(1024, NonZeroU32::get),
             pings: Pings {
@@ -109,6 +139,6 @@ impl ListenerConfig {
 
 impl Default for Profile {
     fn default() -> Self {
-        ListenerConfig::default().profile(&ListenerConfig::default())
+        ListenerConfig::default().profile(&ListenerConfig::default(), Transport::Plaintext)
     }
 }

@@ -1,5 +1,6 @@
 //! The configuration file: its shape, and how it is read and checked. The comments on fields are its JSON Schema's.
 
+mod auth;
 mod backend;
 mod durable;
 mod error;
@@ -8,9 +9,10 @@ mod observability;
 mod route;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod values;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
@@ -19,6 +21,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tidegate_rpc::Address;
 
+use self::auth::AuthConfig;
+pub(crate) use self::auth::{CallerRule, JwtConfig, RateLimit};
 pub(crate) use self::backend::{BackendConfig, Balance, BudgetConfig, EjectionConfig, SchemaConfig};
 pub use self::error::ConfigError;
 use self::error::{Key, Problem};
@@ -26,10 +30,12 @@ use self::listener::ListenerConfig;
 pub(crate) use self::listener::{Offer, Offers, Profile};
 pub(crate) use self::observability::ObservabilityConfig;
 pub(crate) use self::route::{Durability, HedgeConfig, MirrorConfig, RetryConfig, RouteConfig};
+pub(crate) use self::tls::Transport;
 use self::values::{Delay, Size, Text};
 use crate::edge::HttpConfig;
 use crate::engine::METADATA_CEILING;
 use crate::schema::Schema;
+use crate::security::Providers;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -43,6 +49,8 @@ struct File {
     listener_defaults: ListenerConfig,
     /// The back ends, by name.
     backends: BTreeMap<String, BackendConfig>,
+    /// The ways in which callers prove who they are, by the names that routes use.
+    auth: BTreeMap<String, AuthConfig>,
     routes: Vec<RouteConfig>,
     http: HttpConfig,
     limits: LimitsConfig,
@@ -98,6 +106,7 @@ pub(crate) struct Settings {
     pub(crate) backends: BTreeMap<String, Arc<BackendConfig>>,
     /// Of the back ends whose schema is in files.
     pub(crate) schemas: BTreeMap<String, Arc<Schema>>,
+    pub(crate) providers: Providers,
     pub(crate) routes: Vec<Arc<RouteConfig>>,
     pub(crate) http: HttpConfig,
     pub(crate) limits: LimitsConfig,
@@ -141,6 +150,15 @@ impl Settings {
             ConfigError::new(path, text, key.offset(text), key.to_string(), message)
         })
     }
+
+    /// Takes over what `old` has fetched and counted.
+    pub(crate) fn inherit(&self, old: &Self) {
+        self.providers.inherit(&old.providers);
+        let guards: HashMap<_, _> = old.routes.iter().rev().filter_map(|route| route.guarded()).collect();
+        for (matched, guard) in self.routes.iter().filter_map(|route| route.guarded()) {
+            guards.get(&matched).inspect(|old| guard.inherit(old));
+        }
+    }
 }
 
 impl File {
@@ -160,8 +178,13 @@ impl File {
 
         let directory = flags.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         self.observability.anchor(directory);
+        let providers = auth::providers(std::mem::take(&mut self.auth), directory)?;
+        for (index, route) in self.routes.iter_mut().enumerate() {
+            route.secure(&Key::of("routes").index(index), &providers)?;
+        }
         let mut schemas = BTreeMap::new();
         for (name, backend) in &mut self.backends {
+            backend.secure(&Key::of("backends").name(name), directory)?;
             backend.schema.anchor(directory);
             if let Some(loaded) = backend.schema.load() {
                 let key = if backend.schema.descriptor_set.is_some() { "descriptor_set" } else { "proto_files" };
@@ -170,9 +193,10 @@ impl File {
             }
         }
         Ok(Settings {
-            listeners: self.listeners(flags)?,
+            listeners: self.listeners(flags, directory)?,
             backends: self.backends.into_iter().map(|(name, backend)| (name, Arc::new(backend))).collect(),
             schemas,
+            providers,
             routes: self.routes.into_iter().map(Arc::new).collect(),
             http: self.http,
             limits: self.limits,
@@ -184,9 +208,7 @@ impl File {
     fn check_backends(&self) -> Result<(), Problem> {
         let mut defaults: Vec<(&String, &BackendConfig)> = Vec::new();
         for (name, backend) in &self.backends {
-            let plain = (1..=128).contains(&name.len())
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-            Key::of("backends").require(plain, name, "a name has up to 128 letters, digits, _, - and .")?;
+            Key::of("backends").require_plain(name)?;
             let key = Key::of("backends").name(name);
             backend.check(&key)?;
             if backend.default {
@@ -199,9 +221,10 @@ impl File {
         Ok(())
     }
 
-    fn listeners(&self, flags: &crate::Config) -> Result<Vec<(Address, Profile)>, Problem> {
+    fn listeners(&self, flags: &crate::Config, directory: &Path) -> Result<Vec<(Address, Profile)>, Problem> {
         let defaults = &self.listener_defaults;
         Key::of("listener_defaults").require(defaults.address.is_none(), "address", "move this to [[listeners]]")?;
+        let inherited = defaults.transport(&Key::of("listener_defaults"), directory, &Transport::AsFlagged)?;
         let (mut listeners, mut seen) = (Vec::new(), HashSet::new());
         for (index, listener) in self.listeners.iter().enumerate() {
             let key = Key::of("listeners").index(index).name("address");
@@ -214,11 +237,12 @@ impl File {
                 }
                 Some(Text(address)) => address.clone(),
             };
-            listeners.push((address, listener.profile(defaults)));
+            let transport = listener.transport(&Key::of("listeners").index(index), directory, &inherited)?;
+            listeners.push((address, listener.profile(defaults, transport)));
         }
         let flagged = flags.listen.as_ref().or(flags.default_listen.as_ref().filter(|_| listeners.is_empty()));
         if let Some(address) = flagged.filter(|address| !seen.contains(address)) {
-            listeners.insert(0, (address.clone(), defaults.profile(defaults)));
+            listeners.insert(0, (address.clone(), defaults.profile(defaults, inherited)));
         }
         Ok(listeners)
     }

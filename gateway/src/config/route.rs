@@ -1,14 +1,17 @@
 //! `[[routes]]`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tonic::Code;
 
+use super::auth::{CallerRule, RateLimit};
 use super::backend::BackendConfig;
 use super::error::{Key, Problem, suggest};
-use super::values::{Codes, Delay, EditableName, Glob, MetadataName, MetadataValue, Period, Text};
+use super::values::{Codes, Delay, EditableName, Glob, Loaded, MetadataName, MetadataValue, Period, Text};
+use crate::security::Guard;
 
 /// Rules for some calls to back ends. The first route that matches a call is the only one that applies.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -45,6 +48,18 @@ pub(crate) struct RouteConfig {
     pub(crate) hedge: Option<HedgeConfig>,
     /// Whether unary calls become tasks. Default: "allow".
     pub(crate) durable: Durability,
+    /// Callers must satisfy one of these: names of `auth` tables, "certificate" or "token". Default: none.
+    pub(crate) auth: Vec<String>,
+    /// Only calls that match one of these pass. Default: all.
+    pub(crate) allow: Option<Vec<CallerRule>>,
+    /// Calls that match one of these are refused, whatever `allow` says.
+    pub(crate) deny: Vec<CallerRule>,
+    /// Of all callers together.
+    pub(crate) rate_limit: Option<RateLimit>,
+    /// Of each verified caller or, with no `auth`, each IP address.
+    pub(crate) caller_rate_limit: Option<RateLimit>,
+    #[serde(skip)]
+    pub(crate) guard: Loaded<Arc<Guard>>,
 }
 
 /// Sends copies of calls to another back end, and drops its answers.
@@ -148,6 +163,13 @@ impl RouteConfig {
         self.check_repeats(key)
     }
 
+    /// Its guard, with the conditions by which the route is known across a reload.
+    pub(super) fn guarded(&self) -> Option<(Vec<Option<&str>>, &Guard)> {
+        let globs = [&self.service, &self.method, &self.authority].map(|glob| glob.as_ref().map(|glob| glob.as_str()));
+        let entries = self.metadata.iter().flat_map(|(name, glob)| [name.0.0.as_str(), glob.as_str()]);
+        self.guard.get().map(|guard| (globs.into_iter().chain(entries.map(Some)).collect(), &**guard))
+    }
+
     fn check_repeats(&self, key: &Key) -> Result<(), Problem> {
         const ATTEMPTS: &str = "this counts the first attempt; write 2 or more, or idempotent = false for no repeats";
         key.require(self.retry.is_none() || self.hedge.is_none(), "hedge", "give this or retry, not both")?;
@@ -164,7 +186,7 @@ impl RouteConfig {
     }
 }
 
-fn is_name(glob: &Glob) -> bool {
+pub(super) fn is_name(glob: &Glob) -> bool {
     !glob.as_str().is_empty() && !glob.as_str().contains(['/', ' ', ','])
 }
 

@@ -94,6 +94,32 @@ impl<T> JsonSchema for TextOrNumber<T> {
     }
 }
 
+/// What is made from the keys beside it, and so never makes two tables differ.
+#[derive(Clone, Debug)]
+pub(crate) struct Loaded<T>(Option<T>);
+
+impl<T> Loaded<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    pub(crate) fn get(&self) -> Option<&T> {
+        self.0.as_ref()
+    }
+}
+
+impl<T> Default for Loaded<T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<T> PartialEq for Loaded<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
 /// A length of time, such as `250ms`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Time<const MAY_BE_ZERO: bool>(Duration);
@@ -204,6 +230,13 @@ pub(crate) struct Glob {
 impl Glob {
     pub(crate) fn matches(&self, text: &str) -> bool {
         self.pattern.as_ref().map_or_else(|| self.text == text, |pattern| pattern.matches(text))
+    }
+
+    pub(crate) fn matches_any_case(&self, text: &str) -> bool {
+        match self.pattern {
+            Some(_) => WildMatch::new_case_insensitive(&self.text).matches(text),
+            None => self.text.eq_ignore_ascii_case(text),
+        }
     }
 
     pub(crate) fn as_str(&self) -> &str {

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{Request, Uri};
 use prost::Message;
 use tidegate_proto::internal::calls::v1::{Destination, SubmitCheckedJobRequest};
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Reply, SubmitJobRequest};
+use tidegate_rpc::auth::{Holder, Scope};
 use tidegate_rpc::version::VersionRange;
 use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, status};
 use tonic::{Code, Status};
@@ -16,7 +18,9 @@ use tonic::{Code, Status};
 use super::{Intake, Settled, message, stored, unreachable, wish};
 use crate::body::Body;
 use crate::config::Durability;
+use crate::proxy::Origin;
 use crate::routing::{Table, split_path};
+use crate::security::Caller;
 use crate::state::State;
 use crate::{envelope, metadata, proxy, schema};
 
@@ -44,9 +48,11 @@ pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response,
     forward: impl FnOnce(tidegate_rpc::Request) -> F,
 ) -> Result<tidegate_rpc::Response, Status> {
     let (mut head, body) = request.into_parts();
+    let token = submitter(&state, &head)?;
     let (encoded, _held) = message::read_request(&state, &head.headers, body.into(), MAX_MESSAGE_BYTES).await?;
     let tasks = Outline::decode(encoded.clone()).map_err(undecodable)?.tasks;
     if tasks.iter().all(|task| task.call.is_none()) {
+        token.require(Scope::SubmitCommands)?;
         head.headers.remove(message::ENCODING);
         head.headers.remove(http::header::CONTENT_LENGTH);
         let body = tidegate_rpc::Body::new(Body::full(envelope::encode(0, &encoded)));
@@ -58,22 +64,42 @@ pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response,
     }
 
     let mut job = SubmitJobRequest::decode(encoded).map_err(undecodable)?;
-    let mut destinations = Vec::new();
+    for task in &job.tasks {
+        let is_call = matches!(task.work, Some(Work::Call(_)));
+        token.require(if is_call { Scope::SubmitCalls } else { Scope::SubmitCommands })?;
+    }
+    let (mut destinations, mut verified) = (Vec::new(), None);
     for (position, task) in job.tasks.iter_mut().enumerate() {
         if let Some(Work::Call(call)) = &mut task.work {
-            destinations.push(check(&state, &head, call).await.map_err(|refusal| at(position, &refusal))?);
+            let checked = check(&state, &head, call, &mut verified).await;
+            destinations.push(checked.map_err(|refusal| at(position, &refusal))?);
         }
     }
+    let caller = verified.unwrap_or_else(|| Caller::holding(&token)).as_str().to_owned();
     let job_id = tidegate_rpc::random_id();
-    let checked = SubmitCheckedJobRequest { job_id, job: Some(job), caller: String::new(), destinations };
+    let checked = SubmitCheckedJobRequest { job_id, job: Some(job), caller, destinations };
     let mut intake = Intake::of(&state)?.client(Class::Ordinary, Duration::ZERO);
     let accepted = intake.submit_checked_job(checked).await.map_err(unreachable)?.into_inner().accepted;
     let body = accepted.unwrap_or_default().encode_to_vec().into();
     Ok(stored::response(Reply { body, ..Reply::default() }).map(tidegate_rpc::Body::new))
 }
 
-/// Routes `call` as if the submitter had made it, and leaves in it only what may be stored.
-async fn check(state: &State, submitter: &Parts, call: &mut Call) -> Result<Destination, Status> {
+/// The holder of the request's token, if it may submit anything at all.
+fn submitter(state: &State, request: &Parts) -> Result<Arc<Holder>, Status> {
+    let holder = state.node.tokens.as_ref().and_then(|tokens| tokens.holder(request.headers.get(AUTHORIZATION)?));
+    let holder = holder.ok_or_else(|| status::error(Code::Unauthenticated, "TOKEN_WRONG", "the token is withdrawn"))?;
+    holder.require(Scope::SubmitCalls).or_else(|_| holder.require(Scope::SubmitCommands))?;
+    Ok(holder)
+}
+
+/// Routes and checks `call` as if the submitter had made it, and leaves in it only what may be stored. `verified` is
+/// the job's one caller, once some route has asked who that is.
+async fn check(
+    state: &State,
+    submitter: &Parts,
+    call: &mut Call,
+    verified: &mut Option<Caller>,
+) -> Result<Destination, Status> {
     let mut request = Request::new(());
     *request.headers_mut() = stored::map(&call.metadata).map_err(invalid)?;
     state.environment.limits.check_metadata(metadata::size(request.headers()), "its metadata")?;
@@ -90,12 +116,24 @@ async fn check(state: &State, submitter: &Parts, call: &mut Call) -> Result<Dest
     let table = state.discovered(|table| plan_in(table).is_certain_of(&request, offered)).await;
     let plan = plan_in(&table);
     let rule = plan.rule_for(&request);
+    if let Some(guard) = rule.route.guard.get() {
+        table.settings.providers.lend_credentials(&submitter.headers, request.headers_mut());
+        *request.extensions_mut() = submitter.extensions.clone();
+        let peer = submitter.extensions.get::<Origin>().and_then(|origin| origin.peer);
+        if let Some(caller) = guard.admit(&mut request, peer, state.node.tokens.as_ref()).await?
+            && let Some(earlier) = verified.replace(caller.clone()).filter(|earlier| *earlier != caller)
+        {
+            let (caller, earlier) = (caller.as_str(), earlier.as_str());
+            return Err(invalid(format!("its caller is {caller}, and an earlier task's is {earlier}; split the job")));
+        }
+    }
     let (choice, version) = proxy::choose(&table, rule, offered, service)?;
     if rule.route.durable == Durability::Off {
         return Err(wish::forbidden());
     }
     proxy::clean(state, request.headers_mut(), true);
     proxy::edit_request(request.headers_mut(), &rule.route, version.as_ref());
+    table.settings.providers.strip_credentials(request.headers_mut());
     let body = std::mem::take(&mut call.body);
     *call = stored::call(uri.path(), request.into_parts().0.headers, body);
     Settled { route: &rule.route, choice }.destination(uri.path())

@@ -107,11 +107,14 @@ impl Intake {
         let (body, _held) = message::read_request(state, &head.headers, body, MAX_BODY_BYTES).await?;
         // Half of the time left, so that the caller learns the job id before its deadline.
         let wait = deadline.map_or(FIRST_WAIT, |deadline| FIRST_WAIT.min(deadline.remaining() / 2));
+        // Only a route's guard can have left this here.
+        let caller = head.headers.get(metadata::CALLER).and_then(|caller| caller.to_str().ok());
+        let caller = caller.unwrap_or_default().to_owned();
         let request = SubmitCallRequest {
             job_id: tidegate_rpc::random_id(),
             call: Some(stored::call(head.uri.path(), head.headers, body)),
             destination: Some(destination),
-            caller: String::new(),
+            caller,
             idempotency_key: wish.key,
             delay: wish.delay.map(span),
             attempts: wish.attempts,

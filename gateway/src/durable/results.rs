@@ -1,4 +1,4 @@
-//! `CallService`: a durable call's result, for a caller who has its job id.
+//! `CallService`: a durable call's result, for the caller who made it. An anonymous one needs only the job id.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status};
 
 use super::Intake;
+use crate::security::Evidence;
 use crate::state::State;
 
 pub(crate) struct Results(pub(crate) Arc<State>);
@@ -21,7 +22,12 @@ impl CallService for Results {
         let wait = Duration::try_from(wait.unwrap_or_default()).map_err(|_| {
             status::error(Code::InvalidArgument, "WAIT_INVALID", "wait is negative; send a time such as 10s")
         })?;
-        let mut call = intake.fetch(job_id, Duration::ZERO).await?.call.unwrap_or_default();
+        let fetched = intake.fetch(job_id, Duration::ZERO).await?;
+        let evidence = Evidence::of(request.metadata().as_ref(), request.extensions(), self.0.node.tokens.as_ref());
+        let settings = self.0.table.load().settings.clone();
+        settings.providers.require_caller(&fetched.caller, evidence).await?;
+        drop(settings);
+        let mut call = fetched.call.unwrap_or_default();
         if call.end_time.is_none() && !wait.is_zero() {
             call = match timeout(wait, intake.until_ended(job_id)).await {
                 Ok(ended) => ended?,

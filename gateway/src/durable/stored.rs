@@ -1,10 +1,7 @@
 //! Calls and replies as the journal keeps them.
 
 use bytes::Bytes;
-use http::header::{
-    AUTHORIZATION, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING,
-    UPGRADE,
-};
+use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use http_body::Frame;
 use http_body_util::StreamBody;
@@ -36,9 +33,9 @@ const OF_A_HOP: [HeaderName; 13] = [
     metadata::DURABLE,
 ];
 
-/// A call with only the metadata that may be stored.
+/// A call, whose credentials have been stripped, with only the metadata that its deliveries need.
 pub(super) fn call(method: &str, mut headers: HeaderMap, body: Bytes) -> Call {
-    for name in [AUTHORIZATION, PROXY_AUTHORIZATION, COOKIE, DELAY, ATTEMPTS] {
+    for name in [DELAY, ATTEMPTS] {
         headers.remove(name);
     }
     Call { method: method.to_owned(), body, metadata: list(&headers) }

@@ -74,6 +74,11 @@ impl Dialect {
             status => status,
         };
         let mut trailers = exchange::trailers(error);
+        if error.code() == Code::Unauthenticated && !headers.contains_key(WWW_AUTHENTICATE) {
+            // HTTP requires a challenge with every 401. A back end's own comes first.
+            let challenge = trailers.remove(WWW_AUTHENTICATE).unwrap_or(HeaderValue::from_static("Bearer"));
+            headers.insert(WWW_AUTHENTICATE, challenge);
+        }
         headers.extend(trailers.remove(ALLOW).map(|allowed| (ALLOW, allowed)));
         if error.code() == Code::Unauthenticated {
             let challenge = trailers.remove(WWW_AUTHENTICATE).unwrap_or(HeaderValue::from_static("Bearer"));

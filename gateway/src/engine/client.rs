@@ -68,7 +68,7 @@ impl Connection {
     pub(crate) async fn open(stream: Stream, settings: ClientSettings) -> io::Result<Self> {
         let wire = Wire::new(stream);
         let not_grpc = |cause: &dyn std::fmt::Display| {
-            io::Error::other(format!("it did not answer as a plaintext HTTP/2 server ({cause})"))
+            io::Error::other(format!("it did not answer as an HTTP/2 server ({cause})"))
         };
         let (mut sender, mut connection) = Builder::new()
             .initial_window_size(STREAM_WINDOW)

@@ -12,7 +12,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tidegate_rpc::status;
 use tonic::Code;
 
-use super::{GREETING_LIMIT, METADATA_CEILING, ServerSettings, Wire};
+use super::{METADATA_CEILING, ServerSettings, Wire};
 use crate::body::Body;
 
 pub(super) async fn serve<A, F>(wire: &Wire, settings: &ServerSettings, answer: A)
@@ -27,7 +27,7 @@ where
     let mut connection = pin!(
         hyper::server::conn::http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(GREETING_LIMIT)
+            .header_read_timeout(settings.head_limit)
             .max_buf_size(METADATA_CEILING as usize)
             .serve_connection(TokioIo::new(wire.clone()), service)
     );

@@ -18,10 +18,10 @@ use tidegate_rpc::status;
 use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 
+use super::heads::Timed;
 use super::keepalive::Keepalive;
 use super::{
-    CONNECTION_WINDOW, GREETING_LIMIT, Incoming, METADATA_CEILING, Outgoing, SEND_BUFFER, STREAM_WINDOW,
-    ServerSettings, Wire,
+    CONNECTION_WINDOW, Incoming, METADATA_CEILING, Outgoing, SEND_BUFFER, STREAM_WINDOW, ServerSettings, Wire,
 };
 use crate::body::Body;
 use crate::metadata::is_grpc;
@@ -52,8 +52,9 @@ where
         // `h2` counts these over a connection's whole life, so an honest caller would reach any limit in the end.
         .max_local_error_reset_streams(None)
         .data_frame_budget(SMALL_FRAME_BUDGET)
-        .handshake(wire.flushed_by_driver());
-    let Some(Ok(Ok(mut connection))) = settings.close.run_until_cancelled(timeout(GREETING_LIMIT, handshake)).await
+        .handshake(Timed::new(wire.flushed_by_driver(), settings.head_limit));
+    let Some(Ok(Ok(mut connection))) =
+        settings.close.run_until_cancelled(timeout(settings.greeting_limit, handshake)).await
     else {
         return;
     };
@@ -87,7 +88,7 @@ where
 }
 
 struct Session<'a, C> {
-    connection: Connection<Wire, Bytes>,
+    connection: Connection<Timed<Wire>, Bytes>,
     wire: &'a Wire,
     calls: FuturesUnordered<C>,
     keepalive: Keepalive,

@@ -5,6 +5,7 @@
 
 mod cancels;
 mod client;
+mod heads;
 mod http1;
 mod http2;
 mod incoming;
@@ -39,13 +40,15 @@ const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// What one stream may queue for the socket.
 const SEND_BUFFER: usize = 128 << 10;
-/// How long a new connection may take to say what it is, and an HTTP/1 request to send its head.
-const GREETING_LIMIT: Duration = Duration::from_secs(30);
 
 /// How one caller's connection is served.
 pub(crate) struct ServerSettings {
     pub(crate) max_streams: u32,
     pub(crate) pings: Pings,
+    /// How long the connection may take to say what it is.
+    pub(crate) greeting_limit: Duration,
+    /// How long a request's head may take.
+    pub(crate) head_limit: Duration,
     /// Counts the bytes that wait for a slow reader.
     pub(crate) buffered: Arc<Meter>,
     /// Tells the caller to go elsewhere, and lets its calls finish.
@@ -68,7 +71,7 @@ where
             tokio::time::sleep(Duration::from_secs(1)).await;
         };
         tokio::select! {
-            is_http2 = timeout(GREETING_LIMIT, wire.starts_with(b"PRI * HTTP/2.0")) => is_http2.ok()?.ok(),
+            is_http2 = timeout(settings.greeting_limit, wire.starts_with(b"PRI * HTTP/2.0")) => is_http2.ok()?.ok(),
             () = retired => None,
         }
     });

@@ -3,10 +3,13 @@
 mod socket;
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use http::Request;
+use tidegate_rpc::tls::{self, Acceptor};
 use tidegate_rpc::{Address, ListenError, Listener, status};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -14,7 +17,8 @@ use tokio_util::task::TaskTracker;
 use tonic::Code;
 
 use self::socket::{Accepted, Socket};
-use crate::config::{Profile, Settings};
+use crate::body::Body;
+use crate::config::{Profile, Settings, Transport};
 use crate::engine::{self, ServerSettings};
 use crate::meter::Meter;
 use crate::proxy::{Origin, Proxy};
@@ -49,19 +53,32 @@ struct Shared {
     workers: Workers,
     tasks: TaskTracker,
     close: CancellationToken,
+    /// That of `--tls-cert`.
+    flagged: Option<Acceptor>,
 }
 
 /// Sockets that are not accepting yet, by configured address, each with the address that it took.
 pub(crate) struct Bound(HashMap<Address, (Socket, Address)>);
 
 impl Listeners {
-    pub(crate) fn new(proxy: Arc<Proxy>, workers: Workers, draining: CancellationToken) -> Self {
-        let shared = Shared { proxy, workers, tasks: TaskTracker::new(), close: CancellationToken::new() };
+    pub(crate) fn new(
+        proxy: Arc<Proxy>,
+        workers: Workers,
+        draining: CancellationToken,
+        flagged: Option<Acceptor>,
+    ) -> Self {
+        let shared = Shared { proxy, workers, tasks: TaskTracker::new(), close: CancellationToken::new(), flagged };
         Self { shared: Arc::new(shared), ports: HashMap::new(), draining }
     }
 
     /// Takes the addresses of `settings` that are new.
     pub(crate) async fn bind(&self, settings: &Settings) -> Result<Bound, ListenError> {
+        for (address, profile) in &settings.listeners {
+            if address.is_tls() && profile.acceptor(address, self.shared.flagged.as_ref()).is_none() {
+                let cause = io::Error::other("https:// needs a certificate; give --tls-cert, or a `tls` table");
+                return Err(ListenError { address: address.clone(), cause });
+            }
+        }
         let mut bound = HashMap::new();
         let port_of = |address: &Address| if let Address::Tcp { port, .. } = address { Some(*port) } else { None };
         for (address, profile) in settings.listeners.iter().filter(|(address, _)| !self.ports.contains_key(address)) {
@@ -79,6 +96,7 @@ impl Listeners {
         for (address, profile) in &settings.listeners {
             let port = before.remove(address).or_else(|| {
                 let (socket, taken) = bound.0.remove(address)?;
+                let taken = taken.with_tls(profile.acceptor(address, self.shared.flagged.as_ref()).is_some());
                 tracing::info!(address = %taken, "listening");
                 let port = self.port(taken, profile);
                 self.shared.tasks.spawn(self.shared.clone().accept(socket, port.clone()));
@@ -130,6 +148,16 @@ impl Listeners {
     }
 }
 
+impl Profile {
+    fn acceptor<'a>(&'a self, address: &Address, flagged: Option<&'a Acceptor>) -> Option<&'a Acceptor> {
+        match &self.transport {
+            Transport::AsFlagged => flagged.filter(|_| matches!(address, Address::Tcp { .. })),
+            Transport::Plaintext => None,
+            Transport::Tls(acceptor) => Some(acceptor),
+        }
+    }
+}
+
 impl Shared {
     async fn accept(self: Arc<Self>, socket: Socket, port: Arc<Port>) {
         while let Some(accepted) = port.retire.run_until_cancelled(socket.accept()).await {
@@ -152,10 +180,21 @@ impl Shared {
         let is_admitted = admitted.is_some();
         let Some(place) = admitted.or_else(|| port.turned_away.take(1)) else { return };
         let (proxy, port, close) = (self.proxy.clone(), port.clone(), self.close.clone());
+        let flagged = self.flagged.clone();
         self.workers.spawn(self.tasks.track_future(async move {
             let (_place, profile, peer) = (place, port.profile.load_full(), connection.peer());
             let Ok(stream) = connection.open(&profile) else { return };
+            let tls::Accepted { stream, client } = match profile.acceptor(&port.address, flagged.as_ref()) {
+                Some(acceptor) => {
+                    let handshake = Box::pin(acceptor.accept(stream, profile.handshake_timeout));
+                    let Some(Some(accepted)) = close.run_until_cancelled(handshake).await else { return };
+                    accepted
+                }
+                None => tls::Accepted { stream, client: None },
+            };
             let mut settings = ServerSettings {
+                greeting_limit: profile.handshake_timeout,
+                head_limit: profile.header_timeout,
                 max_streams: profile.max_streams,
                 pings: profile.pings,
                 buffered: proxy.limits().buffered.clone(),
@@ -163,8 +202,13 @@ impl Shared {
                 close,
             };
             if is_admitted {
-                let origin = || Origin { serves: port.profile.load().serves, peer };
-                return engine::serve(stream, settings, |request| proxy.answer(origin(), request)).await;
+                let answer = |mut request: Request<Body>| {
+                    if let Some(client) = &client {
+                        request.extensions_mut().insert(client.clone());
+                    }
+                    proxy.answer(Origin { serves: port.profile.load().serves, peer }, request)
+                };
+                return engine::serve(stream, settings, answer).await;
             }
             let (address, limit) = (&port.address, profile.max_connections);
             let message =

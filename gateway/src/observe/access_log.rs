@@ -37,6 +37,8 @@ pub(super) struct Entry {
     pub(super) backend: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) peer: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) caller: Option<String>,
     /// The reason of an error of Tidegate's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) error: Option<String>,
@@ -133,6 +135,7 @@ mod tests {
             protocol: "grpc",
             backend: None,
             peer: None,
+            caller: None,
             error: None,
             request_id: None,
             trace_id: None,

@@ -23,6 +23,7 @@ use crate::body::{Body, Relay};
 use crate::metadata::is_grpc;
 use crate::meter::Meter;
 use crate::routing::Choice;
+use crate::security::Caller;
 use crate::upstream::Backend;
 
 /// Of a path in a log, which a caller chooses.
@@ -53,6 +54,7 @@ struct Detail {
     observer: Arc<Observer>,
     protocol: &'static str,
     peer: Option<SocketAddr>,
+    caller: Option<Caller>,
     context: Context,
     returned_id: Option<HeaderValue>,
     span: Option<Span>,
@@ -72,7 +74,16 @@ impl Observer {
                 request.headers_mut().insert(REQUEST_ID, id.clone());
             }
             let protocol = if is_grpc(request.headers()) { "grpc" } else { "http" };
-            Box::new(Detail { observer: self.clone(), protocol, peer, context, returned_id, span: None, error: None })
+            Box::new(Detail {
+                observer: self.clone(),
+                protocol,
+                peer,
+                caller: None,
+                context,
+                returned_id,
+                span: None,
+                error: None,
+            })
         });
         Watch {
             started: Instant::now(),
@@ -123,6 +134,12 @@ impl Watch {
         self.account = Account::Backend { backend: choice.backend.clone(), streams: choice.streams };
     }
 
+    pub(crate) fn verified(&mut self, caller: &Caller) {
+        if let Some(detail) = &mut self.detail {
+            detail.caller = Some(caller.clone());
+        }
+    }
+
     /// The response for `outcome`, which is watched to its end.
     pub(crate) fn answered(mut self, outcome: Result<Response<Body>, Status>) -> Response<Body> {
         let mut response = outcome.unwrap_or_else(|status| status::response(&status));
@@ -152,7 +169,7 @@ impl Watch {
     }
 
     fn describe(&self, detail: Detail, duration: Duration) {
-        let Detail { observer, protocol, peer, context, span, error, .. } = detail;
+        let Detail { observer, protocol, peer, caller, context, span, error, .. } = detail;
         let (backend, may_be_unary) = match &self.account {
             Account::Backend { backend, streams } => {
                 (Some(backend.name()), streams.is_none_or(|s| s == (false, false)))
@@ -176,6 +193,7 @@ impl Watch {
             protocol,
             backend: backend.map(str::to_owned),
             peer,
+            caller: caller.map(|caller| caller.as_str().to_owned()),
             error,
             request_id: context.request_id().map(str::to_owned),
             trace_id: context.parent().map(|parent| format!("{:032x}", parent.trace_id)),

@@ -79,7 +79,8 @@ impl Roles {
                 }
             });
         }
-        server.class(WAIT_JOB, Class::Bulk)
+        // The scope that a job needs depends on its tasks.
+        server.class(WAIT_JOB, Class::Bulk).access(durable::SUBMIT_JOB, Access::AnyToken)
     }
 }
 

@@ -87,7 +87,7 @@ impl Own {
     }
 
     /// Answers a call to a service that never goes to a back end.
-    pub(crate) async fn call(&self, origin: Origin, request: Request<Body>) -> Result<Response<Body>, Status> {
+    pub(crate) async fn call(&self, origin: Origin, mut request: Request<Body>) -> Result<Response<Body>, Status> {
         let path = request.uri().path();
         match catalog::service_of(path) {
             service if ALWAYS.contains(&service) => {}
@@ -104,6 +104,7 @@ impl Own {
                 }
             }
         }
+        request.extensions_mut().insert(origin);
         Ok(self.serve(request).await)
     }
 

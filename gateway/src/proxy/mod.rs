@@ -147,7 +147,7 @@ impl Proxy {
             };
             plan = table.plan(path, service, method);
         }
-        self.forward(table, &plan, request, Terms { deadline, offered, addressed }, watch).await
+        self.forward(table, &plan, request, Terms { deadline, offered, addressed, peer: origin.peer }, watch).await
     }
 
     /// A call to a back end.
@@ -156,22 +156,32 @@ impl Proxy {
         table: Arc<Table>,
         plan: &Plan,
         mut request: Request<Body>,
-        Terms { mut deadline, offered, addressed }: Terms,
+        Terms { mut deadline, offered, addressed, peer }: Terms,
         watch: &mut Watch,
     ) -> Result<Response<Body>, Status> {
         let rule = plan.rule_for(&request);
         let route = &rule.route;
         let service = tidegate_rpc::catalog::service_of(request.uri().path());
-        let (choice, version) = choose(&table, rule, offered, service)?;
-        watch.routed(choice);
+        let chosen = choose(&table, rule, offered, service).inspect(|(choice, _)| watch.routed(choice));
+        // Its refusal comes first, so that no error tells a stranger about the back ends.
+        let caller = match route.guard.get() {
+            Some(guard) => Box::pin(guard.admit(&mut request, peer, self.state.node.tokens.as_ref())).await?,
+            None => None,
+        };
+        let (choice, version) = chosen?;
 
         clean(&self.state, request.headers_mut(), addressed);
         edit_request(request.headers_mut(), route, version.as_ref());
+        if let Some(caller) = caller {
+            watch.verified(&caller);
+            request.headers_mut().insert(metadata::CALLER, caller.into());
+        }
 
         // Route and back end are settled, so this is where a durable call leaves the proxy path.
         if (addressed || matches!(route.durable, Durability::Wait | Durability::Async))
             && let Some(wish) = Wish::of(request.headers(), route.durable)?
         {
+            table.settings.providers.strip_credentials(request.headers_mut());
             drop(table);
             let context = Context::from_headers(request.headers());
             let journaled =
@@ -197,12 +207,13 @@ impl Proxy {
     }
 }
 
-/// What a call's metadata asks for.
+/// What a call's metadata asks for, and where it came from.
 struct Terms {
     deadline: Option<Deadline>,
     offered: Option<VersionRange>,
     /// Some name starts with `tidegate-`.
     addressed: bool,
+    peer: Option<SocketAddr>,
 }
 
 fn head_of(request: &Request<Body>) -> http::request::Parts {

@@ -31,7 +31,7 @@ pub(crate) struct Table {
     pub(crate) default_route: Arc<RouteConfig>,
     backends: BTreeMap<String, Arc<Backend>>,
     claims: Claims,
-    /// The places of the routes that name one service.
+    /// The places of the routes that name one service, by its name in lower case.
     routes_by_service: HashMap<String, Vec<usize>>,
     /// The places of the others.
     wildcard_routes: Vec<usize>,
@@ -52,7 +52,7 @@ impl Table {
         let (mut routes_by_service, mut wildcard_routes) = (HashMap::<_, Vec<_>>::new(), Vec::new());
         for (place, route) in settings.routes.iter().enumerate() {
             match route.service.as_ref().and_then(|service| service.literal()) {
-                Some(service) => routes_by_service.entry(service.to_owned()).or_default().push(place),
+                Some(service) => routes_by_service.entry(service.to_ascii_lowercase()).or_default().push(place),
                 None => wildcard_routes.push(place),
             }
         }
@@ -88,7 +88,8 @@ impl Table {
 
     /// Whether a back end lists or describes `service`, or a route names it. Otherwise it may not exist at all.
     pub(crate) fn knows(&self, service: &str) -> bool {
-        self.routes_by_service.contains_key(service) || !self.claims.of(service).is_empty()
+        self.routes_for(service).any(|route| route.service.as_ref().and_then(|glob| glob.literal()) == Some(service))
+            || !self.claims.of(service).is_empty()
     }
 
     /// Whether the back end `name` gets the paths that nobody claims.
@@ -120,9 +121,10 @@ impl Table {
     /// The routes whose `service` matches, in order.
     fn routes_for(&self, service: &str) -> impl Iterator<Item = &Arc<RouteConfig>> {
         let routes = &self.settings.routes;
-        let matching = |place: &&usize| routes[**place].service.as_ref().is_none_or(|glob| glob.matches(service));
-        let named = self.routes_by_service.get(service).into_iter().flatten();
-        let mut places: Vec<_> = self.wildcard_routes.iter().filter(matching).chain(named).collect();
+        let matching =
+            |place: &&usize| routes[**place].service.as_ref().is_none_or(|glob| routes[**place].fits(glob, service));
+        let named = self.routes_by_service.get(&service.to_ascii_lowercase()).into_iter().flatten();
+        let mut places: Vec<_> = self.wildcard_routes.iter().chain(named).filter(matching).collect();
         places.sort_unstable();
         places.into_iter().map(|place| &routes[*place])
     }

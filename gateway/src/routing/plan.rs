@@ -51,7 +51,7 @@ impl Plan {
         let (mut conditional, past_early) = (Vec::new(), table.silent().all(|(_, known)| known.overdue));
         for route in table.routes_for(service) {
             let certain = match (&route.method, method) {
-                (Some(glob), Some((name, _))) if !glob.matches(name) => continue,
+                (Some(glob), Some((name, _))) if !route.fits(glob, name) => continue,
                 (Some(glob), None) => glob.as_str() == "*",
                 _ => true,
             };

@@ -73,8 +73,11 @@ impl Attempt {
         for (name, value) in &config.set_metadata {
             headers.insert(name.header(), value.0.0.clone());
         }
+        if let Some(credential) = &config.credential {
+            credential.present(&mut headers);
+        }
         let mut target = uri.clone().into_parts();
-        target.scheme = Some(Scheme::HTTP);
+        target.scheme = Some(if config.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP });
         target.authority = config.authority.as_deref().cloned().or(target.authority);
         target.authority.get_or_insert_with(|| lease.replica.authority.clone());
 

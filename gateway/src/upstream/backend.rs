@@ -200,6 +200,10 @@ impl Supervised {
         backend.admission.calls.set_limit(config.max_calls as usize);
         backend.admission.queue.set_limit(config.max_queued as usize);
         backend.admission.offer_room();
+        if before.tls != config.tls {
+            // The replicas start afresh, so that no connection on the old terms takes another call.
+            backend.stop_monitors();
+        }
         if before.health != config.health {
             backend.replicas().iter().for_each(|replica| replica.recheck.notify_one());
         }

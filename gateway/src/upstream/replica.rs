@@ -7,9 +7,11 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use arc_swap::ArcSwapOption;
+use futures_util::FutureExt;
 use http::uri::Authority;
 use parking_lot::Mutex;
 use socket2::{SockRef, TcpKeepalive};
+use tidegate_rpc::tls::Protocol;
 use tidegate_rpc::{Address, Stream};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Notify;
@@ -141,7 +143,7 @@ impl Replica {
             idle_period,
             room,
         };
-        let opening = async { Connection::open(self.open_socket(&config).await?, settings).await };
+        let opening = self.connect(&config, settings);
         let limit = config.connect_timeout.get();
         let (timed_out, cause) = match timeout(limit, Box::pin(opening)).await {
             Ok(Ok(connection)) => {
@@ -158,6 +160,19 @@ impl Replica {
         self.update(|condition| condition.dial_failed(timed_out, cause, Instant::now()));
         self.context.lost.notify_one();
         None
+    }
+
+    async fn connect(&self, config: &BackendConfig, settings: ClientSettings) -> io::Result<Connection> {
+        let stream = self.open_socket(config).await?;
+        let Some((tls, connector)) = config.tls.as_ref().zip(config.connector.get()) else {
+            let advise = |error| io::Error::other(format!("{error}; if it speaks TLS, write https:// in its address"));
+            return Connection::open(stream, settings).await.map_err(advise);
+        };
+        let name = tls.server_name.as_deref().unwrap_or(self.authority.host().trim_matches(['[', ']']));
+        let (stream, welcome) = connector.connect(name, stream, Protocol::Http2).await?;
+        // A refusal of our certificate comes only now, and says more than the failure that it causes.
+        let explain = |error| welcome.wait().now_or_never().and_then(Result::err).unwrap_or(error);
+        Connection::open(stream, settings).await.map_err(explain)
     }
 
     async fn open_socket(&self, config: &BackendConfig) -> io::Result<Stream> {

@@ -80,6 +80,7 @@ impl<R: clap::Args> Serve<R> {
         let tokens = required_tokens()?;
         let listener = Listener::bind(&self.listen()?).await?;
         let node = self.node(listener.address(), Some(tokens))?;
+        ensure!(node.acceptor.is_some() || !self.listen()?.is_tls(), "https:// needs a certificate; give --tls-cert");
         tracing::info!(address = %listener.address(), advertise = %node.advertise, cluster = node.cluster, "listening");
         Ok((node, listener))
     }

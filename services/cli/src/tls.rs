@@ -53,15 +53,11 @@ impl RoleTls {
         Ok(node.with_tls(files.as_ref().map(Acceptor::new).transpose()?, self.tls.connector()?))
     }
 
-    pub(crate) fn serves_tls(&self) -> bool {
-        self.tls.tls_cert.is_some()
-    }
-
     /// The flags with which a program on this machine reaches the role, given its names for the CA, certificate and key.
     pub(crate) fn client_flags(&self, names: [&str; 3]) -> anyhow::Result<String> {
         let own =
             [&self.tls.tls_cert, &self.tls.tls_key].map(|path| path.as_ref().filter(|_| self.tls_client_ca.is_some()));
-        let paths = [self.tls.tls_ca.as_ref().filter(|_| self.serves_tls())].into_iter().chain(own);
+        let paths = [self.tls.tls_ca.as_ref()].into_iter().chain(own);
         let given = names.into_iter().zip(paths).filter_map(|(name, path)| Some((name, path?)));
         given
             .map(|(name, path)| {

@@ -14,19 +14,19 @@ pub(crate) fn print(listening: &[Address], data_dir: &Path, tls: &RoleTls) -> an
     let mut text =
         format!("Tidegate is listening on {}, with its data in {}\n", Address::join(listening), data_dir.display());
     let first_tcp = listening.iter().find_map(|address| match address {
-        Address::Tcp { port, .. } if address.is_wildcard() => Some(format!("127.0.0.1:{port}")),
-        Address::Tcp { .. } => Some(address.to_string()),
+        Address::Tcp { port, tls, .. } if address.is_wildcard() => Some((format!("127.0.0.1:{port}"), *tls)),
+        Address::Tcp { tls, .. } => Some((address.authority().to_string(), *tls)),
         _ => None,
     });
-    if let Some(address) = first_tcp {
-        text += &examples(&address, data_dir, tls)?;
+    if let Some((address, secure)) = first_tcp {
+        text += &examples(&address, secure, data_dir, tls)?;
     }
     // A closed stdout is no reason to stop serving.
     let _ = std::io::stdout().write_all(text.as_bytes());
     Ok(())
 }
 
-fn examples(address: &str, data_dir: &Path, tls: &RoleTls) -> anyhow::Result<String> {
+fn examples(address: &str, secure: bool, data_dir: &Path, tls: &RoleTls) -> anyhow::Result<String> {
     let mut tidegate = program()?;
     let mut terminal = "another terminal";
     if token::from_environment()?.is_some() {
@@ -40,15 +40,16 @@ fn examples(address: &str, data_dir: &Path, tls: &RoleTls) -> anyhow::Result<Str
         client = format!("TIDEGATE_TOKEN={token} {client}");
     }
     let quoted = shlex::try_quote(address)?;
-    let (scheme, plaintext) = if tls.serves_tls() { ("https", "") } else { ("http", " -plaintext") };
-    if tls.serves_tls() {
+    let (scheme, plaintext) = if secure { ("https", "") } else { ("http", " -plaintext") };
+    if secure {
         client += &format!(" --endpoint {}", shlex::try_quote(&format!("https://{address}"))?);
     } else if address != DEFAULT_ADDRESS {
         client += &format!(" --endpoint {quoted}");
     }
-    client += &tls.client_flags(["--tls-ca", "--tls-cert", "--tls-key"])?;
-    let curl = tls.client_flags(["--cacert", "--cert", "--key"])?;
-    let grpcurl = tls.client_flags(["-cacert", "-cert", "-key"])?;
+    let flags = |names| if secure { tls.client_flags(names) } else { Ok(String::new()) };
+    client += &flags(["--tls-ca", "--tls-cert", "--tls-key"])?;
+    let curl = flags(["--cacert", "--cert", "--key"])?;
+    let grpcurl = flags(["-cacert", "-cert", "-key"])?;
     let url = shlex::try_quote(&format!("{scheme}://{address}/tidegate/v1/jobs"))?.into_owned();
     Ok(format!(
         "Try these in {terminal}:\n\n  {client} run -- echo hello\n  {client} status\n  \

@@ -66,12 +66,9 @@ impl Tokens {
 
     /// Refuses a call whose headers do not grant `access`.
     pub fn check(&self, headers: &HeaderMap, access: Access) -> Result<(), Status> {
-        let scope = match access {
-            Access::Open => return Ok(()),
-            Access::Scope(scope) => Some(scope),
-            Access::User => Some(Scope::Admin),
-            Access::Cluster => None,
-        };
+        if access == Access::Open {
+            return Ok(());
+        }
         let authorization = headers.get(AUTHORIZATION).ok_or_else(|| {
             let message =
                 "this call needs the metadata `authorization: Bearer TOKEN`; `tidegate token` prints the token";
@@ -82,10 +79,14 @@ impl Tokens {
                 "the token is not this cluster's; `tidegate token` prints the right one on the server's machine";
             status::error(Code::Unauthenticated, "TOKEN_WRONG", message)
         })?;
-        match scope {
-            Some(scope) => holder.require(scope),
-            None if bearer(authorization).is_some_and(|secret| self.between_roles().accepts(secret)) => Ok(()),
-            None => {
+        match access {
+            Access::Open | Access::AnyToken => Ok(()),
+            Access::Scope(scope) => holder.require(scope),
+            Access::User => holder.require(Scope::Admin),
+            Access::Cluster if bearer(authorization).is_some_and(|secret| self.between_roles().accepts(secret)) => {
+                Ok(())
+            }
+            Access::Cluster => {
                 let message = "only roles may make this call; give every role the same TIDEGATE_CLUSTER_TOKEN";
                 Err(status::error(Code::PermissionDenied, "CLUSTER_TOKEN_NEEDED", message))
             }

@@ -38,6 +38,7 @@ impl Scope {
         match (service.rsplit('.').next().unwrap_or_default(), method) {
             ("JournalService", "GetJournal" | "ListJournals" | "Read" | "GetManifest")
             | ("JournalAdminService", "ListNodes")
+            | ("GatewayService", "GetStatus")
             | (
                 "TaskService",
                 "GetJob" | "WaitJob" | "WatchJob" | "ListJobs" | "ListTasks" | "GetTask" | "ReadOutput",
@@ -73,6 +74,8 @@ impl fmt::Display for Scope {
 pub enum Access {
     /// Anyone.
     Open,
+    /// A holder of any token. The handler checks its scopes.
+    AnyToken,
     /// A holder of a token with this scope.
     Scope(Scope),
     /// A holder of a token with every scope.

@@ -41,6 +41,7 @@ pub struct Server {
     services: HashMap<&'static str, Route>,
     pages: Vec<(&'static str, Route)>,
     classes: HashMap<&'static str, Class>,
+    accesses: HashMap<&'static str, Access>,
     ready: watch::Receiver<bool>,
     leadership: watch::Receiver<Leadership>,
     led: HashSet<&'static str>,
@@ -55,6 +56,7 @@ impl Server {
             services: HashMap::new(),
             pages: Vec::new(),
             classes: HashMap::new(),
+            accesses: HashMap::new(),
             ready: watch::channel(true).1,
             leadership: watch::channel(Leadership::Here).1,
             led: HashSet::new(),
@@ -108,6 +110,12 @@ impl Server {
         self
     }
 
+    /// Gives a method (`/package.Service/Method`) another access than its service's.
+    pub fn access(mut self, path: &'static str, access: Access) -> Self {
+        self.accesses.insert(path, access);
+        self
+    }
+
     /// Lets `ready` decide the health checks and `/_tidegate/ready`. Otherwise the server is ready until it stops.
     pub fn ready(mut self, ready: watch::Receiver<bool>) -> Self {
         self.ready = ready;
@@ -134,11 +142,11 @@ impl Server {
 
     /// The whole stack as one service. Its layers are the life of a call, from the outside in.
     pub fn into_service(self) -> BoxCloneSyncService<Request, Response, Infallible> {
-        let Self { node, responder, services, pages, classes, leadership, led, .. } = builtin::add(self);
+        let Self { node, responder, services, pages, classes, accesses, leadership, led, .. } = builtin::add(self);
         let observer = observe::Observer::new(&node, responder.role, |service| services.contains_key(service));
         let admission = admission::Admission::new();
         admission.report_to(&node.metrics, responder.role);
-        let routes = Arc::new(Routes { responder, services, pages, classes, led });
+        let routes = Arc::new(Routes { responder, services, pages, classes, accesses, led });
         let stack = ServiceBuilder::new()
             // Outermost, so that it counts what the caller is told.
             .layer_fn(move |next| observe::Observe(observer.clone(), next))

@@ -25,6 +25,7 @@ pub(super) struct Routes {
     pub(super) services: HashMap<&'static str, Route>,
     pub(super) pages: Vec<(&'static str, Route)>,
     pub(super) classes: HashMap<&'static str, Class>,
+    pub(super) accesses: HashMap<&'static str, Access>,
     pub(super) led: HashSet<&'static str>,
 }
 
@@ -56,7 +57,7 @@ impl Routes {
         let streams = method.is_some_and(|method| method.client_streaming || method.server_streaming);
         let class = self.classes.get(path).or_else(|| self.classes.get(name)).copied();
         Ok(Target {
-            route: route.clone(),
+            route: Route { access: self.accesses.get(path).copied().unwrap_or(route.access), ..route.clone() },
             service: Some(service),
             class: class.unwrap_or(if streams { Class::Bulk } else { Class::Ordinary }),
             leader_only: self.led.contains(path) || self.led.contains(name),

@@ -51,6 +51,7 @@ impl Protocol {
     }
 }
 
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds far faster than aws-lc")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

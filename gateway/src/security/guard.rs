@@ -1,0 +1,69 @@
+//! What a route asks of each call.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::Request;
+use tidegate_rpc::auth::Tokens;
+use tidegate_rpc::status;
+use tokio::time::Instant;
+use tonic::{Code, Status};
+
+use super::provider::identify;
+use super::rate::{Limits, Who};
+use super::{Caller, Evidence, Provider};
+use crate::config::{CallerRule, RouteConfig};
+
+#[derive(Debug)]
+pub(crate) struct Guard {
+    providers: Vec<Arc<Provider>>,
+    allow: Option<Vec<CallerRule>>,
+    deny: Vec<CallerRule>,
+    limits: Limits,
+}
+
+impl Guard {
+    pub(crate) fn new(route: &RouteConfig, providers: Vec<Arc<Provider>>) -> Self {
+        let limits = Limits::new(route.rate_limit, route.caller_rate_limit);
+        Self { providers, allow: route.allow.clone(), deny: route.deny.clone(), limits }
+    }
+
+    /// Goes on counting where the same route left off before a reload.
+    pub(crate) fn inherit(&self, old: &Self) {
+        self.limits.inherit(&old.limits);
+    }
+
+    /// Verifies, judges and counts a call. Its caller is `None` on a route with no `auth`.
+    pub(crate) async fn admit<B>(
+        &self,
+        request: &mut Request<B>,
+        peer: Option<SocketAddr>,
+        tokens: Option<&Tokens>,
+    ) -> Result<Option<Caller>, Status> {
+        let evidence = Evidence::of(request.headers(), request.extensions(), tokens);
+        let caller = if self.providers.is_empty() { None } else { Some(identify(&self.providers, evidence).await?) };
+        let name = caller.as_ref().map(Caller::as_str);
+        self.judge(name, request.uri().path())?;
+        // Last, so that strangers cannot use up the calls of those who may make them.
+        self.limits.count(name.map_or(Who::at(peer.map(|peer| peer.ip())), Who::Named), Instant::now())?;
+
+        self.providers.iter().for_each(|provider| provider.conceal(request.headers_mut()));
+        Ok(caller)
+    }
+
+    fn judge(&self, caller: Option<&str>, path: &str) -> Result<(), Status> {
+        let method = path.rsplit('/').next().unwrap_or_default();
+        let fits = |rule: &&CallerRule| rule.caller.as_ref().is_none_or(|glob| caller.is_some_and(|c| glob.matches(c)));
+        // Some servers find methods in any case, so a denial holds in any case.
+        let denies = |rule: &CallerRule| rule.method.as_ref().is_none_or(|glob| glob.matches_any_case(method));
+        let allows = |rule: &CallerRule| rule.method.as_ref().is_none_or(|glob| glob.matches(method));
+        if !self.deny.iter().filter(fits).any(denies)
+            && self.allow.as_ref().is_none_or(|rules| rules.iter().filter(fits).any(allows))
+        {
+            return Ok(());
+        }
+        let caller = caller.unwrap_or("an anonymous caller");
+        let message = format!("{caller} may not call {path}; the gateway's operator decides who may");
+        Err(status::error(Code::PermissionDenied, "CALLER_DENIED", message))
+    }
+}

@@ -1,0 +1,143 @@
+//! The keys of one issuer at one time.
+
+use std::collections::HashSet;
+
+use parking_lot::Mutex;
+use rustls::pki_types::SubjectPublicKeyInfoDer;
+use rustls::pki_types::pem::PemObject;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::key::Key;
+use super::{Algorithm, Parts};
+
+/// Each may have to be tried on a token that names none.
+const MAX_KEYS: usize = 100;
+const MAX_REMEMBERED: usize = 16_384;
+const MIN_SECRET_BYTES: usize = 32;
+
+pub(crate) struct KeySet {
+    entries: Vec<Entry>,
+    /// Digests of tokens that these keys signed. A signature costs several times as much as the rest of a call.
+    genuine: Mutex<HashSet<[u8; 32]>>,
+}
+
+struct Entry {
+    key: Key,
+    id: Option<String>,
+    /// The only one that it may be used with.
+    algorithm: Option<String>,
+}
+
+impl From<Key> for Entry {
+    fn from(key: Key) -> Self {
+        Self { key, id: None, algorithm: None }
+    }
+}
+
+impl KeySet {
+    fn new(entries: Vec<Entry>) -> Result<Self, &'static str> {
+        if entries.len() > MAX_KEYS {
+            return Err("it has more than 100 keys");
+        }
+        Ok(Self { entries, genuine: Mutex::default() })
+    }
+
+    /// From a JWK set, or PEM `PUBLIC KEY` blocks.
+    pub(super) fn public(bytes: &[u8]) -> Result<Self, &'static str> {
+        let set = if bytes.trim_ascii_start().starts_with(b"{") {
+            Self::jwks(bytes)?
+        } else {
+            let blocks = SubjectPublicKeyInfoDer::pem_slice_iter(bytes).map_while(Result::ok);
+            Self::new(blocks.filter_map(|der| Key::from_der(&der)).map(Entry::from).collect())?
+        };
+        if set.entries.is_empty() {
+            return Err("it has no JWK or PEM `PUBLIC KEY` of RSA (2048 to 8192 bits), P-256, P-384 or Ed25519");
+        }
+        Ok(set)
+    }
+
+    /// Skips the keys that it cannot use, as RFC 7517 asks. An issuer may withdraw all of its keys.
+    pub(super) fn jwks(bytes: &[u8]) -> Result<Self, &'static str> {
+        let document: Value = serde_json::from_slice(bytes).map_err(|_| "it is not JSON")?;
+        let keys = document["keys"].as_array().ok_or("it is not a JWK set, which has a list of `keys`")?;
+        let entry = |jwk: &Value| {
+            let text = |name| jwk[name].as_str().map(str::to_owned);
+            let signs = text("use").is_none_or(|purpose| purpose == "sig")
+                && jwk["key_ops"].as_array().is_none_or(|all| all.iter().any(|one| one == "verify"));
+            let key = Key::from_jwk(|name| jwk[name].as_str()).filter(|_| signs)?;
+            Some(Entry { key, id: text("kid"), algorithm: text("alg") })
+        };
+        Self::new(keys.iter().filter_map(entry).collect())
+    }
+
+    pub(super) fn secrets(text: &str) -> Result<Self, &'static str> {
+        let secrets: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        if secrets.is_empty() || secrets.iter().any(|secret| secret.len() < MIN_SECRET_BYTES) {
+            return Err("each line must be a secret of at least 32 bytes");
+        }
+        if text.contains("-----BEGIN") {
+            return Err("it holds a PEM key, not a shared secret; give a public key as key_file");
+        }
+        Self::new(secrets.into_iter().map(|secret| Key::Secret(secret.into()).into()).collect())
+    }
+
+    /// Whether one of the keys signed `token`, which has these `parts` and names this `algorithm`.
+    pub(super) fn verifies(&self, token: &[u8], algorithm: Algorithm, parts: &Parts<'_>) -> bool {
+        let digest = Sha256::digest(token).into();
+        if self.genuine.lock().contains(&digest) {
+            return true;
+        }
+        let is_genuine = self.entries.iter().any(|entry| {
+            entry.id.as_ref().zip(parts.header.kid.as_ref()).is_none_or(|(ours, theirs)| ours == theirs)
+                && entry.algorithm.as_ref().is_none_or(|only| only == algorithm.name())
+                && entry.key.verifies(algorithm, parts.signed.as_bytes(), &parts.signature)
+        });
+        if is_genuine {
+            let mut genuine = self.genuine.lock();
+            if genuine.len() >= MAX_REMEMBERED {
+                genuine.clear();
+            }
+            genuine.insert(digest);
+        }
+        is_genuine
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_jwk_set_gives_only_public_signing_keys() {
+        let ed = |extra: &str, value: Value| json!({ "kty": "OKP", "crv": "Ed25519", "x": "AA", extra: value });
+        let keys = json!({ "keys": [
+            ed("kid", json!("good")), ed("use", json!("enc")), ed("key_ops", json!(["encrypt"])), 7,
+            { "kty": "oct", "k": "c2VjcmV0" }, { "kty": "RSA", "n": "AQAB", "e": "AQAB" }, { "kty": "future" },
+        ]});
+        let set = KeySet::jwks(keys.to_string().as_bytes()).unwrap();
+        assert_eq!(set.entries.iter().map(|entry| entry.id.as_deref()).collect::<Vec<_>>(), [Some("good")]);
+    }
+
+    #[test]
+    fn a_short_secret_or_a_public_key_is_no_secret() {
+        assert!(KeySet::secrets("short").is_err());
+        assert!(KeySet::secrets("-----BEGIN PUBLIC KEY----- and so on, all on one line").is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_point_of_any_length_is_whole_or_refused(x in "[AQ_]{0,70}", y in "[AQ_]{0,70}") {
+            let jwk = json!({ "kty": "EC", "crv": "P-256", "x": x, "y": y });
+            if let Some(Key::P256(point)) = Key::from_jwk(|name| jwk[name].as_str()) {
+                prop_assert_eq!(point.len(), 65);
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! JSON Web Tokens (RFC 7519) in compact form. ring checks the signatures.
+
+mod claims;
+mod jwks;
+mod key;
+mod key_set;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tidegate_rpc::watched::{FileError, Watched};
+
+use self::claims::Claims;
+pub(crate) use self::jwks::Jwks;
+pub(crate) use self::key::Algorithm;
+use self::key_set::KeySet;
+use super::provider::{Refusal, unauthenticated};
+use crate::config::JwtConfig;
+
+#[derive(Debug)]
+pub(crate) struct Jwt {
+    config: JwtConfig,
+    keys: KeySource,
+}
+
+#[derive(Debug)]
+pub(crate) enum KeySource {
+    File(Watched<KeySet>),
+    Url(Arc<Jwks>),
+}
+
+impl KeySource {
+    /// Public keys, as PEM or as a JWK set.
+    pub(crate) fn public(path: &std::path::Path) -> Result<Self, FileError> {
+        Watched::load([path], |files| KeySet::public(files[0].bytes()).map_err(|e| files[0].error(e))).map(Self::File)
+    }
+
+    /// Shared secrets, one a line.
+    pub(crate) fn secrets(path: &std::path::Path) -> Result<Self, FileError> {
+        Watched::load([path], |files| KeySet::secrets(files[0].text()?).map_err(|e| files[0].error(e))).map(Self::File)
+    }
+}
+
+/// A token chooses among the configured keys, and never brings its own: `jwk`, `jku` and `x5u` are not read.
+#[derive(Deserialize)]
+struct Header {
+    alg: String,
+    kid: Option<String>,
+    crit: Option<IgnoredAny>,
+}
+
+/// A token taken apart, and not yet believed.
+struct Parts<'a> {
+    header: Header,
+    claims: Claims,
+    signed: &'a str,
+    signature: Vec<u8>,
+}
+
+impl<'a> Parts<'a> {
+    fn of(token: &'a [u8]) -> Option<Self> {
+        let (signed, signature) = str::from_utf8(token).ok()?.rsplit_once('.')?;
+        let (header, claims) = signed.split_once('.')?;
+        let header: Header = serde_json::from_slice(&decode(header)?).ok()?;
+        let claims = serde_json::from_slice(&decode(claims)?).ok()?;
+        // No extension is understood, so none may be critical.
+        header.crit.is_none().then_some(Self { header, claims, signed, signature: decode(signature)? })
+    }
+}
+
+fn decode(text: &str) -> Option<Vec<u8>> {
+    URL_SAFE_NO_PAD.decode(text).ok()
+}
+
+impl Jwt {
+    pub(crate) fn new(config: JwtConfig, keys: KeySource) -> Self {
+        Self { config, keys }
+    }
+
+    pub(super) fn inherit(&self, old: &Self) {
+        if let (KeySource::Url(jwks), KeySource::Url(old)) = (&self.keys, &old.keys) {
+            jwks.inherit(old);
+        }
+    }
+
+    /// Whom a token names. No error repeats any of the token.
+    pub(super) async fn subject(&self, token: &[u8]) -> Result<String, Refusal> {
+        let foreign = |reason, message| Refusal::Foreign(unauthenticated(reason, message));
+        let parts = Parts::of(token).ok_or_else(|| foreign("JWT_MALFORMED", "the credential is not a signed JWT"))?;
+        // Before the keys, so that another provider's tokens cause no fetch.
+        if !parts.claims.is_from(&self.config.issuer) {
+            return Err(foreign("JWT_ISSUER_WRONG", "the JWT's issuer (iss) is not the one that this route trusts"));
+        }
+        let algorithms = self.config.algorithms();
+        let algorithm = algorithms.iter().copied().find(|known| known.name() == parts.header.alg).ok_or_else(|| {
+            let names = algorithms.iter().map(|known| known.name()).collect::<Vec<_>>().join(", ");
+            Refusal::Final(unauthenticated(
+                "JWT_ALGORITHM_WRONG",
+                format!("the JWT's algorithm must be one of {names}"),
+            ))
+        })?;
+        let is_signed_by = |keys: &KeySet| keys.verifies(token, algorithm, &parts);
+        let genuine = match &self.keys {
+            KeySource::File(keys) => is_signed_by(&keys.get()),
+            KeySource::Url(jwks) => jwks.any(is_signed_by).await.map_err(Refusal::Final)?,
+        };
+        if !genuine {
+            let message = "the JWT's signature is not from a key of its issuer; get a new token";
+            return Err(Refusal::Final(unauthenticated("JWT_SIGNATURE_WRONG", message)));
+        }
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        parts.claims.subject(&self.config, now).map_err(Refusal::Final)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use ring::hmac;
+
+    use super::*;
+
+    const SECRET: &str = "0123456789abcdef0123456789abcdef";
+    const CLAIMS: &str = r#"{"iss":"i","aud":"a","sub":"s","exp":99999999999}"#;
+
+    fn token(header: &str) -> Vec<u8> {
+        let signed = [header, CLAIMS].map(|part| URL_SAFE_NO_PAD.encode(part)).join(".");
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes()), signed.as_bytes());
+        format!("{signed}.{}", URL_SAFE_NO_PAD.encode(tag)).into()
+    }
+
+    fn accepts(token: &[u8]) -> bool {
+        let config = toml::from_str("issuer = 'i'\naudiences = ['a']\nsecret_file = 'unread'").unwrap();
+        let jwt = Jwt::new(config, KeySource::File(Watched::fixed(KeySet::secrets(SECRET).unwrap())));
+        futures_util::FutureExt::now_or_never(jwt.subject(token)).unwrap().is_ok()
+    }
+
+    #[test]
+    fn unknown_header_fields_pass_unless_critical() {
+        assert!(accepts(&token(r#"{"alg":"HS256","ver":1}"#)));
+        assert!(!accepts(&token(r#"{"alg":"HS256","crit":["ver"],"ver":1}"#)));
+        assert!(!accepts(&token(r#"{"alg":"none","alg":"HS256"}"#)));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_changed_token_passes(place: prop::sample::Index, removed in 0..3_usize, added in "[A-Za-z0-9._=é-]{0,2}") {
+            let genuine = token(r#"{"alg":"HS256"}"#);
+            let (mut changed, start) = (genuine.clone(), place.index(genuine.len() + 1));
+            changed.splice(start..genuine.len().min(start + removed), added.bytes());
+            prop_assert_eq!(accepts(&changed), changed == genuine);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Who is calling a back end, whether they may, and how often.
+//!
+//! A [`Provider`] turns a credential into a [`Caller`]. A route's [`Guard`] asks its providers, applies its rules and
+//! counts the call. A route with none of these keys has no guard, so its calls pay nothing.
+
+mod caller;
+mod guard;
+mod jwt;
+mod provider;
+mod rate;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use http::header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
+use http::{HeaderMap, HeaderName};
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+pub(crate) use self::caller::{Caller, Evidence};
+pub(crate) use self::guard::Guard;
+pub(crate) use self::jwt::{Algorithm, Jwks, Jwt, KeySource};
+pub(crate) use self::provider::{Kind, Provider};
+
+const CERTIFICATE: &str = "certificate";
+const TOKEN: &str = "token";
+
+/// The providers of one configuration, by name, with the built-in ones.
+#[derive(Debug)]
+pub(crate) struct Providers(BTreeMap<String, Arc<Provider>>);
+
+impl Providers {
+    /// The names that need no `[auth]` table.
+    pub(crate) const BUILT_IN: [&str; 2] = [CERTIFICATE, TOKEN];
+
+    pub(crate) fn new(configured: Vec<Provider>) -> Self {
+        let built_in = [Provider::new(CERTIFICATE, Kind::Certificate), Provider::new(TOKEN, Kind::Token)];
+        Self(configured.into_iter().chain(built_in).map(|one| (one.name().to_owned(), Arc::new(one))).collect())
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&Arc<Provider>> {
+        self.0.get(name)
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// Takes over fetched keys, so that a reload does not depend on an issuer being up.
+    pub(crate) fn inherit(&self, old: &Self) {
+        for (name, provider) in &self.0 {
+            old.get(name).inspect(|old| provider.inherit(old));
+        }
+    }
+
+    /// Removes what must never be stored.
+    pub(crate) fn strip_credentials(&self, headers: &mut HeaderMap) {
+        for name in self.credential_names() {
+            headers.remove(name);
+        }
+    }
+
+    /// Gives a call in a job each credential of its submitter that it has none of its own for.
+    pub(crate) fn lend_credentials(&self, submitter: &HeaderMap, call: &mut HeaderMap) {
+        for name in self.credential_names() {
+            if !call.contains_key(&name) {
+                call.extend(submitter.get_all(&name).iter().map(|value| (name.clone(), value.clone())));
+            }
+        }
+    }
+
+    fn credential_names(&self) -> impl Iterator<Item = HeaderName> {
+        let configured = self.0.values().filter_map(|provider| provider.header().cloned());
+        configured.chain([AUTHORIZATION, PROXY_AUTHORIZATION, COOKIE])
+    }
+
+    /// Refuses anyone but `owner`, which is the text of a [`Caller`], or empty for an anonymous one.
+    pub(crate) async fn require_caller(&self, owner: &str, evidence: Evidence<'_>) -> Result<(), Status> {
+        if owner.is_empty() {
+            return Ok(());
+        }
+        if let Some(provider) = owner.split_once(':').and_then(|(name, _)| self.get(name))
+            && provider::identify(std::slice::from_ref(provider), evidence).await?.as_str() == owner
+        {
+            return Ok(());
+        }
+        let message = "this call is another caller's; ask with the credentials that made it";
+        Err(status::error(Code::PermissionDenied, "NOT_THE_CALLER", message))
+    }
+}

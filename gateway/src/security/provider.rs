@@ -1,0 +1,151 @@
+//! The ways in which a caller proves who it is.
+
+use std::sync::Arc;
+
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderName};
+use tidegate_rpc::auth::{Keys, Scope, bearer};
+use tidegate_rpc::status;
+use tidegate_rpc::watched::Watched;
+use tonic::{Code, Status};
+
+use super::{Caller, Evidence, Jwt};
+
+#[derive(Debug)]
+pub(crate) struct Provider {
+    name: String,
+    kind: Kind,
+}
+
+#[derive(Debug)]
+pub(crate) enum Kind {
+    ApiKeys {
+        header: HeaderName,
+        keys: Watched<Keys>,
+    },
+    Jwt {
+        header: HeaderName,
+        jwt: Box<Jwt>,
+    },
+    Certificate,
+    /// One of Tidegate's own, with the scope to submit calls.
+    Token,
+}
+
+/// Why a provider found no caller. When all fail, the caller hears from the one that got furthest.
+pub(super) enum Refusal {
+    Absent,
+    /// The credential may be meant for another provider.
+    Foreign(Status),
+    Final(Status),
+}
+
+pub(super) fn unauthenticated(reason: &'static str, message: impl Into<String>) -> Status {
+    status::error(Code::Unauthenticated, reason, message)
+}
+
+/// The caller that the first of `providers` to accept the evidence finds.
+pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>) -> Result<Caller, Status> {
+    let mut furthest = Refusal::Absent;
+    for provider in providers {
+        match (provider.verify(evidence).await, &furthest) {
+            (Ok(caller), _) => return Ok(caller),
+            (Err(refusal), Refusal::Absent) | (Err(refusal @ Refusal::Final(_)), Refusal::Foreign(_)) => {
+                furthest = refusal;
+            }
+            (Err(_), _) => {}
+        }
+    }
+    match furthest {
+        Refusal::Foreign(status) | Refusal::Final(status) => Err(status),
+        Refusal::Absent => {
+            let mut wanted: Vec<_> = providers.iter().map(|provider| provider.wanted()).collect();
+            wanted.dedup();
+            Err(unauthenticated("CREDENTIALS_MISSING", format!("this call needs {}", wanted.join(", or "))))
+        }
+    }
+}
+
+impl Provider {
+    pub(crate) fn new(name: &str, kind: Kind) -> Self {
+        Self { name: name.to_owned(), kind }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The configured header that carries its credential.
+    pub(super) fn header(&self) -> Option<&HeaderName> {
+        match &self.kind {
+            Kind::ApiKeys { header, .. } | Kind::Jwt { header, .. } => Some(header),
+            Kind::Certificate | Kind::Token => None,
+        }
+    }
+
+    /// Removes an API key, which is of no use to a back end. A JWT stays, for its claims.
+    pub(super) fn conceal(&self, headers: &mut HeaderMap) {
+        // Other credentials may share `authorization`, and are not ours to remove.
+        if let Kind::ApiKeys { header, keys } = &self.kind
+            && (header != AUTHORIZATION
+                || credential(headers, header).is_ok_and(|key| keys.get().holder(key).is_some()))
+        {
+            headers.remove(header);
+        }
+    }
+
+    pub(super) fn inherit(&self, old: &Self) {
+        if let (Kind::Jwt { jwt, .. }, Kind::Jwt { jwt: old, .. }) = (&self.kind, &old.kind) {
+            jwt.inherit(old);
+        }
+    }
+
+    fn wanted(&self) -> String {
+        let place =
+            |header: &HeaderName| format!("`{header}{}`", if header == AUTHORIZATION { ": Bearer .." } else { "" });
+        match &self.kind {
+            Kind::ApiKeys { header, .. } => format!("an API key in the metadata {}", place(header)),
+            Kind::Jwt { header, .. } => format!("a JWT in the metadata {}", place(header)),
+            Kind::Certificate => "a TLS client certificate that has a name".to_owned(),
+            Kind::Token => format!("a Tidegate token in the metadata {}", place(&AUTHORIZATION)),
+        }
+    }
+
+    async fn verify(&self, Evidence { headers, certificate, tokens }: Evidence<'_>) -> Result<Caller, Refusal> {
+        let foreign = |reason, message| Refusal::Foreign(unauthenticated(reason, message));
+        match &self.kind {
+            Kind::ApiKeys { header, keys } => match keys.get().holder(credential(headers, header)?) {
+                Some(holder) => self.caller(holder.name()),
+                None => Err(foreign("API_KEY_WRONG", "the API key is not known; ask the gateway's operator for one")),
+            },
+            Kind::Jwt { header, jwt } => self.caller(&jwt.subject(credential(headers, header)?).await?),
+            Kind::Certificate => self.caller(certificate.ok_or(Refusal::Absent)?.as_str()),
+            Kind::Token => {
+                credential(headers, &AUTHORIZATION)?;
+                let holder = tokens.and_then(|tokens| tokens.holder(&headers[AUTHORIZATION]));
+                let holder = holder.ok_or_else(|| foreign("TOKEN_WRONG", "the token is not one of this gateway's"))?;
+                holder.require(Scope::SubmitCalls).map_err(Refusal::Final)?;
+                Ok(Caller::holding(&holder))
+            }
+        }
+    }
+
+    fn caller(&self, subject: &str) -> Result<Caller, Refusal> {
+        let message = "the credential's name for the caller must have 1 to 512 bytes";
+        Caller::new(&self.name, subject).ok_or_else(|| Refusal::Final(unauthenticated("CALLER_INVALID", message)))
+    }
+}
+
+fn credential<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<&'a [u8], Refusal> {
+    let mut values = headers.get_all(name).iter();
+    match (values.next(), values.next()) {
+        (None, _) => Err(Refusal::Absent),
+        (Some(value), None) if name == AUTHORIZATION => bearer(value).ok_or(Refusal::Absent),
+        (Some(value), None) => Ok(bearer(value).unwrap_or(value.as_bytes())),
+        // A back end might read the one that was not checked.
+        (Some(_), Some(_)) => Err(Refusal::Final(unauthenticated(
+            "CREDENTIALS_REPEATED",
+            format!("send the metadata `{name}` only once"),
+        ))),
+    }
+}
