@@ -128,9 +128,10 @@ class Site:
         address = address or self.address()
         return self.start(address, self.binaries / "tidegate-test-backend", "--listen", address, *flags)
 
-    def etcd(self) -> Server:
-        """Starts a single etcd."""
-        address, peer = self.address(), f"http://{self.address()}"
+    def etcd(self, name: str = "default", peers: Mapping[str, str] | None = None) -> Server:
+        """Starts a single etcd, or the one with `name` among the URLs of `peers`."""
+        peers = peers or {name: f"http://{self.address()}"}
+        address, peer = self.address(), peers[name]
         return self.start(
             address,
             "etcd",
@@ -139,5 +140,6 @@ class Site:
             f"--advertise-client-urls=http://{address}",
             f"--listen-peer-urls={peer}",
             f"--initial-advertise-peer-urls={peer}",
-            f"--initial-cluster=default={peer}",
+            f"--name={name}",
+            "--initial-cluster=" + ",".join(f"{name}={url}" for name, url in peers.items()),
         )

@@ -11,7 +11,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_util::future::join_all;
 use tidegate_test_backend::Backend;
-use tidegate_test_harness::{Process, Signal, Site};
+use tidegate_test_harness::{Process, Signal, Site, setting};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -29,10 +29,6 @@ enum Fault {
     Kill,
     Freeze,
     Stop,
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
 }
 
 /// Three journal nodes, two managers, three executors and two gateways.

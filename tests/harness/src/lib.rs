@@ -7,10 +7,12 @@
 //! ```
 
 mod process;
+mod setting;
 mod site;
 mod wait;
 
 pub use process::Process;
 pub use rustix::process::Signal;
+pub use setting::setting;
 pub use site::{Cluster, Site, TOKEN};
 pub use wait::{PATIENCE, eventually, within_patience};

@@ -54,13 +54,26 @@ impl Cluster {
         }
     }
 
+    /// The voter that should lead next, if this node leads.
+    fn successor(&self, view: &View) -> Option<u64> {
+        let own_id = self.consensus.node_id();
+        let others = view.voters().filter(|(id, member)| *id != own_id && member.reachable);
+        let (best, _) = others.max_by_key(|(_, member)| (!member.disk_low, member.logged))?;
+        (view.leader == Some(own_id)).then_some(best)
+    }
+
+    /// Gives the lead to a node whose disk has room, since a leader's full disk would stop all appends.
+    pub(super) async fn make_way(&self, view: &View) {
+        if let Some(successor) = self.successor(view).filter(|id| !view.members[id].disk_low) {
+            tracing::warn!("this node's disk is down to its reserve, so it hands the lead over");
+            self.consensus.hand_over(successor).await;
+            drop(timeout(HAND_OVER_LIMIT, self.leadership().wait_for(|now| *now != Leadership::Here)).await);
+        }
+    }
+
     /// Makes another node the leader, if this one is. New calls wait for it meanwhile, and then go there.
     pub(crate) async fn hand_over(&self) {
-        let (view, own_id) = (self.consensus.view(), self.consensus.node_id());
-        let others = view.voters().filter(|(id, member)| *id != own_id && member.reachable);
-        let successor = others.max_by_key(|(_, member)| member.logged).map(|(id, _)| id);
-        let Some(successor) = successor.filter(|_| view.leader == Some(own_id)) else { return };
-
+        let Some(successor) = self.successor(&self.consensus.view()) else { return };
         self.leaving.send_replace(true);
         let mut leadership = self.leadership();
         let drained = async {

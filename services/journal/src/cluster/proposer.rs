@@ -11,7 +11,7 @@ use prost::Message;
 use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::internal::journal::v1::{Batch, Write};
 use tidegate_rpc::{Leadership, status};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 
@@ -24,10 +24,13 @@ const BATCH_BYTES: usize = 1 << 20;
 const PIPELINE: usize = 4;
 /// Callers beyond it wait in the server's own bounded queue.
 const QUEUE: usize = 4096;
+/// Of users' records. It bounds the memory that a flood takes, and how long the roles' own records wait behind one.
+const QUEUE_BYTES: usize = 256 << 20;
 const LEASE_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Proposer {
     queue: mpsc::Sender<Submission>,
+    queue_bytes: Semaphore,
     /// Too many of the other nodes are down to their reserve for a majority to take more records.
     pub(super) peers_are_full: AtomicBool,
 }
@@ -42,14 +45,20 @@ pub(super) struct Submission {
 impl Proposer {
     pub(super) fn new() -> (Self, mpsc::Receiver<Submission>) {
         let (queue, submissions) = mpsc::channel(QUEUE);
-        (Self { queue, peers_are_full: AtomicBool::new(false) }, submissions)
+        (Self { queue, queue_bytes: Semaphore::new(QUEUE_BYTES), peers_are_full: AtomicBool::new(false) }, submissions)
     }
 
     /// One answer for each write, once they are committed and applied.
     pub(crate) async fn submit(&self, writes: Vec<Write>) -> Result<Vec<Answer>, Status> {
         let (answers, answered) = oneshot::channel();
         let bytes = writes.iter().map(Write::encoded_len).sum();
-        self.queue.send(Submission { writes, bytes, answers }).await.map_err(|_| status::not_leader(None))?;
+        let submission = Submission { writes, bytes, answers };
+        let charge = if submission.adds_user_records() { bytes as u32 } else { 0 };
+        let _share = self.queue_bytes.try_acquire_many(charge).map_err(|_| {
+            let message = "the journal has too many bytes of appends waiting; send fewer at once, and try again";
+            status::error(Code::Unavailable, "JOURNAL_BUSY", message)
+        })?;
+        self.queue.send(submission).await.map_err(|_| status::not_leader(None))?;
         answered.await.unwrap_or_else(|_| Err(outcome_unknown("the node is stopping")))
     }
 }
@@ -167,4 +176,27 @@ impl Cluster {
 pub(super) fn outcome_unknown(cause: &str) -> Status {
     let message = format!("{cause}, so the write may or may not take effect; repeat it with the same request_id");
     status::error(Code::Unavailable, "OUTCOME_UNKNOWN", message)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tidegate_proto::journal::v1::AppendRequest;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn users_appends_wait_only_up_to_a_total_size() {
+        let ((proposer, _queue), record) = (Proposer::new(), Bytes::from(vec![0; QUEUE_BYTES / 32]));
+        let submit = |system| {
+            let change = Change::Append(AppendRequest { records: vec![record.clone()], ..Default::default() });
+            let mut call = Box::pin(proposer.submit(vec![Write { system, chained: false, change: Some(change) }]));
+            call.as_mut().now_or_never().map_or(Ok(call), |refusal| Err(refusal.unwrap_err()))
+        };
+        let mut waiting: Vec<_> = (0..31).map(|_| submit(false).unwrap()).collect();
+        assert_eq!(status::reason(&submit(false).err().unwrap()), Some("JOURNAL_BUSY"));
+        assert!(submit(true).is_ok());
+        waiting.pop();
+        assert!(submit(false).is_ok());
+    }
 }

@@ -35,9 +35,8 @@ impl Cluster {
         let (mut checkpointed, mut made_at, mut was_low) = (0, Instant::now(), false);
         loop {
             sleep(TICK).await;
-            // An append is refused while there is still some room, and the log may be what takes the rest.
             let (room, backlog) = (self.store.room(), self.store.machine.backlog());
-            let disk_low = room == 0;
+            let disk_low = self.store.is_nearly_full(room);
             match (std::mem::replace(&mut was_low, disk_low), disk_low) {
                 (false, true) => {
                     tracing::warn!("the journal's disk is down to its reserve; purge, delete, or free some space")
@@ -48,7 +47,11 @@ impl Cluster {
             self.consensus.note_own_disk(disk_low);
             let view = self.consensus.view();
             let full = view.voters().filter(|(id, member)| member.disk_low && *id != self.consensus.node_id()).count();
-            self.proposer.peers_are_full.store(full > 0 && 2 * full >= view.voters().count(), Ordering::Relaxed);
+            let peers_are_full = full > 0 && 2 * full >= view.voters().count();
+            self.proposer.peers_are_full.store(peers_are_full, Ordering::Relaxed);
+            if disk_low && !peers_are_full && self.leads() {
+                self.make_way(&view).await;
+            }
 
             if view.purged < checkpointed && (made_at.elapsed() >= PURGE_DELAY || view.checkpointed > checkpointed) {
                 self.consensus.purge_log(checkpointed).await;
@@ -56,6 +59,7 @@ impl Cluster {
             if view.checkpointed > checkpointed {
                 (checkpointed, made_at) = (view.checkpointed, Instant::now());
             }
+            // An append is refused while there is still some room, and the log may be what takes the rest.
             if checkpoint_is_due(backlog, room <= backlog.bytes, made_at.elapsed()) {
                 self.consensus.checkpoint().await;
             }

@@ -7,7 +7,7 @@ pub(crate) mod log;
 mod machine;
 mod segments;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 pub(crate) mod verify;
 
 use std::io;
@@ -131,6 +131,11 @@ impl Store {
     ) -> io::Result<()> {
         let store = self.clone();
         blocking(move || store.identity.update(change)).await
+    }
+
+    /// Whether `room` is too little for the largest append, on a disk of the usual size.
+    pub(crate) fn is_nearly_full(&self, room: u64) -> bool {
+        room <= self.reserve.min(DEFAULT_RESERVE) / 16
     }
 
     /// The bytes that users may still fill before the reserve.

@@ -1,5 +1,8 @@
 //! Starts and stops a journal node.
 
+#[cfg(test)]
+mod tests;
+
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -89,12 +92,7 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
     }))
 }
 
-pub(crate) async fn start_on(
-    disk: Arc<dyn Disk>,
-    config: Config,
-    node: Node,
-    listener: Listener,
-) -> Result<Running, StartError> {
+async fn start_on(disk: Arc<dyn Disk>, config: Config, node: Node, listener: Listener) -> Result<Running, StartError> {
     let volume = Volume::new(disk, &config.data_dir);
     let has_peers = config.peers.len() > 1 || config.peers.iter().any(|peer| *peer != node.advertise);
     let store = blocking(move || open(volume, config.disk_reserve, has_peers)).await;
@@ -109,7 +107,7 @@ pub(crate) async fn start_on(
 }
 
 /// A node that has lost part of its log may have promised what it no longer knows, so it can only come back as another.
-fn open(volume: Volume, reserve: Option<u64>, has_peers: bool) -> io::Result<Arc<Store>> {
+pub(crate) fn open(volume: Volume, reserve: Option<u64>, has_peers: bool) -> io::Result<Arc<Store>> {
     match Store::open(volume.clone(), reserve) {
         Err(error) if Damage::of(&error).is_some() => {
             let Some(aside) = Store::set_aside(&volume, has_peers)? else { return Err(error) };
