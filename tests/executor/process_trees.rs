@@ -107,6 +107,13 @@ async fn a_killed_keeper_loses_only_its_attempt() {
 }
 
 #[tokio::test]
+async fn a_keeper_leaves_stops_and_reloads_to_its_executor() {
+    let tidegate = Tidegate::up(&[]).await;
+    let script = "for signal in HUP INT QUIT TERM; do kill -$signal $PPID; done; echo on";
+    assert_eq!(tidegate.stdout(&["run", "--at-most-once", "--", "sh", "-c", script]).await, "on\n");
+}
+
+#[tokio::test]
 async fn a_stopped_up_leaves_nothing_and_its_tasks_run_again() {
     let mut tidegate = Tidegate::up(&["--stop-grace", "100ms"]).await;
     let job = tidegate.detach(&[], &format!("[ -e pids ] && exit; {TREE}wait")).await;

@@ -80,15 +80,17 @@ async fn a_task_starts_clean_in_our_directory() {
 }
 
 #[tokio::test]
-async fn a_task_gets_the_file_limit_of_its_executors_parent_but_none_of_its_files() {
+async fn a_task_gets_the_file_limit_of_its_executors_parent_but_no_file_or_ignored_signal() {
     let (site, program) = (site(), env!("CARGO_BIN_EXE_tidegate"));
     let address = site.address();
     let mut parent = tokio::process::Command::new("sh");
-    let script = r#"ulimit -Sn 777; exec "$0" up --listen "$1" --data-dir up 7< /dev/null"#;
+    let script = r#"ulimit -Sn 777; trap '' QUIT; exec "$0" up --listen "$1" --data-dir up 7< /dev/null"#;
     parent.args(["-c", script, program, &address]).current_dir(site.directory()).env("TIDEGATE_TOKEN", TOKEN);
     let up = site.start(parent, &address).await;
     let seen = site.stdout(&up, &["run", "--", "sh", "-c", "ulimit -Sn; ls /proc/$$/fd; true"]).await;
     assert_eq!(seen, "777\n0\n1\n2\n");
+    let quit = site.run(&up, &["run", "--", "sh", "-c", "ulimit -c 0; kill -QUIT $$"]).await;
+    assert_eq!(quit.status.code(), Some(128 + 3));
 }
 
 #[tokio::test]

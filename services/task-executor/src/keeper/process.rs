@@ -13,6 +13,7 @@ use prost::Message;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
 use rustix::process::Pid;
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
 
 use super::cgroup::Cgroup;
 use super::launch::launch;
@@ -39,9 +40,12 @@ pub fn run_keeper(cgroup: Option<PathBuf>, run_as: Option<Account>) -> io::Resul
         let _ = std::fs::write("/proc/self/comm", "tidegate-keeper");
     }
     let (child_exits, on_child_exit) = UnixStream::pair()?;
-    signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, on_child_exit)?;
-    // A signal meant for every `tidegate` process stops the executor, which then stops us in order.
-    signal_hook::flag::register(signal_hook::consts::SIGTERM, std::sync::Arc::default())?;
+    signal_hook::low_level::pipe::register(SIGCHLD, on_child_exit)?;
+    // A stop or a reload that is sent to every `tidegate` process is the executor's to act on. And with a handler here,
+    // commands get these signals' defaults even if the executor was started with them ignored.
+    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
+        signal_hook::flag::register(signal, std::sync::Arc::default())?;
+    }
 
     let cgroup = cgroup.map(Cgroup);
     if let Some(Err(error)) = cgroup.as_ref().map(Cgroup::enter) {
@@ -182,7 +186,7 @@ impl Process {
             }
         }
         end.exit_code = tree.status.and_then(|status| status.exit_status()).unwrap_or_default();
-        end.signal = tree.status.map_or(Some(signal_hook::consts::SIGKILL), |s| s.terminating_signal()).unwrap_or(0);
+        end.signal = tree.status.map_or(Some(SIGKILL), |s| s.terminating_signal()).unwrap_or(0);
         Ok(end)
     }
 
