@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use prost::Message;
-use prost_types::FileDescriptorSet;
 use prost_types::method_options::IdempotencyLevel;
 
 /// The shape of a method.
@@ -19,18 +18,18 @@ pub struct Method {
 }
 
 static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
-    let set = FileDescriptorSet::decode(tidegate_proto::FILE_DESCRIPTOR_SET).expect("the build script encoded it");
+    let set = outline::Set::decode(tidegate_proto::FILE_DESCRIPTOR_SET).expect("the build script encoded it");
     let mut methods = HashMap::new();
     for file in &set.file {
         for service in &file.service {
             methods.extend(service.method.iter().map(|method| {
-                let level = method.options.as_ref().map(|options| options.idempotency_level());
+                let level = method.options.as_ref().map(|options| options.idempotency_level);
                 let shape = Method {
-                    idempotent: level.is_some_and(|level| level != IdempotencyLevel::IdempotencyUnknown),
-                    client_streaming: method.client_streaming(),
-                    server_streaming: method.server_streaming(),
+                    idempotent: level.is_some_and(|level| level != IdempotencyLevel::IdempotencyUnknown as i32),
+                    client_streaming: method.client_streaming,
+                    server_streaming: method.server_streaming,
                 };
-                (format!("/{}.{}/{}", file.package(), service.name(), method.name()), shape)
+                (format!("/{}.{}/{}", file.package, service.name, method.name), shape)
             }));
         }
     }
@@ -56,4 +55,65 @@ pub fn service_of(path: &str) -> &str {
 /// Whether a service is for roles alone.
 pub fn is_internal(service: &str) -> bool {
     service.starts_with("tidegate.internal.")
+}
+
+/// The few fields of `descriptor.proto` that are needed. Decoding the rest, comments and all, would be the largest cost
+/// of a short command.
+mod outline {
+    #[derive(prost::Message)]
+    pub(super) struct Set {
+        #[prost(message, repeated, tag = "1")]
+        pub(super) file: Vec<File>,
+    }
+
+    #[derive(prost::Message)]
+    pub(super) struct File {
+        #[prost(string, tag = "2")]
+        pub(super) package: String,
+        #[prost(message, repeated, tag = "6")]
+        pub(super) service: Vec<Service>,
+    }
+
+    #[derive(prost::Message)]
+    pub(super) struct Service {
+        #[prost(string, tag = "1")]
+        pub(super) name: String,
+        #[prost(message, repeated, tag = "2")]
+        pub(super) method: Vec<Method>,
+    }
+
+    #[derive(prost::Message)]
+    pub(super) struct Method {
+        #[prost(string, tag = "1")]
+        pub(super) name: String,
+        #[prost(message, optional, tag = "4")]
+        pub(super) options: Option<Options>,
+        #[prost(bool, tag = "5")]
+        pub(super) client_streaming: bool,
+        #[prost(bool, tag = "6")]
+        pub(super) server_streaming: bool,
+    }
+
+    #[derive(prost::Message)]
+    pub(super) struct Options {
+        #[prost(int32, tag = "34")]
+        pub(super) idempotency_level: i32,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_method_has_the_shape_that_its_proto_gives() {
+        let shape = |name| {
+            let method = method(&format!("/tidegate.tasks.v1.TaskService/{name}")).unwrap();
+            (method.idempotent, method.client_streaming, method.server_streaming)
+        };
+        assert_eq!(shape("SubmitJob"), (false, false, false));
+        assert_eq!(shape("CancelJob"), (true, false, false));
+        assert_eq!(shape("UploadJob"), (false, true, false));
+        assert_eq!(shape("WatchJob"), (true, false, true));
+    }
 }
