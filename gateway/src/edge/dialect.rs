@@ -80,10 +80,6 @@ impl Dialect {
             headers.insert(WWW_AUTHENTICATE, challenge);
         }
         headers.extend(trailers.remove(ALLOW).map(|allowed| (ALLOW, allowed)));
-        if error.code() == Code::Unauthenticated {
-            let challenge = trailers.remove(WWW_AUTHENTICATE).unwrap_or(HeaderValue::from_static("Bearer"));
-            headers.entry(WWW_AUTHENTICATE).or_insert(challenge);
-        }
         let pushback = trailers.get("grpc-retry-pushback-ms").and_then(|ms| ms.to_str().ok()?.parse::<u32>().ok());
         headers.extend(pushback.map(|ms| (RETRY_AFTER, ms.div_ceil(1000).into())));
         self.add_trailers(&mut headers, &trailers);
