@@ -1,0 +1,105 @@
+"""A real Prometheus scrapes every role."""
+
+import json
+import re
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import urlopen
+
+from processes import ROOT, eventually
+
+RULES = ROOT / "deploy/prometheus/alerts.yml"
+
+
+def scrape(server):
+    with urlopen(f"http://{server.address}/_tidegate/metrics") as response:
+        return response.read().decode()
+
+
+def work(site, gateway):
+    """One call that succeeds, one that fails, a durable one, and a command that fails."""
+    echo = ["curl", "-s", "-H", "content-type: application/json", f"{gateway.address}/v1/echo", "-d"]
+    site.run(site.tidegate, "--endpoint", gateway.address, "run", "--", "false", check=False)
+    site.run(*echo, "{}")
+    site.run(*echo, '{"script": {"code": 5}}')
+    site.run(*echo, "{}", "-H", "tidegate-durable: wait")
+
+
+def start_prometheus(site, targets):
+    job = {"job_name": "tidegate", "metrics_path": "/_tidegate/metrics", "static_configs": [{"targets": targets}]}
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job], "rule_files": [str(RULES)]}
+    (site.directory / "prometheus.yml").write_text(json.dumps(config))
+    address = site.address()
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=series", f"--web.listen-address={address}"]
+    site.start(address, "prometheus", *flags)
+
+    def query(expression):
+        try:
+            with urlopen(f"http://{address}/api/v1/query?{urlencode({'query': expression})}") as response:
+                return json.load(response)["data"]["result"]
+        except HTTPError as error:
+            if error.code == 503:
+                return []
+            raise
+
+    return query
+
+
+def test_prometheus_scrapes_every_role(site):
+    backend = site.backend()
+    gateway = site.separate_roles("--backend", backend.address)
+    roles = [server for server in site.servers if server is not backend]
+    query = start_prometheus(site, [role.address for role in roles])
+    work(site, gateway)
+
+    echo = 'service="test.echo.v1.EchoService",method="Echo"'
+    for expression in [
+        "count(up == 1) == 4",
+        "count(tidegate_build_info) == 4",
+        f'sum(tidegate_gateway_calls_total{{{echo},code="OK"}}) == 2',
+        f'tidegate_gateway_calls_total{{{echo},code="NOT_FOUND"}} == 1',
+        f"histogram_quantile(0.5, tidegate_gateway_call_duration_seconds_bucket{{{echo}}}) > 0",
+        "tidegate_gateway_healthy_replicas == 1",
+        "tidegate_journal_is_leader == 1 and tidegate_journal_term > 0",
+        "tidegate_journal_sync_duration_seconds_count > 0",
+        'tidegate_server_calls_total{role="journal",method="Append",code="OK"} > 0',
+        "tidegate_manager_active == 1",
+        'tidegate_manager_tasks{state="failed"} == 1',
+        'tidegate_manager_tasks{state="succeeded"} == 1',
+        'tidegate_server_queue_calls{role="resource-manager",queue="control"} >= 1',
+        "tidegate_executor_slots == on() tidegate_manager_slots",
+    ]:
+        eventually(expression, lambda: query(expression))  # noqa: B023
+    for role in roles:
+        site.run("promtool", "check", "metrics", stdin=scrape(role))
+
+
+def documented():
+    """The labels of each metric in the manual's tables."""
+    rows = re.findall(r"^\| `((?:tidegate|process)_\w+)` \|(.*?)\|", (ROOT / "docs/observability.md").read_text(), re.M)
+    return {name: re.findall(r"`(\w+)`", labels) for name, labels in rows}
+
+
+def served(page):
+    """The labels of each metric that has a sample."""
+    samples = re.findall(r"^(\w+?)(?:_bucket|_sum|_count)?(\{.*\})? \S+$", page, re.M)
+    return {name: [label for label in re.findall(r'(\w+)="', labels) if label != "le"] for name, labels in samples}
+
+
+def test_the_manual_lists_exactly_what_is_served_and_the_alerts_use_nothing_else(site):
+    gateway = site.up("--backend", site.backend().address, "--otlp-endpoint", site.address(), "--slots", "1")
+    work(site, gateway)
+    site.run(site.tidegate, "--endpoint", gateway.address, "run", "--detach", "--", "sleep", "600")
+    site.run("curl", "-sf", "-H", "tidegate-durable: async", "-H", "tidegate-delay: 1h", f"{gateway.address}/v1/echo/a")
+    peers = [site.address() for _ in range(3)]
+    nodes = [site.serve("journal", "--data-dir", peer, "--peers", ",".join(peers), address=peer) for peer in peers]
+
+    def everything():
+        metrics = served("".join(map(scrape, [gateway, *nodes])))
+        return metrics.keys() >= documented().keys() and metrics
+
+    assert eventually("every metric in the manual", everything) == documented()
+    for server in [gateway, *nodes]:
+        site.run("promtool", "check", "metrics", stdin=scrape(server))
+    site.run("promtool", "check", "rules", RULES)
+    assert set(re.findall(r"(tidegate_\w+?)(?:_bucket)?\b", RULES.read_text())) <= documented().keys()
