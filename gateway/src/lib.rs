@@ -25,6 +25,8 @@ mod routing;
 mod schema;
 mod security;
 mod state;
+#[cfg(test)]
+mod tests;
 mod upstream;
 mod workers;
 

@@ -9,8 +9,10 @@ pub(crate) const DURABLE: HeaderName = HeaderName::from_static("tidegate-durable
 pub(crate) const JOB: HeaderName = HeaderName::from_static("tidegate-job");
 pub(crate) const ATTEMPT: HeaderName = HeaderName::from_static("tidegate-attempt");
 pub(crate) const CALLER: HeaderName = HeaderName::from_static("tidegate-caller");
+/// Tells a back end that nobody waits for its answer.
+pub(crate) const MIRRORED: HeaderName = HeaderName::from_static("tidegate-mirror");
 /// What only Tidegate may tell a back end.
-pub(crate) const VOUCHED: [HeaderName; 3] = [JOB, ATTEMPT, CALLER];
+pub(crate) const VOUCHED: [HeaderName; 4] = [JOB, ATTEMPT, CALLER, MIRRORED];
 
 /// As HTTP/2 counts it: each name and value, and 32 bytes more.
 pub(crate) fn size(headers: &HeaderMap) -> usize {

@@ -1,6 +1,7 @@
 """Starts each proxy in front of one back end, with one worker, no access log, reused connections and 1 MiB windows."""
 
 import json
+from pathlib import Path
 
 from processes import Server, Site
 
@@ -8,25 +9,59 @@ WINDOW = 1 << 20
 UNLIMITED = 1_000_000
 
 
-def tidegate(site: Site, backend: str) -> Server:
-    return site.serve("gateway", "--threads", "1", "--backend", backend)
+def certificate(site: Site) -> Path:
+    """One file with a certificate and its key, for a proxy's `tls`."""
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=proxy -keyout -"
+    file = site.directory / "proxy.pem"
+    file.write_text(site.run(*command.split(), "-addext", "basicConstraints=CA:FALSE").stdout)
+    return file
 
 
-def haproxy(site: Site, backend: str) -> Server:
+def tidegate(site: Site, backend: str, *, tls: Path | None = None, config: str = "") -> Server:
+    address = site.address()
+    file = site.directory / f"tidegate-{address}.toml"
+    file.write_text(config + (f"\n[listener_defaults]\ntls = {{ cert = '{tls}', key = '{tls}' }}" if tls else ""))
+    return site.serve("gateway", "--threads", "1", "--backend", backend, "--config", file, address=address)
+
+
+def nginx(site: Site, backend: str) -> Server:
+    address = site.address()
+    config = site.directory / f"nginx-{address}.conf"
+    temporary = " ".join(f"{kind}_temp_path nginx;" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"])
+    config.write_text(f"""
+daemon off;
+master_process off;
+pid nginx.pid;
+events {{ worker_connections 4096; }}
+http {{
+    {temporary}
+    access_log off;
+    keepalive_requests {UNLIMITED};
+    http2_max_concurrent_streams 1000;
+    client_max_body_size 0;
+    client_body_buffer_size 256k;
+    grpc_buffer_size 256k;
+    upstream backend {{ server {backend}; keepalive 1024; keepalive_requests {UNLIMITED}; }}
+    server {{ listen {address} http2; location / {{ grpc_pass grpc://backend; }} }}
+}}
+""")
+    return site.start(address, "nginx", "-e", "stderr", "-p", site.directory, "-c", config)
+
+
+def haproxy(site: Site, backend: str, *, tls: Path | None = None) -> Server:
     address = site.address()
     config = site.directory / f"haproxy-{address}.cfg"
     config.write_text(f"""
 global
     nbthread 1
     tune.h2.initial-window-size {WINDOW}
-    tune.h2.max-concurrent-streams 1000
 defaults
     mode http
     timeout connect 5s
     timeout client 5m
     timeout server 5m
 listen grpc
-    bind {address} proto h2
+    bind {address} {f"ssl crt {tls} alpn h2" if tls else "proto h2"}
     http-reuse always
     server backend {backend} proto h2
 """)
@@ -37,7 +72,7 @@ def typed(name: str, **fields: object) -> dict[str, object]:
     return {"@type": f"type.googleapis.com/envoy.extensions.{name}", **fields}
 
 
-def envoy(site: Site, backend: str, *filters: dict[str, object]) -> Server:
+def envoy(site: Site, backend: str, *filters: dict[str, object], tls: Path | None = None) -> Server:
     def socket(address: str) -> dict[str, object]:
         host, port = address.split(":")
         return {"socket_address": {"address": host, "port_value": int(port)}}
@@ -63,7 +98,13 @@ def envoy(site: Site, backend: str, *filters: dict[str, object]) -> Server:
         },
     }
     address = site.address()
-    listener = {"address": socket(address), "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]}
+    chain: dict[str, object] = {"filters": [{"name": "http", "typed_config": manager}]}
+    if tls:
+        pair = {"certificate_chain": {"filename": str(tls)}, "private_key": {"filename": str(tls)}}
+        context = {"tls_certificates": [pair], "alpn_protocols": ["h2"]}
+        secure = typed("transport_sockets.tls.v3.DownstreamTlsContext", common_tls_context=context)
+        chain["transport_socket"] = {"name": "tls", "typed_config": secure}
+    listener = {"address": socket(address), "filter_chains": [chain]}
     config = site.directory / f"envoy-{address}.json"
     config.write_text(json.dumps({"static_resources": {"listeners": [listener], "clusters": [cluster]}}))
     return site.start(address, "envoy", "--concurrency", "1", "--disable-hot-restart", "-l", "warn", "-c", config)

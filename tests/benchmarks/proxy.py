@@ -1,66 +1,168 @@
-"""CPU per proxied unary call, beside HAProxy and Envoy."""
+"""CPU per proxied call and added latency, beside HAProxy, nginx and Envoy."""
 
 import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
 import proxies
-from measure import benchmark_site, cpu_seconds, interleave, parse_options, report
+from frames import Connection, message
+from measure import Options, Samples, benchmark_site, cpu_seconds, interleave, parse_options, report
 from processes import Server, Site
 
-METHOD = "test.mirror.v1.MirrorService/Plain"
+SERVICE = "test.mirror.v1.MirrorService"
+CONNECTIONS = 16
+STREAMS = 16
+SMALL = message(64)
+TOKEN = "Bearer " + "t" * 500
+
+# Makes about so many calls through an address, and returns how many it made.
+Work = Callable[[str, int], int]
 
 
 @dataclass(frozen=True)
-class Load:
-    name: str
+class Unary:
+    site: Site
     message_bytes: int
-    calls: int
-    connections: int
-    streams: int
+    connections: int = CONNECTIONS
+    streams: int = STREAMS
+    scheme: str = "http"
+
+    def __call__(self, address: str, calls: int) -> int:
+        body = self.site.directory / "message"
+        size, calls = body.write_bytes(message(self.message_bytes)), max(calls, self.connections)
+        output = self.site.run(
+            "h2load",
+            f"--requests={calls}",
+            f"--clients={self.connections}",
+            f"--max-concurrent-streams={self.streams}",
+            f"--data={body}",
+            "--header=content-type: application/grpc",
+            "--header=te: trailers",
+            f"{self.scheme}://{address}/{SERVICE}/Plain",
+        ).stdout
+        # h2load ignores grpc-status, but a call that failed does not bring its message back.
+        received = re.search(r"\((\d+)\) data", output)
+        if f" {calls} succeeded" not in output or not received or int(received[1]) != calls * size:
+            raise RuntimeError(f"some calls through {address} failed:\n{output}")
+        return calls
 
 
-LOADS = [
-    Load("64 B", 64, calls=30_000, connections=16, streams=16),
-    Load("4 KiB", 4 << 10, calls=15_000, connections=16, streams=16),
-    Load("1 MiB", 1 << 20, calls=400, connections=4, streams=4),
-]
+def in_waves(address: str, count: int, send: Callable[[Connection, int, int], None], ends_calls: bool) -> int:
+    """Lets `send` queue a small message for each connection, wave and lane, and waits for a wave to come back."""
+    waves = max(count // (CONNECTIONS * STREAMS), 1)
+    with ExitStack() as stack:
+        connections = [stack.enter_context(closing(Connection(address))) for _ in range(CONNECTIONS)]
+        for wave in range(waves):
+            for connection in connections:
+                for lane in range(STREAMS):
+                    send(connection, wave, lane)
+                connection.flush()
+            for connection in connections:
+                connection.expect(STREAMS * len(SMALL), endings=STREAMS if ends_calls else 0)
+    return waves * CONNECTIONS * STREAMS
 
 
-def microseconds_per_call(site: Site, proxy: Server, load: Load, calls: int) -> float:
-    message = site.directory / "message"
-    size = message.write_bytes(b"\0" + load.message_bytes.to_bytes(4) + bytes(load.message_bytes))
-    before = cpu_seconds(proxy.process.pid)
-    output = site.run(
-        "h2load",
-        f"--requests={calls}",
-        f"--clients={load.connections}",
-        f"--max-concurrent-streams={load.streams}",
-        f"--data={message}",
-        "--header=content-type: application/grpc",
-        "--header=te: trailers",
-        f"http://{proxy.address}/{METHOD}",
-    ).stdout
-    spent = cpu_seconds(proxy.process.pid) - before
-    # h2load ignores grpc-status, but a call that failed does not bring its message back.
-    received = re.search(r"\((\d+)\) data", output)
-    if f" {calls} succeeded" not in output or not received or int(received[1]) != calls * size:
-        raise RuntimeError(f"some calls through {proxy.process.args!r} failed:\n{output}")
-    return spent / calls * 1e6
+def call_with_changing_headers(connection: Connection, wave: int, lane: int) -> None:
+    unique = f"{id(connection):016x}{wave:012x}{lane:04x}"
+    metadata = {
+        "authorization": TOKEN,
+        "grpc-timeout": f"{60_000 + wave * STREAMS + lane}m",
+        "traceparent": f"00-{unique}-{unique[16:-1]}1-00",
+        "x-request-id": unique,
+    }
+    connection.write(connection.open(metadata.items()), SMALL, last=True)
+
+
+def streamed_message(connection: Connection, wave: int, lane: int) -> None:
+    connection.write(connection.open() if wave == 0 else 2 * lane + 1, SMALL)
+
+
+def compare_cpu(options: Options, title: str, servers: Mapping[str, Server], work: Work, count: int) -> Samples:
+    def microseconds_each(server: Server) -> float:
+        before = cpu_seconds(server.process.pid)
+        made = work(server.address, options.scaled(count))
+        return (cpu_seconds(server.process.pid) - before) / made * 1e6
+
+    for server in servers.values():
+        work(server.address, options.scaled(count) // 20)
+    samples = interleave(options, {name: partial(microseconds_each, server) for name, server in servers.items()})
+    report(title, "CPU µs each", samples)
+    return samples
+
+
+def compare_sizes(options: Options, site: Site, servers: Mapping[str, Server]) -> None:
+    loads = {
+        "64 B": (Unary(site, 64), 12_000),
+        "4 KiB": (Unary(site, 4 << 10), 8_000),
+        "1 MiB": (Unary(site, 1 << 20, connections=4, streams=4), 160),
+    }
+    sizes = [compare_cpu(options, f"Unary calls of {size}", servers, *load) for size, load in loads.items()]
+    means = {
+        name: [statistics.geometric_mean(one_round) for one_round in zip(*(size[name] for size in sizes), strict=True)]
+        for name in servers
+    }
+    report("The geometric mean of the three sizes", "CPU µs each", means)
+
+
+def compare_latency(options: Options, backend: str, servers: Mapping[str, Server]) -> None:
+    def added_microseconds(server: Server) -> float:
+        times: list[list[float]] = [[], []]
+        with closing(Connection(server.address)) as proxied, closing(Connection(backend)) as direct:
+            for _ in range(options.scaled(1000)):
+                for connection, taken in zip([proxied, direct], times, strict=True):
+                    started = time.perf_counter()
+                    connection.call(SMALL)
+                    taken.append(time.perf_counter() - started)
+        return (statistics.median(times[0]) - statistics.median(times[1])) * 1e6
+
+    runs = {name: partial(added_microseconds, server) for name, server in servers.items()}
+    report("One call at a time", "µs added to the median", interleave(options, runs))
+
+
+def compare_tables(options: Options, site: Site, backend: str) -> None:
+    def route(service: str) -> str:
+        return f"[[routes]]\nservice = '{service}'\nbackend = 'backend-1'\n"
+
+    others = [f"other.v1.Service{number}" for number in range(9_999)]
+    configs = {
+        "10,000 routes": "".join(map(route, [*others, SERVICE])),
+        "one route": route(SERVICE),
+        "1,000 services": f"[backends.wide]\naddresses = ['{backend}']\nservices = {[*others[:999], SERVICE]}",
+    }
+    servers = {name: proxies.tidegate(site, backend, config=config) for name, config in configs.items()}
+    compare_cpu(options, "Tidegate with large tables, 64 B", servers, Unary(site, 64), 20_000)
 
 
 def main() -> None:
     options = parse_options(__doc__)
     with benchmark_site() as site:
         backend = site.backend("--no-record").address
-        peers = {"Tidegate": proxies.tidegate, "HAProxy": proxies.haproxy, "Envoy": proxies.envoy}
-        servers = {name: start(site, backend) for name, start in peers.items()}
-        for load in LOADS:
-            for server in servers.values():
-                microseconds_per_call(site, server, load, load.connections * load.streams)
-            calls = max(options.scaled(load.calls), load.connections)
-            runs = {name: partial(microseconds_per_call, site, server, load, calls) for name, server in servers.items()}
-            report(f"Proxied unary calls of {load.name}", "CPU µs per call", interleave(options, runs))
+        plain = {
+            "Tidegate": proxies.tidegate(site, backend),
+            "HAProxy": proxies.haproxy(site, backend),
+            "Envoy": proxies.envoy(site, backend),
+        }
+        every = plain | {"nginx": proxies.nginx(site, backend)}
+        compare_sizes(options, site, every)
+        compare_latency(options, backend, every)
+
+        changing = partial(in_waves, send=call_with_changing_headers, ends_calls=True)
+        compare_cpu(options, "Calls of 64 B with a long token and changing headers", plain, changing, 8_000)
+        streamed = partial(in_waves, send=streamed_message, ends_calls=False)
+        compare_cpu(options, "Streamed messages of 64 B, there and back", plain, streamed, 40_000)
+        compare_tables(options, site, backend)
+
+        tls = proxies.certificate(site)
+        secure = {
+            "Tidegate": proxies.tidegate(site, backend, tls=tls),
+            "HAProxy": proxies.haproxy(site, backend, tls=tls),
+            "Envoy": proxies.envoy(site, backend, tls=tls),
+        }
+        compare_cpu(options, "Unary calls of 64 B over TLS", secure, Unary(site, 64, scheme="https"), 12_000)
 
 
 if __name__ == "__main__":

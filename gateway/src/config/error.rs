@@ -126,13 +126,29 @@ pub(super) fn suggest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>)
     }
 }
 
-/// Rewords what serde says of names, which it puts in backticks.
+/// Puts what serde says in the terms of TOML. It has names in backticks.
 pub(super) fn reword(message: &str) -> String {
+    if let Some((_, expected)) = message.rsplit_once(", expected ").filter(|_| message.starts_with("invalid ")) {
+        return format!("this value does not fit; write {}", in_toml(expected.trim()));
+    }
     let mut names = message.split('`').skip(1).step_by(2);
     match (message.split(" `").next(), names.next()) {
         (Some("unknown field"), Some(wrong)) => format!("unknown key `{wrong}`; {}", suggest(wrong, names)),
         (Some("unknown variant"), Some(wrong)) => format!("unknown value `{wrong}`; {}", suggest(wrong, names)),
         (Some("missing field"), Some(missing)) => format!("the key `{missing}` is missing; add it"),
+        (Some("duplicate key"), None) => "this is given twice; keep one".to_owned(),
         _ => message.trim().to_owned(),
+    }
+}
+
+fn in_toml(rust_type: &str) -> &str {
+    match rust_type {
+        "a sequence" => "a list in brackets, or [[NAME]] above each of its tables",
+        "u32" => "a whole number from 0 to 4294967295",
+        "a nonzero u32" => "a whole number from 1 to 4294967295",
+        "f64" => "a number",
+        "a boolean" => "true or false, with no quotes",
+        table if table == "a map" || table.starts_with("struct ") => "a table, as { key = value } or below [NAME]",
+        other => other,
     }
 }

@@ -143,7 +143,10 @@ impl Settings {
         let malformed = |key: String, error: &toml::de::Error| {
             ConfigError::new(path, text, error.span().map(|span| span.start), key, error::reword(error.message()))
         };
-        let document = toml::Deserializer::parse(text).map_err(|error| malformed(String::new(), &error))?;
+        let document = toml::Deserializer::parse(text).map_err(|error| {
+            let repeated = error.span().filter(|_| error.message() == "duplicate key").and_then(|span| text.get(span));
+            malformed(repeated.unwrap_or_default().to_owned(), &error)
+        })?;
         let file: File = serde_path_to_error::deserialize(document)
             .map_err(|error| malformed(error.path().to_string().trim_matches('.').to_owned(), error.inner()))?;
         file.settle(flags).map_err(|Problem { key, message }| {

@@ -23,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 use super::cancels::Cancels;
 use super::keepalive::Keepalive;
 use super::{CONNECTION_WINDOW, Fault, Incoming, METADATA_CEILING, Outgoing, Pings, SEND_BUFFER, STREAM_WINDOW, Wire};
+use crate::meter::Meter;
 
 /// The most streams on one connection, whatever the back end allows.
 const MAX_STREAMS: usize = 1024;
@@ -48,6 +49,8 @@ struct Shared {
     settings: ClientSettings,
     state: Mutex<State>,
     retired: CancellationToken,
+    /// The requests that wait for the back end to read.
+    blocked: Arc<Meter>,
 }
 
 struct State {
@@ -109,7 +112,8 @@ impl Connection {
             driver: Waker::noop().clone(),
         };
         let idle = Box::pin(sleep(settings.idle_period));
-        let shared = Arc::new(Shared { settings, state: Mutex::new(state), retired: CancellationToken::new() });
+        let (retired, blocked) = (CancellationToken::new(), Meter::new(usize::MAX));
+        let shared = Arc::new(Shared { settings, state: Mutex::new(state), retired, blocked });
         let keepalive = Keepalive::new(pings, connection.ping_pong());
         tokio::spawn(Driver { shared: shared.clone(), connection, wire, keepalive, idle }.run());
         Ok(Self(shared))
@@ -124,6 +128,11 @@ impl Connection {
         state.slots += 1;
         state.used = true;
         Some(Slot { shared: self.0.clone(), response: None })
+    }
+
+    /// Whether some request waits for the back end to read. It may have used up the window that all streams share.
+    pub(crate) fn is_congested(&self) -> bool {
+        self.0.blocked.used() > 0
     }
 
     /// Whether it takes no more calls.
@@ -211,7 +220,7 @@ impl Slot {
         let sent = sender.ok_or(h2::Reason::NO_ERROR.into()).and_then(|mut sender| sender.send_request(head, false));
         let (response, stream) = sent.map_err(Fault)?;
         self.response = Some(response);
-        Ok(Outgoing::new(stream))
+        Ok(Outgoing::new(stream, Some(self.shared.blocked.clone())))
     }
 
     /// Ready once, after [`Self::send`].

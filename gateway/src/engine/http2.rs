@@ -60,7 +60,8 @@ where
     };
 
     let closing = AtomicBool::new(false);
-    let start = |request, respond| call(&answer, request, respond, settings, &closing);
+    // Boxed, because even an empty `FuturesUnordered` has room for one, which an idle connection should not pay for.
+    let start = |request, respond| Box::pin(call(&answer, request, respond, settings, &closing));
     let mut session = Session {
         keepalive: Keepalive::new(settings.pings, connection.ping_pong()),
         connection,
@@ -164,7 +165,7 @@ async fn call<F: Future<Output = Response<Body>>>(
     if let Ok(stream) = respond.send_response(Response::from_parts(head, ()), ended)
         && !ended
     {
-        let mut download = Download { body, outgoing: Outgoing::new(stream), waiting: None };
+        let mut download = Download { body, outgoing: Outgoing::new(stream, None), waiting: None };
         let sent =
             poll_fn(|cx| if closing.load(Relaxed) { Err(shutting_down()).into() } else { download.poll(cx, settings) });
         match sent.await {

@@ -1,10 +1,13 @@
 //! The sending half of a stream.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use h2::{Reason, SendStream};
 use http::HeaderMap;
+
+use crate::meter::{Meter, Share};
 
 /// A stream's first bytes are queued without asking for room, which spares a small call the bookkeeping.
 const UNCHECKED_BYTES: usize = 16 << 10;
@@ -18,11 +21,14 @@ pub(crate) struct Closed;
 pub(crate) struct Outgoing {
     stream: SendStream<Bytes>,
     unchecked: usize,
+    /// Counts the streams of its connection that wait for room, if anybody wants to know.
+    blocked: Option<Arc<Meter>>,
+    waiting: Option<Share>,
 }
 
 impl Outgoing {
-    pub(super) fn new(stream: SendStream<Bytes>) -> Self {
-        Self { stream, unchecked: UNCHECKED_BYTES }
+    pub(super) fn new(stream: SendStream<Bytes>, blocked: Option<Arc<Meter>>) -> Self {
+        Self { stream, unchecked: UNCHECKED_BYTES, blocked, waiting: None }
     }
 
     /// Queues `data` once the peer has room for some of it.
@@ -32,13 +38,22 @@ impl Outgoing {
             return Poll::Ready(if last { self.finish(None) } else { Ok(()) });
         }
         if self.unchecked == 0 {
-            self.stream.reserve_capacity(1);
-            while self.stream.capacity() == 0 {
-                ready!(self.stream.poll_capacity(cx)).and_then(Result::ok).ok_or(Closed)?;
+            let room = self.poll_room(cx);
+            if let Some(blocked) = &self.blocked {
+                Share::resize(&mut self.waiting, blocked, room.is_pending().into());
             }
+            ready!(room)?;
         }
         self.unchecked = self.unchecked.saturating_sub(data.len() + FRAME_OVERHEAD);
         Poll::Ready(self.stream.send_data(data.clone(), last).map_err(|_| Closed))
+    }
+
+    fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Closed>> {
+        self.stream.reserve_capacity(1);
+        while self.stream.capacity() == 0 {
+            ready!(self.stream.poll_capacity(cx)).and_then(Result::ok).ok_or(Closed)?;
+        }
+        Poll::Ready(Ok(()))
     }
 
     pub(crate) fn finish(&mut self, trailers: Option<HeaderMap>) -> Result<(), Closed> {

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request};
+use http::{HeaderValue, Request};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use tidegate_rpc::deadline::Deadline;
@@ -15,12 +15,11 @@ use tonic::Status;
 
 use crate::body::{Body, Relay};
 use crate::config::MirrorConfig;
+use crate::metadata::MIRRORED;
 use crate::meter::{Meter, Share};
 use crate::routing::Table;
 use crate::upstream::Options;
 
-/// Tells a back end that nobody waits for its answer.
-const MIRRORED: HeaderName = HeaderName::from_static("tidegate-mirror");
 /// A copy that falls this many frames behind is cancelled.
 const MAX_LAG: usize = 256;
 /// For a copy whose call has no deadline, since no caller will ever cancel it.

@@ -150,3 +150,41 @@ fn rivals<'a>(claimants: &[&'a Claimant]) -> Option<[&'a str; 2]> {
         Some([first.name.as_str(), second.name.as_str()])
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Back ends `a`, `b` and so on, each with its keys and whether it has answered that it has no reflection.
+    fn claims(backends: &[(&str, bool)]) -> Claims {
+        let claimant = |(name, (keys, answered)): (char, &(&str, bool))| {
+            let source = if *answered { SchemaSource::None } else { SchemaSource::Unknown };
+            let knowledge = Knowledge { source, ..Knowledge::default() };
+            Claimant { name: name.into(), config: Arc::new(toml::from_str(keys).unwrap()), knowledge }
+        };
+        Claims::new(('a'..='z').zip(backends).map(claimant).collect())
+    }
+
+    fn names(claimants: Vec<&Claimant>) -> String {
+        claimants.iter().map(|claimant| claimant.name.as_str()).collect()
+    }
+
+    #[test]
+    fn a_name_beats_a_glob_and_the_default_wins_a_tie() {
+        let listed = ["services = ['p.*']", "services = ['p.S']", "services = ['p.S', '*']\ndefault = true"];
+        let claims = claims(&listed.map(|keys| (keys, true)));
+        assert_eq!(["p.S", "p.T", "q.S"].map(|service| names(claims.of(service))), ["cba", "ca", "c"]);
+        assert_eq!((claims.problems(|_| false).len(), claims.problems(|_| true).len()), (1, 0));
+    }
+
+    #[test]
+    fn unclaimed_paths_go_to_the_default_or_else_the_only_one_known_to_have_no_reflection() {
+        let fallback = |backends: &[(&str, bool)]| claims(backends).fallback().map(names);
+        assert_eq!(fallback(&[("", true), ("default = true", false)]), Ok("b".into()));
+        assert_eq!(fallback(&[("", true), ("services = ['p.S']", false)]), Ok("a".into()));
+        assert_eq!(fallback(&[("", true), ("", false)]), Err(Unclaimed::Undiscovered));
+        assert_eq!(fallback(&[("", true), ("", true)]), Err(Unclaimed::Ambiguous(vec!["a".into(), "b".into()])));
+        assert_eq!(fallback(&[("versions = 1", true), ("versions = '1-2'", true)]), Ok("ab".into()));
+        assert_eq!(fallback(&[("services = ['p.S']", true)]), Err(Unclaimed::Nobody));
+    }
+}

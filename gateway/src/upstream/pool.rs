@@ -58,7 +58,12 @@ struct State {
 impl Pool {
     /// Fills the oldest connection first, so that the others fall idle and close.
     fn try_slot(&self) -> Option<Slot> {
-        self.state.lock().connections.iter().find_map(Connection::slot)
+        self.state.lock().connections.iter().filter(|connection| !connection.is_congested()).find_map(Connection::slot)
+    }
+
+    /// Puts up with a congested connection. The newest is the least likely to be stuck.
+    fn any_slot(&self) -> Option<Slot> {
+        self.try_slot().or_else(|| self.state.lock().connections.iter().rev().find_map(Connection::slot))
     }
 
     /// The connections that take calls.
@@ -84,11 +89,11 @@ impl Replica {
 
     /// Opens another connection if need be. At the limit on connections it waits for room, until `queue_until`.
     pub(super) async fn slot(self: &Arc<Self>, lane: Lane, queue_until: Instant) -> Result<Slot, NoSlot> {
-        let (pool, mut wasted) = (self.pool(lane), 0);
+        let (pool, mut wasted, mut choosy) = (self.pool(lane), 0, true);
         loop {
             let mut room = pin!(pool.room.notified());
             room.as_mut().enable();
-            if let Some(slot) = pool.try_slot() {
+            if let Some(slot) = if choosy { pool.try_slot() } else { pool.any_slot() } {
                 // There may be room for the next in line too.
                 pool.room.notify_one();
                 return Ok(slot);
@@ -98,11 +103,14 @@ impl Replica {
                     let opened = dial.await;
                     wasted += u32::from(pool.live() == 0);
                     if !opened || wasted >= MAX_WASTED_DIALS {
-                        return pool.try_slot().ok_or(NoSlot::Unreachable);
+                        return pool.any_slot().ok_or(NoSlot::Unreachable);
                     }
                 }
+                None if choosy => {}
                 None => timeout_at(queue_until, room).await.map_err(|_| NoSlot::Full)?,
             }
+            // A call waits for one new connection at most to avoid congestion.
+            choosy = false;
         }
     }
 

@@ -83,7 +83,10 @@ pub(super) fn body(attempt: Attempt, incoming: Incoming, upload: Upload, terms: 
 /// A back end's trailers, fit to pass on, and their code.
 pub(super) fn checked_trailers(mut trailers: HeaderMap, limits: &Limits) -> Result<(HeaderMap, Code), Status> {
     limits.check_metadata(metadata::size(&trailers), "the back end's trailing metadata")?;
-    let code = status::code(&trailers).ok_or_else(|| crate::replies::malformed("ended without a status"))?;
+    let code = status::code(&trailers).ok_or_else(|| {
+        // gRPC gives UNKNOWN to any HTTP 200 with no status.
+        status::error(Code::Unknown, "REPLY_MALFORMED", "the back end's response ended without a status; check it")
+    })?;
     if code != Code::Ok {
         trailers.remove(status::ERROR_MARK);
     }

@@ -1,0 +1,12 @@
+//! The proxy path: a real gateway process between raw HTTP/2 callers and scripted back ends.
+
+mod commands;
+mod connections;
+mod lifecycle;
+mod listeners;
+mod pressure;
+mod replicas;
+mod retries;
+mod routes;
+mod support;
+mod wire;
