@@ -2,23 +2,33 @@
 
 import re
 
+from frames import message
 from processes import Server, Site
 
 METHOD = "test.mirror.v1.MirrorService/Plain"
 
 
-def mirror(site: Site, server: Server, size: int, calls: int, connections: int, streams: int, *headers: str) -> None:
+def mirror(
+    site: Site,
+    server: Server,
+    size: int,
+    calls: int,
+    connections: int,
+    streams: int,
+    *headers: str,
+    scheme: str = "http",
+) -> None:
     """Has the test back end send a message of `size` bytes back, and checks that it did every time."""
-    message = site.directory / "message"
-    framed = message.write_bytes(b"\0" + size.to_bytes(4) + bytes(size))
+    body = site.directory / "message"
+    framed = body.write_bytes(message(size))
     output = site.run(
         "h2load",
         f"--requests={calls}",
         f"--clients={connections}",
         f"--max-concurrent-streams={streams}",
-        f"--data={message}",
+        f"--data={body}",
         *(f"--header={header}" for header in ("content-type: application/grpc", "te: trailers", *headers)),
-        f"http://{server.address}/{METHOD}",
+        f"{scheme}://{server.address}/{METHOD}",
     ).stdout
     # h2load ignores grpc-status, but a call that failed does not bring its message back.
     received = re.search(r"\((\d+)\) data", output)

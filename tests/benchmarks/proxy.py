@@ -1,6 +1,5 @@
 """CPU per proxied call and added latency, beside HAProxy, nginx and Envoy."""
 
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -8,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
+import h2load
 import proxies
 from frames import Connection, message
 from measure import Options, Samples, benchmark_site, cpu_seconds, interleave, parse_options, report
@@ -19,8 +19,8 @@ STREAMS = 16
 SMALL = message(64)
 TOKEN = "Bearer " + "t" * 500
 
-# Makes about so many calls through an address, and returns how many it made.
-Work = Callable[[str, int], int]
+# Makes about so many calls through a proxy, and returns how many it made.
+Work = Callable[[Server, int], int]
 
 
 @dataclass(frozen=True)
@@ -31,31 +31,17 @@ class Unary:
     streams: int = STREAMS
     scheme: str = "http"
 
-    def __call__(self, address: str, calls: int) -> int:
-        body = self.site.directory / "message"
-        size, calls = body.write_bytes(message(self.message_bytes)), max(calls, self.connections)
-        output = self.site.run(
-            "h2load",
-            f"--requests={calls}",
-            f"--clients={self.connections}",
-            f"--max-concurrent-streams={self.streams}",
-            f"--data={body}",
-            "--header=content-type: application/grpc",
-            "--header=te: trailers",
-            f"{self.scheme}://{address}/{SERVICE}/Plain",
-        ).stdout
-        # h2load ignores grpc-status, but a call that failed does not bring its message back.
-        received = re.search(r"\((\d+)\) data", output)
-        if f" {calls} succeeded" not in output or not received or int(received[1]) != calls * size:
-            raise RuntimeError(f"some calls through {address} failed:\n{output}")
+    def __call__(self, server: Server, calls: int) -> int:
+        calls = max(calls, self.connections)
+        h2load.mirror(self.site, server, self.message_bytes, calls, self.connections, self.streams, scheme=self.scheme)
         return calls
 
 
-def in_waves(address: str, count: int, send: Callable[[Connection, int, int], None], ends_calls: bool) -> int:
+def in_waves(server: Server, count: int, send: Callable[[Connection, int, int], None], ends_calls: bool) -> int:
     """Lets `send` queue a small message for each connection, wave and lane, and waits for a wave to come back."""
     waves = max(count // (CONNECTIONS * STREAMS), 1)
     with ExitStack() as stack:
-        connections = [stack.enter_context(closing(Connection(address))) for _ in range(CONNECTIONS)]
+        connections = [stack.enter_context(closing(Connection(server.address))) for _ in range(CONNECTIONS)]
         for wave in range(waves):
             for connection in connections:
                 for lane in range(STREAMS):
@@ -84,11 +70,11 @@ def streamed_message(connection: Connection, wave: int, lane: int) -> None:
 def compare_cpu(options: Options, title: str, servers: Mapping[str, Server], work: Work, count: int) -> Samples:
     def microseconds_each(server: Server) -> float:
         before = cpu_seconds(server.process.pid)
-        made = work(server.address, options.scaled(count))
+        made = work(server, options.scaled(count))
         return (cpu_seconds(server.process.pid) - before) / made * 1e6
 
     for server in servers.values():
-        work(server.address, options.scaled(count) // 20)
+        work(server, options.scaled(count) // 20)
     samples = interleave(options, {name: partial(microseconds_each, server) for name, server in servers.items()})
     report(title, "CPU µs each", samples)
     return samples
