@@ -46,6 +46,24 @@ async fn a_failed_start_says_why_and_leaves_nothing() {
 }
 
 #[tokio::test]
+async fn a_failed_start_has_had_no_executor_that_could_begin_a_task() {
+    let site = site();
+    let (taken, free) = (site.address(), site.address());
+    let _holder = TcpListener::bind(&taken).await.unwrap();
+    assert_refused(up(&site, &taken, "data"), &["in use"]).await;
+    std::fs::write(site.path("wrong.toml"), "wrong = 1").unwrap();
+    let mut misconfigured = up(&site, &free, "data");
+    misconfigured.args(["--config", "wrong.toml"]);
+    assert_refused(misconfigured, &["wrong.toml", "unknown key"]).await;
+    let executors_files = site.directory().join("data/executor");
+    assert!(!executors_files.exists());
+
+    let running = site.start(up(&site, &free, "data"), &free).await;
+    site.stdout(&running, &["run", "--", "true"]).await;
+    assert!(executors_files.exists());
+}
+
+#[tokio::test]
 async fn a_role_with_an_api_does_not_start_without_a_token() {
     let site = site();
     let peer = site.address();

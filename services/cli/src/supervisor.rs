@@ -59,6 +59,13 @@ impl Supervisor {
         self.roles.push(Role { name, shutdown: node.shutdown.clone(), running });
     }
 
+    /// Adds a role that stops only after the one that was added last.
+    pub(crate) fn add_before_last(&mut self, name: &'static str, node: &Node, running: Running) {
+        let last = self.roles.pop();
+        self.add(name, node, running);
+        self.roles.extend(last);
+    }
+
     pub(crate) fn on_hangup(&mut self, reload: impl Fn() + 'static) {
         self.reload = Box::new(reload);
     }

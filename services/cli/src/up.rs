@@ -56,12 +56,15 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     supervisor.add(RESOURCE_MANAGER, &node, tidegate_resource_manager::start(config, node.clone(), listener).await?);
 
     let (node, listener) = sibling(&gateway, TASK_EXECUTOR);
-    let config =
+    let executor =
         args.executor.config(data_dir.path().join("executor"), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
-    supervisor.add(TASK_EXECUTOR, &node, tidegate_task_executor::start(config, node.clone(), listener).await?);
 
     let config = args.gateway.config(args.process.listen, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)])?;
     let addresses = crate::roles::gateway::start(config, &gateway, supervisor).await?;
+
+    // Last, so that a start that fails has begun no task. It stops after the gateway, whose last calls need it.
+    let running = tidegate_task_executor::start(executor, node.clone(), listener).await?;
+    supervisor.add_before_last(TASK_EXECUTOR, &node, running);
     welcome::print(&addresses, data_dir.path(), &args.process.tls)
 }
 
