@@ -6,6 +6,7 @@ mod bad_input;
 mod client;
 mod connect;
 mod cors;
+mod durable;
 mod rest;
 mod schemas;
 mod streams;
