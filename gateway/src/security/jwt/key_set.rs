@@ -72,9 +72,10 @@ impl KeySet {
     }
 
     pub(super) fn secrets(text: &str) -> Result<Self, &'static str> {
-        let secrets: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let lines = text.lines().map(str::trim);
+        let secrets: Vec<_> = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
         if secrets.is_empty() || secrets.iter().any(|secret| secret.len() < MIN_SECRET_BYTES) {
-            return Err("each line must be a secret of at least 32 bytes");
+            return Err("each line must be a secret of at least 32 bytes, or a comment that starts with #");
         }
         if text.contains("-----BEGIN") {
             return Err("it holds a PEM key, not a shared secret; give a public key as key_file");
@@ -127,6 +128,13 @@ mod tests {
     fn a_short_secret_or_a_public_key_is_no_secret() {
         assert!(KeySet::secrets("short").is_err());
         assert!(KeySet::secrets("-----BEGIN PUBLIC KEY----- and so on, all on one line").is_err());
+    }
+
+    #[test]
+    fn a_comment_is_no_secret() {
+        let secret = "s".repeat(MIN_SECRET_BYTES);
+        assert_eq!(KeySet::secrets(&format!("# new\n{secret}\n #{secret}")).unwrap().entries.len(), 1);
+        assert!(KeySet::secrets(&format!("#{secret}")).is_err());
     }
 
     proptest! {

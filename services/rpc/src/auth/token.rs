@@ -69,15 +69,16 @@ impl fmt::Debug for Token {
 pub struct TokenSource(Watched<Vec<Token>>);
 
 impl TokenSource {
-    /// The tokens in a file, one a line. The file is followed as it changes.
+    /// The tokens in a file, one a line. `#` starts a comment line. The file is followed as it changes.
     pub fn file(path: &Path) -> Result<Self, FileError> {
         let tokens = Watched::load([path], |files| {
             let file = &files[0];
-            let lines = file.text()?.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+            let lines = file.text()?.lines().map(str::trim).zip(1..);
+            let lines = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
             let parse =
                 |(line, number): (&str, u32)| line.parse().map_err(|e| file.error(format!("line {number}: {e}")));
             let tokens = lines.map(parse).collect::<Result<Vec<_>, _>>()?;
-            if tokens.is_empty() { Err(file.error("it holds no token")) } else { Ok(tokens) }
+            if tokens.is_empty() { Err(file.error("it holds no token; # starts a comment line")) } else { Ok(tokens) }
         });
         tokens.map(Self)
     }
@@ -99,5 +100,19 @@ impl TokenSource {
 impl From<Token> for TokenSource {
     fn from(token: Token) -> Self {
         Self(Watched::fixed(vec![token]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_that_is_commented_out_admits_nobody() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(file.path(), "# of the test cluster\r\n#old\r\nnew\r\n").unwrap();
+        let tokens = TokenSource::file(file.path()).unwrap();
+        assert_eq!(tokens.first().reveal(), b"new");
+        assert!(!tokens.accepts(b"#old") && !tokens.accepts(b"old"));
     }
 }
