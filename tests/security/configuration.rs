@@ -17,6 +17,7 @@ async fn each_mistake_is_named_and_no_secret_is_quoted() {
         (route("auth = ['partners']\ndeny = [{ caller = 'bob' }]"), "as in \"partners:NAME\""),
         (route("auth = ['partners']\ndeny = [{ caller = 'partners:Zoë' }]"), "percent-encode"),
         (route("deny = [{ method = 'a.S/M' }]"), "the method's name alone"),
+        (route("metadata = { tidegate-caller = 'partners:bob' }"), "routes[0].metadata: a route would see"),
         (route("rate_limit = { calls = 0 }"), "rate_limit.calls"),
         ("[auth.token.api_keys]\nfile = 'keys'".to_owned(), "this name is built in"),
         ("[auth.empty]".to_owned(), "give either api_keys or jwt"),

@@ -18,6 +18,7 @@ use super::RouteConfig;
 use super::error::{Key, Problem, suggest};
 use super::route::is_name;
 use super::values::{Delay, EditableName, Glob, Loaded, Period, Text};
+use crate::metadata::CALLER;
 use crate::security::{Algorithm, Guard, Jwks, Jwt, KeySource, Kind, Provider, Providers};
 
 /// A way for callers to prove who they are. Give one of the two tables.
@@ -182,6 +183,9 @@ impl JwtConfig {
 impl RouteConfig {
     /// Gives the route its guard, if it asks anything of callers.
     pub(super) fn secure(&mut self, key: &Key, providers: &Providers) -> Result<(), Problem> {
+        let unforgeable = self.metadata.keys().all(|name| name.0.0 != CALLER);
+        let advice = "a route would see the caller's own tidegate-caller, which anyone can send; use auth and allow";
+        key.require(unforgeable, "metadata", advice)?;
         let find = |(index, name): (usize, &String)| {
             let unknown = || format!("there is no [auth.{name}]; {}", suggest(name, providers.names()));
             providers.get(name).cloned().ok_or_else(|| key.name("auth").index(index).problem(unknown()))
