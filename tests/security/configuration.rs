@@ -34,6 +34,7 @@ async fn each_mistake_is_named_and_no_secret_is_quoted() {
         (tls("key = 'tls/one.key', client_optional = true"), "add client_ca"),
         ("tls = { cert = 'tls/one.pem' }".to_owned(), "cert and key go together"),
         ("credential = { file = 'keys' }".to_owned(), "backends.echo.credential.file"),
+        ("[backends.b]\naddresses = ['https://me:hunter2@a.test:1']".to_owned(), "no user or password"),
         ("[backends.b]\naddresses = ['https://a.test', 'b.test:1']".to_owned(), "before every replica"),
     ] {
         scene.configure(&settings);

@@ -88,7 +88,10 @@ impl FromStr for Address {
     type Err = AddressError;
 
     fn from_str(text: &str) -> Result<Self, AddressError> {
-        parse(text.trim()).map_err(|problem| AddressError { text: text.to_owned(), problem })
+        parse(text.trim()).map_err(|problem| match text.rsplit_once('@') {
+            Some((_, place)) => AddressError { text: format!("..@{place}"), problem: "it takes no user or password" },
+            None => AddressError { text: text.to_owned(), problem },
+        })
     }
 }
 
