@@ -84,6 +84,20 @@ async fn callers_are_allowed_and_denied_by_name_and_method() {
 }
 
 #[tokio::test]
+async fn the_access_log_names_a_caller_who_is_denied() {
+    let scene = Scene::new().await;
+    let settings = "[observability]\naccess_log = 'access.log'\n[[routes]]\nauth = ['partners']\nallow = []";
+    let gateway = scene.gateway(&format!("{PARTNERS}{settings}")).await;
+    Caller::at(&gateway.address).with("x-api-key", BOB).assert_refused(ECHO, PermissionDenied, "CALLER_DENIED").await;
+    eventually("a line for each protocol", async || {
+        let text = std::fs::read_to_string(scene.site.path("access.log")).unwrap_or_default();
+        let lines = text.matches(r#""caller":"partners:bob","error":"CALLER_DENIED""#).count();
+        if lines == PROTOCOLS.len() { Ok(()) } else { Err(text) }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn no_spelling_of_a_denied_method_gets_through() {
     for route in ["deny = [{ method = 'Echo' }]", "method = 'Echo'\nallow = []"] {
         let scene = Scene::new().await;

@@ -120,7 +120,7 @@ async fn check(
         table.settings.providers.lend_credentials(&submitter.headers, request.headers_mut());
         *request.extensions_mut() = submitter.extensions.clone();
         let peer = submitter.extensions.get::<Origin>().and_then(|origin| origin.peer);
-        if let Some(caller) = guard.admit(&mut request, peer, state.node.tokens.as_ref()).await?
+        if let Some(caller) = guard.admit(&mut request, peer, state.node.tokens.as_ref(), |_| ()).await?
             && let Some(earlier) = verified.replace(caller.clone()).filter(|earlier| *earlier != caller)
         {
             let (caller, earlier) = (caller.as_str(), earlier.as_str());

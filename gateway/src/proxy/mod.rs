@@ -165,7 +165,10 @@ impl Proxy {
         let chosen = choose(&table, rule, offered, service).inspect(|(choice, _)| watch.routed(choice));
         // Its refusal comes first, so that no error tells a stranger about the back ends.
         let caller = match route.guard.get() {
-            Some(guard) => Box::pin(guard.admit(&mut request, peer, self.state.node.tokens.as_ref())).await?,
+            Some(guard) => {
+                let tokens = self.state.node.tokens.as_ref();
+                Box::pin(guard.admit(&mut request, peer, tokens, |caller| watch.verified(caller))).await?
+            }
             None => None,
         };
         let (choice, version) = chosen?;
@@ -173,7 +176,6 @@ impl Proxy {
         clean(&self.state, request.headers_mut(), addressed);
         edit_request(request.headers_mut(), route, version.as_ref());
         if let Some(caller) = caller {
-            watch.verified(&caller);
             request.headers_mut().insert(metadata::CALLER, caller.into());
         }
 

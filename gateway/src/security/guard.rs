@@ -34,14 +34,20 @@ impl Guard {
     }
 
     /// Verifies, judges and counts a call. Its caller is `None` on a route with no `auth`.
+    ///
+    /// `verified` is told the caller even if the call is then refused.
     pub(crate) async fn admit<B>(
         &self,
         request: &mut Request<B>,
         peer: Option<SocketAddr>,
         tokens: Option<&Tokens>,
+        verified: impl FnOnce(&Caller),
     ) -> Result<Option<Caller>, Status> {
         let evidence = Evidence::of(request.headers(), request.extensions(), tokens);
         let caller = if self.providers.is_empty() { None } else { Some(identify(&self.providers, evidence).await?) };
+        if let Some(caller) = &caller {
+            verified(caller);
+        }
         let name = caller.as_ref().map(Caller::as_str);
         self.judge(name, request.uri().path())?;
         // Last, so that strangers cannot use up the calls of those who may make them.
