@@ -105,6 +105,14 @@ async fn a_body_may_be_one_field_or_raw_bytes() {
 }
 
 #[tokio::test]
+async fn a_page_from_a_back_end_does_not_share_the_origin_of_the_console() {
+    let gateway = Gateway::start().await;
+    let page = gateway.post("/v1/raw", "text/html", "<script></script>").send().await;
+    let policy = page.header("content-security-policy");
+    assert!(policy.starts_with("sandbox") && !policy.contains("allow-same-origin"), "{policy}");
+}
+
+#[tokio::test]
 async fn an_error_has_its_http_status_and_decoded_details() {
     let gateway = Gateway::start().await;
     let script =

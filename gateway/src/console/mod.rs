@@ -86,6 +86,12 @@ fn respond<const N: usize>(status: StatusCode, headers: [(HeaderName, &'static s
     response
 }
 
+/// Gives a back end's page an origin of its own, so that its scripts cannot reach the token in the console's.
+pub(crate) fn keep_apart(headers: &mut HeaderMap) {
+    let policy = "sandbox allow-scripts allow-forms allow-popups allow-downloads";
+    headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static(policy));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -24,7 +24,7 @@ use crate::own::{self, Own};
 use crate::routing::{Choice, Plan, Rule, Selection, Table, Unclaimed, split_path};
 use crate::state::State;
 use crate::upstream::Options;
-use crate::{edge, metadata, schema};
+use crate::{console, edge, metadata, schema};
 
 /// Where a request came in.
 #[derive(Clone, Copy)]
@@ -108,6 +108,9 @@ impl Proxy {
         let mut response = self.state.edge.load_full().serve(request, as_grpc).await;
         if let Some(watch) = unused.lock().take() {
             watch.not_adapted(&mut response);
+        }
+        if origin.serves.has(Offer::Tidegate) && self.state.node.tokens.is_some() {
+            console::keep_apart(response.headers_mut());
         }
         response
     }
