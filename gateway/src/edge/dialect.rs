@@ -74,6 +74,11 @@ impl Dialect {
             status => status,
         };
         let mut trailers = exchange::trailers(error);
+        if error.code() == Code::Unauthenticated && !headers.contains_key(WWW_AUTHENTICATE) {
+            // HTTP requires a challenge with every 401. A back end's own comes first.
+            let challenge = trailers.remove(WWW_AUTHENTICATE).unwrap_or(HeaderValue::from_static("Bearer"));
+            headers.insert(WWW_AUTHENTICATE, challenge);
+        }
         headers.extend(trailers.remove(ALLOW).map(|allowed| (ALLOW, allowed)));
         let pushback = trailers.get("grpc-retry-pushback-ms").and_then(|ms| ms.to_str().ok()?.parse::<u32>().ok());
         headers.extend(pushback.map(|ms| (RETRY_AFTER, ms.div_ceil(1000).into())));
