@@ -22,9 +22,12 @@ async fn stopped_cluster() -> Nodes {
     let mut nodes = Nodes::start(3).await;
     create(&nodes.journals(0), "j", 0).await;
     append(&nodes.journals(0), "j", 0, &numbered(0..2000)).await;
-    for place in 0..3 {
-        texts(&nodes.journals(place), "j").await;
-    }
+    let journals = nodes.journals(0);
+    eventually("a checkpoint, which follows a deletion", async || {
+        drop(journals.ensure("brief").await.and(journals.delete("brief").await));
+        (0..3).all(|place| nodes.data_dir(place).join("journal/checkpoint").exists()).then_some(()).ok_or(())
+    })
+    .await;
     for place in 0..3 {
         nodes.stop(place).await;
     }

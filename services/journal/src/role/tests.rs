@@ -11,11 +11,9 @@ use tonic::Status;
 
 use super::*;
 use crate::disk::forgetful::{Crash, Forgetful, Image};
+use crate::store::tests::{Picture, stored};
 
 const RESERVE: u64 = 64 << 10;
-
-/// All that callers can see.
-type Picture = Vec<(JournalInfo, Vec<Record>)>;
 
 struct TestNode {
     node: Node,
@@ -104,13 +102,12 @@ async fn live_a_life(disk: &Forgetful) -> Vec<(usize, Picture)> {
     acknowledged
 }
 
-/// Returns the picture, and the disk at each step until that was shown.
-async fn recover(image: &Image, crash: Crash) -> (Picture, Vec<Image>) {
-    let disk = image.after(crash);
-    let node = TestNode::start(&disk).await;
-    let recovered = (node.picture().await, disk.history());
+/// What a node shows that starts after a crash.
+async fn recover(image: &Image, crash: Crash) -> Picture {
+    let node = TestNode::start(&image.after(crash)).await;
+    let picture = node.picture().await;
     node.stop().await;
-    recovered
+    picture
 }
 
 #[tokio::test]
@@ -123,14 +120,18 @@ async fn a_crash_at_any_step_loses_nothing_that_was_acknowledged() {
         let check = |found: &Picture, crash: &str| {
             assert!(allowed.iter().take(2).any(|(_, picture)| picture == found), "{crash} at step {step}");
         };
-        check(&recover(&image, Crash::PowerCut).await.0, "a power cut");
-        check(&recover(&image, Crash::TornPowerCut(step as u64)).await.0, "a torn power cut");
-        let (shown, recovery) = recover(&image, Crash::Kill).await;
+        let torn = Crash::TornPowerCut(step as u64);
+        check(&recover(&image, torn).await, "a node after a torn power cut");
+        let opened = async |disk: Forgetful| stored(&disk).await.unwrap().1;
+        check(&opened(image.after(Crash::PowerCut)).await, "a power cut");
+
+        let killed = image.after(Crash::Kill);
+        let shown = opened(killed.clone()).await;
         check(&shown, "a kill");
-        let during = &recovery[step % recovery.len()];
-        check(&recover(during, Crash::TornPowerCut(step as u64)).await.0, "a power cut in the recovery from a kill");
-        let (after, _) = recover(recovery.last().unwrap(), Crash::PowerCut).await;
-        assert_eq!(after, shown, "what was read after a kill at step {step} was not durable");
+        for during in killed.history() {
+            check(&opened(during.after(torn)).await, "a power cut in the recovery from a kill");
+        }
+        assert!(opened(killed.image().after(Crash::PowerCut)).await == shown, "step {step} was read, and then lost");
     };
     assert!(disk.steps() > 100);
     stream::iter(disk.history().into_iter().enumerate()).for_each_concurrent(8, check).await;
@@ -149,7 +150,7 @@ async fn a_failed_sync_is_never_acknowledged_and_stops_the_node() {
     node.client.append(request).await.unwrap_err();
     let failure = within_patience("the node to stop", node.running).await.unwrap_err().to_string();
     assert!(failure.contains("cannot sync /log/00000000000000000001.log"), "{failure}");
-    assert_eq!(recover(&disk.image(), Crash::PowerCut).await.0[0].1.len(), 1);
+    assert_eq!(recover(&disk.image(), Crash::PowerCut).await[0].1.len(), 1);
 }
 
 #[tokio::test]
@@ -199,7 +200,7 @@ async fn a_disk_that_others_fill_to_the_last_byte_refuses_writes_until_there_is_
 
     disk.set_free(1 << 20);
     assert_eq!(eventually("an append", async || node.append("j", 0, 2, 10).await).await, 2);
-    let (picture, _) = recover(&disk.image(), Crash::PowerCut).await;
+    let picture = recover(&disk.image(), Crash::PowerCut).await;
     assert!(picture[0].1.len() == 2 && picture.len() > number as usize);
     node.stop().await;
 }

@@ -7,7 +7,7 @@ pub(crate) mod log;
 mod machine;
 mod segments;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 pub(crate) mod verify;
 
 use std::io;

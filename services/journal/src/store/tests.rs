@@ -5,6 +5,7 @@ use futures_util::TryStreamExt;
 use prost::Message;
 use tidegate_proto::internal::journal::v1::entry::Payload;
 use tidegate_proto::internal::journal::v1::{Entry, LogId, Vote};
+use tidegate_proto::journal::v1::{JournalInfo, Record};
 
 use super::*;
 use crate::disk::Damage;
@@ -14,6 +15,9 @@ use crate::state::tests::{append, batch, create};
 const LOG: &str = "log/00000000000000000001.log";
 const CRASHES: [Crash; 5] =
     [Crash::Kill, Crash::PowerCut, Crash::TornPowerCut(1), Crash::TornPowerCut(2), Crash::TornPowerCut(3)];
+
+/// All that callers can see.
+pub(crate) type Picture = Vec<(JournalInfo, Vec<Record>)>;
 
 /// The first entry makes a journal, and each later one adds a record that names its term and index.
 fn entry(term: u64, index: u64) -> Entry {
@@ -50,18 +54,30 @@ async fn filled() -> Forgetful {
     disk
 }
 
-/// The vote's term, and the records that the checkpoint and the whole log make.
-async fn contents(disk: &Forgetful) -> io::Result<(u64, Vec<Bytes>)> {
-    let (store, mut records) = (backup::open_with_whole_log(disk.volume()).await?, Vec::new());
-    for extent in store.machine.with_state(|state| state.extents().collect::<Vec<_>>()) {
-        let mut offset = 0;
-        while offset < extent.end.file_offset {
-            let blocks = store.segments.read(extent.id, offset, extent.end.file_offset).await?;
-            records.extend(blocks.iter().flat_map(|block| block.records()).map(|record| record.data));
-            offset += blocks.file_bytes();
+/// The vote's term, and the journals that the checkpoint and the whole log make.
+pub(crate) async fn stored(disk: &Forgetful) -> io::Result<(u64, Picture)> {
+    let (store, mut picture) = (backup::open_with_whole_log(disk.volume()).await?, Picture::new());
+    let journals: Vec<(_, Vec<_>)> = store.machine.with_state(|state| {
+        state.list_after("").map(|journal| (journal.info(), journal.extents(0).collect())).collect()
+    });
+    for (info, extents) in journals {
+        let mut records = Vec::new();
+        for extent in extents {
+            let mut offset = 0;
+            while offset < extent.end.file_offset {
+                let blocks = store.segments.read(extent.id, offset, extent.end.file_offset).await?;
+                records.extend(blocks.iter().flat_map(|block| block.records()));
+                offset += blocks.file_bytes();
+            }
         }
+        picture.push((info, records));
     }
-    Ok((store.log.vote().unwrap_or_default().term, records))
+    Ok((store.log.vote().unwrap_or_default().term, picture))
+}
+
+async fn contents(disk: &Forgetful) -> io::Result<(u64, Vec<Bytes>)> {
+    let (term, picture) = stored(disk).await?;
+    Ok((term, picture.into_iter().flat_map(|(_, records)| records).map(|record| record.data).collect()))
 }
 
 async fn backup_of(disk: &Forgetful) -> Vec<u8> {
