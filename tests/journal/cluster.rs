@@ -25,6 +25,9 @@ async fn five_nodes_answer_anywhere_go_on_without_two_and_stop_without_three() {
     nodes.kill(order[1]).await;
     append(&survivor, "j", 0, &numbered(5..6)).await;
     assert_eq!(texts(&survivor, "j").await, numbered(0..6));
+    let warned =
+        async || order.iter().find(|&&place| nodes.log(place).contains("does not answer the leader")).ok_or(());
+    eventually("the new leader's warning", warned).await;
 
     nodes.kill(order[2]).await;
     let (written, current) = tokio::join!(survivor.append_one("j", "x"), read(&survivor, whole("j")));

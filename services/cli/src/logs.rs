@@ -13,7 +13,7 @@ enum Format {
 #[derive(clap::Args)]
 pub(crate) struct Logs {
     /// A level, or a filter such as warn,tidegate_gateway=debug
-    #[arg(long, env = "TIDEGATE_LOG", value_name = "FILTER", default_value = "warn,tidegate=info,openraft=off")]
+    #[arg(long, env = "TIDEGATE_LOG", value_name = "FILTER", default_value = "warn,tidegate=info")]
     log: String,
     /// How each line of the log is written
     #[arg(long, env = "TIDEGATE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
@@ -22,7 +22,12 @@ pub(crate) struct Logs {
 
 impl Logs {
     pub(crate) fn start(&self) -> anyhow::Result<()> {
-        let filter = EnvFilter::try_new(&self.log).map_err(|error| anyhow::anyhow!("--log is malformed: {error}"))?;
+        let mut filter =
+            EnvFilter::try_new(&self.log).map_err(|error| anyhow::anyhow!("--log is malformed: {error}"))?;
+        // It warns of every missed heartbeat, so it is heard only when the filter names it.
+        if !self.log.contains("openraft") {
+            filter = filter.add_directive("openraft=off".parse()?);
+        }
         // Reporting a failed write to stderr would itself panic.
         let subscriber =
             tracing_subscriber::fmt().log_internal_errors(false).with_env_filter(filter).with_writer(stderr);

@@ -1,18 +1,20 @@
 //! Tells the server who leads, and hands the lead over when this node stops.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_rpc::Leadership;
 use tokio::time::{sleep, timeout};
 
-use super::Cluster;
+use super::{Cluster, format_id};
 use crate::raft::View;
 
 /// A lease begins and ends without an event, so it is polled: often while there is none.
 const POLL_WITH_LEADER: Duration = Duration::from_millis(100);
 const POLL_WITHOUT: Duration = Duration::from_millis(5);
 const HAND_OVER_LIMIT: Duration = Duration::from_secs(1);
+const WATCH_PAUSE: Duration = Duration::from_secs(1);
 
 impl Cluster {
     pub(super) async fn track_leadership(self: Arc<Self>) {
@@ -39,6 +41,25 @@ impl Cluster {
                 () = self.consensus.changed() => {}
                 _ = leaving.changed() => {}
                 () = sleep(if known { POLL_WITH_LEADER } else { POLL_WITHOUT }) => {}
+            }
+        }
+    }
+
+    /// Logs when a member stops answering the leader, and when it is back.
+    pub(super) async fn watch_members(self: Arc<Self>) {
+        // How often in a row each was found silent. Once may only mean that it, or this leader, is new.
+        let mut silent = BTreeMap::<u64, u8>::new();
+        loop {
+            sleep(WATCH_PAUSE).await;
+            let (before, view) = (std::mem::take(&mut silent), self.consensus.view());
+            for (&id, member) in view.members.iter().filter(|_| self.leads()) {
+                let (node, address, times) = (format_id(id), &member.address, before.get(&id).copied().unwrap_or(0));
+                match (member.reachable, times) {
+                    (false, 1) => tracing::warn!(node, address, "a journal node does not answer the leader"),
+                    (true, 2..) => tracing::info!(node, address, "a journal node answers again"),
+                    _ => {}
+                }
+                silent.extend((!member.reachable).then_some((id, times.saturating_add(1))));
             }
         }
     }

@@ -109,6 +109,7 @@ impl Cluster {
         let mut tasks = JoinSet::new();
         tasks.spawn(cluster.clone().stay_a_member());
         tasks.spawn(cluster.clone().track_leadership());
+        tasks.spawn(cluster.clone().watch_members());
         tasks.spawn(cluster.clone().propose_batches(queue));
         tasks.spawn(cluster.clone().tend_members());
         tasks.spawn(cluster.clone().tend_disk());
