@@ -31,10 +31,17 @@ impl peer_service_server::PeerService for PeerService {
     async fn fetch_blocks(&self, request: Request<FetchBlocksRequest>) -> Result<Response<FetchBlocksResponse>> {
         let FetchBlocksRequest { cluster_id, journal_id, first_sequence, start, end } = request.into_inner();
         self.0.check_cluster(cluster_id)?;
-        match self.0.store.segments.read(SegmentId { journal: journal_id, first_sequence }, start, end).await {
+        let (store, id) = (&self.0.store, SegmentId { journal: journal_id, first_sequence });
+        let is_held =
+            || store.machine.with_state(|state| state.extent(id).is_some_and(|own| start < own.end.file_offset));
+        let was_held = is_held();
+        match store.segments.read(id, start, end).await {
             Ok(blocks) => Ok(Response::new(FetchBlocksResponse { blocks: blocks.bytes().clone() })),
             Err(error) => {
-                tracing::warn!("a peer asked for blocks that this node cannot give: {error}");
+                // A node that is behind, or has purged them, lacks the blocks and is not damaged.
+                if was_held && is_held() {
+                    tracing::warn!("a peer asked for blocks that this node cannot give: {error}");
+                }
                 Err(status::error(Code::NotFound, "BLOCKS_MISSING", format!("{error}; ask another node")))
             }
         }
