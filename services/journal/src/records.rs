@@ -42,7 +42,7 @@ impl Records {
         Self { store, consensus, clients }
     }
 
-    /// Sound blocks from `start`, none of them past `end`. Damage is repaired on the way, or else it is the error.
+    /// The block at `start`, and others up to `end`. Damage is repaired on the way, or else it is the error.
     pub(crate) async fn read(&self, id: SegmentId, start: u64, end: u64) -> Result<Blocks, Status> {
         let error = match self.store.segments.read(id, start, end).await {
             Ok(blocks) => return Ok(blocks),

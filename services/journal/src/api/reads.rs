@@ -12,6 +12,8 @@ use crate::state::{Extent, Journal, Refusal, SegmentId};
 const MAX_PAGE_JOURNALS: usize = 1000;
 const MAX_PAGE_SEGMENTS: usize = 2000;
 const RESPONSE_BYTES: usize = 1 << 20;
+/// A read starts this small and doubles, so that one for a few records does not check half a megabyte.
+const FIRST_READ_BYTES: u64 = 4 << 10;
 /// The most that protobuf adds to a record.
 const RECORD_OVERHEAD: usize = 24;
 
@@ -65,12 +67,15 @@ impl Journals {
         let last = limit.checked_sub(1).map_or(u64::MAX, |more| next.saturating_add(more));
         let last = if follow { last } else { last.min(newest) };
         let mut cursor = Cursor { journal, journal_id, next, block: None };
+        let mut read_bytes = FIRST_READ_BYTES;
 
         Ok(Box::pin(async_stream::try_stream! {
             while cursor.next <= last {
                 match self.step(&cursor)? {
                     Step::Read(extent, offset) => {
-                        let blocks = match self.cluster.records.read(extent.id, offset, extent.end.file_offset).await {
+                        let end = extent.end.file_offset.min(offset.saturating_add(read_bytes));
+                        read_bytes = read_bytes.saturating_mul(2);
+                        let blocks = match self.cluster.records.read(extent.id, offset, end).await {
                             Ok(blocks) => blocks,
                             // If a purge or a deletion is the cause, its own error says more.
                             Err(status) => Err(self.step(&cursor).err().map_or(status, Into::into))?,

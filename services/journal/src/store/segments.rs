@@ -51,13 +51,13 @@ impl Segments {
         Self { volume, pending: Arc::default() }
     }
 
-    /// Sound blocks from `start`, none of them past `end`. It fails with the damage if the first is not sound.
+    /// The block at `start`, and sound ones after it up to `end`. It fails with the damage if the first is not sound.
     pub(crate) async fn read(&self, id: SegmentId, start: u64, end: u64) -> io::Result<Blocks> {
         let tail = self.pending.lock().tails.get(&id).map(|tail| {
             let skip = start.checked_sub(tail.offset).ok_or(tail.offset)?;
             let rest = tail.blocks.get(skip as usize..).unwrap_or_default();
             let first_block = crate::disk::frame::length(rest, start).unwrap_or_default() as u64;
-            let wanted = end.saturating_sub(start).min(READ_BYTES.max(first_block));
+            let wanted = end.saturating_sub(start).min(READ_BYTES).max(first_block);
             Ok(Bytes::copy_from_slice(&rest[..rest.len().min(wanted as usize)]))
         });
         let end = match tail {
