@@ -33,7 +33,8 @@ async fn five_nodes_answer_anywhere_go_on_without_two_and_stop_without_three() {
     let (written, current) = tokio::join!(survivor.append_one("j", "x"), read(&survivor, whole("j")));
     assert_eq!([written.unwrap_err().code(), current.unwrap_err().code()], [Code::Unavailable; 2]);
     assert_eq!(read(&survivor, ReadRequest { allow_stale: true, ..whole("j") }).await.unwrap().len(), 6);
-    assert!(nodes.process(order[4]).unwrap().get("/_tidegate/ready").await.unwrap().contains(" 503 "));
+    let page = async || nodes.process(order[4]).unwrap().get("/_tidegate/ready").await.unwrap();
+    eventually("the node to be unready", async || page().await.contains(" 503 ").then_some(()).ok_or(())).await;
 }
 
 #[tokio::test]
