@@ -116,7 +116,13 @@ impl Cluster {
                     if peers_are_full { "the disks of the other journal nodes are" } else { "the journal's disk is" };
                 let message =
                     format!("{whose} full, down to the reserve; purge or delete a journal, or free some space");
-                let _ = submission.answers.send(Err(status::error(Code::ResourceExhausted, "DISK_FULL", message)));
+                // A repeat needs no room, and a refusal would hide that its records went in.
+                let earlier: Option<Vec<Answer>> = self
+                    .store
+                    .machine
+                    .with_state(|state| submission.writes.iter().map(|write| state.recall(write)).collect());
+                let refusal = || status::error(Code::ResourceExhausted, "DISK_FULL", message);
+                let _ = submission.answers.send(earlier.ok_or_else(refusal));
             } else {
                 room = room.saturating_sub(cost(submission.bytes));
                 admitted.push(submission);

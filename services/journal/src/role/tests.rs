@@ -196,6 +196,7 @@ async fn a_disk_that_others_fill_to_the_last_byte_refuses_writes_until_there_is_
     };
     assert!(refusal.message().contains("disk is full"), "{refusal}");
     assert_eq!(status::reason(&node.append("j", 0, 1, 10).await.unwrap_err()), Some("DISK_FULL"));
+    assert_eq!(node.append("j", 0, 0, 10).await.unwrap(), 1, "a repeat needs no room");
     assert_eq!(node.records().await, [vec![0; 10]]);
 
     disk.set_free(1 << 20);

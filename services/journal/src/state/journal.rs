@@ -113,12 +113,11 @@ impl Journal {
         effects: &mut Effects,
     ) -> Result<AppendResponse, Refusal> {
         let AppendRequest { journal, epoch, records, request_id, expected_sequence: expected } = append;
-        let at = |first| AppendResponse { first_sequence: first, last_sequence: first + records.len() as u64 - 1 };
         let request = (!request_id.is_empty()).then(|| Request::new(&request_id, &records));
         // Before the epoch: a writer that was fenced after its append went in must learn that it did.
         let seen = request.map_or(Seen::Never, |request| self.requests.find(&request));
         if let Seen::At(first) = seen {
-            return Ok(at(first));
+            return Ok(placed(first, &records));
         }
         self.check_epoch(epoch)?;
         if let Seen::WithOtherRecords = seen {
@@ -140,7 +139,14 @@ impl Journal {
             self.requests.keep_newest(REQUESTS_PER_JOURNAL);
         }
         self.trim_to_size(effects);
-        Ok(at(next))
+        Ok(placed(next, &records))
+    }
+
+    /// The answer that `append` got before, if it is a repeat.
+    pub(super) fn recall(&self, append: &AppendRequest) -> Option<AppendResponse> {
+        let request = (!append.request_id.is_empty()).then(|| Request::new(&append.request_id, &append.records))?;
+        let Seen::At(first) = self.requests.find(&request) else { return None };
+        Some(placed(first, &append.records))
     }
 
     fn extend(&mut self, records: &[bytes::Bytes], time: u64) -> Option<Addition> {
@@ -222,4 +228,8 @@ impl Journal {
     fn in_progress(&mut self) -> Option<&mut StoredSegment> {
         self.stored.segments.last_mut().filter(|segment| !segment.finalized)
     }
+}
+
+fn placed(first: u64, records: &[bytes::Bytes]) -> AppendResponse {
+    AppendResponse { first_sequence: first, last_sequence: first + records.len() as u64 - 1 }
 }

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use tidegate_proto::internal::journal::v1::write::Change;
-use tidegate_proto::internal::journal::v1::{Batch, Checkpoint, StoredJournal};
+use tidegate_proto::internal::journal::v1::{Batch, Checkpoint, StoredJournal, Write};
 use tidegate_proto::journal::v1::{AppendResponse, CreateJournalRequest, JournalInfo, NewEpochResponse};
 
 pub(crate) use self::journal::Journal;
@@ -114,6 +114,13 @@ impl State {
     /// Whether an age limit calls for an `Expire`.
     pub(crate) fn is_overdue(&self, now: u64) -> bool {
         self.all().any(|journal| journal.is_overdue(now))
+    }
+
+    /// The answer that `write` got before, if it repeats an append.
+    pub(crate) fn recall(&self, write: &Write) -> Option<Answer> {
+        let Some(Change::Append(request)) = &write.change else { return None };
+        let response = self.get(Owner::of(write.system), &request.journal).ok()?.recall(request)?;
+        Some(Ok(Outcome::Appended(response)))
     }
 
     /// One answer for each write.
