@@ -1,7 +1,5 @@
 //! Refuses malformed requests before they reach the log.
 
-use std::time::Duration;
-
 use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::journal::v1::{AppendRequest, Retention};
 use tidegate_rpc::status;
@@ -59,12 +57,12 @@ fn records(request: &AppendRequest) -> Result<()> {
 
 fn retention(retention: Option<Retention>) -> Result<()> {
     let is_valid = |age: prost_types::Duration| {
-        age.seconds >= 0 && (0..1_000_000_000).contains(&age.nanos) && Duration::try_from(age).is_ok()
+        (0..=MAX_AGE_SECONDS).contains(&age.seconds) && (0..1_000_000_000).contains(&age.nanos)
     };
     if retention.and_then(|retention| retention.max_age).is_none_or(is_valid) {
         return Ok(());
     }
-    invalid("RETENTION_INVALID", "max_age is negative or malformed; give a length of time, or none".into())
+    invalid("RETENTION_INVALID", "max_age is out of range; give up to 10,000 years, or none".into())
 }
 
 fn segment_bytes(bytes: u64) -> Result<()> {
@@ -79,4 +77,28 @@ fn segment_bytes(bytes: u64) -> Result<()> {
 
 fn invalid(reason: &'static str, message: String) -> Result<()> {
     Err(status::error(Code::InvalidArgument, reason, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_age_is_refused_unless_json_can_show_it() {
+        let check = |seconds, nanos| {
+            retention(Some(Retention { max_bytes: 0, max_age: Some(prost_types::Duration { seconds, nanos }) }))
+        };
+        assert!(check(0, 0).is_ok() && check(315_576_000_000, 0).is_ok());
+        for (seconds, nanos) in [(-1, 0), (0, -1), (0, 1_000_000_000), (315_576_000_001, 0), (i64::MAX, 0)] {
+            assert_eq!(status::reason(&check(seconds, nanos).unwrap_err()), Some("RETENTION_INVALID"));
+        }
+    }
+
+    #[test]
+    fn a_segment_size_may_reach_its_limits_but_not_pass_them() {
+        assert!([0, 1 << 10, 1 << 30].into_iter().all(|bytes| segment_bytes(bytes).is_ok()));
+        for bytes in [(1 << 10) - 1, (1 << 30) + 1] {
+            assert_eq!(status::reason(&segment_bytes(bytes).unwrap_err()), Some("SEGMENT_SIZE_INVALID"));
+        }
+    }
 }
