@@ -94,7 +94,7 @@ async fn a_single_node_drops_a_torn_tail_but_does_not_start_past_damage() {
     flip_a_bit_in_the_middle(&log);
     let output = site.run(&node, &["serve", "journal", "--listen", &node.address, "--data-dir", "data"]).await;
     assert_fails(output.clone(), &format!("{} is damaged at offset", log.display()));
-    assert_fails(output, "restore a backup");
+    assert_fails(output, "with --peers if it is one of a cluster, or else restore a backup");
     assert_fails(run(&site, None, "verify --data-dir typo", b"").await, "holds no journal");
     assert!(!site.directory().join("typo").exists());
 }

@@ -66,7 +66,7 @@ pub enum StartError {
     DataDir(#[from] DataDirError),
     /// A file that the node cannot do without is damaged, and it knows no other node.
     #[error(
-        "{0}; no other node has a copy, so restore a backup into an empty directory with `tidegate journal restore`"
+        "{0}; this node knows no other, so start it with --peers if it is one of a cluster, or else restore a backup into an empty directory with `tidegate journal restore`"
     )]
     Damaged(Damage),
     /// A file cannot be used.
