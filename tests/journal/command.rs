@@ -65,6 +65,7 @@ async fn every_other_call_has_a_command() {
     assert_eq!(printed(run("get j --json").await), listed);
     assert_eq!(words(&printed(run("nodes").await))[1..], ["in-process:journal", "leader", "yes", "0"]);
     assert_fails(run("remove-node in-process:journal").await, "no majority");
+    assert_fails(run("add-node in-process:journal --replaces typo:1").await, "\"typo:1\" is not a member");
     printed(run("delete j").await);
     assert_fails(run("get j").await, "there is no journal");
 }
@@ -78,6 +79,11 @@ async fn a_line_of_an_open_pipe_reaches_a_tail_that_follows_across_a_restart() {
     let mut lines = BufReader::new(tail.stdout.take().unwrap()).lines();
     let mut next = async || within_patience("a line", lines.next_line()).await.unwrap().unwrap();
     assert_eq!(next().await, "last");
+    up.kill().await;
+    assert_fails(
+        run(&site, Some(&up), "append j a b", b"").await,
+        "an append of 2 may have gone in; repeat those with",
+    );
     up.restart().await;
     let mut append = site.client(&up, &["journal", "append", "j"]).stdin(Stdio::piped()).spawn().unwrap();
     append.stdin.as_mut().unwrap().write_all(b"new\n").await.unwrap();

@@ -66,7 +66,9 @@ async fn the_leader_is_replaced_by_a_node_that_catches_up_from_a_checkpoint() {
     let command = format!("add-node {} --replaces {}", nodes.advertised(3), nodes.advertised(order[0]));
     let succeeds = async |nodes: &Nodes, command: &str| {
         let output = run(&nodes.site, nodes.process(order[1]), command, b"").await;
-        if output.status.success() { Ok(()) } else { Err(output) }
+        // A try that failed may have taken effect.
+        let is_done = String::from_utf8_lossy(&output.stderr).contains("is not a member");
+        if output.status.success() || is_done { Ok(()) } else { Err(output) }
     };
     eventually("the replacement", async || succeeds(&nodes, &command).await).await;
     nodes.members = vec![order[1], order[2], 3];

@@ -92,8 +92,9 @@ impl Journal {
         if request_id.is_empty() || request_id != self.stored.epoch_request_id {
             self.stored.epoch += 1;
             self.stored.epoch_request_id = request_id;
+            self.stored.epoch_last_sequence = self.stored.last_sequence;
         }
-        NewEpochResponse { epoch: self.stored.epoch, last_sequence: self.last_sequence() }
+        NewEpochResponse { epoch: self.stored.epoch, last_sequence: self.stored.epoch_last_sequence }
     }
 
     pub(super) fn check_epoch(&self, given: u64) -> Result<(), Refusal> {

@@ -199,3 +199,15 @@ fn users_cannot_crowd_out_or_reach_the_journals_of_the_roles() {
     assert!(state.change(Owner::System, create("jobs"), 0, &mut Effects::default()).is_ok());
     assert_eq!(apply(&mut state, 0, append("jobs", &["x"])), Err(Refusal::Unknown("jobs".into())));
 }
+
+#[test]
+fn a_repeated_new_epoch_gets_the_same_answer_after_appends_and_a_checkpoint() {
+    let mut state = State::default();
+    state.apply(batch(0, [create("j"), append("j", &["before"])]), &mut Effects::default());
+    let takeover = Change::NewEpoch(NewEpochRequest { journal: "j".into(), request_id: "id".into() });
+    let granted = Ok(Outcome::Epoch(NewEpochResponse { epoch: 1, last_sequence: 1 }));
+    assert_eq!(apply(&mut state, 0, takeover.clone()), granted);
+    let after = AppendRequest { journal: "j".into(), epoch: 1, records: vec![Bytes::new()], ..Default::default() };
+    assert_eq!(apply(&mut state, 0, Change::Append(after)), at(2));
+    assert_eq!(apply(&mut State::load(&state.store()), 0, takeover), granted);
+}

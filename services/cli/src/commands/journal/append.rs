@@ -7,7 +7,9 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use tidegate_client::journal::{Journals, MAX_APPEND_BYTES, MAX_APPEND_RECORDS};
 use tidegate_proto::journal::v1::{AppendRequest, AppendResponse};
+use tidegate_rpc::random_id;
 use tokio::io::AsyncReadExt;
+use tonic::Code;
 
 use super::lines::{Ending, Splitter};
 use super::{Format, Writer, span};
@@ -70,7 +72,15 @@ impl Appender<'_> {
             return Ok(());
         }
         let count = records.len() as u64;
-        let response = self.journals.append(AppendRequest { records, ..self.next.clone() }).await?;
+        let id = if self.next.request_id.is_empty() { random_id() } else { self.next.request_id.clone() };
+        let request = AppendRequest { records, request_id: id.clone(), ..self.next.clone() };
+        let response = match self.journals.append(request).await {
+            Err(status) if [Code::Unavailable, Code::DeadlineExceeded].contains(&status.code()) => {
+                let advice = format!("an append of {count} may have gone in; repeat those with --request-id {id:?}");
+                return Err(anyhow::Error::new(status).context(advice));
+            }
+            outcome => outcome?,
+        };
         self.added.get_or_insert(response).last_sequence = response.last_sequence;
         (self.count, self.next_bytes) = (self.count + count, 0);
         if self.next.expected_sequence != 0 {

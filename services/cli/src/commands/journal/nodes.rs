@@ -1,5 +1,7 @@
 //! Shows and changes the members of the journal's cluster.
 
+use anyhow::ensure;
+use tidegate_client::Address;
 use tidegate_proto::journal::v1::*;
 
 use super::Format;
@@ -36,6 +38,15 @@ pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<(
     let format = match args {
         Args::Nodes(format) => format,
         Args::AddNode { node, replaces, format } => {
+            // The call itself accepts a node that has gone, so that it can be repeated.
+            if let Some(old) = &replaces {
+                let address = old.parse::<Address>().map(|address| address.to_string()).ok();
+                let nodes = admin.list_nodes(ListNodesRequest {}).await?.into_inner().nodes;
+                ensure!(
+                    nodes.iter().any(|node| node.node_id == *old || Some(&node.address) == address.as_ref()),
+                    "{old:?} is not a member, so nothing was changed; see `tidegate journal nodes`"
+                );
+            }
             admin.add_node(AddNodeRequest { node, replaces: replaces.unwrap_or_default() }).await?;
             format
         }
