@@ -177,6 +177,21 @@ async fn an_any_of_nothing_or_of_empty_has_no_value() {
     let thing = json!({ "packed": {}, "children": [{ "packed": empty }], "extra": with_value });
     assert_eq!(gateway.json("/v1/things", &thing).ok().await, thing);
     assert_eq!(gateway.json("/v1/things", json!({ "packed": with_value })).ok().await, json!({ "packed": empty }));
+    for held in [json!({}), empty] {
+        for (name, field) in [("test.mirror.v1.Thing", "packed"), ("google.protobuf.Any", "value")] {
+            let thing = json!({ "packed": { "@type": format!("type.googleapis.com/{name}"), field: held } });
+            assert_eq!(gateway.json("/v1/things", &thing).ok().await, thing);
+        }
+    }
+}
+
+#[tokio::test]
+async fn negative_zero_is_not_a_default_value() {
+    let gateway = Gateway::start().await;
+    let thing = gateway.json("/v1/things", json!({ "floatValue": -0.0, "doubleValue": -0.0 })).ok().await;
+    for name in ["floatValue", "doubleValue"] {
+        assert!(thing[name].as_f64().is_some_and(f64::is_sign_negative), "{thing}");
+    }
 }
 
 #[tokio::test]

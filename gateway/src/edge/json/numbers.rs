@@ -42,24 +42,27 @@ fn float<T: std::str::FromStr + Copy>(text: &str, is_finite: fn(T) -> bool) -> O
 /// Checks each number in `json`, and rewrites it, and each `Any`, in the one form that prost-reflect reads exactly.
 /// Other faults are left for prost-reflect to find.
 pub(super) fn check_message(message: &MessageDescriptor, json: &mut Json) -> Result<(), String> {
-    check(&Kind::Message(message.clone()), json, false)
-        .map_err(|error| error.trim_start_matches(['.', ':', ' ']).to_owned())
+    check(&Kind::Message(message.clone()), json).map_err(|error| error.trim_start_matches(['.', ':', ' ']).to_owned())
 }
 
 /// An error starts with the path to the number.
-fn check(kind: &Kind, json: &mut Json, inside_any: bool) -> Result<(), String> {
+fn check(kind: &Kind, json: &mut Json) -> Result<(), String> {
     match (kind, &mut *json) {
         (Kind::Message(message), _) if is_wrapper(message) => {
-            message.get_field(1).map_or(Ok(()), |field| check(&field.kind(), json, inside_any))
+            message.get_field(1).map_or(Ok(()), |field| check(&field.kind(), json))
         }
         (Kind::Message(message), Json::Object(object)) => {
             let is_any = message.full_name() == any::ANY;
             if is_any {
-                any::before_reading(object, inside_any);
+                any::before_reading(object);
             }
             let packed = is_any
                 .then(|| message.parent_pool().get_message_by_name(object.get("@type")?.as_str()?.rsplit('/').next()?));
             let message = packed.flatten().unwrap_or_else(|| message.clone());
+            if message.full_name() == any::ANY {
+                let held = object.get_mut("value");
+                return held.map_or(Ok(()), |json| check(kind, json)).map_err(|error| format!(".value{error}"));
+            }
             if matches!(message.full_name(), "google.protobuf.Struct" | "google.protobuf.Value") {
                 return Ok(());
             }
@@ -68,7 +71,7 @@ fn check(kind: &Kind, json: &mut Json, inside_any: bool) -> Result<(), String> {
                     Ok(field) => field.kind(),
                     Err(_) => return Ok(()),
                 };
-                check_field(&kind, json, inside_any || is_any).map_err(|error| format!(".{name}{error}"))
+                check_field(&kind, json).map_err(|error| format!(".{name}{error}"))
             })
         }
         (_, Json::Number(_) | Json::String(_)) => {
@@ -87,14 +90,14 @@ fn check(kind: &Kind, json: &mut Json, inside_any: bool) -> Result<(), String> {
     }
 }
 
-fn check_field(kind: &Kind, json: &mut Json, inside_any: bool) -> Result<(), String> {
+fn check_field(kind: &Kind, json: &mut Json) -> Result<(), String> {
     match (kind.as_message().filter(|message| message.is_map_entry()), json) {
         (Some(entry), Json::Object(entries)) => entries.iter_mut().try_for_each(|(key, json)| {
-            check(&entry.map_entry_value_field().kind(), json, inside_any).map_err(|error| format!(".{key}{error}"))
+            check(&entry.map_entry_value_field().kind(), json).map_err(|error| format!(".{key}{error}"))
         }),
         (_, Json::Array(items)) => (items.iter_mut().enumerate())
-            .try_for_each(|(place, json)| check(kind, json, inside_any).map_err(|error| format!("[{place}]{error}"))),
-        (_, json) => check(kind, json, inside_any),
+            .try_for_each(|(place, json)| check(kind, json).map_err(|error| format!("[{place}]{error}"))),
+        (_, json) => check(kind, json),
     }
 }
 

@@ -122,8 +122,15 @@ impl Output<'_> {
             (Kind::Int64, Raw::Varint(bits)) | (Kind::Sfixed64, Raw::Fixed64(bits)) => self.quoted(bits as i64),
             (Kind::Uint64, Raw::Varint(bits)) | (Kind::Fixed64, Raw::Fixed64(bits)) => self.quoted(bits),
             (Kind::Sint64, Raw::Varint(bits)) => self.quoted(zigzag(bits)),
-            (Kind::Float, Raw::Fixed32(bits)) => self.bare(Some(f32::from_bits(bits)).filter(|n| n.is_finite())?),
-            (Kind::Double, Raw::Fixed64(bits)) => self.bare(Some(f64::from_bits(bits)).filter(|n| n.is_finite())?),
+            (Kind::Float, Raw::Fixed32(bits)) => {
+                self.json(&Some(f32::from_bits(bits)).filter(|n| n.is_finite())?)?;
+                // By its bits, since -0.0 equals the default and is not it.
+                Some(bits == 0)
+            }
+            (Kind::Double, Raw::Fixed64(bits)) => {
+                self.json(&Some(f64::from_bits(bits)).filter(|n| n.is_finite())?)?;
+                Some(bits == 0)
+            }
             (Kind::Enum(values), Raw::Varint(bits)) => {
                 self.json(&values.get_value(bits as i32)?.name())?;
                 Some(bits as i32 == 0)
