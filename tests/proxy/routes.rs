@@ -96,6 +96,21 @@ async fn metadata_is_set_and_removed_both_ways() {
 }
 
 #[tokio::test]
+async fn metadata_is_removed_from_a_failure_that_was_held_for_a_retry() {
+    let mut puppet = Puppet::start().await;
+    let route = "[[routes]]\nretry.after_headers = true\nremove_response_metadata = ['x-debug']";
+    let gateway = Gateway::before(&[puppet.address], route).await;
+    let caller = gateway.caller().await;
+    let call = caller.start(ECHO, &text("a"), &[]);
+    let mut exchange = puppet.next().await;
+    exchange.begin(&[]);
+    exchange.end(&[("grpc-status", "5"), ("x-debug", "1"), ("x-why", "gone")]);
+    let answer = call.answer().await;
+    answer.assert_code(Code::NotFound);
+    assert!(answer.trailers.contains_key("x-why") && !answer.trailers.contains_key("x-debug"));
+}
+
+#[tokio::test]
 async fn callers_get_the_highest_version_in_common() {
     let (backends, gateway, caller) = two_backends(["versions = 1", "versions = '2-3'"], "").await;
     let cases =

@@ -18,7 +18,7 @@ use super::lease::Lease;
 use super::retry::{Failure, Pushback};
 use super::upload::Feed;
 use crate::body::Body;
-use crate::config::BackendConfig;
+use crate::config::{BackendConfig, RouteConfig};
 use crate::engine::{Fault, Incoming};
 use crate::metadata;
 
@@ -29,11 +29,13 @@ const MAX_HELD_BYTES: usize = 512 << 10;
 
 /// What is waited for after the response headers, before they are passed on.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Hold {
+pub(super) struct Hold<'a> {
     /// The first message, or the status.
     pub(super) for_message: bool,
     /// The end of the reply, for a short time.
     pub(super) briefly: bool,
+    /// Says what to remove from a status that comes during the wait.
+    pub(super) route: Option<&'a RouteConfig>,
 }
 
 pub(super) struct Attempt {
@@ -90,7 +92,7 @@ impl Attempt {
         }
     }
 
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>, path: &str, hold: Hold) -> Poll<Outcome> {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>, path: &str, hold: Hold<'_>) -> Poll<Outcome> {
         let (head, mut incoming, mut brief) = match self.held.take() {
             Some(held) => (held.head, held.incoming, held.brief),
             None => match ready!(self.lease.slot.poll_response(cx)).map(Response::into_parts) {
@@ -110,7 +112,11 @@ impl Attempt {
                     return Poll::Ready(self.broke(path, fault, false));
                 }
                 Some(Ok(Some(trailers))) if empty && status::code(trailers).is_some_and(|code| code != Code::Ok) => {
-                    return Poll::Ready(self.failed_after_headers(head, trailers.clone()));
+                    let mut trailers = trailers.clone();
+                    for name in hold.route.iter().flat_map(|route| &route.remove_response_metadata) {
+                        trailers.remove(name.header());
+                    }
+                    return Poll::Ready(self.failed_after_headers(head, trailers));
                 }
                 Some(_) => {}
                 None => {

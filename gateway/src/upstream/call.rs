@@ -68,7 +68,7 @@ struct Call<'a> {
     headers: HeaderMap,
     upload: Upload,
     wish: Wish,
-    hold: Hold,
+    hold: Hold<'a>,
     attempts: Attempts<'a>,
     next: Next,
     running: Vec<Attempt>,
@@ -94,6 +94,7 @@ impl<'a> Call<'a> {
             hold: Hold {
                 for_message: matches!(policy, Policy::Retry(retry) if retry.after_headers),
                 briefly: options.single_reply && !matches!(policy, Policy::Once),
+                route: Some(&**options.route),
             },
             attempts: Attempts::new(policy),
             next: if permit.is_some() { Next::Choice } else { Next::Place(backend.clone().admit().boxed()) },
