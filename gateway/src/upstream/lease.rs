@@ -125,6 +125,8 @@ impl Backend {
             changed.as_mut().enable();
             let config = self.config();
             let queue_until = started + config.queue_timeout.get();
+            // Asked before the choice and after it, since another thread may end a look-up or start one meanwhile.
+            let was_resolving = self.is_resolving();
             if let Some(load) = chosen.take().or_else(|| self.choose(&config, &wish, &failed)) {
                 match load.replica.slot(wish.lane, queue_until).await {
                     Ok(slot) => return Ok(Lease::new(slot, load)),
@@ -142,7 +144,7 @@ impl Backend {
                 );
                 return Err(status::error(Code::ResourceExhausted, "CONNECTIONS_FULL", message));
             }
-            let resolving = self.is_resolving() && started.elapsed() < config.connect_timeout.get();
+            let resolving = (was_resolving || self.is_resolving()) && started.elapsed() < config.connect_timeout.get();
             if !wish.wait_for_ready && !resolving {
                 let replicas = self.describe_replicas();
                 let message = format!("no replica of back end {name} can take {path} ({replicas}); check that it runs");

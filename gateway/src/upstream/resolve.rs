@@ -54,7 +54,11 @@ impl Backend {
 
     /// Brings the replicas in line with the configuration and the look-ups so far. Those that stay keep their state.
     pub(super) fn update_replicas(&self) {
-        let (mut roster, config) = (self.roster.lock(), self.config());
+        self.update_replicas_in(&mut self.roster.lock());
+    }
+
+    fn update_replicas_in(&self, roster: &mut Roster) {
+        let config = self.config();
         let configured = |address: &Address| config.addresses.iter().any(|listed| listed.0 == *address);
         roster.resolved.retain(|name, _| configured(name));
         roster.failures.retain(|name, _| configured(name));
@@ -101,21 +105,20 @@ impl Backend {
 
     async fn look_up(&self, name: &Address, host: &str, port: u16) {
         let lookup = timeout(LOOKUP_LIMIT, (self.context.environment.resolver)(host.to_owned(), port)).await;
-        {
-            let mut roster = self.roster.lock();
-            match lookup.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-                Ok(sockets) if !sockets.is_empty() => {
-                    roster.failures.remove(name);
-                    roster.resolved.insert(name.clone(), sockets.into_iter().map(Address::from).collect());
-                }
-                failed => {
-                    let cause = failed.map_or_else(|error| error.to_string(), |_| "it has no address".to_owned());
-                    if roster.failures.insert(name.clone(), cause.clone()).is_none() {
-                        tracing::warn!(backend = self.name(), %name, cause, "cannot resolve; keeping the last addresses");
-                    }
+        // Held to the end, so that no call finds the name resolved and its replicas missing.
+        let mut roster = self.roster.lock();
+        match lookup.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(sockets) if !sockets.is_empty() => {
+                roster.failures.remove(name);
+                roster.resolved.insert(name.clone(), sockets.into_iter().map(Address::from).collect());
+            }
+            failed => {
+                let cause = failed.map_or_else(|error| error.to_string(), |_| "it has no address".to_owned());
+                if roster.failures.insert(name.clone(), cause.clone()).is_none() {
+                    tracing::warn!(backend = self.name(), %name, cause, "cannot resolve; keeping the last addresses");
                 }
             }
         }
-        self.update_replicas();
+        self.update_replicas_in(&mut roster);
     }
 }
