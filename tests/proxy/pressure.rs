@@ -52,20 +52,23 @@ async fn stalled_readers_hold_up_nobody_and_hold_little() {
 }
 
 #[tokio::test]
-async fn an_upload_that_its_back_end_does_not_read_holds_up_no_new_call() {
+async fn uploads_that_their_back_end_does_not_read_hold_up_no_new_call() {
     let backend = Backend::start().await;
     let gateway = Gateway::before(&[backend.address()], "").await;
     let (stuck, other) = (gateway.caller().await, gateway.caller().await);
-    // A stock server's window for the whole connection is no larger than that for one stream.
-    let mut upload = stuck.open(COLLECT, &[]);
-    upload.send(&stalling());
-    (0..100_000).for_each(|_| upload.send(&text("12345678")));
-    gateway.until("the upload to stall", |status| status.buffered_bytes > 300_000).await;
+    // Together they would use up a stock server's window for the whole connection.
+    let mut uploads = Vec::new();
+    for (messages, bytes) in [(100_000, 8), (15, 100_000), (15, 100_000)] {
+        let (mut upload, message) = (stuck.open(COLLECT, &[]), text(&"a".repeat(bytes)));
+        upload.send(&stalling());
+        (0..messages).for_each(|_| upload.send(&message));
+        uploads.push(upload);
+        gateway.until("the upload to stall", |status| status.buffered_bytes > 350_000 * uploads.len() as u64).await;
+    }
     for _ in 0..10 {
         other.served_by(&[]).await;
     }
-    assert!(!backend.calls()[0].cancelled);
-    assert_eq!(gateway.status().await.backends[0].replicas[0].connections, 2);
+    assert!(backend.calls().iter().all(|call| !call.cancelled));
 }
 
 #[tokio::test]
