@@ -1,6 +1,8 @@
 //! Streams by REST.
 
+use http_body_util::BodyExt;
 use serde_json::json;
+use tidegate_test_backend::Backend;
 
 use crate::client::{ECHO, Gateway, next_chunk};
 
@@ -65,4 +67,32 @@ async fn a_client_stream_is_lines_or_an_array() {
     assert_eq!(gateway.json("/v1/echo:collect", "").ok().await, json!({}));
     gateway.json("/v1/echo:collect", "{}\n{\"txet\":1}").refused(400, "txet").await;
     assert_eq!(gateway.backend.calls().len(), 5);
+}
+
+#[tokio::test]
+async fn past_the_limit_on_buffers_a_slow_reader_is_failed_and_told_why() {
+    let gateway = Gateway::with(Backend::start().await, "[limits]\nmax_buffered = '256KiB'").await;
+    for (place, http2) in [false, true].into_iter().enumerate() {
+        let endless = gateway.get("/v1/echo/a:expand?script.replies=100000000&script.reply_bytes=10000");
+        let unread = endless.http2(http2).open().await.into_body();
+        gateway.backend.wait_for_calls(|calls| calls[place].cancelled).await;
+        let text = String::from_utf8(unread.collect().await.unwrap().to_bytes().into()).unwrap();
+        assert!(text.lines().last().unwrap().contains("BUFFERS_FULL"));
+    }
+}
+
+#[tokio::test]
+async fn calls_that_outlast_the_grace_time_end_with_a_status() {
+    for http2 in [false, true] {
+        let mut gateway = Gateway::with(Backend::start().await, "[shutdown]\ngrace = '100ms'").await;
+        let stream = gateway.get("/v1/echo/a:expand?script.replies=1&script.hang=true").http2(http2).open().await;
+        let unary = gateway.json("/v1/echo", json!({ "script": { "delayMs": 600_000 } })).http2(http2);
+        let stop = async {
+            gateway.backend.wait_for_calls(|calls| calls.len() == 2).await;
+            assert!(gateway.process.stop().await.success());
+        };
+        let (_, rest, ()) = tokio::join!(unary.refused(503, "stopped"), stream.into_body().collect(), stop);
+        let text = String::from_utf8(rest.unwrap().to_bytes().into()).unwrap();
+        assert!(text.lines().last().unwrap().contains("SHUTTING_DOWN"), "{text}");
+    }
 }

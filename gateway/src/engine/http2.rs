@@ -177,7 +177,7 @@ async fn call<F: Future<Output = Response<Body>>>(
     Ended::Normally
 }
 
-fn shutting_down() -> Status {
+pub(crate) fn shutting_down() -> Status {
     status::error(Code::Unavailable, "SHUTTING_DOWN", "the gateway stopped before this call ended; call again")
 }
 

@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
 pub(crate) use self::client::{ClientSettings, Connection, Slot};
+pub(crate) use self::http2::shutting_down;
 pub(crate) use self::incoming::Incoming;
 pub(crate) use self::keepalive::Pings;
 pub(crate) use self::outgoing::Outgoing;

@@ -26,6 +26,8 @@ use crate::workers::Workers;
 
 /// Of connections past the limit that are being told so. Any more are closed without a word.
 const MAX_TURNED_AWAY: usize = 128;
+/// How long the edge has to put a last status into the terms of its protocols.
+const LAST_WORDS: Duration = Duration::from_millis(300);
 const TURN_AWAY_LIMIT: Duration = Duration::from_secs(2);
 /// After a failure such as a lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -132,6 +134,8 @@ impl Listeners {
                 connections = self.shared.tasks.len(),
                 "the grace time is over; ending the calls that are left"
             );
+            self.shared.proxy.grace_over().cancel();
+            let _ = timeout(LAST_WORDS, self.shared.tasks.wait()).await;
             self.shared.close.cancel();
             self.shared.tasks.wait().await;
         }

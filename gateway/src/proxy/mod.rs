@@ -1,6 +1,7 @@
 //! The life of a call. [`Proxy::call`] and [`Proxy::forward`] list its steps in order.
 
 mod mirror;
+mod tending;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::status;
 use tidegate_rpc::trace::Context;
 use tidegate_rpc::version::{VERSION, VersionRange};
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 use crate::body::Body;
@@ -51,15 +53,21 @@ impl Origin {
 pub(crate) struct Proxy {
     state: Arc<State>,
     own: Own,
+    grace_over: CancellationToken,
 }
 
 impl Proxy {
     pub(crate) fn new(state: Arc<State>, own: Own) -> Self {
-        Self { state, own }
+        Self { state, own, grace_over: CancellationToken::new() }
     }
 
     pub(crate) fn limits(&self) -> &Limits {
         &self.state.environment.limits
+    }
+
+    /// Cancelled when the gateway stops waiting for its calls.
+    pub(crate) fn grace_over(&self) -> &CancellationToken {
+        &self.grace_over
     }
 
     /// Answers a request in any protocol. What is rare is boxed, so that plain gRPC's future stays small.
@@ -101,8 +109,9 @@ impl Proxy {
             let mut watch = watch.unwrap_or_else(|| proxy.state.observer.watch(&mut request, origin.peer));
             watch.adapted(&request);
             async move {
-                let outcome = proxy.call(origin, request, &mut watch).await;
-                Ok::<_, Infallible>(watch.answered(outcome))
+                let (grace_over, buffered) = (proxy.grace_over().clone(), proxy.limits().buffered.clone());
+                let outcome = tending::unless_over(&grace_over, proxy.call(origin, request, &mut watch)).await;
+                Ok::<_, Infallible>(watch.answered(outcome).map(|reply| tending::tend(reply, grace_over, buffered)))
             }
         });
         let mut response = self.state.edge.load_full().serve(request, as_grpc).await;
