@@ -2,6 +2,7 @@
 
 use futures_util::future::join_all;
 use tidegate_test_backend::Script;
+use tidegate_test_harness::eventually;
 use tonic::Code;
 
 use crate::{Scene, WAIT, assert_refused, echo_client, job_id, request, scripted, text};
@@ -38,7 +39,11 @@ async fn a_stored_error_comes_back_whole() {
         trailers: [("x-trailer".into(), "t".into())].into(),
         ..Script::default()
     });
-    let direct = scene.echo(failing.clone(), &[]).await.unwrap_err();
+    let direct = eventually("the back end", async || match scene.echo(failing.clone(), &[]).await.unwrap_err() {
+        unreached if unreached.code() == Code::Unavailable => Err(unreached),
+        direct => Ok(direct),
+    })
+    .await;
     for _ in 0..2 {
         let stored = scene.echo(failing.clone(), &[WAIT, KEY]).await.unwrap_err();
         assert_eq!(
@@ -55,7 +60,7 @@ async fn a_key_on_a_plain_call_only_passes_through() {
     let scene = Scene::new("").await;
     let backend = scene.backend().await;
     for _ in 0..2 {
-        scene.echo(text("plain"), &[KEY]).await.unwrap();
+        eventually("the back end", async || scene.echo(text("plain"), &[KEY]).await).await;
     }
     assert_eq!(backend.calls().iter().filter(|call| call.metadata[KEY.0] == KEY.1).count(), 2);
 }
