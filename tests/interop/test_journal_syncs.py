@@ -78,6 +78,9 @@ def test_a_majority_syncs_each_record_first_and_the_log_outlasts_its_checkpoint(
         acknowledged[record] = eventually("an append", lambda: append(channel, record))
 
     def logs_have_rolled():
+        # A deletion brings on a checkpoint. A file outlives one if it has a later entry.
+        command("append", "brief", "--create", "x")
+        command("delete", "brief")
         return not any(site.directory.glob("*/journal/log/*0001.log"))
 
     with grpc.insecure_channel(addresses[0]) as channel:
