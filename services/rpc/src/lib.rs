@@ -17,6 +17,7 @@ mod http2;
 mod listener;
 pub mod metrics;
 mod node;
+mod one_task;
 mod server;
 mod stage;
 pub mod status;

@@ -5,12 +5,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::Uri;
 use http::uri::{Authority, Scheme};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tidegate_proto::handshake::v1::HandshakeRequest;
 use tidegate_proto::handshake::v1::handshake_service_client::HandshakeServiceClient;
@@ -19,6 +20,7 @@ use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use crate::handshake::role_name;
+use crate::one_task::OneTask;
 use crate::status::{ERROR_MARK, NOT_LEADER};
 use crate::version::OWN_VERSIONS;
 use crate::{Address, Body, Request, Response, Stream, http2, status};
@@ -64,7 +66,8 @@ impl Connection {
             Keepalive::BetweenRoles => (Some(2), 3),
             Keepalive::Outside => (Some(15), 15),
         };
-        let (sender, driver) = Builder::new(TokioExecutor::new())
+        let (task, spawner) = OneTask::new();
+        let (sender, driver) = Builder::new(spawner)
             .timer(TokioTimer::new())
             .initial_stream_window_size(http2::STREAM_WINDOW)
             .initial_connection_window_size(http2::CONNECTION_WINDOW)
@@ -74,7 +77,7 @@ impl Connection {
             .handshake(TokioIo::new(stream))
             .await
             .map_err(io::Error::other)?;
-        tokio::spawn(driver);
+        tokio::spawn(task.run(driver.map(drop)));
         Ok(Self { authority: address.authority(), address: Arc::new(address), sender, verdicts: Mutex::default() })
     }
 

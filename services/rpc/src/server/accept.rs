@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -17,6 +17,7 @@ use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
 use super::interrupt::GRACE;
+use crate::one_task::{OneTask, Spawner};
 use crate::tls::Acceptor;
 use crate::{Body, Listener, Request, Response, Stream, http2, status};
 
@@ -54,6 +55,11 @@ async fn serve_connection(mut stream: Stream, acceptor: Option<Acceptor>, stack:
         let Some(Some(accepted)) = shutdown.run_until_cancelled(accepting).await else { return };
         stream = accepted.stream;
     }
+    let (task, spawner) = OneTask::new();
+    task.run(serve_http(stream, builder(spawner), stack, shutdown)).await;
+}
+
+async fn serve_http(stream: Stream, builder: auto::Builder<Spawner>, stack: Stack, shutdown: CancellationToken) {
     let used = AtomicBool::new(false);
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
         used.store(true, Ordering::Relaxed);
@@ -69,7 +75,6 @@ async fn serve_connection(mut stream: Stream, acceptor: Option<Acceptor>, stack:
         }
     };
 
-    let builder = builder();
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     tokio::select! {
         biased;
@@ -81,8 +86,8 @@ async fn serve_connection(mut stream: Stream, acceptor: Option<Acceptor>, stack:
     let _ = timeout(GRACE + FLUSH_TIME, connection).await;
 }
 
-fn builder() -> auto::Builder<TokioExecutor> {
-    let mut builder = auto::Builder::new(TokioExecutor::new());
+fn builder(spawner: Spawner) -> auto::Builder<Spawner> {
+    let mut builder = auto::Builder::new(spawner);
     builder.http1().timer(TokioTimer::new()).header_read_timeout(FIRST_REQUEST_LIMIT);
     builder
         .http2()
