@@ -9,7 +9,7 @@ use http::HeaderMap;
 
 use crate::meter::{Meter, Share};
 
-/// A stream's first bytes are queued without asking for room, which spares a small call the bookkeeping.
+/// So much is queued between two requests for room. A request wakes its own task, which splits the connection's write.
 const UNCHECKED_BYTES: usize = 16 << 10;
 /// What a frame costs beside its bytes, so that tiny frames use that allowance up too.
 const FRAME_OVERHEAD: usize = 256;
@@ -43,6 +43,7 @@ impl Outgoing {
                 Share::resize(&mut self.waiting, blocked, room.is_pending().into());
             }
             ready!(room)?;
+            self.unchecked = UNCHECKED_BYTES;
         }
         self.unchecked = self.unchecked.saturating_sub(data.len() + FRAME_OVERHEAD);
         Poll::Ready(self.stream.send_data(data.clone(), last).map_err(|_| Closed))
