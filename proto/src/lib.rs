@@ -3,6 +3,8 @@
 //! The package `tidegate.journal.v1` is the module `journal::v1`, and so on. Packages under `internal` are what roles
 //! say to each other and store on disk; they are not part of the public API.
 
+mod codec;
+
 #[allow(missing_docs, unreachable_pub, clippy::all)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/packages.rs"));

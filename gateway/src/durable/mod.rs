@@ -10,6 +10,7 @@ mod results;
 mod stored;
 mod wish;
 
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -77,12 +78,12 @@ impl Intake {
         let intake = Self::of(state)?;
         let uri = request.uri().clone();
         let waits = wish.waits;
-        let submitting = intake.submit(state, &settled, wish, request, deadline);
+        let submitting = pin!(intake.submit(state, &settled, wish, request, deadline));
         let mut call = within(deadline, uri.path(), "the journal, which may yet take it", submitting).await?;
         if waits && call.end_time.is_none() {
             let job_id = call.job_id;
-            let ended =
-                within(deadline, uri.path(), format!("job {job_id}, which goes on"), intake.until_ended(&job_id));
+            let mut waiting = Box::pin(intake.until_ended(&job_id));
+            let ended = within(deadline, uri.path(), format!("job {job_id}, which goes on"), waiting.as_mut());
             call = ended.await.map_err(|status| of_job(status, &job_id))?;
         }
         let mut response = match call.reply.take() {
@@ -179,7 +180,7 @@ async fn within(
     deadline: Option<Deadline>,
     path: &str,
     waiting_for: impl std::fmt::Display,
-    step: impl Future<Output = Result<DurableCall, Status>>,
+    step: Pin<&mut impl Future<Output = Result<DurableCall, Status>>>,
 ) -> Result<DurableCall, Status> {
     let Some(deadline) = deadline else { return step.await };
     timeout_at(deadline.at(), step).await.map_err(|_| deadline.expired(path, waiting_for))?

@@ -42,33 +42,10 @@ where
     A: Fn(Request<Body>) -> F,
     F: Future<Output = Response<Body>>,
 {
-    let handshake = Builder::new()
-        .initial_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_concurrent_streams(settings.max_streams)
-        .max_header_list_size(METADATA_CEILING)
-        .max_send_buffer_size(SEND_BUFFER)
-        .max_pending_accept_reset_streams(MAX_UNSEEN_RESETS)
-        // `h2` counts these over a connection's whole life, so an honest caller would reach any limit in the end.
-        .max_local_error_reset_streams(None)
-        .data_frame_budget(SMALL_FRAME_BUDGET)
-        .handshake(Timed::new(wire.flushed_by_driver(), settings.head_limit));
-    let Some(Ok(Ok(mut connection))) =
-        settings.close.run_until_cancelled(timeout(settings.greeting_limit, handshake)).await
-    else {
-        return;
-    };
-
     let closing = AtomicBool::new(false);
-    // Boxed, because even an empty `FuturesUnordered` has room for one, which an idle connection should not pay for.
+    // Both are boxed, so that an idle connection pays for neither. Even an empty `FuturesUnordered` has room for one.
     let start = |request, respond| Box::pin(call(&answer, request, respond, settings, &closing));
-    let mut session = Session {
-        keepalive: Keepalive::new(settings.pings, connection.ping_pong()),
-        connection,
-        wire,
-        calls: FuturesUnordered::new(),
-        patience: Patience { left: HASTY_BURST, at: Instant::now() },
-    };
+    let Some(mut session) = Box::pin(Session::open(wire, settings)).await else { return };
     // A token of its own, because polling one takes its lock.
     let retire = settings.retire.child_token();
     tokio::select! {
@@ -96,7 +73,30 @@ struct Session<'a, C> {
     patience: Patience,
 }
 
-impl<C: Future<Output = Ended>> Session<'_, C> {
+impl<'a, C: Future<Output = Ended>> Session<'a, C> {
+    async fn open(wire: &'a Wire, settings: &ServerSettings) -> Option<Self> {
+        let handshake = Builder::new()
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_concurrent_streams(settings.max_streams)
+            .max_header_list_size(METADATA_CEILING)
+            .max_send_buffer_size(SEND_BUFFER)
+            .max_pending_accept_reset_streams(MAX_UNSEEN_RESETS)
+            // `h2` counts these over a connection's whole life, so an honest caller would reach any limit in the end.
+            .max_local_error_reset_streams(None)
+            .data_frame_budget(SMALL_FRAME_BUDGET)
+            .handshake(Timed::new(wire.flushed_by_driver(), settings.head_limit));
+        let greeting = settings.close.run_until_cancelled(timeout(settings.greeting_limit, handshake));
+        let mut connection = greeting.await?.ok()?.ok()?;
+        Some(Self {
+            keepalive: Keepalive::new(settings.pings, connection.ping_pong()),
+            connection,
+            wire,
+            calls: FuturesUnordered::new(),
+            patience: Patience { left: HASTY_BURST, at: Instant::now() },
+        })
+    }
+
     fn poll(
         &mut self,
         cx: &mut Context<'_>,

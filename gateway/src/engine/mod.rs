@@ -1,4 +1,4 @@
-//! The HTTP engine: the only code that knows `h2` and `hyper`.
+//! The HTTP engine: the only code on the path of a call that knows `h2` and `hyper`.
 //!
 //! [`serve`] turns a caller's connection into requests, and [`Connection`] carries requests to a back end. HTTP/2 uses
 //! `h2` directly, because a proxy must control windows, resets and flushes, which `hyper` hides.

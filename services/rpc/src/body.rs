@@ -11,8 +11,10 @@ use tonic::Status;
 use crate::{Body, Response};
 
 /// Fails `answer`, before or after its headers, as soon as `interruption` completes.
+///
+/// It is borrowed because an async function holds an argument twice, and each call's future is copied to the heap.
 pub(crate) async fn interruptible(
-    answer: impl Future<Output = Result<Response, Status>>,
+    answer: Pin<&mut impl Future<Output = Result<Response, Status>>>,
     interruption: impl Future<Output = Status> + Send + 'static,
 ) -> Result<Response, Status> {
     let mut interruption = Box::pin(interruption);

@@ -1,5 +1,6 @@
 //! The transport that generated clients call through.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -89,7 +90,7 @@ impl Channel {
             sleep_until(deadline.at()).await;
             deadline.expired(uri.path(), waiting_for.lock())
         };
-        interruptible(call.run(request), expiry).await
+        interruptible(pin!(call.run(request)), expiry).await
     }
 }
 

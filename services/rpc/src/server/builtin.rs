@@ -15,12 +15,9 @@ use crate::handshake::{self, Responder};
 use crate::version::OWN_VERSIONS;
 use crate::{Body, catalog, metrics, status};
 
-const STANDARD_SERVICES: [&str; 4] = [
-    SERVICE_NAME,
-    "grpc.health.v1.Health",
-    "grpc.reflection.v1.ServerReflection",
-    "grpc.reflection.v1alpha.ServerReflection",
-];
+const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
+const STANDARD_SERVICES: [&str; 4] =
+    [SERVICE_NAME, "grpc.health.v1.Health", REFLECTION, "grpc.reflection.v1alpha.ServerReflection"];
 
 /// A role that has its own version of one of these keeps that.
 pub(super) fn add(mut server: Server) -> Server {
@@ -35,24 +32,16 @@ pub(super) fn add(mut server: Server) -> Server {
         tokio::spawn(reporting);
     }
 
-    let reflection = || {
-        let builder = tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(tidegate_proto::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET);
-        let public = names.iter().filter(|name| !catalog::is_internal(name));
-        public.fold(builder, |builder, name| builder.with_service_name(*name))
-    };
-    let (v1, v1alpha) = (reflection().build_v1(), reflection().build_v1alpha());
+    // Its two copies of every descriptor take memory that a role with its own reflection would waste.
+    if !own.contains_key(REFLECTION) {
+        server = add_reflection(server, &names);
+    }
 
     let handshake = Handshakes { responder: server.responder.clone(), services: names.clone() };
     let metrics = server.node.metrics.clone();
     server = server
         .service_for(Access::Open, HandshakeServiceServer::new(handshake))
         .service_for(Access::Open, health)
-        .service_for(Access::Open, v1.expect("the descriptors were built with this program"))
-        .service_for(Access::Open, v1alpha.expect("the descriptors were built with this program"))
         .page(metrics::PAGE, Access::Open, move |_| std::future::ready(Ok(metrics.page().map(Body::new))))
         .page("/_tidegate/ready", Access::Open, move |_| {
             std::future::ready(if *ready.borrow() && !shutdown.is_cancelled() {
@@ -63,6 +52,21 @@ pub(super) fn add(mut server: Server) -> Server {
         });
     server.services.extend(own);
     server
+}
+
+fn add_reflection(server: Server, services: &[&'static str]) -> Server {
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(tidegate_proto::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET);
+        let public = services.iter().filter(|name| !catalog::is_internal(name));
+        public.fold(builder, |builder, name| builder.with_service_name(*name))
+    };
+    server
+        .service_for(Access::Open, reflection().build_v1().expect("the descriptors were built with this program"))
+        .service_for(Access::Open, reflection().build_v1alpha().expect("the descriptors were built with this program"))
 }
 
 async fn report_health(

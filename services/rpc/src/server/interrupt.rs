@@ -1,5 +1,6 @@
 //! Ends a call, stream and all, at its deadline or when the role stops.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,7 +31,7 @@ impl Stage for Deadlines {
             sleep_until(deadline.at()).await;
             deadline.expired(uri.path(), &self.0)
         };
-        interruptible(INHERITED.scope(deadline, next.call(request)), expiry).await
+        interruptible(pin!(INHERITED.scope(deadline, next.call(request))), expiry).await
     }
 }
 
@@ -45,6 +46,6 @@ impl Stage for Drain {
             sleep(grace).await;
             status::error(Code::Unavailable, "SHUTTING_DOWN", "this process is stopping; call again")
         };
-        interruptible(next.call(request), stopped).await
+        interruptible(pin!(next.call(request)), stopped).await
     }
 }
