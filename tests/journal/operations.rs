@@ -86,6 +86,21 @@ async fn the_leader_is_replaced_by_a_node_that_catches_up_from_a_checkpoint() {
 }
 
 #[tokio::test]
+async fn a_node_that_has_only_just_died_does_not_count_towards_a_removal() {
+    let mut nodes = Nodes::start(3).await;
+    let [leader, dead, live] = nodes.settled().await[..] else { panic!("there are three") };
+    create(&nodes.journals(leader), "j", 1024).await;
+    nodes.kill(dead).await;
+    let command = format!("remove-node {}", nodes.advertised(live));
+    eventually("the refusal", async || {
+        let output = run(&nodes.site, nodes.process(leader), &command, b"").await;
+        String::from_utf8_lossy(&output.stderr).contains("which is no majority").then_some(()).ok_or(output)
+    })
+    .await;
+    assert_eq!(append(&nodes.journals(leader), "j", 0, &["still writable"]).await, 1);
+}
+
+#[tokio::test]
 async fn a_backup_of_up_restores_its_journals_and_jobs() {
     let site = site();
     let mut up = site.up(&[]).await;

@@ -14,6 +14,7 @@ use crate::limits::MAX_NODES;
 use crate::raft::{Member, NotCommitted, View};
 
 const TEND_PAUSE: Duration = Duration::from_millis(200);
+const ANSWER_PAUSE: Duration = Duration::from_millis(20);
 /// How long a node that is to be added may be unknown or silent, since it may only just have been started.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(5);
 
@@ -107,14 +108,7 @@ impl Cluster {
         let before: BTreeSet<u64> = view.voters().map(|(id, _)| id).collect();
         let voters: BTreeSet<u64> = before.iter().copied().chain(new).filter(|&id| Some(id) != old).collect();
         if voters != before {
-            let live = voters.iter().filter(|id| view.members[id].reachable).count();
-            if 2 * live <= voters.len() {
-                let message = format!(
-                    "that would leave {live} of {} voters reachable, which is no majority; start or add a node first",
-                    voters.len()
-                );
-                return Err(refused("MAJORITY_NEEDED", message));
-            }
+            self.hear_from_majority(&voters).await?;
             self.change(self.consensus.set_voters(voters)).await?;
             tracing::info!(
                 added = new.map(format_id),
@@ -125,6 +119,27 @@ impl Cluster {
         match old.filter(|old| !before.contains(old)) {
             Some(learner) => self.change(self.consensus.remove_learner(learner)).await,
             None => Ok(()),
+        }
+    }
+
+    /// Only answers from now on count, since a node that has just died passes for reachable a little longer.
+    async fn hear_from_majority(&self, voters: &BTreeSet<u64>) -> Result<(), Status> {
+        let began = Instant::now();
+        loop {
+            let (waited, view) = (began.elapsed(), self.leading_view()?);
+            let members = || voters.iter().filter_map(|id| view.members.get(id));
+            if 2 * members().filter(|member| member.silence <= waited).count() > voters.len() {
+                return Ok(());
+            }
+            let live = members().filter(|member| member.reachable).count();
+            if 2 * live <= voters.len() {
+                let message = format!(
+                    "that would leave {live} of {} voters reachable, which is no majority; start or add a node first",
+                    voters.len()
+                );
+                return Err(refused("MAJORITY_NEEDED", message));
+            }
+            sleep(ANSWER_PAUSE).await;
         }
     }
 

@@ -30,8 +30,10 @@ pub(crate) struct View {
 pub(crate) struct Member {
     pub(crate) address: String,
     pub(crate) votes: bool,
-    /// This and `logged` are known only to the leader, and to the member itself.
+    /// This, `silence` and `logged` are known only to the leader, and to the member itself.
     pub(crate) reachable: bool,
+    /// Since the sending of the last message that it answered.
+    pub(crate) silence: Duration,
     pub(crate) logged: u64,
     pub(crate) disk_low: bool,
 }
@@ -70,10 +72,13 @@ impl View {
         let member = |id: u64, address: &str| {
             let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(&id)?);
             let matched = metrics.replication.as_ref().and_then(|matched| *matched.get(&id)?);
+            let silence =
+                if id == metrics.id { Duration::ZERO } else { heard.map_or(Duration::MAX, |at| at.elapsed()) };
             Member {
                 address: address.to_owned(),
                 votes: voters.contains(&id),
-                reachable: id == metrics.id || heard.is_some_and(|at| at.elapsed() < REACHABLE.max(lease)),
+                reachable: silence < REACHABLE.max(lease),
+                silence,
                 logged: if id == metrics.id { logged } else { count(matched.map(|id| id.index)) },
                 disk_low: contact.is_disk_low(id),
             }
