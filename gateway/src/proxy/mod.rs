@@ -5,6 +5,7 @@ mod tending;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 
 use http::header::{ALLOW, AUTHORIZATION, CONTENT_LENGTH, HOST};
@@ -110,7 +111,7 @@ impl Proxy {
             watch.adapted(&request);
             async move {
                 let (grace_over, buffered) = (proxy.grace_over().clone(), proxy.limits().buffered.clone());
-                let outcome = tending::unless_over(&grace_over, proxy.call(origin, request, &mut watch)).await;
+                let outcome = tending::unless_over(&grace_over, pin!(proxy.call(origin, request, &mut watch))).await;
                 Ok::<_, Infallible>(watch.answered(outcome).map(|reply| tending::tend(reply, grace_over, buffered)))
             }
         });

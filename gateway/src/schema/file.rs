@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use bytes::Bytes;
 use prost::{DecodeError, Message};
-use prost_types::{DescriptorProto, EnumDescriptorProto, FieldDescriptorProto, FileDescriptorProto};
+use prost_types::{DescriptorProto, EnumDescriptorProto, FieldDescriptorProto, FileDescriptorProto, SourceCodeInfo};
 
 use super::builtin;
 use super::method::RawService;
@@ -103,6 +103,16 @@ impl File {
 
     pub(super) fn service_names(&self) -> impl Iterator<Item = String> {
         self.services().map(|(name, _)| name)
+    }
+
+    /// Its bytes without the source locations that have no comment. Decoded, those outweigh all the rest.
+    pub(super) fn without_bare_locations(&self) -> Bytes {
+        let commented = self.outline.source_code_info.iter().filter_map(|encoded| {
+            let mut source = SourceCodeInfo::decode(encoded.clone()).ok()?;
+            source.location.retain(|place| place.leading_comments.is_some() || place.trailing_comments.is_some());
+            Some(source.encode_to_vec().into())
+        });
+        Outline { source_code_info: commented.collect(), ..self.outline.clone() }.encode_to_vec().into()
     }
 
     /// The same file under another name, or with other names for its imports.

@@ -53,7 +53,7 @@ impl Pool {
 }
 
 fn extended(types: &DescriptorPool, files: &[&File]) -> Result<DescriptorPool, String> {
-    let set = RawSet { file: files.iter().map(|file| file.bytes.clone()).collect() }.encode_to_vec();
+    let set = RawSet { file: files.iter().map(|file| file.without_bare_locations()).collect() }.encode_to_vec();
     let mut types = types.clone();
     // prost-reflect trusts descriptors to come from a compiler, and panics on some that do not.
     catch_unwind(AssertUnwindSafe(|| types.decode_file_descriptor_set(set.as_slice())))
