@@ -78,5 +78,5 @@ def report(title: str, unit: str, samples: Samples) -> None:
     for name, values in samples.items():
         median = statistics.median(values)
         ratio = "" if name == ours else f"  {ours} / {name} = {statistics.median(samples[ours]) / median:.2f}"
-        print(f"  {name:<14}{median:>10.1f}  [{min(values):.1f} to {max(values):.1f}]{ratio}")
+        print(f"  {name:<16}{median:>10.1f}  [{min(values):.1f} to {max(values):.1f}]{ratio}")
     sys.stdout.flush()

@@ -116,11 +116,12 @@ def compare_tables(options: Options, site: Site, backend: str) -> None:
     others = [f"other.v1.Service{number}" for number in range(9_999)]
     configs = {
         "10,000 routes": "".join(map(route, [*others, SERVICE])),
-        "one route": route(SERVICE),
         "1,000 services": f"[backends.wide]\naddresses = ['{backend}']\nservices = {[*others[:999], SERVICE]}",
     }
-    servers = {name: proxies.tidegate(site, backend, config=config) for name, config in configs.items()}
-    compare_cpu(options, "Tidegate with large tables, 64 B", servers, Unary(site, 64), 20_000)
+    plain = proxies.tidegate(site, backend, config=route(SERVICE))
+    for name, config in configs.items():
+        servers = {name: proxies.tidegate(site, backend, config=config), "one route": plain}
+        compare_cpu(options, f"Tidegate with {name}, 64 B", servers, Unary(site, 64), 40_000)
 
 
 def main() -> None:
