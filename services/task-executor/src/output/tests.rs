@@ -136,3 +136,18 @@ fn output_expires() {
     assert!(!store.path("a").exists());
     assert_eq!(store.0.ledger.lock().used_bytes, 0);
 }
+
+#[test]
+fn a_discarded_predecessor_is_neither_counted_nor_evicted() {
+    let directory = TempDir::new().unwrap();
+    let store = open(&directory, 1 << 20, 2 * BLOCK_BYTES);
+    put(&store, "a", 1);
+    let mut writer = store.writer("a");
+    writer.discard_predecessor();
+    assert_eq!(store.used_bytes(), 0);
+    writer.write(Stdout, b"new");
+    writer.finish();
+
+    put(&store, "b", 1);
+    assert_eq!((read(&store, "a", 0).bytes.len(), store.used_bytes()), (3, 2 * BLOCK_BYTES));
+}

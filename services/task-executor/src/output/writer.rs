@@ -45,7 +45,15 @@ impl Store {
 impl Writer {
     /// An attempt whose start was never recorded leaves its number, and so its name, to the next.
     pub(crate) fn discard_predecessor(&self) {
-        let _ = std::fs::remove_file(self.store.path(&self.name));
+        if std::fs::remove_file(self.store.path(&self.name)).is_err() {
+            return;
+        }
+        // Left in the ledger, its eviction would delete this attempt's file.
+        let mut ledger = self.store.0.ledger.lock();
+        let place = ledger.finished.iter().rposition(|file| file.name == self.name);
+        if let Some(stale) = place.and_then(|place| ledger.finished.remove(place)) {
+            ledger.used_bytes -= stale.bytes;
+        }
     }
 
     pub(crate) fn write(&mut self, stream: Kind, data: &[u8]) {
