@@ -47,7 +47,8 @@ ENTRYPOINT ["tini", "--", "tidegate-test-backend", "--listen", "0.0.0.0:50051", 
 FROM runtime AS tidegate
 COPY deploy/claim-data-dir /usr/local/bin/
 COPY --from=binaries /out/tidegate /usr/local/bin/
-ENV TIDEGATE_LISTEN=0.0.0.0:7400 TIDEGATE_DATA_DIR=/var/lib/tidegate
+# Not TIDEGATE_LISTEN, which would open the API beside the listeners of a configuration file.
+ENV TIDEGATE_DEFAULT_LISTEN=0.0.0.0:7400 TIDEGATE_DATA_DIR=/var/lib/tidegate
 EXPOSE 7400
 HEALTHCHECK --interval=5s --start-period=30s CMD ["curl", "-fsS", "http://127.0.0.1:7400/_tidegate/ready"]
 ENTRYPOINT ["tini", "--", "tidegate"]

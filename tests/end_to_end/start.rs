@@ -108,3 +108,24 @@ async fn logs_can_be_json() {
     let line: serde_json::Value = serde_json::from_str(journal.log().lines().next().unwrap()).unwrap();
     assert_eq!((&line["message"], &line["address"]), (&"listening".into(), &journal.address.as_str().into()));
 }
+
+#[tokio::test]
+async fn the_images_address_gives_way_to_the_listeners_of_a_file() {
+    let mut settings = include_str!("../../deploy/Dockerfile").split_whitespace();
+    let variable = settings.find_map(|word| word.strip_suffix("=0.0.0.0:7400")).unwrap();
+    let site = site();
+    let (default, listed) = (site.address(), site.address());
+    let in_image = |arguments: &[&str]| {
+        let mut command = site.command(arguments);
+        command.env(variable, &default);
+        command
+    };
+    for role in [&["serve", "gateway"][..], &["serve", "journal", "--data-dir", "d"]] {
+        site.start(in_image(role), &default).await.kill().await;
+    }
+
+    std::fs::write(site.path("gateway.toml"), format!("[[listeners]]\naddress = '{listed}'")).unwrap();
+    let gateway = site.start(in_image(&["serve", "gateway", "--config", "gateway.toml"]), &listed).await;
+    gateway.ready().await;
+    assert!(TcpStream::connect(&default).await.is_err());
+}

@@ -28,9 +28,12 @@ pub(crate) enum Role {
 /// The flags of `up` and of every role.
 #[derive(clap::Args)]
 pub(crate) struct Process {
-    /// The address to listen on [default: 127.0.0.1:7400]
+    /// The address to listen on [default: --default-listen]
     #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS")]
     pub(crate) listen: Option<Address>,
+    /// The address to listen on when neither --listen nor a configuration file names one
+    #[arg(long, env = "TIDEGATE_DEFAULT_LISTEN", value_name = "ADDRESS", default_value = DEFAULT_ADDRESS)]
+    pub(crate) default_listen: Address,
     /// The cluster's name; roles refuse peers of another
     #[arg(long, env = "TIDEGATE_CLUSTER", value_name = "NAME", default_value = "default")]
     pub(crate) cluster: String,
@@ -54,8 +57,8 @@ pub(crate) struct Serve<R: clap::Args> {
 }
 
 impl<R: clap::Args> Serve<R> {
-    fn listen(&self) -> anyhow::Result<Address> {
-        Ok(self.process.listen.clone().map_or_else(|| DEFAULT_ADDRESS.parse(), Ok)?)
+    fn listen(&self) -> &Address {
+        self.process.listen.as_ref().unwrap_or(&self.process.default_listen)
     }
 
     fn node(&self, listening: &Address, tokens: Option<Tokens>) -> anyhow::Result<Node> {
@@ -78,9 +81,9 @@ impl<R: clap::Args> Serve<R> {
     async fn bind(&self) -> anyhow::Result<(Node, Listener)> {
         self.process.logs.start()?;
         let tokens = required_tokens()?;
-        let listener = Listener::bind(&self.listen()?).await?;
+        let listener = Listener::bind(self.listen()).await?;
         let node = self.node(listener.address(), Some(tokens))?;
-        ensure!(node.acceptor.is_some() || !self.listen()?.is_tls(), "https:// needs a certificate; give --tls-cert");
+        ensure!(node.acceptor.is_some() || !self.listen().is_tls(), "https:// needs a certificate; give --tls-cert");
         tracing::info!(address = %listener.address(), advertise = %node.advertise, cluster = node.cluster, "listening");
         Ok((node, listener))
     }
@@ -107,8 +110,8 @@ async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
             } else {
                 token::from_environment()?.map(token::accepted).transpose()?
             };
-            let node = serve.node(&serve.listen()?, tokens)?;
-            crate::roles::gateway::start(serve.role.config(serve.process.listen)?, &node, supervisor).await?;
+            let node = serve.node(serve.listen(), tokens)?;
+            crate::roles::gateway::start(serve.role.config(&serve.process), &node, supervisor).await?;
         }
         Role::Journal(serve) => {
             let (node, listener) = serve.bind().await?;

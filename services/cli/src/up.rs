@@ -59,7 +59,7 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     let executor =
         args.executor.config(data_dir.path().join("executor"), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
 
-    let config = args.gateway.config(args.process.listen, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)])?;
+    let config = args.gateway.config(&args.process, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)]);
     let addresses = crate::roles::gateway::start(config, &gateway, supervisor).await?;
 
     // Last, so that a start that fails has begun no task. It stops after the gateway, whose last calls need it.

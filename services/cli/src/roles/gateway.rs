@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use tidegate_gateway::Config;
 use tidegate_rpc::{Address, AddressError, Node};
 
-use crate::connection::DEFAULT_ADDRESS;
+use crate::serve::Process;
 use crate::supervisor::Supervisor;
 
 /// The flags that `up` and `serve gateway` share.
@@ -49,21 +49,16 @@ impl Replicas {
 }
 
 impl Options {
-    pub(crate) fn config(
-        self,
-        listen: Option<Address>,
-        journal: Vec<Address>,
-        resource_manager: Vec<Address>,
-    ) -> anyhow::Result<Config> {
-        Ok(Config {
-            listen,
-            default_listen: Some(DEFAULT_ADDRESS.parse()?),
+    pub(crate) fn config(self, process: &Process, journal: Vec<Address>, resource_manager: Vec<Address>) -> Config {
+        Config {
+            listen: process.listen.clone(),
+            default_listen: Some(process.default_listen.clone()),
             backends: self.backend.into_iter().map(|replicas| replicas.0).filter(|all| !all.is_empty()).collect(),
             file: self.config,
             journal,
             resource_manager,
             threads: self.threads.map(Into::into),
-        })
+        }
     }
 }
 
@@ -72,8 +67,8 @@ impl Args {
         !self.journal.is_empty() || !self.resource_manager.is_empty()
     }
 
-    pub(crate) fn config(self, listen: Option<Address>) -> anyhow::Result<Config> {
-        self.options.config(listen, self.journal, self.resource_manager)
+    pub(crate) fn config(self, process: &Process) -> Config {
+        self.options.config(process, self.journal, self.resource_manager)
     }
 }
 
