@@ -27,7 +27,7 @@ const MAX_METADATA_BYTES: usize = 256 << 10;
 const MAX_REQUIREMENTS_BYTES: usize = 4096;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_KEY_BYTES: usize = 1024;
-const MAX_COMMAND_ATTEMPTS: u32 = 100;
+const MAX_ATTEMPTS: u32 = 100;
 
 /// A job that is fit to run. The scheduler numbers and dates it.
 #[derive(Clone)]
@@ -148,6 +148,9 @@ fn check_spec(spec: &TaskSpec) -> Result<(), String> {
     for (field, duration) in [("backoff", spec.backoff), ("timeout", spec.timeout), ("delay", spec.delay)] {
         check_duration(field, duration)?;
     }
+    if spec.attempts > MAX_ATTEMPTS {
+        return Err(format!("it asks for {} attempts, and the limit is {MAX_ATTEMPTS}", spec.attempts));
+    }
     if spec.at_most_once && spec.attempts > 1 {
         return Err(format!("it cannot both run at most once and have {} attempts", spec.attempts));
     }
@@ -159,9 +162,6 @@ fn check_spec(spec: &TaskSpec) -> Result<(), String> {
 }
 
 fn check_command(spec: &TaskSpec, command: &Command) -> Result<(), String> {
-    if spec.attempts > MAX_COMMAND_ATTEMPTS {
-        return Err(format!("it asks for {} attempts, and the limit is {MAX_COMMAND_ATTEMPTS}", spec.attempts));
-    }
     if !command.argv.is_empty() && !command.raw_argv.is_empty() {
         return Err("it has both argv and raw_argv".into());
     }
@@ -188,8 +188,8 @@ fn check_command(spec: &TaskSpec, command: &Command) -> Result<(), String> {
 }
 
 fn check_call(spec: &TaskSpec, call: &Call) -> Result<(), String> {
-    if spec.array.is_some() || spec.requirements.is_some() {
-        return Err("only a command can have an array or requirements".into());
+    if spec.array.is_some() || spec.requirements.is_some() || spec.backoff.is_some() {
+        return Err("only a command can have an array, requirements or a backoff".into());
     }
     check_size("request", call.body.len(), MAX_BODY_BYTES)?;
     check_size("metadata", call.encoded_len() - call.body.len(), MAX_METADATA_BYTES)

@@ -16,6 +16,7 @@ fn running(argv: &[&str], change: impl FnOnce(&mut Command)) -> TaskSpec {
 #[test]
 fn a_refusal_names_its_cause() {
     let delayed = |seconds| TaskSpec { delay: Some(Duration { seconds, nanos: 0 }), ..command() };
+    let call = || TaskSpec { work: Some(Work::Call(Call::default())), ..Default::default() };
     let long_item = Some(TaskArray { inputs: vec![vec![b'x'; 1 << 20].into()], count: 0 });
     let cases = [
         (job([]), "it has no tasks"),
@@ -36,7 +37,9 @@ fn a_refusal_names_its_cause() {
         (job([named("a", &["b"])]), "depends on \"b\", but no task"),
         (job([named("a", &["a"])]), "a cycle, a -> a;"),
         (job([named("a", &["b"]), named("b", &["c"]), named("c", &["d"]), named("d", &["b"])]), ", b -> c -> d -> b;"),
-        (job([TaskSpec { work: Some(Work::Call(Call::default())), ..Default::default() }]), "through a gateway"),
+        (job([TaskSpec { attempts: 101, ..call() }]), "the limit is 100"),
+        (job([TaskSpec { backoff: Some(Duration { seconds: 1, nanos: 0 }), ..call() }]), "or a backoff"),
+        (job([TaskSpec { attempts: 100, ..call() }]), "through a gateway"),
     ];
     for (job, cause) in cases {
         let refusal = check(job).unwrap_err();
