@@ -129,3 +129,10 @@ async fn the_images_address_gives_way_to_the_listeners_of_a_file() {
     gateway.ready().await;
     assert!(TcpStream::connect(&default).await.is_err());
 }
+
+#[tokio::test]
+async fn a_roles_log_tells_of_its_limit_on_open_files() {
+    let site = site();
+    let gateway = site.serve("gateway", &site.address(), &["--log", "tidegate=debug"]).await;
+    gateway.logged("the limit on open files").await;
+}

@@ -25,6 +25,17 @@ pub(crate) enum Role {
     TaskExecutor(Serve<crate::roles::task_executor::Args>),
 }
 
+impl Role {
+    fn process(&self) -> &Process {
+        match self {
+            Self::Gateway(serve) => &serve.process,
+            Self::Journal(serve) => &serve.process,
+            Self::ResourceManager(serve) => &serve.process,
+            Self::TaskExecutor(serve) => &serve.process,
+        }
+    }
+}
+
 /// The flags of `up` and of every role.
 #[derive(clap::Args)]
 pub(crate) struct Process {
@@ -77,9 +88,8 @@ impl<R: clap::Args> Serve<R> {
         self.process.traces.start(self.process.tls.secure(Node::new(&self.process.cluster, advertise, tokens))?)
     }
 
-    /// Starts the log and takes the port, for a role that always needs a token.
+    /// Takes the port, for a role that always needs a token.
     async fn bind(&self) -> anyhow::Result<(Node, Listener)> {
-        self.process.logs.start()?;
         let tokens = required_tokens()?;
         let listener = Listener::bind(self.listen()).await?;
         let node = self.node(listener.address(), Some(tokens))?;
@@ -96,6 +106,7 @@ fn required_tokens() -> anyhow::Result<Tokens> {
 }
 
 pub(crate) async fn run(role: Role) -> anyhow::Result<ExitCode> {
+    role.process().logs.start()?;
     let mut supervisor = Supervisor::new()?;
     let started = start(role, &mut supervisor).await;
     supervisor.run(started).await
@@ -104,7 +115,6 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<ExitCode> {
 async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
     match role {
         Role::Gateway(serve) => {
-            serve.process.logs.start()?;
             let tokens = if serve.role.has_cluster() {
                 Some(required_tokens()?)
             } else {

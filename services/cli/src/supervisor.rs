@@ -46,8 +46,9 @@ impl Supervisor {
     pub(crate) fn new() -> anyhow::Result<Self> {
         // The usual soft limit of 1,024 descriptors is far below the stated limits on connections.
         let files = *INHERITED_FILE_LIMIT;
-        if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
-            tracing::warn!(%error, "cannot raise the limit on open files");
+        match setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
+            Ok(()) => tracing::debug!(limit = files.maximum, "raised the limit on open files"),
+            Err(error) => tracing::warn!(%error, "cannot raise the limit on open files"),
         }
         let stop =
             StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
