@@ -157,9 +157,11 @@ impl Journals {
     }
 
     /// Ends the segment in progress and returns it, if there was one.
+    ///
+    /// It is not retried once it may have run: a repeat would return nothing, or end the next segment too.
     pub async fn finalize(&self, journal: &str, epoch: u64) -> Result<Option<Segment>, Status> {
         let request = FinalizeSegmentRequest { journal: journal.into(), epoch };
-        let response: FinalizeSegmentResponse = self.repeatable("FinalizeSegment", request).await?;
+        let response: FinalizeSegmentResponse = self.unary("FinalizeSegment", Request::new(request)).await?;
         Ok(response.segment)
     }
 
@@ -232,5 +234,32 @@ async fn ready(channel: Channel) -> Result<Grpc<Channel>, Status> {
 fn fill_id(request_id: &mut String) {
     if request_id.is_empty() {
         *request_id = random_id();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use tidegate_proto::handshake::v1::Role;
+    use tidegate_rpc::auth::Access;
+    use tidegate_rpc::{Listener, Node, Server};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_finalize_that_may_have_run_is_not_sent_again() {
+        let listener = Listener::bind(&"127.0.0.1:0".parse().unwrap()).await.unwrap();
+        let (address, calls) = (listener.address().clone(), Arc::new(AtomicUsize::new(0)));
+        let (node, counted) = (Node::new("test", address.clone(), None), calls.clone());
+        let server = Server::new(&node, Role::Journal, "n1").service_fn(SERVICE, Access::Open, move |_| {
+            counted.fetch_add(1, Ordering::Relaxed);
+            async { Err(Status::unavailable("the outcome is unknown")) }
+        });
+        tokio::spawn(server.serve(listener));
+
+        let failure = crate::Client::new([address], None).journals().finalize("j", 0).await.unwrap_err();
+        assert_eq!((failure.code(), calls.load(Ordering::Relaxed)), (Code::Unavailable, 1));
     }
 }
