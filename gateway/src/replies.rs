@@ -52,7 +52,7 @@ impl Chunks {
             Some(Err(error)) => Some(error),
             None => self.ending.take(),
         };
-        Next::End(ending.unwrap_or_else(|| malformed("ended without a status")))
+        Next::End(ending.unwrap_or_else(no_status))
     }
 }
 
@@ -61,12 +61,18 @@ pub(crate) struct Replies {
     chunks: Chunks,
     decoder: Decoder,
     limit: usize,
+    advice: &'static str,
     held: Option<Held>,
 }
 
 impl Replies {
     pub(crate) fn new(chunks: Chunks, limit: usize) -> Self {
-        Self { chunks, decoder: Decoder::new(limit), limit, held: None }
+        Self { chunks, decoder: Decoder::new(limit), limit, advice: "check the back end", held: None }
+    }
+
+    /// What to do about a message over the limit, where that limit is a setting.
+    pub(crate) fn advising(self, advice: &'static str) -> Self {
+        Self { advice, ..self }
     }
 
     /// Counts the message that is being gathered.
@@ -82,7 +88,7 @@ impl Replies {
             match self.decoder.pop() {
                 Ok(Some(envelope)) => return Next::Item(envelope),
                 Ok(None) => {}
-                Err(TooLarge(_)) => return Next::End(too_large(self.limit)),
+                Err(TooLarge(_)) => return Next::End(too_large(self.limit, self.advice)),
             }
             match self.chunks.next().await {
                 Next::Item(chunk) => self.decoder.push(&chunk),
@@ -95,12 +101,45 @@ impl Replies {
     }
 }
 
-pub(crate) fn too_large(limit: usize) -> Status {
-    let message = format!("a reply is over the limit of {limit} bytes; use gRPC, or raise http.max_body_size");
+pub(crate) fn too_large(limit: usize, advice: &str) -> Status {
+    let message = format!("a reply is over the limit of {limit} bytes; {advice}");
     status::error(Code::ResourceExhausted, "REPLY_TOO_LARGE", message)
+}
+
+/// gRPC gives UNKNOWN to any HTTP 200 with no status.
+pub(crate) fn no_status() -> Status {
+    let message = "the back end's response ended without a status; check the back end";
+    status::error(Code::Unknown, "REPLY_MALFORMED", message)
 }
 
 /// The error for a response that breaks the protocol. `fault` goes on from "the back end's response".
 pub(crate) fn malformed(fault: impl std::fmt::Display) -> Status {
     status::error(Code::Internal, "REPLY_MALFORMED", format!("the back end's response {fault}; check the back end"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::envelope;
+
+    fn replies(body: Body) -> Replies {
+        Replies::new(split(Response::new(body)).1, 4)
+    }
+
+    async fn ending(mut replies: Replies) -> Status {
+        let Next::End(ending) = replies.next().await else { panic!("a message came") };
+        ending
+    }
+
+    #[tokio::test]
+    async fn only_a_limit_that_can_be_raised_says_so() {
+        let long = || replies(Body::full(envelope::encode(0, b"too long")));
+        assert!(ending(long()).await.message().ends_with("4 bytes; check the back end"));
+        assert!(ending(long().advising("raise it")).await.message().ends_with("4 bytes; raise it"));
+    }
+
+    #[tokio::test]
+    async fn a_response_with_no_status_is_unknown() {
+        assert_eq!(ending(replies(Body::empty())).await.code(), Code::Unknown);
+    }
 }

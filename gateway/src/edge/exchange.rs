@@ -24,6 +24,7 @@ use crate::replies::{self, Chunks, Next, Replies};
 use crate::schema::Schemas;
 
 const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+const OVER_LIMIT: &str = "use gRPC, or raise http.max_body_size";
 
 type Proxy = Box<dyn FnOnce(Request<Body>) -> BoxFuture<'static, Response<Body>> + Send>;
 
@@ -114,7 +115,7 @@ impl Exchange {
         let Answer { mut headers, chunks, fault } = self.forward(path, content_type, requests).await;
         headers.remove("grpc-accept-encoding");
         let gzip = headers.remove(GRPC_ENCODING).is_some_and(|encoding| encoding == "gzip");
-        (headers, Messages { replies: Replies::new(chunks, limit).holding(held), fault, gzip, limit })
+        (headers, Messages { replies: Replies::new(chunks, limit).advising(OVER_LIMIT).holding(held), fault, gzip, limit })
     }
 }
 
@@ -223,7 +224,7 @@ impl Messages {
             Next::Item(Envelope { flags: COMPRESSED, payload }) if self.gzip => {
                 match compression::gunzip(payload, self.limit).await {
                     Ok(message) => Next::Item(message),
-                    Err(GunzipError::TooLarge) => Next::End(replies::too_large(self.limit)),
+                    Err(GunzipError::TooLarge) => Next::End(replies::too_large(self.limit, OVER_LIMIT)),
                     Err(GunzipError::Damaged(cause)) => Next::End(replies::malformed(format!("is bad gzip: {cause}"))),
                 }
             }

@@ -23,8 +23,8 @@ use crate::body::{Body, Relay};
 use crate::config::RouteConfig;
 use crate::engine::Incoming;
 use crate::limits::Limits;
-use crate::metadata;
 use crate::meter::Meter;
+use crate::{metadata, replies};
 
 /// A back end's timer may fire this much before ours.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
@@ -83,10 +83,7 @@ pub(super) fn body(attempt: Attempt, incoming: Incoming, upload: Upload, terms: 
 /// A back end's trailers, fit to pass on, and their code.
 pub(super) fn checked_trailers(mut trailers: HeaderMap, limits: &Limits) -> Result<(HeaderMap, Code), Status> {
     limits.check_metadata(metadata::size(&trailers), "the back end's trailing metadata")?;
-    let code = status::code(&trailers).ok_or_else(|| {
-        // gRPC gives UNKNOWN to any HTTP 200 with no status.
-        status::error(Code::Unknown, "REPLY_MALFORMED", "the back end's response ended without a status; check it")
-    })?;
+    let code = status::code(&trailers).ok_or_else(replies::no_status)?;
     if code != Code::Ok {
         trailers.remove(status::ERROR_MARK);
     }
