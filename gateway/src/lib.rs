@@ -94,7 +94,7 @@ pub struct Handle {
 impl Handle {
     /// The addresses listened on, with the ports that were taken for port 0.
     pub fn addresses(&self) -> Vec<Address> {
-        self.state.report.lock().listeners.iter().map(|listener| listener.address.clone()).collect()
+        self.state.report.lock().listeners.iter().map(|listener| listener.address()).collect()
     }
 
     /// Reads the configuration again, soon. A bad one is logged and reported, and the old one stays in force.

@@ -37,6 +37,22 @@ async fn each_listener_serves_what_its_profile_says() {
 }
 
 #[tokio::test]
+async fn a_listeners_scheme_follows_its_tls_through_reloads() {
+    let site = Gateway::site();
+    assert!(site.command(&["certificate", "one"]).output().await.unwrap().status.success());
+    let address = site.address();
+    let plain = format!("[[listeners]]\naddress = '{address}'\n");
+    let secure = format!("{plain}tls = {{ cert = 'tls/one.pem', key = 'tls/one.key' }}");
+    let gateway = Gateway::at(site, 1, &plain).await;
+    for (config, shown) in [(secure, format!("https://{address}")), (plain, address)] {
+        gateway.reload(&config).await;
+        assert_eq!(gateway.status().await.listeners[1].address, shown);
+        let page = gateway.process.get("/_tidegate/metrics").await.unwrap();
+        assert!(page.contains(&format!("tidegate_gateway_connections{{listener=\"{shown}\"}}")), "{page}");
+    }
+}
+
+#[tokio::test]
 async fn an_ipv6_listener_serves_or_says_why_the_machine_cannot() {
     let backend = Backend::start().await;
     let config = backend_table("echo", &[backend.address()]);

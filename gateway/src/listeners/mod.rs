@@ -5,6 +5,8 @@ mod socket;
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -35,12 +37,21 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A listener, which lives as long as its address is configured.
 pub(crate) struct Port {
     /// With the port that was taken.
-    pub(crate) address: Address,
+    bound: Address,
+    /// A reload can change it.
+    tls: AtomicBool,
     pub(crate) connections: Arc<Meter>,
     turned_away: Arc<Meter>,
     profile: ArcSwap<Profile>,
     /// Stops accepting, and tells the callers to go elsewhere.
     retire: CancellationToken,
+}
+
+impl Port {
+    /// Where callers reach it now.
+    pub(crate) fn address(&self) -> Address {
+        self.bound.with_tls(self.tls.load(Relaxed))
+    }
 }
 
 pub(crate) struct Listeners {
@@ -96,16 +107,17 @@ impl Listeners {
     pub(crate) fn commit(&mut self, settings: &Settings, mut bound: Bound) -> Vec<Arc<Port>> {
         let (mut before, mut listed) = (std::mem::take(&mut self.ports), Vec::new());
         for (address, profile) in &settings.listeners {
+            let tls = profile.acceptor(address, self.shared.flagged.as_ref()).is_some();
             let port = before.remove(address).or_else(|| {
                 let (socket, taken) = bound.0.remove(address)?;
-                let taken = taken.with_tls(profile.acceptor(address, self.shared.flagged.as_ref()).is_some());
-                tracing::info!(address = %taken, "listening");
-                let port = self.port(taken, profile);
+                let port = self.port(taken.with_tls(tls), profile);
+                tracing::info!(address = %port.address(), "listening");
                 self.shared.tasks.spawn(self.shared.clone().accept(socket, port.clone()));
                 Some(port)
             });
             if let Some(port) = port {
                 port.connections.set_limit(profile.max_connections);
+                port.tls.store(tls, Relaxed);
                 port.profile.store(Arc::new(profile.clone()));
                 self.ports.insert(address.clone(), port.clone());
                 listed.push(port);
@@ -143,7 +155,8 @@ impl Listeners {
 
     fn port(&self, address: Address, profile: &Profile) -> Arc<Port> {
         Arc::new(Port {
-            address,
+            tls: address.is_tls().into(),
+            bound: address,
             connections: Meter::new(profile.max_connections),
             turned_away: Meter::new(MAX_TURNED_AWAY),
             profile: ArcSwap::from_pointee(profile.clone()),
@@ -168,7 +181,7 @@ impl Shared {
             match accepted {
                 Ok(connection) => self.serve(connection, &port),
                 Err(error) => {
-                    tracing::warn!(address = %port.address, %error, "cannot accept a connection");
+                    tracing::warn!(address = %port.address(), %error, "cannot accept a connection");
                     sleep(ACCEPT_PAUSE).await;
                 }
             }
@@ -188,7 +201,7 @@ impl Shared {
         self.workers.spawn(self.tasks.track_future(async move {
             let (_place, profile, peer) = (place, port.profile.load_full(), connection.peer());
             let Ok(stream) = connection.open(&profile) else { return };
-            let tls::Accepted { stream, client } = match profile.acceptor(&port.address, flagged.as_ref()) {
+            let tls::Accepted { stream, client } = match profile.acceptor(&port.bound, flagged.as_ref()) {
                 Some(acceptor) => {
                     let handshake = Box::pin(acceptor.accept(stream, profile.handshake_timeout));
                     let Some(Some(accepted)) = close.run_until_cancelled(handshake).await else { return };
@@ -214,7 +227,7 @@ impl Shared {
                 };
                 return engine::serve(stream, settings, answer).await;
             }
-            let (address, limit) = (&port.address, profile.max_connections);
+            let (address, limit) = (port.address(), profile.max_connections);
             let message =
                 format!("{address} has its limit of {limit} connections; try again, or raise max_connections");
             let (refusal, retire) =

@@ -35,7 +35,7 @@ fn gateway(report: &mut Report, state: &State) {
     let help = "1 while the configuration file is refused, and an older one is in force.";
     report.gauge("tidegate_gateway_config_refused", help, &[], config.error.is_some());
     for port in &config.listeners {
-        let labels = [("listener", &*port.address.to_string())];
+        let labels = [("listener", &*port.address().to_string())];
         report.gauge("tidegate_gateway_connections", "Callers' open connections.", &labels, port.connections.used());
     }
 }

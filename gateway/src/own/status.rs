@@ -15,7 +15,7 @@ impl GatewayService for State {
         let table = self.discovered(|_| true).await;
         let (report, limits) = (self.report.lock(), &self.environment.limits);
         let listeners = report.listeners.iter().map(|port| api::Listener {
-            address: port.address.to_string(),
+            address: port.address().to_string(),
             connections: port.connections.used() as u32,
         });
         Ok(Response::new(GetStatusResponse {
