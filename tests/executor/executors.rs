@@ -138,7 +138,7 @@ async fn an_executor_with_no_manager_says_why_and_keeps_its_id() {
     assert!(second(&[]).await.contains("is locked by another"));
     assert!(second(&["--no-commands"]).await.contains("give it a --gateway"));
     executor.kill().await;
-    fs::write(site.path("data/executor-id"), "tidegate-executor 2 0123456789ab\n").unwrap();
+    fs::write(site.path("data/executor/executor-id"), "tidegate-executor 2 0123456789ab\n").unwrap();
     assert!(second(&[]).await.contains("from a newer Tidegate"));
 }
 

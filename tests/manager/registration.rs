@@ -51,9 +51,9 @@ async fn a_shared_id_or_a_wrong_address_is_refused_by_the_setting_to_change() {
     let cluster = Cluster::start(1, &[]).await;
     let mut first = cluster.executor("a").await;
     first.stop().await;
-    fs::create_dir(cluster.site.path("copy")).unwrap();
-    for file in fs::read_dir(cluster.site.path("a")).unwrap().flatten().filter(|file| file.path().is_file()) {
-        fs::copy(file.path(), cluster.site.directory().join("copy").join(file.file_name())).unwrap();
+    fs::create_dir_all(cluster.site.path("copy/executor")).unwrap();
+    for file in fs::read_dir(cluster.site.path("a/executor")).unwrap().flatten().filter(|file| file.path().is_file()) {
+        fs::copy(file.path(), cluster.site.directory().join("copy/executor").join(file.file_name())).unwrap();
     }
     first.restart().await;
     first.ready().await;

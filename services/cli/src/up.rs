@@ -56,8 +56,7 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     supervisor.add(RESOURCE_MANAGER, &node, tidegate_resource_manager::start(config, node.clone(), listener).await?);
 
     let (node, listener) = sibling(&gateway, TASK_EXECUTOR);
-    let executor =
-        args.executor.config(data_dir.path().join("executor"), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
+    let executor = args.executor.config(data_dir.path(), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
 
     let config = args.gateway.config(&args.process, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)]);
     let addresses = crate::roles::gateway::start(config, &gateway, supervisor).await?;

@@ -1,7 +1,7 @@
 //! The flags of the task executor.
 
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -90,14 +90,14 @@ impl Args {
             !self.options.no_commands || !self.gateway.is_empty(),
             "with --no-commands and no --gateway this executor could do nothing; give it a --gateway"
         );
-        self.options.config(self.data_dir.clone(), self.resource_manager.clone(), self.gateway.clone())
+        self.options.config(&self.data_dir, self.resource_manager.clone(), self.gateway.clone())
     }
 }
 
 impl Options {
     pub(crate) fn config(
         &self,
-        data_dir: PathBuf,
+        data_dir: &Path,
         resource_managers: Vec<Address>,
         gateways: Vec<Address>,
     ) -> anyhow::Result<Config> {
@@ -108,7 +108,8 @@ impl Options {
         let open_files = INHERITED_FILE_LIMIT.current.map(|limit| format!("--open-files={limit}").into());
         let keeper_args = std::iter::once(KEEPER.into()).chain(open_files).collect();
         Ok(Config {
-            data_dir,
+            // The same for `up` and `serve task-executor`, so that either can run on the other's data.
+            data_dir: data_dir.join("executor"),
             resource_managers,
             gateways,
             slots: if self.no_commands { 0 } else { self.slots.unwrap_or(cores) },
