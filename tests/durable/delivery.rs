@@ -101,7 +101,7 @@ async fn a_crash_of_the_back_end_repeats_a_call_unless_it_is_at_most_once() {
 
     let second = scene.backend().await;
     assert_eq!(scene.ended(&single).await.state(), TaskState::Lost);
-    assert_eq!(scene.ended(&repeated).await.attempts, 2);
+    assert_eq!(scene.ended(&repeated).await.attempt_count, 2);
     assert_refused(scene.echo(text("once"), &[once[0], once[1], WAIT]).await, Code::Unknown, "may have run");
     assert_eq!(second.calls().iter().flat_map(|call| call.texts.clone()).collect::<Vec<_>>(), ["again"]);
 }

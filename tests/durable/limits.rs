@@ -73,7 +73,7 @@ async fn a_backlog_has_a_quota_and_arrives_a_few_at_a_time() {
     }
     assert_refused(scene.echo(text("too many"), &[ASYNC]).await, Code::ResourceExhausted, "10");
     backend.wait_for_calls(|calls| calls.len() >= 3).await;
-    assert_eq!(scene.get(&jobs[9], 1).await.unwrap().attempts, 0);
+    assert_eq!(scene.get(&jobs[9], 1).await.unwrap().attempt_count, 0);
     assert_eq!(backend.calls().len(), 3);
 }
 

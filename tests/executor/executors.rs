@@ -75,7 +75,7 @@ async fn an_executor_is_listed_drained_blocked_and_resumed() {
     let mut service =
         TaskExecutorServiceClient::new(client([&executor]).channel(task_executor_service_server::SERVICE_NAME));
     let slots = service.get_slots(GetSlotsRequest {}).await.unwrap().into_inner();
-    assert_eq!((slots.total, slots.used, &slots.running[0].job_id), (3, 2, &job));
+    assert_eq!((slots.slots, slots.used_slots, &slots.running[0].job_id), (3, 2, &job));
     eventually("its use to be listed", async || {
         let list = tidegate.stdout(&["executor", "list"]).await;
         let parts = [id.as_str(), "active", "2/3", "0.5/1.5", "gpu=1/2", "zone=a"];
@@ -158,9 +158,9 @@ async fn the_metrics_count_slots_results_and_output() {
         "slots 3",
         "used_slots 2",
         "queued_commands 0",
-        "deliveries 0",
+        "delivering_calls 0",
         "output_bytes 4096",
-        "output_cuts_total 1",
+        "truncated_outputs_total 1",
         r#"commands_total{result="succeeded"} 1"#,
         r#"commands_total{result="failed"} 2"#,
         r#"commands_total{result="timed_out"} 1"#,

@@ -66,7 +66,7 @@ def test_prometheus_scrapes_every_role(site):
         "tidegate_manager_active == 1",
         'tidegate_manager_tasks{state="failed"} == 1',
         'tidegate_manager_tasks{state="succeeded"} == 1',
-        'tidegate_server_queue_calls{role="resource-manager",queue="control"} >= 1',
+        'tidegate_server_queue_calls{role="resource-manager",class="control"} >= 1',
         "tidegate_executor_slots == on() tidegate_manager_slots",
     ]:
         eventually(expression, lambda: query(expression))  # noqa: B023

@@ -316,7 +316,7 @@ async fn calls_are_counted_at_the_end_of_their_stream_and_unknown_methods_share_
     let text = node.metrics.text();
     assert!(text.contains(&(counted("OK") + "2\n")) && !text.contains("CANCELLED"), "{text}");
     assert!(text.contains(r#"method="Handshake",code="OK"} 1"#), "{text}");
-    assert!(text.contains(r#"tidegate_server_queue_calls{role="journal",queue="ordinary"} 1"#), "{text}");
+    assert!(text.contains(r#"tidegate_server_queue_calls{role="journal",class="ordinary"} 1"#), "{text}");
     drop(waiting);
     while !node.metrics.text().contains(&(counted("CANCELLED") + "1\n")) {
         tokio::task::yield_now().await;

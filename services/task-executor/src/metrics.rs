@@ -49,7 +49,7 @@ impl Tally {
             report.counter("tidegate_executor_commands_total", "Attempts at commands that have ended.", &labels, count);
         }
         let cuts = self.truncated.load(Ordering::Relaxed);
-        report.counter("tidegate_executor_output_cuts_total", "Attempts whose output was cut.", &[], cuts);
+        report.counter("tidegate_executor_truncated_outputs_total", "Attempts whose output was cut.", &[], cuts);
     }
 }
 
@@ -60,10 +60,10 @@ pub(crate) fn add(metrics: &Metrics, executor: &Arc<Executor>, store: Store, reg
         let slots = executor.holdings(|holdings| holdings.slots());
         for (name, help, value) in [
             ("tidegate_executor_registered", "1 while a resource manager has it.", (*registered.borrow()).into()),
-            ("tidegate_executor_slots", "Slots for commands.", slots.total),
-            ("tidegate_executor_used_slots", "Slots that running commands hold.", slots.used),
+            ("tidegate_executor_slots", "Slots for commands.", slots.slots),
+            ("tidegate_executor_used_slots", "Slots that running commands hold.", slots.used_slots),
             ("tidegate_executor_queued_commands", "Commands that wait here for a slot.", slots.queued),
-            ("tidegate_executor_deliveries", "Durable calls that are being delivered.", slots.calls),
+            ("tidegate_executor_delivering_calls", "Durable calls that are being delivered.", slots.delivering_calls),
         ] {
             report.gauge(name, help, &[], value);
         }

@@ -117,7 +117,7 @@ impl View<'_> {
             method: job.group(0).call().map(|call| call.method.clone()).unwrap_or_default(),
             state: task.state.into(),
             detail,
-            attempts: task.attempts + u32::from(task.assigned),
+            attempt_count: task.attempts + u32::from(task.assigned),
             reply: match (task.state, outcome.end) {
                 (TaskState::Succeeded | TaskState::Failed, Some(End::Reply(reply))) => Some(reply),
                 _ => None,

@@ -55,7 +55,7 @@ impl Admission {
         let queues = self.0.clone();
         metrics.add(move |report| {
             for queue in [&queues.open, &queues.open_bulk, &queues.control, &queues.ordinary, &queues.bulk] {
-                let labels = [("role", role_label(role)), ("queue", queue.name)];
+                let labels = [("role", role_label(role)), ("class", queue.name)];
                 let calls = queue.max_calls - queue.calls.available_permits();
                 let bytes = queue.max_bytes - queue.bytes.available_permits();
                 report.gauge("tidegate_server_queue_calls", "Calls in a traffic class's queue.", &labels, calls);

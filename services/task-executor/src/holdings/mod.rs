@@ -203,8 +203,8 @@ impl Holdings {
 
     pub(crate) fn slots(&self) -> GetSlotsResponse {
         let running = self.running.values().cloned().collect();
-        let (queued, calls) = (self.queue.len() as u32, self.calls.len() as u32);
-        GetSlotsResponse { total: self.slots, used: self.used_slots, running, queued, calls }
+        let (queued, delivering_calls) = (self.queue.len() as u32, self.calls.len() as u32);
+        GetSlotsResponse { slots: self.slots, used_slots: self.used_slots, running, queued, delivering_calls }
     }
 
     fn queue_limit(&self) -> u32 {

@@ -50,7 +50,7 @@ fn at_most_once_survives_an_unreachable_back_end_but_not_a_lost_answer() {
     let id = rig.call(SubmitCallRequest { attempts: 1, ..call(UNLIMITED) });
     assert!(deliveries(&mut rig, 2 * SECOND, None) > 2);
     assert_eq!(deliveries(&mut rig, MINUTE, Some(End::Interruption(Interruption::Lost.into()))), 1);
-    assert_eq!((result(&rig, &id).state(), result(&rig, &id).attempts), (Lost, 1));
+    assert_eq!((result(&rig, &id).state(), result(&rig, &id).attempt_count), (Lost, 1));
 }
 
 #[test]
