@@ -66,10 +66,10 @@ pub(crate) struct Args {
     #[arg(long)]
     name: Option<String>,
     /// The job's queue
-    #[arg(long, env = "TIDEGATE_QUEUE", value_name = "NAME", default_value = "default")]
+    #[arg(long, env = "TIDEGATE_JOB_QUEUE", value_name = "NAME", default_value = "default")]
     queue: String,
     /// Within a queue, higher goes first
-    #[arg(long, env = "TIDEGATE_PRIORITY", value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    #[arg(long, env = "TIDEGATE_JOB_PRIORITY", value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     priority: i32,
     /// Join the job that was submitted with this id, if there is one
     #[arg(long, value_name = "ID")]

@@ -14,19 +14,19 @@ use crate::values;
 #[derive(clap::Args)]
 pub(crate) struct Settings {
     /// Stop an attempt that runs for longer than this, such as 30s
-    #[arg(long, env = "TIDEGATE_TIMEOUT", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(long, env = "TIDEGATE_TASK_TIMEOUT", value_name = "DURATION", value_parser = values::duration)]
     pub(crate) timeout: Option<Duration>,
     /// How often to try a command that fails or times out [default: 1]
-    #[arg(long, env = "TIDEGATE_ATTEMPTS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, env = "TIDEGATE_TASK_ATTEMPTS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) attempts: Option<u32>,
     /// The pause before the second attempt, which then doubles [default: 1s]
-    #[arg(long, env = "TIDEGATE_BACKOFF", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(long, env = "TIDEGATE_TASK_BACKOFF", value_name = "DURATION", value_parser = values::duration)]
     pub(crate) backoff: Option<Duration>,
     /// Start no sooner than this
-    #[arg(long, env = "TIDEGATE_DELAY", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(long, env = "TIDEGATE_TASK_DELAY", value_name = "DURATION", value_parser = values::duration)]
     pub(crate) delay: Option<Duration>,
     /// End a task as lost, rather than run it again, when its executor disappears
-    #[arg(long, env = "TIDEGATE_AT_MOST_ONCE", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "TIDEGATE_TASK_AT_MOST_ONCE", value_parser = clap::builder::BoolishValueParser::new())]
     pub(crate) at_most_once: bool,
     /// The slots that each task takes [default: 1]
     #[arg(long, env = "TIDEGATE_TASK_SLOTS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
