@@ -15,8 +15,8 @@ pub(crate) const SMALL_BUFFER: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Limits {
-    max_metadata: AtomicUsize,
-    max_replay_per_call: AtomicUsize,
+    max_metadata_size: AtomicUsize,
+    max_replay_size_per_call: AtomicUsize,
     /// Bytes that wait for slow readers, and messages that are gathered whole.
     pub(crate) buffered: Arc<Meter>,
     /// Bytes of requests that are kept to be sent again.
@@ -25,24 +25,24 @@ pub(crate) struct Limits {
 
 impl Limits {
     pub(crate) fn set(&self, config: LimitsConfig) {
-        self.max_metadata.store(config.max_metadata.get(), Relaxed);
-        self.max_replay_per_call.store(config.max_replay_per_call.get(), Relaxed);
-        self.buffered.set_limit(config.max_buffered.get());
-        self.replay.set_limit(config.max_replay.get());
+        self.max_metadata_size.store(config.max_metadata_size.get(), Relaxed);
+        self.max_replay_size_per_call.store(config.max_replay_size_per_call.get(), Relaxed);
+        self.buffered.set_limit(config.max_buffered_size.get());
+        self.replay.set_limit(config.max_replay_size.get());
     }
 
-    pub(crate) fn max_replay_per_call(&self) -> usize {
-        self.max_replay_per_call.load(Relaxed)
+    pub(crate) fn max_replay_size_per_call(&self) -> usize {
+        self.max_replay_size_per_call.load(Relaxed)
     }
 
     /// Refuses metadata of `size` bytes if that is too much. `part` names it, as in "the request's metadata".
     pub(crate) fn check_metadata(&self, size: usize, part: &str) -> Result<(), Status> {
-        let limit = self.max_metadata.load(Relaxed);
+        let limit = self.max_metadata_size.load(Relaxed);
         if size <= limit {
             return Ok(());
         }
         let message =
-            format!("{part} has {size} bytes, and the limit is {limit}; send less, or raise limits.max_metadata");
+            format!("{part} has {size} bytes, and the limit is {limit}; send less, or raise limits.max_metadata_size");
         Err(status::error(Code::ResourceExhausted, "METADATA_TOO_LARGE", message))
     }
 }
@@ -66,7 +66,8 @@ impl Held {
 
 pub(crate) fn buffers_full(buffered: &Meter) -> Status {
     let limit = buffered.limit();
-    let message =
-        format!("the gateway's buffers are at their limit of {limit} bytes; try again, or raise limits.max_buffered");
+    let message = format!(
+        "the gateway's buffers are at their limit of {limit} bytes; try again, or raise limits.max_buffered_size"
+    );
     status::error(Code::ResourceExhausted, "BUFFERS_FULL", message)
 }

@@ -137,15 +137,15 @@ async fn a_caller_that_asks_first_is_told_whether_to_send_its_body() {
 
 #[tokio::test]
 async fn the_bodies_of_all_calls_share_one_limit() {
-    let gateway = Gateway::with(Backend::start().await, "[limits]\nmax_buffered = '1 MiB'").await;
+    let gateway = Gateway::with(Backend::start().await, "[limits]\nmax_buffered_size = '1 MiB'").await;
     let spaces = |size| vec![b' '; size];
     let post = |path: &str, content_type, body: Vec<u8>| gateway.post(path, content_type, body);
     let large_reply = || gateway.json("/v1/echo", json!({ "script": { "replyBytes": 600_000 } }));
-    post("/v1/echo", "application/json", spaces(2 << 20)).refused(429, "max_buffered").await;
+    post("/v1/echo", "application/json", spaces(2 << 20)).refused(429, "max_buffered_size").await;
     let inflating = post("/v1/echo", "application/json", gzip(spaces(2 << 20)));
-    inflating.header("content-encoding", "gzip").refused(429, "max_buffered").await;
+    inflating.header("content-encoding", "gzip").refused(429, "max_buffered_size").await;
     let streamed = post(&format!("{ECHO}/Collect"), "application/connect+json", envelope(0, spaces(2 << 20)));
-    assert!(String::from_utf8_lossy(&streamed.send().await.body).contains("max_buffered"));
+    assert!(String::from_utf8_lossy(&streamed.send().await.body).contains("max_buffered_size"));
 
     // An upload that stops halfway keeps its part, and so a reply that needs the same room is refused.
     let stalled = || {
@@ -153,7 +153,7 @@ async fn the_bodies_of_all_calls_share_one_limit() {
     };
     let uploading = async {
         loop {
-            stalled().refused(429, "max_buffered").await;
+            stalled().refused(429, "max_buffered_size").await;
         }
     };
     tokio::select! {

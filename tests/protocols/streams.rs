@@ -71,7 +71,7 @@ async fn a_client_stream_is_lines_or_an_array() {
 
 #[tokio::test]
 async fn past_the_limit_on_buffers_a_slow_reader_is_failed_and_told_why() {
-    let gateway = Gateway::with(Backend::start().await, "[limits]\nmax_buffered = '256KiB'").await;
+    let gateway = Gateway::with(Backend::start().await, "[limits]\nmax_buffered_size = '256KiB'").await;
     for (place, http2) in [false, true].into_iter().enumerate() {
         let endless = gateway.get("/v1/echo/a:expand?script.replies=100000000&script.reply_bytes=10000");
         let unread = endless.http2(http2).open().await.into_body();

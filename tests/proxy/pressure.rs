@@ -74,12 +74,12 @@ async fn uploads_that_their_back_end_does_not_read_hold_up_no_new_call() {
 #[tokio::test]
 async fn past_the_limit_on_bytes_in_flight_only_the_slow_reader_fails() {
     let backend = Backend::start().await;
-    let gateway = Gateway::before(&[backend.address()], "[limits]\nmax_buffered = '256KiB'").await;
+    let gateway = Gateway::before(&[backend.address()], "[limits]\nmax_buffered_size = '256KiB'").await;
     let caller = gateway.caller().await;
     let mut chat = caller.chat().await;
     let slow = caller.start(EXPAND, &endless(), &[]);
     backend.wait_for_calls(|calls| calls.iter().any(|call| call.cancelled)).await;
-    assert!(slow.answer().await.assert_refused(Code::ResourceExhausted, "BUFFERS_FULL").contains("max_buffered"));
+    assert!(slow.answer().await.assert_refused(Code::ResourceExhausted, "BUFFERS_FULL").contains("max_buffered_size"));
     chat.assert_alive().await;
 }
 

@@ -149,7 +149,7 @@ async fn pushback_delays_or_stops_a_retry() {
 #[tokio::test]
 async fn a_request_that_outgrows_the_replay_buffer_is_sent_once_in_full() {
     let mut puppet = Puppet::start().await;
-    let config = "[[routes]]\nretry = {}\n[limits]\nmax_replay_per_call = '100KiB'";
+    let config = "[[routes]]\nretry = {}\n[limits]\nmax_replay_size_per_call = '100KiB'";
     let gateway = Gateway::before(&[puppet.address], config).await;
     let caller = gateway.caller().await;
     for (kib, attempts) in [(90, 3), (200, 1)] {

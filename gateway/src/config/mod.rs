@@ -63,22 +63,22 @@ struct File {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct LimitsConfig {
     /// Of a call's request headers, response headers or trailers. From "1KiB" to "512KiB". Default: "64KiB".
-    pub(crate) max_metadata: Size,
+    pub(crate) max_metadata_size: Size,
     /// The bytes that wait for slow readers or to be converted, over all calls. Default: "1GiB".
-    pub(crate) max_buffered: Size,
+    pub(crate) max_buffered_size: Size,
     /// The most of one request that is kept, so that it can be sent again. Default: "2MiB".
-    pub(crate) max_replay_per_call: Size,
+    pub(crate) max_replay_size_per_call: Size,
     /// The same over all calls. Default: "128MiB".
-    pub(crate) max_replay: Size,
+    pub(crate) max_replay_size: Size,
 }
 
 impl Default for LimitsConfig {
     fn default() -> Self {
         Self {
-            max_metadata: Size::bytes(64 << 10),
-            max_buffered: Size::bytes(1 << 30),
-            max_replay_per_call: Size::bytes(2 << 20),
-            max_replay: Size::bytes(128 << 20),
+            max_metadata_size: Size::bytes(64 << 10),
+            max_buffered_size: Size::bytes(1 << 30),
+            max_replay_size_per_call: Size::bytes(2 << 20),
+            max_replay_size: Size::bytes(128 << 20),
         }
     }
 }
@@ -176,8 +176,8 @@ impl File {
         for (index, route) in self.routes.iter().enumerate() {
             route.check(&Key::of("routes").index(index), &self.backends)?;
         }
-        let readable = (1024..=METADATA_CEILING as usize / 2).contains(&self.limits.max_metadata.get());
-        Key::of("limits").require(readable, "max_metadata", "write a size from \"1KiB\" to \"512KiB\"")?;
+        let readable = (1024..=METADATA_CEILING as usize / 2).contains(&self.limits.max_metadata_size.get());
+        Key::of("limits").require(readable, "max_metadata_size", "write a size from \"1KiB\" to \"512KiB\"")?;
 
         let directory = flags.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         self.observability.anchor(directory);

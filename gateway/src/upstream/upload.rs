@@ -125,7 +125,7 @@ impl Upload {
     fn keep(&mut self, mut data: Bytes, limits: &Limits) {
         if self.replayable {
             self.kept_bytes += data.len() + CHUNK_OVERHEAD;
-            self.replayable = self.kept_bytes <= limits.max_replay_per_call()
+            self.replayable = self.kept_bytes <= limits.max_replay_size_per_call()
                 && Share::resize(&mut self.share, &limits.replay, self.kept_bytes.saturating_sub(UNCOUNTED_BYTES));
             // A small chunk would keep alive the whole buffer that it was read into.
             if self.source.is_some() && data.len() < UNCOUNTED_BYTES / 4 {
