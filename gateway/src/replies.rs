@@ -24,7 +24,10 @@ pub(crate) fn split(response: Response<Body>) -> (HeaderMap, Chunks) {
     }
     if !head.status.is_success() {
         let message = format!("the back end answered HTTP {}; check that it speaks gRPC", head.status);
-        return (HeaderMap::new(), Chunks::ended(status::error(status::from_http(head.status), "NOT_GRPC", message)));
+        return (
+            HeaderMap::new(),
+            Chunks::ended(status::error(status::from_http(head.status), "BACKEND_NOT_GRPC", message)),
+        );
     }
     (head.headers, Chunks { body, ending: None })
 }

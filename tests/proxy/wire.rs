@@ -99,7 +99,7 @@ async fn an_answer_with_no_status_gets_the_code_that_grpc_gives_it() {
     for (http, code) in by_http {
         let call = caller.start(ECHO, &text("a"), &[]);
         puppet.next().await.answer_http(http);
-        assert!(call.answer().await.assert_refused(code.into(), "NOT_GRPC").contains(&http.to_string()));
+        assert!(call.answer().await.assert_refused(code.into(), "BACKEND_NOT_GRPC").contains(&http.to_string()));
     }
     let by_reset =
         [(Reason::CANCEL, 1), (Reason::ENHANCE_YOUR_CALM, 8), (Reason::INADEQUATE_SECURITY, 7), (1.into(), 13)];

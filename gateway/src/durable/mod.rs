@@ -63,7 +63,7 @@ impl Intake {
         state.intake.as_ref().ok_or_else(|| {
             let message =
                 "this gateway cannot make calls durable; start it with --resource-manager, or use `tidegate up`";
-            status::error(Code::FailedPrecondition, "DURABLE_OFF", message)
+            status::error(Code::FailedPrecondition, "MANAGER_NOT_SET", message)
         })
     }
 

@@ -106,7 +106,7 @@ async fn forward(channel: Channel, request: Request) -> Result<Response, Status>
 fn executor_id(headers: &HeaderMap) -> Result<Option<String>, Status> {
     let id = headers.get(EXECUTOR_ID).map(|id| id.to_str().map(str::to_owned)).transpose();
     id.map_err(|_| {
-        status::error(Code::InvalidArgument, "EXECUTOR_UNKNOWN", "tidegate-executor is not ASCII; send an id")
+        status::error(Code::InvalidArgument, "EXECUTOR_ID_MALFORMED", "tidegate-executor is not ASCII; send an id")
     })
 }
 

@@ -151,7 +151,7 @@ impl Attempt {
         }
         if http_status != StatusCode::OK || !metadata::is_grpc(&head.headers) {
             let message = format!("{replica} answered {path} with HTTP {http_status}, not gRPC; check its address");
-            return Err(status::error(status::from_http(http_status), "NOT_GRPC", message));
+            return Err(status::error(status::from_http(http_status), "BACKEND_NOT_GRPC", message));
         }
         Ok(None)
     }
