@@ -18,6 +18,7 @@ use tonic_prost::ProstCodec;
 /// The service of users' journals.
 pub const SERVICE: &str = journal_service_server::SERVICE_NAME;
 /// The service of the roles' own journals, which users cannot see.
+#[doc(hidden)]
 pub const SYSTEM_SERVICE: &str = system_journal_service_server::SERVICE_NAME;
 
 /// The most that the records of one append may hold, in all.
@@ -60,6 +61,7 @@ impl Journals {
 
     /// The roles' own journals, over a channel to [`SYSTEM_SERVICE`]. They cannot be listed or deleted, and have no
     /// manifest or retention.
+    #[doc(hidden)]
     pub fn system(channel: Channel) -> Self {
         Self { channel, service: SYSTEM_SERVICE }
     }

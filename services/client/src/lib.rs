@@ -11,9 +11,10 @@ pub mod journal;
 pub mod tasks;
 
 pub use tidegate_rpc::auth::{Token, TokenError};
+pub use tidegate_rpc::status::reason;
 pub use tidegate_rpc::tls::{ClientFiles, Connector, KeyPairFiles};
 pub use tidegate_rpc::watched::FileError;
-pub use tidegate_rpc::{Address, AddressError, Channel};
+pub use tidegate_rpc::{Address, AddressError, Channel, Class, Idempotent};
 use tidegate_rpc::{Identity, Peers};
 
 /// The way in to one cluster. Clones share their connections, which are made when a call first needs them.

@@ -60,6 +60,7 @@ impl Channel {
     }
 
     /// Passes on another caller's requests, with that caller's token and version in place of ours.
+    #[doc(hidden)]
     pub fn forwarding(self) -> Self {
         Self { forwarding: true, ..self }
     }
