@@ -54,12 +54,6 @@ impl Node {
         Self { acceptor, peers: Peers::of_role(&self.cluster, self.tokens.clone(), connector), ..self }
     }
 
-    /// The start of the URLs of the pages at `address`, which is this role's or that of another of its kind.
-    pub fn url_of(&self, address: &Address) -> String {
-        let scheme = if self.acceptor.is_some() || address.is_tls() { "https" } else { "http" };
-        format!("{scheme}://{}", address.authority())
-    }
-
     /// Another role in this process. It shares the connections, metrics and tracer, and stops on its own.
     pub fn sibling(&self, advertise: Address) -> Self {
         Self { advertise, shutdown: CancellationToken::new(), ..self.clone() }

@@ -44,7 +44,6 @@ impl Scheduler {
         self.batch.orders.entry(session).or_default().welcome = Some(Welcome {
             epoch: self.epoch,
             heartbeat_interval: Some(duration(self.settings.heartbeat_interval())),
-            executor_timeout: Some(duration(self.settings.executor_timeout)),
         });
 
         hello.running.iter().for_each(|assignment| self.started(&id, *assignment));
