@@ -9,13 +9,13 @@ use tidegate_proto::internal::calls::v1::deliver_response::Result as Answer;
 use tidegate_proto::internal::calls::v1::delivery_service_server::DeliveryService;
 use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
 use tidegate_rpc::deadline::Deadline;
-use tidegate_rpc::status;
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, status};
 use tidegate_rpc::trace::Context;
 use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
 use super::wish::KEY;
-use super::{MAX_BODY_BYTES, stored};
+use super::stored;
 use crate::body::Body;
 use crate::replies::{self, Next};
 use crate::state::State;
@@ -61,7 +61,7 @@ impl Deliveries {
         };
         // Another delivery would only do the work again and get the same reply, so this error is final.
         let unstorable = |fault: Status| answer(&HeaderMap::new(), Bytes::new(), &fault);
-        let mut unary = Unary::new("reply", MAX_BODY_BYTES);
+        let mut unary = Unary::new("reply", MAX_CALL_BODY_BYTES);
         let ending = loop {
             match chunks.next().await {
                 Next::Item(chunk) if let Err(fault) = unary.push(&chunk) => return unstorable(fault),

@@ -22,7 +22,7 @@ use tidegate_proto::internal::calls::v1::{
 };
 use tidegate_proto::tasks::v1::{Reply, TaskState};
 use tidegate_rpc::deadline::Deadline;
-use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, status};
+use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_CALL_BODY_BYTES, MAX_MESSAGE_BYTES, Peers, status};
 use tokio::time::timeout_at;
 use tonic::{Code, Status};
 
@@ -36,8 +36,6 @@ use crate::metadata;
 use crate::routing::Choice;
 use crate::state::State;
 
-/// Of a request or a reply, uncompressed.
-const MAX_BODY_BYTES: usize = 4 << 20;
 /// Covers a failover of the journal followed by one of the resource manager.
 const MANAGER_PATIENCE: Duration = Duration::from_secs(12);
 /// Most calls end within it, and so need one request. It is short, since it holds a place among ordinary calls.
@@ -105,7 +103,7 @@ impl Intake {
     ) -> Result<DurableCall, Status> {
         let (head, body) = request.into_parts();
         let destination = settled.destination(head.uri.path())?;
-        let (body, _held) = message::read_request(state, &head.headers, body, MAX_BODY_BYTES).await?;
+        let (body, _held) = message::read_request(state, &head.headers, body, MAX_CALL_BODY_BYTES).await?;
         // Half of the time left, so that the caller learns the job id before its deadline.
         let wait = deadline.map_or(FIRST_WAIT, |deadline| FIRST_WAIT.min(deadline.remaining() / 2));
         // Only a route's guard can have left this here.

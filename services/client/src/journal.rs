@@ -9,6 +9,7 @@ use tidegate_proto::internal::journal::v1::system_journal_service_server;
 use tidegate_proto::journal::v1::journal_admin_service_client::JournalAdminServiceClient;
 use tidegate_proto::journal::v1::*;
 use tidegate_rpc::{Backoff, Channel, Class, Idempotent, MAX_MESSAGE_BYTES, random_id, status};
+pub use tidegate_rpc::{MAX_APPEND_BYTES, MAX_APPEND_RECORDS};
 use tokio::time::Instant;
 use tonic::client::Grpc;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -20,11 +21,6 @@ pub const SERVICE: &str = journal_service_server::SERVICE_NAME;
 /// The service of the roles' own journals, which users cannot see.
 #[doc(hidden)]
 pub const SYSTEM_SERVICE: &str = system_journal_service_server::SERVICE_NAME;
-
-/// The most that the records of one append may hold, in all.
-pub const MAX_APPEND_BYTES: usize = 8 << 20;
-/// The most records in one append.
-pub const MAX_APPEND_RECORDS: usize = 65_536;
 
 /// How long a broken read keeps trying to go on.
 const RESUME_LIMIT: Duration = Duration::from_secs(30);

@@ -1,9 +1,9 @@
 //! The limits that the manual states.
 
+pub(crate) use tidegate_rpc::{MAX_APPEND_BYTES, MAX_APPEND_RECORDS};
+
 pub(crate) const MAX_NAME_BYTES: usize = 255;
 pub(crate) const MAX_REQUEST_ID_BYTES: usize = 256;
-pub(crate) const MAX_APPEND_BYTES: usize = 8 << 20;
-pub(crate) const MAX_APPEND_RECORDS: usize = 65_536;
 
 pub(crate) const MAX_JOURNALS: usize = 10_000;
 /// Over all journals. Each is a file, and a line of every checkpoint.

@@ -10,6 +10,7 @@ use tidegate_proto::internal::calls::v1::{Destination, SubmitCallRequest};
 use tidegate_proto::internal::scheduler::v1::JobHeader;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Command, JobKind, SubmitJobRequest, TaskSpec};
+use tidegate_rpc::MAX_CALL_BODY_BYTES;
 use tonic::Status;
 
 use crate::errors::{exhausted, invalid};
@@ -22,7 +23,6 @@ pub(crate) const MAX_JOB_BYTES: usize = 128 << 20;
 pub(crate) const MAX_TASKS: u64 = 2_000_000;
 pub(crate) const MAX_SPECS: usize = 100_000;
 const MAX_COMMAND_BYTES: usize = 8 << 20;
-const MAX_BODY_BYTES: usize = 4 << 20;
 const MAX_METADATA_BYTES: usize = 256 << 10;
 const MAX_REQUIREMENTS_BYTES: usize = 4096;
 const MAX_NAME_BYTES: usize = 256;
@@ -191,7 +191,7 @@ fn check_call(spec: &TaskSpec, call: &Call) -> Result<(), String> {
     if spec.array.is_some() || spec.requirements.is_some() || spec.backoff.is_some() {
         return Err("only a command can have an array, requirements or a backoff".into());
     }
-    check_size("request", call.body.len(), MAX_BODY_BYTES)?;
+    check_size("request", call.body.len(), MAX_CALL_BODY_BYTES)?;
     check_size("metadata", call.encoded_len() - call.body.len(), MAX_METADATA_BYTES)
 }
 

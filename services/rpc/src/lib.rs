@@ -38,6 +38,12 @@ pub use tonic::body::Body;
 
 /// The largest message that a role accepts.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// The most that the records of one append may hold, in all.
+pub const MAX_APPEND_BYTES: usize = 8 << 20;
+/// The most records in one append.
+pub const MAX_APPEND_RECORDS: usize = 65_536;
+/// The largest request or reply of a durable call, uncompressed.
+pub const MAX_CALL_BODY_BYTES: usize = 4 << 20;
 
 /// A call as the layers see it.
 pub type Request = http::Request<Body>;

@@ -16,7 +16,7 @@ use crate::commands::run::read;
 use crate::commands::tasks::settings::{self, Settings};
 use crate::values;
 
-const MAX_BODY: ByteSize = ByteSize::mib(4);
+const MAX_BODY: ByteSize = ByteSize::b(tidegate_rpc::MAX_CALL_BODY_BYTES as u64);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
