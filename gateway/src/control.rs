@@ -17,9 +17,9 @@ use crate::observe::report_to_metrics;
 use crate::own::Own;
 use crate::proxy::Proxy;
 use crate::routing::Table;
-use crate::schema::Schema;
+use crate::schema::{DISCOVERY_WAIT, Schema};
 use crate::state::State;
-use crate::upstream::{EARLY, Environment, Resolver, Supervised};
+use crate::upstream::{Environment, Resolver, Supervised};
 use crate::workers::{Workers, off_the_runtime};
 use crate::{Config, Handle, StartError};
 
@@ -169,7 +169,8 @@ impl Control {
 
     fn publish(&mut self, settings: Arc<Settings>) {
         let backends = self.backends.values().map(|supervised| supervised.backend.clone()).collect();
-        let table = Table::new(settings, backends, self.started.elapsed() < EARLY, self.state.environment.workers);
+        let table =
+            Table::new(settings, backends, self.started.elapsed() < DISCOVERY_WAIT, self.state.environment.workers);
         let (publication, problems) =
             (table.publication(self.own_schema.clone()), BTreeSet::from_iter(table.problems()));
         self.state.table.store(Arc::new(table));

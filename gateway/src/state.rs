@@ -18,8 +18,8 @@ use crate::edge::Edge;
 use crate::listeners::Port;
 use crate::observe::Observer;
 use crate::routing::{Table, Unclaimed};
-use crate::schema::Schemas;
-use crate::upstream::{EARLY, Environment};
+use crate::schema::{DISCOVERY_WAIT, Schemas};
+use crate::upstream::Environment;
 
 /// How often a call that waits for discovery looks at the back ends.
 const DISCOVERY_POLL: Duration = Duration::from_millis(20);
@@ -74,14 +74,14 @@ impl State {
     }
 
     /// The table once it has an owner for a call, by the word of `claimed`, or no back end is about to answer. It waits
-    /// for [`EARLY`] at most.
+    /// for [`DISCOVERY_WAIT`] at most.
     pub(crate) async fn discovered(&self, claimed: impl Fn(&Table) -> bool) -> Arc<Table> {
         let asked = Instant::now();
         loop {
             let changed = self.table_changed.notified();
             let table = self.table.load_full();
             let expected = || table.silent().any(|(backend, known)| !known.overdue || !backend.is_hopeless(asked));
-            if asked.elapsed() >= EARLY || (!table.starting && (claimed(&table) || !expected())) {
+            if asked.elapsed() >= DISCOVERY_WAIT || (!table.starting && (claimed(&table) || !expected())) {
                 return table;
             }
             table.silent().for_each(|(backend, _)| backend.hurry());

@@ -28,7 +28,7 @@ pub(crate) use self::fetch::FetchError;
 use self::file::File;
 pub(crate) use self::method::{Binding, BodyRule, Method, Types, field_named, field_path};
 use self::pool::Pool;
-pub(crate) use self::published::{Publication, Schemas, Snapshot};
+pub(crate) use self::published::{DISCOVERY_WAIT, Publication, Schemas, Snapshot};
 pub(crate) use self::router::Routed;
 
 /// The API of one back end, or Tidegate's own.

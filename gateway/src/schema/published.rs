@@ -11,7 +11,7 @@ use super::router::{Routed, Router};
 use super::{Method, Schema};
 
 /// How long an early call waits for the first discovery.
-const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
+pub(crate) const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
 
 /// All that is known at one moment.
 #[derive(Default)]

@@ -10,10 +10,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::backend::Backend;
 use super::condition::Health;
 use crate::config::SchemaConfig;
-use crate::schema::{FetchError, Schema};
+use crate::schema::{DISCOVERY_WAIT, FetchError, Schema};
 
-/// How long calls wait for the first discovery.
-pub(crate) const EARLY: Duration = Duration::from_secs(2);
 /// How long the first discovery waits for the first health checks, so that the first calls can follow them.
 const FIRST_CHECKS: Duration = Duration::from_millis(250);
 const FETCH_LIMIT: Duration = Duration::from_secs(10);
@@ -44,7 +42,7 @@ pub(crate) struct Knowledge {
     pub(crate) error: Option<String>,
     /// The first try is over, however it went.
     pub(crate) tried: bool,
-    /// The back end was added more than [`EARLY`] ago.
+    /// The back end was added more than [`DISCOVERY_WAIT`] ago.
     pub(crate) overdue: bool,
 }
 
@@ -108,7 +106,7 @@ impl Backend {
 
     pub(super) async fn discover(self: Arc<Self>) {
         let ageing = async {
-            sleep_until(self.added + EARLY).await;
+            sleep_until(self.added + DISCOVERY_WAIT).await;
             self.learn(|knowledge| knowledge.overdue = true);
         };
         let learning = async {

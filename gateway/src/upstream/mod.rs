@@ -27,7 +27,7 @@ use tokio::sync::Notify;
 pub(crate) use self::backend::{Backend, Supervised};
 pub(crate) use self::call::Options;
 pub(crate) use self::condition::Health;
-pub(crate) use self::discovery::{EARLY, Knowledge, SchemaSource};
+pub(crate) use self::discovery::{Knowledge, SchemaSource};
 pub(crate) use self::replica::Replica;
 pub(crate) use self::resolve::{Resolver, system_resolver};
 use crate::limits::Limits;
