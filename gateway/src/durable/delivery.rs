@@ -9,21 +9,19 @@ use tidegate_proto::internal::calls::v1::deliver_response::Result as Answer;
 use tidegate_proto::internal::calls::v1::delivery_service_server::DeliveryService;
 use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
 use tidegate_rpc::deadline::Deadline;
-use tidegate_rpc::{MAX_CALL_BODY_BYTES, status};
 use tidegate_rpc::trace::Context;
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, status};
 use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
-use super::wish::KEY;
 use super::stored;
+use super::wish::KEY;
 use crate::body::Body;
 use crate::replies::{self, Next};
 use crate::state::State;
-use crate::upstream::Options;
+use crate::upstream::{Options, unsent};
 use crate::{envelope, metadata};
 
-/// The reasons of the errors that prove that a call which is not retried never ran.
-const NEVER_SENT: [&str; 4] = ["NO_REPLICA", "BACKEND_REFUSED", "BACKEND_BUSY", "CONNECTIONS_FULL"];
 /// A back end's timer may fire this much before ours.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
 
@@ -81,11 +79,7 @@ impl Deliveries {
 
 fn no_answer(failure: &Status) -> Answer {
     let why = failure.message().to_owned();
-    if status::reason(failure).is_some_and(|reason| NEVER_SENT.contains(&reason)) {
-        Answer::NotSent(why)
-    } else {
-        Answer::Unanswered(why)
-    }
+    if unsent::is_proven_by(failure) { Answer::NotSent(why) } else { Answer::Unanswered(why) }
 }
 
 fn request(delivery: &DeliverRequest) -> Result<http::Request<Body>, String> {

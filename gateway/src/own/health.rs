@@ -16,6 +16,7 @@ use super::forward::Roles;
 use crate::routing::Unclaimed;
 use crate::schema;
 use crate::state::State;
+use crate::upstream::unsent;
 use crate::upstream::{self, Backend};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
@@ -84,7 +85,7 @@ async fn of_backend(backend: &Backend, service: &str, known: bool) -> ServingSta
         match replica
             .check(service)
             .await
-            .map_err(|status| (status.code(), status::reason(&status) == Some("NO_REPLICA")))
+            .map_err(|status| (status.code(), status::reason(&status) == Some(unsent::NO_REPLICA)))
         {
             Err((Code::NotFound, _)) if !known => return ServingStatus::ServiceUnknown,
             // Between two control connections, the last check stands.

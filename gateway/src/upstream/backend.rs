@@ -19,6 +19,7 @@ use super::condition::Standing;
 use super::discovery::Knowledge;
 use super::replica::Replica;
 use super::resolve::Roster;
+use super::unsent;
 use crate::config::BackendConfig;
 use crate::meter::Share;
 use crate::observe::Tally;
@@ -120,7 +121,7 @@ impl Backend {
             let (name, limit) = (self.name(), config.max_calls);
             let message =
                 format!("back end {name} has its limit of {limit} calls, and {queue}; try again, or raise max_calls");
-            status::error(Code::ResourceExhausted, "BACKEND_BUSY", message)
+            status::error(Code::ResourceExhausted, unsent::BACKEND_BUSY, message)
         })?;
         Ok(self.permit(place, &config))
     }

@@ -16,6 +16,7 @@ use super::balance::{self, Strategy};
 use super::condition::{MAX_REDIAL_PAUSE, Standing};
 use super::pool::{Lane, NoSlot};
 use super::replica::Replica;
+use super::unsent;
 use crate::config::{BackendConfig, Balance};
 use crate::engine::{Fault, Slot};
 use crate::limits::Limits;
@@ -92,7 +93,7 @@ impl Lease {
     /// The error for a call to `path` whose stream broke.
     pub(super) fn broken(&self, path: &str, fault: &Fault) -> Status {
         let (reason, advice) = match fault {
-            _ if fault.is_refusal() => ("BACKEND_REFUSED", "the call did not run, so try again"),
+            _ if fault.is_refusal() => (unsent::BACKEND_REFUSED, "the call did not run, so try again"),
             _ if fault.is_connection_lost() => {
                 ("CONNECTION_LOST", "the call may have run, so repeat it if that is safe")
             }
@@ -142,13 +143,13 @@ impl Backend {
                      max_connections",
                     config.max_connections
                 );
-                return Err(status::error(Code::ResourceExhausted, "CONNECTIONS_FULL", message));
+                return Err(status::error(Code::ResourceExhausted, unsent::CONNECTIONS_FULL, message));
             }
             let resolving = (was_resolving || self.is_resolving()) && started.elapsed() < config.connect_timeout.get();
             if !wish.wait_for_ready && !resolving {
                 let replicas = self.describe_replicas();
                 let message = format!("no replica of back end {name} can take {path} ({replicas}); check that it runs");
-                return Err(status::error(Code::Unavailable, "NO_REPLICA", message));
+                return Err(status::error(Code::Unavailable, unsent::NO_REPLICA, message));
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
             let _ = timeout(MAX_REDIAL_PAUSE, changed).await;

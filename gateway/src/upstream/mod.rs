@@ -18,6 +18,7 @@ mod replica;
 mod reply;
 mod resolve;
 mod retry;
+pub(crate) mod unsent;
 mod upload;
 
 use std::sync::Arc;

@@ -22,6 +22,7 @@ use super::condition::{Health, MAX_REDIAL_PAUSE};
 use super::lease::Lease;
 use super::replica::Replica;
 use super::reply::{self, Terms};
+use super::unsent;
 use super::upload::Upload;
 use crate::body::Body;
 use crate::engine::Connection;
@@ -124,8 +125,8 @@ impl Replica {
     /// Makes a call of the gateway's own, once, over the control connection.
     pub(super) async fn ask(self: &Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Status> {
         let slot = self.control.load().as_ref().and_then(|control| control.connection.slot());
-        let slot =
-            slot.ok_or_else(|| status::error(Code::Unavailable, "NO_REPLICA", format!("{self} is not connected")))?;
+        let slot = slot
+            .ok_or_else(|| status::error(Code::Unavailable, unsent::NO_REPLICA, format!("{self} is not connected")))?;
         let (mut head, body) = request.into_parts();
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         let lease = Lease::uncounted(slot, self.clone());
