@@ -15,4 +15,4 @@ mod state;
 mod store;
 
 pub use disk::Damage;
-pub use role::{Config, StartError, start};
+pub use role::{Config, DEFAULT_HEARTBEAT_INTERVAL, StartError, start};

@@ -16,6 +16,7 @@ use tidegate_rpc::random_id;
 use tidegate_rpc::watched::Contents;
 
 use crate::private_file::{self, OWNER_ONLY};
+use crate::values;
 
 const AUTHORITY: &str = "ca";
 const AUTHORITY_LIFE: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
@@ -41,7 +42,7 @@ pub(crate) struct Args {
     #[arg(long, conflicts_with = "host")]
     client: bool,
     /// How long the certificates last
-    #[arg(long, value_name = "DURATION", default_value = "365d", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "365d", value_parser = values::duration)]
     valid_for: Duration,
 }
 

@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use tidegate_journal::Config;
+use tidegate_journal::{Config, DEFAULT_HEARTBEAT_INTERVAL};
 use tidegate_rpc::Address;
+
+use crate::values;
 
 #[derive(clap::Args)]
 #[group(id = "journal_options")]
@@ -28,8 +30,8 @@ pub(crate) struct Args {
     #[arg(long, env = "TIDEGATE_PEERS", value_name = "ADDRESS,..", value_delimiter = ',')]
     peers: Vec<Address>,
     /// How often the leader calls the others, who replace it after 8 to 10 times as long; keep it above a round trip
-    #[arg(long, env = "TIDEGATE_HEARTBEAT_INTERVAL", value_name = "DURATION", default_value = "100ms")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(long, env = "TIDEGATE_HEARTBEAT_INTERVAL", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(default_value = humantime::format_duration(DEFAULT_HEARTBEAT_INTERVAL).to_string())]
     heartbeat_interval: Duration,
     #[command(flatten)]
     options: Options,

@@ -6,6 +6,8 @@ use bytesize::ByteSize;
 use tidegate_resource_manager::Config;
 use tidegate_rpc::Address;
 
+use crate::values;
+
 /// With the time to take a new epoch, a standby is active within 5 s.
 const DEFAULT_LEASE: Duration = Duration::from_secs(3);
 
@@ -15,13 +17,15 @@ const DEFAULT_LEASE: Duration = Duration::from_secs(3);
 pub(crate) struct Options {
     /// How long an ended job, or a durable call's reply, is kept unless it says otherwise
     #[arg(long, env = "TIDEGATE_RETENTION", value_name = "DURATION", default_value = "24h")]
-    retention: humantime::Duration,
+    #[arg(value_parser = values::duration)]
+    retention: Duration,
     /// The most memory that jobs and their results may take
     #[arg(long, env = "TIDEGATE_JOB_MEMORY", value_name = "SIZE", default_value = "1GiB")]
     job_memory: ByteSize,
     /// How long an executor may be silent before its tasks count as lost
     #[arg(long, env = "TIDEGATE_EXECUTOR_TIMEOUT", value_name = "DURATION", default_value = "8s")]
-    executor_timeout: humantime::Duration,
+    #[arg(value_parser = values::duration)]
+    executor_timeout: Duration,
     /// How far the resource manager's journal may outgrow twice its jobs before a snapshot replaces it
     #[arg(long, env = "TIDEGATE_SNAPSHOT_AFTER", value_name = "SIZE", default_value = "16MiB")]
     snapshot_after: ByteSize,
@@ -32,8 +36,8 @@ impl Options {
         Config {
             journal,
             lease: DEFAULT_LEASE,
-            executor_timeout: self.executor_timeout.into(),
-            retention: self.retention.into(),
+            executor_timeout: self.executor_timeout,
+            retention: self.retention,
             job_memory: self.job_memory.as_u64(),
             snapshot_after: self.snapshot_after.as_u64(),
         }
@@ -50,14 +54,15 @@ pub(crate) struct Args {
     #[arg(long, env = "TIDEGATE_JOURNAL", value_name = "ADDRESS,..", value_delimiter = ',', required = true)]
     journal: Vec<Address>,
     /// How long the active manager may be silent before a standby takes over
-    #[arg(long, env = "TIDEGATE_LEASE", value_name = "DURATION", default_value_t = DEFAULT_LEASE.into())]
-    lease: humantime::Duration,
+    #[arg(long, env = "TIDEGATE_LEASE", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(default_value = humantime::format_duration(DEFAULT_LEASE).to_string())]
+    lease: Duration,
     #[command(flatten)]
     options: Options,
 }
 
 impl Args {
     pub(crate) fn config(&self) -> Config {
-        Config { lease: self.lease.into(), ..self.options.config(self.journal.clone()) }
+        Config { lease: self.lease, ..self.options.config(self.journal.clone()) }
     }
 }

@@ -28,6 +28,8 @@ use crate::raft::{Consensus, ConsensusService};
 use crate::state::Owner;
 use crate::store::Store;
 
+/// The default of [`Config::heartbeat_interval`].
+pub const DEFAULT_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
 const HEARTBEATS: std::ops::RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_millis(500);
 
 /// The settings of a journal node.
@@ -50,7 +52,7 @@ impl Config {
             data_dir: data_dir.into(),
             peers: Vec::new(),
             disk_reserve: None,
-            heartbeat_interval: Duration::from_millis(100),
+            heartbeat_interval: DEFAULT_HEARTBEAT_INTERVAL,
         }
     }
 }
