@@ -10,6 +10,7 @@ mod output;
 mod private_file;
 mod roles;
 mod serve;
+mod signals;
 mod supervisor;
 mod tls;
 mod token;

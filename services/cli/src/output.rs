@@ -35,6 +35,11 @@ pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>
     writeln!(io::stdout(), "{}", table.trim_fmt())
 }
 
+/// What follows `kind` in the name of an enum's value: "not serving" for `REPLICA_STATE_NOT_SERVING` and `_STATE_`.
+pub(crate) fn enum_words(name: &str, kind: &str) -> String {
+    name.split_once(kind).map_or(name, |(_, value)| value).to_lowercase().replace('_', " ")
+}
+
 /// Users' text with its control characters escaped, so that it cannot steer a terminal or forge a line.
 pub(crate) fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());

@@ -11,6 +11,8 @@ use tidegate_rpc::{Node, Running};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use crate::signals::StopSignals;
+
 /// The limit on open files before the supervisor raised it.
 pub(crate) static INHERITED_FILE_LIMIT: LazyLock<Rlimit> = LazyLock::new(|| getrlimit(Resource::Nofile));
 
@@ -27,20 +29,6 @@ pub(crate) struct Supervisor {
     stop: StopSignals,
 }
 
-struct StopSignals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl StopSignals {
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
-    }
-}
-
 impl Supervisor {
     /// Takes over the signals, so that one that arrives during the start is kept.
     pub(crate) fn new() -> anyhow::Result<Self> {
@@ -50,8 +38,7 @@ impl Supervisor {
             Ok(()) => tracing::debug!(limit = files.maximum, "raised the limit on open files"),
             Err(error) => tracing::warn!(%error, "cannot raise the limit on open files"),
         }
-        let stop =
-            StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
+        let stop = StopSignals::new()?;
         Ok(Self { roles: Vec::new(), reload: Box::new(|| ()), hangup: signal(SignalKind::hangup())?, stop })
     }
 
@@ -78,7 +65,7 @@ impl Supervisor {
             shutdown.cancel();
             tokio::select! {
                 stopped = running => outcome = outcome.and(stopped.map_err(|error| anyhow!("the {name} failed: {error}"))),
-                () = self.stop.next() => return Err(anyhow!("stopped by a second signal before the {name} had finished")),
+                _ = self.stop.next() => return Err(anyhow!("stopped by a second signal before the {name} had finished")),
             }
         }
         outcome.map(|()| ExitCode::SUCCESS)
@@ -94,7 +81,7 @@ impl Supervisor {
             });
             tokio::select! {
                 _ = self.hangup.recv() => (self.reload)(),
-                () = self.stop.next() => {
+                _ = self.stop.next() => {
                     tracing::info!("stopping");
                     return Ok(());
                 }

@@ -16,7 +16,7 @@ use tidegate_rpc::MAX_MESSAGE_BYTES;
 use tonic::Status;
 
 use crate::connection::Connection;
-use crate::output::{self, printable};
+use crate::output::{self, enum_words, printable};
 
 /// An overview is wanted most when something hangs.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -108,7 +108,7 @@ fn replicas(backend: &Backend) -> Vec<Vec<String>> {
         return vec![vec![backend.name.clone(), backend.addresses.join(","), "unresolved".to_owned()]];
     }
     let rows = backend.replicas.iter().map(|replica| {
-        let health = words(replica.state().as_str_name(), "REPLICA_STATE_");
+        let health = enum_words(replica.state().as_str_name(), "REPLICA_STATE_");
         vec![backend.name.clone(), replica.address.clone(), health, replica.calls.to_string(), replica.detail.clone()]
     });
     rows.collect()
@@ -121,7 +121,7 @@ fn services(backend: &Backend) -> Vec<Vec<String>> {
     } else if services.is_empty() {
         services.push("(none)".to_owned());
     }
-    let source = words(backend.schema_source().as_str_name(), "SCHEMA_SOURCE_");
+    let source = enum_words(backend.schema_source().as_str_name(), "SCHEMA_SOURCE_");
     let row = |service| vec![backend.name.clone(), source.clone(), backend.versions.clone(), service];
     services.into_iter().map(row).collect()
 }
@@ -158,11 +158,6 @@ fn describe_cluster(cluster: GetClusterResponse) -> String {
         "{} running, {} waiting; {used_slots} of {slots} slots in use; executors: {executors}; managed by {active_manager}",
         tasks.running, tasks.waiting
     )
-}
-
-/// `REPLICA_STATE_NOT_SERVING` as "not serving".
-fn words(name: &str, prefix: &str) -> String {
-    name.trim_start_matches(prefix).to_lowercase().replace('_', " ")
 }
 
 fn line(text: String) -> io::Result<()> {

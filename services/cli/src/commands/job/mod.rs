@@ -17,7 +17,7 @@ use tidegate_proto::resource_manager::v1::{GetClusterRequest, SetQueueRequest};
 use tidegate_proto::tasks::v1::*;
 
 use super::tasks::console::Console;
-use super::tasks::{self, ordered, words};
+use super::tasks::{self, TIMED_OUT, ordered, words};
 use crate::connection::Connection;
 use crate::output::{self, printable};
 use crate::values;
@@ -138,7 +138,7 @@ async fn wait(tasks: &Tasks, job_id: String, limit: Option<Duration>, console: &
     notices.hide_progress();
     let Ok(job) = ended else {
         notices.say(&format!("job {} has not ended yet", printable(&job_id)));
-        return Ok(ExitCode::from(124));
+        return Ok(ExitCode::from(TIMED_OUT));
     };
     let job = job?.unwrap_or_default();
     if job.state() == JobState::Succeeded {

@@ -6,6 +6,7 @@ use tidegate_proto::journal::v1::*;
 
 use super::Format;
 use crate::connection::Connection;
+use crate::output::enum_words;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Args {
@@ -60,7 +61,7 @@ pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<(
         vec![
             node.node_id.clone(),
             node.address.clone(),
-            node.role().as_str_name().trim_start_matches("NODE_ROLE_").to_lowercase(),
+            enum_words(node.role().as_str_name(), "NODE_ROLE_"),
             if node.reachable { "yes" } else { "no" }.into(),
             node.lag_entries.to_string(),
         ]

@@ -18,18 +18,17 @@ use tidegate_client::tasks::Tasks;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{SubmitJobRequest, Task, TaskArray, TaskSpec, TaskState};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 
 use self::list::List;
 use super::tasks::console::Console;
 use super::tasks::settings::{self, Settings};
-use super::tasks::{self, live, ordered, words};
+use super::tasks::{self, TIMED_OUT, live, ordered, words};
 use crate::connection::Connection;
 use crate::output::{is_closed_pipe, printable};
+use crate::signals::StopSignals;
 
-// As timeout(1) has them.
-const TIMED_OUT: u8 = 124;
+/// As timeout(1) has it.
 const NO_RESULT: u8 = 125;
 
 const MAX_LIST: ByteSize = ByteSize::mib(128);
@@ -93,8 +92,7 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
         return Ok(ExitCode::SUCCESS);
     }
 
-    let mut signals =
-        Signals { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? };
+    let mut signals = StopSignals::new()?;
     let mut submission = pin!(tasks.submit(job));
     let job_id = tokio::select! {
         accepted = &mut submission => accepted?.job_id,
@@ -231,7 +229,7 @@ async fn attend_each(tasks: &Tasks, job_id: &str, lines: &[usize], console: &mut
 }
 
 /// Cancels the job, and waits until its processes are gone or we are signalled again.
-async fn cancel(tasks: &Tasks, job_id: &str, signals: &mut Signals) -> anyhow::Result<()> {
+async fn cancel(tasks: &Tasks, job_id: &str, signals: &mut StopSignals) -> anyhow::Result<()> {
     let unconfirmed = || format!("job {job_id} may still run; stop it with: tidegate job cancel {job_id}");
     tokio::select! {
         answer = timeout(CANCEL_LIMIT, tasks.cancel(job_id)) => answer.ok().with_context(unconfirmed)?.with_context(unconfirmed)?,
@@ -242,19 +240,4 @@ async fn cancel(tasks: &Tasks, job_id: &str, signals: &mut Signals) -> anyhow::R
         _ = signals.next() => {}
     }
     Ok(())
-}
-
-struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-}
-
-impl Signals {
-    /// The exit code of a process that the next signal ended.
-    async fn next(&mut self) -> ExitCode {
-        tokio::select! {
-            _ = self.interrupt.recv() => ExitCode::from(128 + 2),
-            _ = self.terminate.recv() => ExitCode::from(128 + 15),
-        }
-    }
 }

@@ -14,6 +14,9 @@ pub(super) use self::transcript::Transcript;
 use crate::connection::Connection;
 use crate::output::printable;
 
+/// The exit code, as timeout(1) has it.
+pub(super) const TIMED_OUT: u8 = 124;
+
 /// A client that tells `console` when it has to wait for Tidegate.
 pub(super) fn client(connection: &Connection, console: &Console) -> anyhow::Result<Tasks> {
     let notices = console.notices();

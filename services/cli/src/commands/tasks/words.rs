@@ -7,11 +7,11 @@ use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Attempt, Interruption, Job, Outcome, Task, TaskCounts, TaskState};
 use tidegate_rpc::status::code_name;
 
-use crate::output::printable;
+use crate::output::{enum_words, printable};
 
 /// `TASK_STATE_TIMED_OUT` as "timed out".
 pub(crate) fn state(name: &str) -> String {
-    name.split_once("_STATE_").map_or(name, |(_, state)| state).to_lowercase().replace('_', " ")
+    enum_words(name, "_STATE_")
 }
 
 /// Such as "3 succeeded, 1 failed".
