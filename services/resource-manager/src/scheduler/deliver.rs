@@ -84,8 +84,8 @@ impl Scheduler {
     /// The executors with room for a call, the best first.
     fn couriers(&self) -> BinaryHeap<(bool, u32, String)> {
         let couriers = self.takers().map(|(id, session)| {
-            let capacity = session.info.capacity.as_ref().map_or(0, |capacity| capacity.calls);
-            (session.doubted_until <= self.now.at, capacity.saturating_sub(self.state.load(id).calls), id.clone())
+            let free = session.max_calls().saturating_sub(self.state.load(id).calls);
+            (session.doubted_until <= self.now.at, free, id.clone())
         });
         couriers.filter(|(_, free, _)| *free > 0).collect()
     }

@@ -41,10 +41,8 @@ impl Scheduler {
         self.heard.insert(id.clone(), self.now.at);
         let replaced = self.sessions.insert(id.clone(), Session::new(session, info.clone(), hello.queue));
         self.batch.closed.extend(replaced.map(|replaced| replaced.id));
-        self.batch.orders.entry(session).or_default().welcome = Some(Welcome {
-            epoch: self.epoch,
-            heartbeat_interval: Some(duration(self.settings.heartbeat_interval())),
-        });
+        self.batch.orders.entry(session).or_default().welcome =
+            Some(Welcome { epoch: self.epoch, heartbeat_interval: Some(duration(self.settings.heartbeat_interval())) });
 
         hello.running.iter().for_each(|assignment| self.started(&id, *assignment));
         let mut held = BTreeSet::from_iter(hello.held);
@@ -116,8 +114,7 @@ impl Scheduler {
                 out_of_grace.push(id.clone());
             }
             session.stopping = grace_is_over;
-            let slots = session.info.capacity.as_ref().map_or(0, |capacity| capacity.slots);
-            if self.state.load(id).slots > slots && session.queue_is_stuck(at) {
+            if self.state.load(id).slots > session.slots() && session.queue_is_stuck(at) {
                 stuck.push(id.clone());
             }
         }

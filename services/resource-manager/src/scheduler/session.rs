@@ -52,6 +52,15 @@ impl Session {
         }
     }
 
+    pub(crate) fn slots(&self) -> u32 {
+        self.info.capacity.as_ref().map_or(0, |capacity| capacity.slots)
+    }
+
+    /// How many calls it can deliver at once.
+    pub(crate) fn max_calls(&self) -> u32 {
+        self.info.capacity.as_ref().map_or(0, |capacity| capacity.calls)
+    }
+
     pub(super) fn sent(&mut self, assignment: u64) {
         self.in_transit.push_back(assignment);
     }

@@ -66,7 +66,7 @@ impl View<'_> {
             ..Default::default()
         };
         for (id, session) in &scheduler.sessions {
-            let slots = session.info.capacity.as_ref().map_or(0, |capacity| capacity.slots);
+            let slots = session.slots();
             cluster.slots = cluster.slots.saturating_add(slots);
             cluster.used_slots = cluster.used_slots.saturating_add(state.load(id).slots.min(slots));
         }

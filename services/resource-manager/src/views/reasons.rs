@@ -60,7 +60,7 @@ impl View<'_> {
         if let Some(reason) = self.no_executor() {
             return reason;
         }
-        if scheduler.takers().all(|(_, session)| session.info.capacity.as_ref().is_none_or(|it| it.slots == 0)) {
+        if scheduler.takers().all(|(_, session)| session.slots() == 0) {
             return "no executor runs commands; start one without --no-commands".to_owned();
         }
         let selected: Vec<_> = scheduler.takers().filter(|(_, session)| needs.selects(&session.info)).collect();
@@ -88,7 +88,7 @@ impl View<'_> {
         let delivering = scheduler.state.index.lanes.get(lane).map_or(0, |line| line.assigned);
         if let Some(reason) = self.no_executor() {
             reason
-        } else if scheduler.takers().all(|(_, session)| session.info.capacity.as_ref().is_none_or(|it| it.calls == 0)) {
+        } else if scheduler.takers().all(|(_, session)| session.max_calls() == 0) {
             "no executor delivers calls; start one with --gateway".to_owned()
         } else if scheduler.replies_are_overflowing() {
             "stored replies fill the resource manager's --job-memory".to_owned()
