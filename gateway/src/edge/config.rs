@@ -1,9 +1,10 @@
 //! The `[http]` table of the configuration.
 
-use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+
+use crate::config::Size;
 
 /// How methods are served as REST, Connect and gRPC-Web.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -24,15 +25,6 @@ pub(crate) struct HttpConfig {
     pub use_proto_names: bool,
 }
 
-/// A number of bytes, or a text such as `16 MiB`.
-#[derive(JsonSchema)]
-#[serde(untagged)]
-#[expect(dead_code, reason = "it only describes what ByteSize accepts")]
-enum Size {
-    Bytes(u64),
-    Text(String),
-}
-
 impl Default for HttpConfig {
     fn default() -> Self {
         Self {
@@ -46,11 +38,11 @@ impl Default for HttpConfig {
 }
 
 fn body_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
-    let size = ByteSize::deserialize(deserializer)?;
-    if !(ByteSize::kib(1)..=ByteSize::mib(512)).contains(&size) {
+    let size = Size::deserialize(deserializer)?.get();
+    if !(1 << 10..=512 << 20).contains(&size) {
         return Err(D::Error::custom("max_body_size must be from 1 KiB to 512 MiB"));
     }
-    Ok(size.as_u64() as usize)
+    Ok(size)
 }
 
 fn origins<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
