@@ -14,6 +14,11 @@ pub(crate) const MIRRORED: HeaderName = HeaderName::from_static("tidegate-mirror
 /// What only Tidegate may tell a back end.
 pub(crate) const VOUCHED: [HeaderName; 4] = [JOB, ATTEMPT, CALLER, MIRRORED];
 
+pub(crate) const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+pub(crate) const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
+/// Text, since tonic's metadata takes no `HeaderName`.
+pub(crate) const PUSHBACK: &str = "grpc-retry-pushback-ms";
+
 /// As HTTP/2 counts it: each name and value, and 32 bytes more.
 pub(crate) fn size(headers: &HeaderMap) -> usize {
     headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum()

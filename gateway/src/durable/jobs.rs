@@ -53,7 +53,7 @@ pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response,
     let tasks = Outline::decode(encoded.clone()).map_err(undecodable)?.tasks;
     if tasks.iter().all(|task| task.call.is_none()) {
         token.require(Scope::SubmitCommands)?;
-        head.headers.remove(message::ENCODING);
+        head.headers.remove(metadata::GRPC_ENCODING);
         head.headers.remove(http::header::CONTENT_LENGTH);
         let body = tidegate_rpc::Body::new(Body::full(envelope::encode(0, &encoded)));
         return forward(Request::from_parts(head, body)).await;

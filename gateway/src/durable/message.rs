@@ -1,7 +1,7 @@
 //! Reads the one message of a unary request or reply.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName};
+use http::HeaderMap;
 use http_body_util::BodyExt;
 use tidegate_rpc::status;
 use tonic::{Code, Status};
@@ -10,10 +10,9 @@ use crate::body::Body;
 use crate::edge::{GunzipError, gunzip};
 use crate::envelope::{COMPRESSED, Decoder, Envelope, TooLarge};
 use crate::limits::buffers_full;
+use crate::metadata::GRPC_ENCODING;
 use crate::meter::Share;
 use crate::state::State;
-
-pub(super) const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 
 pub(super) struct Unary {
     /// "request" or "reply".
@@ -54,9 +53,9 @@ impl Unary {
         if flags & COMPRESSED == 0 {
             return Ok(payload);
         }
-        if headers.get(ENCODING).is_none_or(|name| name != "gzip") {
+        if headers.get(GRPC_ENCODING).is_none_or(|name| name != "gzip") {
             let message = format!("the {part} is compressed by something other than gzip; use gzip, or none");
-            return Err(status::error(Code::Unimplemented, "ENCODING_UNSUPPORTED", message));
+            return Err(status::error(Code::Unimplemented, "GRPC_ENCODING_UNSUPPORTED", message));
         }
         gunzip(payload, self.limit).await.map_err(|error| match error {
             GunzipError::TooLarge => self.too_large("too many bytes once uncompressed".to_owned()),
@@ -104,7 +103,7 @@ mod tests {
     use crate::envelope::encode;
 
     async fn read(wire: &[u8], encoding: &str) -> Result<Bytes, String> {
-        let headers = HeaderMap::from_iter([(ENCODING, encoding.parse().unwrap())]);
+        let headers = HeaderMap::from_iter([(GRPC_ENCODING, encoding.parse().unwrap())]);
         let mut unary = Unary::new("request", 100);
         let pushed = wire.chunks(3).try_for_each(|chunk| unary.push(chunk).map(drop));
         async { pushed.and(unary.finish(&headers).await) }.await.map_err(|error| status::reason(&error).unwrap().into())
@@ -127,7 +126,7 @@ mod tests {
             (&[&one[..], &one].concat(), "", "NOT_UNARY"),
             (&one[..6], "", "MESSAGE_MALFORMED"),
             (&encode(COMPRESSED, b"plain"), "gzip", "MESSAGE_MALFORMED"),
-            (&gzip(b"packed"), "zstd", "ENCODING_UNSUPPORTED"),
+            (&gzip(b"packed"), "zstd", "GRPC_ENCODING_UNSUPPORTED"),
             (&encode(0, &[0; 101]), "", "MESSAGE_TOO_LARGE"),
             (&gzip(&[0; 101]), "gzip", "MESSAGE_TOO_LARGE"),
         ] {

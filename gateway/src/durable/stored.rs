@@ -9,7 +9,6 @@ use tidegate_proto::tasks::v1::{Call, Header, Reply};
 use tidegate_rpc::status;
 use tonic::{Code, Status};
 
-use super::message::ENCODING;
 use super::wish::{ATTEMPTS, DELAY};
 use crate::body::Body;
 use crate::{envelope, metadata};
@@ -20,17 +19,17 @@ const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 const OF_A_HOP: [HeaderName; 13] = [
     CONNECTION,
     CONTENT_LENGTH,
-    ENCODING,
     HOST,
     TE,
     TRANSFER_ENCODING,
     UPGRADE,
     HeaderName::from_static("grpc-accept-encoding"),
-    HeaderName::from_static("grpc-previous-rpc-attempts"),
     HeaderName::from_static("grpc-timeout"),
     HeaderName::from_static("keep-alive"),
     HeaderName::from_static("proxy-connection"),
     metadata::DURABLE,
+    metadata::GRPC_ENCODING,
+    metadata::PREVIOUS_ATTEMPTS,
 ];
 
 /// A call, whose credentials have been stripped, with only the metadata that its deliveries need.

@@ -15,6 +15,7 @@ use tonic::{Code, Status};
 use super::compression::{self, GZIP, WORTH_COMPRESSING};
 use super::{HttpConfig, exchange, json, refusal, response};
 use crate::body::Body;
+use crate::metadata::PUSHBACK;
 use crate::schema::standard_types;
 
 pub(super) const JSON: &str = "application/json";
@@ -80,7 +81,7 @@ impl Dialect {
             headers.insert(WWW_AUTHENTICATE, challenge);
         }
         headers.extend(trailers.remove(ALLOW).map(|allowed| (ALLOW, allowed)));
-        let pushback = trailers.get("grpc-retry-pushback-ms").and_then(|ms| ms.to_str().ok()?.parse::<u32>().ok());
+        let pushback = trailers.get(PUSHBACK).and_then(|ms| ms.to_str().ok()?.parse::<u32>().ok());
         headers.extend(pushback.map(|ms| (RETRY_AFTER, ms.div_ceil(1000).into())));
         self.add_trailers(&mut headers, &trailers);
         response.headers_mut().extend(headers);

@@ -19,11 +19,11 @@ use super::{Edge, HttpConfig, connect, refusal, streamed};
 use crate::body::Body;
 use crate::envelope::{COMPRESSED, Envelope};
 use crate::limits::Held;
+use crate::metadata::GRPC_ENCODING;
 use crate::meter::Meter;
 use crate::replies::{self, Chunks, Next, Replies};
 use crate::schema::Schemas;
 
-const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 const OVER_LIMIT: &str = "use gRPC, or raise http.max_body_size";
 
 type Proxy = Box<dyn FnOnce(Request<Body>) -> BoxFuture<'static, Response<Body>> + Send>;
@@ -115,7 +115,10 @@ impl Exchange {
         let Answer { mut headers, chunks, fault } = self.forward(path, content_type, requests).await;
         headers.remove("grpc-accept-encoding");
         let gzip = headers.remove(GRPC_ENCODING).is_some_and(|encoding| encoding == "gzip");
-        (headers, Messages { replies: Replies::new(chunks, limit).advising(OVER_LIMIT).holding(held), fault, gzip, limit })
+        (
+            headers,
+            Messages { replies: Replies::new(chunks, limit).advising(OVER_LIMIT).holding(held), fault, gzip, limit },
+        )
     }
 }
 

@@ -13,11 +13,11 @@ use tokio::time::Instant;
 use tonic::{Code, Status};
 
 use crate::config::RateLimit;
+use crate::metadata::PUSHBACK;
 
 /// Of one route: about 3 MiB. Further callers share a bucket until some of these have been idle.
 const MAX_CALLERS: usize = 100_000;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-const PUSHBACK: &str = "grpc-retry-pushback-ms";
 
 /// Whose bucket a call is counted in.
 #[derive(Clone, Copy, Hash)]

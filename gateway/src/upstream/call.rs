@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, HeaderName, Request, Response, Uri};
+use http::{HeaderMap, Request, Response, Uri};
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
 use tokio::time::{Instant, Sleep, sleep};
 use tonic::Status;
@@ -21,8 +21,7 @@ use super::retry::{Attempts, Failure, Policy, Verdict};
 use super::upload::Upload;
 use crate::body::Body;
 use crate::config::{BackendConfig, RouteConfig};
-
-const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
+use crate::metadata::PREVIOUS_ATTEMPTS;
 
 /// How a call is to be made.
 #[derive(Clone, Copy)]

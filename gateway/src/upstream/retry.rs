@@ -7,6 +7,7 @@ use http::HeaderMap;
 use tonic::Code;
 
 use crate::config::{HedgeConfig, RetryConfig, RouteConfig};
+use crate::metadata::PUSHBACK;
 
 const MAX_ATTEMPTS: u32 = 5;
 /// A back end that asks for a longer pause has its answer passed on, so that the caller decides.
@@ -48,7 +49,7 @@ pub(super) enum Pushback {
 
 impl Pushback {
     pub(super) fn from_trailers(trailers: &HeaderMap) -> Option<Self> {
-        let millis = trailers.get("grpc-retry-pushback-ms")?.to_str().ok().and_then(|text| text.parse::<i32>().ok());
+        let millis = trailers.get(PUSHBACK)?.to_str().ok().and_then(|text| text.parse::<i32>().ok());
         let wait = millis.and_then(|millis| u64::try_from(millis).ok()).map(Duration::from_millis);
         Some(wait.filter(|wait| *wait <= MAX_PUSHBACK).map_or(Self::Stop, Self::Wait))
     }
@@ -175,7 +176,7 @@ mod tests {
     #[test]
     fn pushback_that_is_negative_or_malformed_stops() {
         for text in ["-1", "", "1.5", "x", "2147483648", "60000"] {
-            let trailers = HeaderMap::from_iter([("grpc-retry-pushback-ms".parse().unwrap(), text.parse().unwrap())]);
+            let trailers = HeaderMap::from_iter([(PUSHBACK.parse().unwrap(), text.parse().unwrap())]);
             assert_eq!(Pushback::from_trailers(&trailers), Some(Pushback::Stop), "{text}");
         }
     }

@@ -16,6 +16,7 @@ use crate::body::Body;
 use crate::edge::dialect::{Content, Dialect, JSON};
 use crate::edge::exchange::Messages;
 use crate::edge::{HttpConfig, convert, json, records, streamed};
+use crate::metadata::{DURABLE, JOB};
 use crate::replies::Next;
 
 pub(super) const EVENT_STREAM: &str = "text/event-stream";
@@ -53,8 +54,7 @@ pub(super) async fn single(
 
 /// Where the result will be, for a durable call that has been journaled but has not run.
 fn accepted_job(headers: &HeaderMap) -> Option<HeaderValue> {
-    let job =
-        headers.get("tidegate-job").filter(|_| headers.get("tidegate-durable").is_some_and(|v| v == "accepted"))?;
+    let job = headers.get(JOB).filter(|_| headers.get(DURABLE).is_some_and(|v| v == "accepted"))?;
     HeaderValue::try_from([b"/tidegate/v1/calls/", job.as_bytes()].concat()).ok()
 }
 
