@@ -5,6 +5,7 @@ mod completions;
 mod connection;
 #[cfg(test)]
 mod help_tests;
+mod keeper;
 mod logs;
 mod output;
 mod private_file;
@@ -64,8 +65,8 @@ enum Command {
     Check(commands::check::Args),
     /// Print a script that makes a shell complete commands and flags
     Completions(completions::Args),
-    #[command(name = roles::task_executor::KEEPER, hide = true)]
-    Keeper(roles::task_executor::KeeperArgs),
+    #[command(name = keeper::NAME, hide = true)]
+    Keeper(keeper::Args),
     /// Print the token that commands on this machine use, or make tokens and API keys
     Token(commands::token::Args),
     /// Make TLS certificates, and the authority that signs them
@@ -86,7 +87,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
     if let Command::Keeper(args) = command {
-        return roles::task_executor::keep_tasks(args);
+        return keeper::run(args);
     }
     let serves = matches!(command, Command::Up(_) | Command::Serve(_));
     let mut builder = if serves { Builder::new_multi_thread() } else { Builder::new_current_thread() };

@@ -2,20 +2,14 @@
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
 use bytesize::ByteSize;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tidegate_rpc::Address;
-use tidegate_task_executor::{Account, Config, KeeperCommand, OutputLimits};
+use tidegate_task_executor::{Account, Config, OutputLimits};
 
-use crate::supervisor::INHERITED_FILE_LIMIT;
-use crate::{token, values};
+use crate::{keeper, token, values};
 
-/// The hidden command that runs a keeper.
-pub(crate) const KEEPER: &str = "keep-tasks";
 const FALLBACK_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 #[derive(clap::Args)]
@@ -105,8 +99,6 @@ impl Options {
             anyhow::bail!("the user of --run-as can read {}; give it to root, with mode 0600", file.display());
         }
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get) as u32;
-        let open_files = INHERITED_FILE_LIMIT.current.map(|limit| format!("--open-files={limit}").into());
-        let keeper_args = std::iter::once(KEEPER.into()).chain(open_files).collect();
         Ok(Config {
             // The same for `up` and `serve task-executor`, so that either can run on the other's data.
             data_dir: data_dir.join("executor"),
@@ -126,31 +118,9 @@ impl Options {
                 total_bytes: self.max_total_output.as_u64(),
                 retention: self.output_retention,
             },
-            keeper: KeeperCommand { program: own_program()?, args: keeper_args },
+            keeper: keeper::command()?,
         })
     }
-}
-
-#[derive(clap::Args)]
-pub(crate) struct KeeperArgs {
-    #[arg(long)]
-    run_as: Option<Account>,
-    #[arg(long)]
-    open_files: Option<u64>,
-    cgroup: Option<PathBuf>,
-}
-
-pub(crate) fn keep_tasks(args: KeeperArgs) -> anyhow::Result<ExitCode> {
-    // Commands get the limit that we were started with: some break, or crawl, under the raised one.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: args.open_files, ..getrlimit(Resource::Nofile) });
-    tidegate_task_executor::run_keeper(args.cgroup, args.run_as).context("a task's keeper failed")?;
-    Ok(ExitCode::SUCCESS)
-}
-
-/// On Linux, a path that stays this very program when its file is replaced by an upgrade.
-fn own_program() -> anyhow::Result<PathBuf> {
-    let link = PathBuf::from("/proc/self/exe");
-    if link.exists() { Ok(link) } else { std::env::current_exe().context("cannot find this program's own file") }
 }
 
 /// The machine's, or our container's if that is less. 0 where the system does not say.
