@@ -12,7 +12,7 @@ use serde::Deserialize;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Header, SubmitJobRequest, TaskArray, TaskSpec};
 
-use crate::commands::run::read;
+use crate::commands::tasks::input::read;
 use crate::commands::tasks::settings::{self, Settings};
 use crate::values;
 
@@ -90,7 +90,8 @@ impl TaskEntry {
         let work = match (self.command, self.call) {
             (Some(argv), None) => {
                 let argv = argv.into_iter().map(String::into_bytes).collect();
-                Work::Command(settings::command(argv, self.env, self.cwd.as_deref(), self.stdin.into())?)
+                let cwd = settings::working_directory(self.cwd.as_deref(), "the task a cwd")?;
+                Work::Command(settings::command(argv, self.env, cwd, self.stdin.into()))
             }
             (None, Some(call)) => {
                 ensure!(
@@ -185,6 +186,7 @@ depends_on = ["shrink"]
             ("[[tasks]]\ncommand = ['a']\ninputs = []", "its inputs are empty"),
             ("[[tasks]]\ncommand = ['a']\ncpu = -1", "cpu: write a number of cores"),
             ("[[tasks]]\ncommand = ['a']\ntimeout = '0s'", "a timeout of 0"),
+            ("[[tasks]]\ncommand = ['a']\ncwd = ''", "give the task a cwd"),
         ] {
             let error = describe(&parse(text.as_bytes()).unwrap_err());
             assert!(error.contains(expected), "{text:?} gave {error}");

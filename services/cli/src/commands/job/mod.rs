@@ -96,7 +96,7 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     let tasks = tasks::client(connection, &console)?;
     match args {
         Args::Submit { file, request_id, wait: waits } => {
-            let job = super::run::read(&file, MAX_FILE).and_then(|text| file::parse(&text));
+            let job = tasks::input::read(&file, MAX_FILE).and_then(|text| file::parse(&text));
             let job = job.with_context(|| format!("cannot use the job file {file:?}"))?;
             let accepted = tasks.submit(SubmitJobRequest { request_id: request_id.unwrap_or_default(), ..job }).await?;
             writeln!(io::stdout(), "{}", accepted.job_id)?;

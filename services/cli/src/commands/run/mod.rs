@@ -4,7 +4,7 @@ mod list;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -12,7 +12,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use bytes::Bytes;
 use bytesize::ByteSize;
 use tidegate_client::tasks::Tasks;
 use tidegate_proto::tasks::v1::outcome::End;
@@ -22,6 +21,7 @@ use tokio::time::timeout;
 
 use self::list::List;
 use super::tasks::console::Console;
+use super::tasks::input::read;
 use super::tasks::settings::{self, Settings};
 use super::tasks::{self, TIMED_OUT, live, ordered, words};
 use crate::connection::Connection;
@@ -142,8 +142,9 @@ fn describe(args: Args) -> anyhow::Result<(SubmitJobRequest, Option<Vec<usize>>)
     let input = args.stdin.then(|| read(stdin, MAX_STDIN).context("cannot pass on stdin")).transpose()?;
     let env = args.env.iter().map(|setting| variable(setting)).collect::<anyhow::Result<BTreeMap<_, _>>>()?;
     let argv = args.command.into_iter().map(OsString::into_vec).collect();
+    let cwd = settings::working_directory(args.cwd.as_deref(), "--cwd")?;
     let task = TaskSpec {
-        work: Some(Work::Command(settings::command(argv, env, args.cwd.as_deref(), input.unwrap_or_default())?)),
+        work: Some(Work::Command(settings::command(argv, env, cwd, input.unwrap_or_default()))),
         array: inputs.map(|inputs| TaskArray { inputs, count: 0 }),
         ..args.settings.spec()?
     };
@@ -156,18 +157,6 @@ fn describe(args: Args) -> anyhow::Result<(SubmitJobRequest, Option<Vec<usize>>)
         retention: None,
     };
     Ok((job, lines))
-}
-
-/// Reads a file, or stdin for `-`.
-pub(super) fn read(path: &Path, limit: ByteSize) -> anyhow::Result<Bytes> {
-    let source: Box<dyn Read> =
-        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
-    let mut bytes = Vec::new();
-    ensure!(
-        source.take(limit.as_u64() + 1).read_to_end(&mut bytes)? as u64 <= limit.as_u64(),
-        "it is over the limit of {limit}"
-    );
-    Ok(bytes.into())
 }
 
 fn variable(setting: &str) -> anyhow::Result<(String, String)> {

@@ -1,6 +1,7 @@
 //! What `run` and `job` share: submitting tasks, showing their output, and putting their state in words.
 
 pub(super) mod console;
+pub(super) mod input;
 pub(super) mod live;
 pub(super) mod ordered;
 pub(super) mod settings;

@@ -73,19 +73,18 @@ impl Settings {
     }
 }
 
-/// A command that runs in `cwd`, which is our working directory or is taken from there.
-pub(crate) fn command(
-    argv: Vec<Vec<u8>>,
-    env: BTreeMap<String, String>,
-    cwd: Option<&Path>,
-    stdin: Bytes,
-) -> anyhow::Result<Command> {
-    let cwd =
-        std::path::absolute(cwd.unwrap_or(Path::new("."))).context("cannot tell the working directory; give --cwd")?;
-    let cwd = cwd.to_str().with_context(|| format!("the working directory {cwd:?} is not UTF-8; give --cwd"))?;
-    let command = Command { env, cwd: cwd.to_owned(), stdin, ..Command::default() };
-    Ok(match argv.iter().cloned().map(String::from_utf8).collect() {
+/// Our working directory, or `cwd` taken from there. An error advises to give `setting`.
+pub(crate) fn working_directory(cwd: Option<&Path>, setting: &str) -> anyhow::Result<String> {
+    let cwd = std::path::absolute(cwd.unwrap_or(Path::new(".")));
+    let cwd = cwd.with_context(|| format!("cannot tell the working directory; give {setting}"))?;
+    let text = cwd.to_str().with_context(|| format!("the working directory {cwd:?} is not UTF-8; give {setting}"))?;
+    Ok(text.to_owned())
+}
+
+pub(crate) fn command(argv: Vec<Vec<u8>>, env: BTreeMap<String, String>, cwd: String, stdin: Bytes) -> Command {
+    let command = Command { env, cwd, stdin, ..Command::default() };
+    match argv.iter().cloned().map(String::from_utf8).collect() {
         Ok(argv) => Command { argv, ..command },
         Err(_) => Command { raw_argv: argv.into_iter().map(Bytes::from).collect(), ..command },
-    })
+    }
 }
