@@ -6,18 +6,17 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tidegate_proto::handshake::v1::Role;
+use tidegate_rpc::Node;
 use tidegate_rpc::handshake::Responder;
-use tidegate_rpc::{Node, status};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
-use tonic::{Code, Status};
 
 use crate::Config;
 use crate::durable::Intake;
 use crate::edge::Edge;
 use crate::listeners::Port;
 use crate::observe::Observer;
-use crate::routing::{Table, Unclaimed};
+use crate::routing::Table;
 use crate::schema::{DISCOVERY_WAIT, Schemas};
 use crate::upstream::Environment;
 
@@ -86,38 +85,6 @@ impl State {
             }
             table.silent().for_each(|(backend, _)| backend.hurry());
             let _ = timeout(DISCOVERY_POLL, changed).await;
-        }
-    }
-}
-
-impl Unclaimed {
-    /// The error for a call to `service`. `absent` is the code that says that nobody serves it.
-    pub(crate) fn status(&self, table: &Table, service: &str, absent: Code) -> Status {
-        match self {
-            Self::Undiscovered => {
-                let silent = table.silent().map(|(backend, known)| match &known.error {
-                    Some(error) => format!("{} ({error})", backend.name()),
-                    None => format!("{} ({})", backend.name(), backend.describe_replicas()),
-                });
-                let silent = silent.take(5).collect::<Vec<_>>().join(", ");
-                let message = format!(
-                    "no back end is known to serve {service}, and back end {silent} has never answered; check that it runs"
-                );
-                status::error(Code::Unavailable, "BACKEND_UNDISCOVERED", message)
-            }
-            Self::Ambiguous(names) => {
-                let message = format!(
-                    "{service} may be at back end {}, which have no reflection; list their `services`, or mark one \
-                     `default = true`",
-                    names.join(" or ")
-                );
-                status::error(absent, "SERVICE_AMBIGUOUS", message)
-            }
-            Self::Nobody => {
-                let message =
-                    format!("no back end of this gateway serves {service}; `tidegate status` lists the services");
-                status::error(absent, "SERVICE_UNKNOWN", message)
-            }
         }
     }
 }

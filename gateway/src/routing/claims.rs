@@ -3,6 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use tidegate_rpc::status;
+use tonic::{Code, Status};
+
+use super::Table;
 use crate::config::BackendConfig;
 use crate::upstream::{Knowledge, SchemaSource};
 
@@ -26,6 +30,38 @@ pub(crate) enum Unclaimed {
     /// These have no reflection, so any of them may own it.
     Ambiguous(Vec<String>),
     Nobody,
+}
+
+impl Unclaimed {
+    /// The error for a call to `service`. `absent` is the code that says that nobody serves it.
+    pub(crate) fn status(&self, table: &Table, service: &str, absent: Code) -> Status {
+        match self {
+            Self::Undiscovered => {
+                let silent = table.silent().map(|(backend, known)| match &known.error {
+                    Some(error) => format!("{} ({error})", backend.name()),
+                    None => format!("{} ({})", backend.name(), backend.describe_replicas()),
+                });
+                let silent = silent.take(5).collect::<Vec<_>>().join(", ");
+                let message = format!(
+                    "no back end is known to serve {service}, and back end {silent} has never answered; check that it runs"
+                );
+                status::error(Code::Unavailable, "BACKEND_UNDISCOVERED", message)
+            }
+            Self::Ambiguous(names) => {
+                let message = format!(
+                    "{service} may be at back end {}, which have no reflection; list their `services`, or mark one \
+                     `default = true`",
+                    names.join(" or ")
+                );
+                status::error(absent, "SERVICE_AMBIGUOUS", message)
+            }
+            Self::Nobody => {
+                let message =
+                    format!("no back end of this gateway serves {service}; `tidegate status` lists the services");
+                status::error(absent, "SERVICE_UNKNOWN", message)
+            }
+        }
+    }
 }
 
 /// The strongest comes first.
