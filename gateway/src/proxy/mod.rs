@@ -1,5 +1,6 @@
 //! The life of a call. [`Proxy::call`] and [`Proxy::forward`] list its steps in order.
 
+mod edits;
 mod mirror;
 mod tending;
 
@@ -8,18 +9,20 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
-use http::header::{ALLOW, AUTHORIZATION, CONTENT_LENGTH, HOST};
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
+use http::header::ALLOW;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::status;
 use tidegate_rpc::trace::Context;
-use tidegate_rpc::version::{VERSION, VersionRange};
+use tidegate_rpc::version::VersionRange;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
+use self::edits::edit_response;
+pub(crate) use self::edits::{clean, edit_request};
 use crate::body::Body;
-use crate::config::{Durability, Offer, Offers, RouteConfig};
+use crate::config::{Durability, Offer, Offers};
 use crate::durable::{Intake, Settled, Wish};
 use crate::limits::Limits;
 use crate::observe::Watch;
@@ -251,50 +254,6 @@ pub(crate) fn choose<'a>(
     })?;
     // A back end that knows nothing of versions hears of them only if its caller began it.
     Ok((choice, (offered.is_some() || choice.declares_versions).then(|| HeaderValue::from(version))))
-}
-
-/// Removes what must not reach a back end.
-pub(crate) fn clean(state: &State, headers: &mut HeaderMap, addressed: bool) {
-    headers.remove(HOST);
-    headers.remove(CONTENT_LENGTH);
-    if addressed {
-        for name in metadata::VOUCHED {
-            headers.remove(name);
-        }
-    }
-    if let Some(tokens) = &state.node.tokens
-        && headers.get_all(AUTHORIZATION).iter().any(|value| tokens.holds(value))
-    {
-        let others: Vec<_> = headers.get_all(AUTHORIZATION).iter().filter(|v| !tokens.holds(v)).cloned().collect();
-        headers.remove(AUTHORIZATION);
-        for value in others {
-            headers.append(AUTHORIZATION, value);
-        }
-    }
-}
-
-pub(crate) fn edit_request(headers: &mut HeaderMap, route: &RouteConfig, version: Option<&HeaderValue>) {
-    for name in &route.remove_metadata {
-        headers.remove(name.header());
-    }
-    for (name, value) in &route.set_metadata {
-        headers.insert(name.header(), value.0.0.clone());
-    }
-    if let Some(version) = version {
-        headers.insert(VERSION, version.clone());
-    }
-}
-
-fn edit_response(headers: &mut HeaderMap, route: &RouteConfig, version: Option<HeaderValue>) {
-    for name in &route.remove_response_metadata {
-        headers.remove(name.header());
-    }
-    for (name, value) in &route.set_response_metadata {
-        headers.insert(name.header(), value.0.0.clone());
-    }
-    if let Some(version) = version {
-        headers.insert(VERSION, version);
-    }
 }
 
 /// The answer to gRPC that is not an HTTP/2 POST.
