@@ -1,12 +1,11 @@
-//! The commands that call a running Tidegate.
+//! The commands other than `up` and `serve`. Most call a running Tidegate; some work only on files.
 
+pub(crate) mod certificate;
+pub(crate) mod check;
 pub(crate) mod executor;
 pub(crate) mod job;
 pub(crate) mod journal;
 pub(crate) mod run;
-mod tasks;
-
-pub(crate) mod certificate;
-pub(crate) mod check;
 pub(crate) mod status;
+mod tasks;
 pub(crate) mod token;

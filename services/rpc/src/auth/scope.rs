@@ -78,7 +78,7 @@ pub enum Access {
     AnyToken,
     /// A holder of a token with this scope.
     Scope(Scope),
-    /// A holder of a token with every scope.
+    /// A holder of a token with the scope that the method needs, or `Read` for a page. Checked alone, it needs `Admin`.
     User,
     /// Another role.
     Cluster,
