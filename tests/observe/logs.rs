@@ -52,6 +52,16 @@ async fn the_access_log_has_a_line_for_each_call_and_no_secret() {
 }
 
 #[tokio::test]
+async fn a_reply_that_is_too_large_for_json_is_logged_as_that_and_not_as_a_cancel() {
+    let backend = Backend::start().await;
+    let settings = "[observability]\naccess_log = 'access.log'\n[http]\nmax_body_size = '4KiB'";
+    let scene = Scene::new(&[&backend], settings).await;
+    scene.get("/v1/echo/big?script.replyBytes=2000000").await;
+    let [line] = &lines(&scene, "access.log", 1).await[..] else { unreachable!() };
+    assert_eq!([&line["code"], &line["error"]], ["RESOURCE_EXHAUSTED", "REPLY_TOO_LARGE"]);
+}
+
+#[tokio::test]
 async fn the_access_log_is_rotated_by_a_reload_and_is_whole_after_a_stop() {
     let backend = Backend::start().await;
     let mut scene = Scene::new(&[&backend], "[observability]\naccess_log = \"access.log\"").await;

@@ -21,6 +21,7 @@ use crate::envelope::{COMPRESSED, Envelope};
 use crate::limits::Held;
 use crate::metadata::GRPC_ENCODING;
 use crate::meter::Meter;
+use crate::observe::Abandonment;
 use crate::replies::{self, Chunks, Next, Replies};
 use crate::schema::Schemas;
 
@@ -92,6 +93,7 @@ impl Exchange {
             (Err(error), _) | (_, Err(error)) => return Answer::failed(error),
         };
         (head.method, head.uri, head.version) = (http::Method::POST, uri, http::Version::HTTP_2);
+        head.extensions.insert(fault.abandonment.clone());
         keep_metadata(&mut head.headers);
         head.headers.insert(CONTENT_TYPE, content_type);
         head.headers.insert(TE, HeaderValue::from_static("trailers"));
@@ -169,29 +171,34 @@ pub(super) struct Requests {
 
 impl Requests {
     pub(super) fn whole(framed: Bytes) -> Self {
-        Self { body: if framed.is_empty() { Body::empty() } else { Body::full(framed) }, fault: Fault(None) }
+        Self { body: if framed.is_empty() { Body::empty() } else { Body::full(framed) }, fault: Fault::default() }
     }
 
     /// An error in `framed` cancels the call, and is what the caller is told.
     pub(super) fn streamed(framed: impl Stream<Item = Result<Bytes, Status>> + Send + 'static) -> Self {
         let (report, fault) = mpsc::channel(1);
         let reported = framed.map(move |chunk| chunk.inspect_err(|error| drop(report.try_send(error.clone()))));
-        Self { body: streamed(reported), fault: Fault(Some(fault)) }
+        Self { body: streamed(reported), fault: Fault { reports: Some(fault), ..Fault::default() } }
     }
 }
 
 /// Where an error in the caller's stream turns up. The proxy could only say that the call was cancelled.
-pub(super) struct Fault(Option<mpsc::Receiver<Status>>);
+#[derive(Default)]
+pub(super) struct Fault {
+    reports: Option<mpsc::Receiver<Status>>,
+    abandonment: Abandonment,
+}
 
 impl Fault {
     async fn or<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Status> {
-        let Some(faults) = &mut self.0 else { return Ok(work.await) };
-        tokio::select! {
+        let Some(faults) = &mut self.reports else { return Ok(work.await) };
+        let outcome = tokio::select! {
             biased;
             Some(error) = faults.recv() => Err(error),
             // The work itself may have polled the caller's stream.
             done = work => faults.try_recv().map_or(Ok(done), Err),
-        }
+        };
+        outcome.inspect_err(|error| self.abandonment.explain(error))
     }
 }
 
@@ -204,7 +211,7 @@ pub(super) struct Answer {
 
 impl Answer {
     fn failed(error: Status) -> Self {
-        Self { headers: HeaderMap::new(), chunks: Chunks::ended(error), fault: Fault(None) }
+        Self { headers: HeaderMap::new(), chunks: Chunks::ended(error), fault: Fault::default() }
     }
 
     pub(super) async fn next(&mut self) -> Next<Bytes> {
@@ -222,7 +229,7 @@ pub(super) struct Messages {
 
 impl Messages {
     pub(super) async fn next(&mut self) -> Next<Bytes> {
-        match self.fault.or(self.replies.next()).await.unwrap_or_else(Next::End) {
+        let next = match self.fault.or(self.replies.next()).await.unwrap_or_else(Next::End) {
             Next::Item(Envelope { flags: 0, payload }) => Next::Item(payload),
             Next::Item(Envelope { flags: COMPRESSED, payload }) if self.gzip => {
                 match compression::gunzip(payload, self.limit).await {
@@ -233,7 +240,13 @@ impl Messages {
             }
             Next::Item(_) => Next::End(replies::malformed("has a message in an encoding that was not offered")),
             Next::End(ending) => Next::End(ending),
+        };
+        if let Next::End(error) = &next
+            && error.code() != Code::Ok
+        {
+            self.fault.abandonment.explain(error);
         }
+        next
     }
 
     /// The one reply of a call that succeeds, with its trailers.

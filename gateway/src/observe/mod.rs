@@ -21,7 +21,7 @@ use self::access_log::AccessLog;
 pub(crate) use self::report::report_to_metrics;
 use self::slow_log::SlowLog;
 pub(crate) use self::tally::Tally;
-pub(crate) use self::watch::Watch;
+pub(crate) use self::watch::{Abandonment, Watch};
 use crate::StartError;
 use crate::config::ObservabilityConfig;
 use crate::workers::PerWorker;

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{self, Poll, ready};
 use std::time::{Duration, SystemTime};
 
@@ -35,8 +35,20 @@ pub(crate) struct Watch {
     path: Option<PathAndQuery>,
     code: Code,
     account: Account,
+    abandonment: Option<Abandonment>,
     /// Only while a log, request ids or traces are on.
     detail: Option<Box<Detail>>,
+}
+
+/// A request extension with which the maker of a call says why it gave the call up. That would look like a cancel.
+#[derive(Clone, Default)]
+pub(crate) struct Abandonment(Arc<OnceLock<Status>>);
+
+impl Abandonment {
+    /// It must come before the answer is dropped.
+    pub(crate) fn explain(&self, error: &Status) {
+        self.0.get_or_init(|| error.clone());
+    }
 }
 
 /// Where a call is counted.
@@ -90,6 +102,7 @@ impl Observer {
             path: request.uri().path_and_query().cloned(),
             code: Code::Cancelled,
             account: Account::Unrouted(self.unrouted.here().clone()),
+            abandonment: None,
             detail,
         }
     }
@@ -99,6 +112,7 @@ impl Watch {
     /// A request in another protocol has become this call.
     pub(crate) fn adapted(&mut self, call: &Request<Body>) {
         self.path = call.uri().path_and_query().cloned();
+        self.abandonment = call.extensions().get().cloned();
     }
 
     /// A request in another protocol was answered with no call. That is recorded only if it is a refusal.
@@ -210,6 +224,11 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         let duration = self.started.elapsed();
+        if let Some(Abandonment(cause)) = self.abandonment.take().filter(|_| self.code == Code::Cancelled)
+            && let Some(error) = cause.get()
+        {
+            self.ends_with(error.code(), error.metadata().as_ref());
+        }
         match &self.account {
             Account::Unrouted(stats) => stats.record(self.code, duration),
             Account::Backend { backend, streams } => {
