@@ -136,7 +136,8 @@ fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination])
         }
     }
     if job.tasks.iter().filter_map(call_of).count() != destinations.len() {
-        let message = "a call must be checked against its route; submit this job with SubmitJob, through a gateway";
+        let message = "a call must be checked against its route; submit a job with calls through a gateway, whole, and \
+                       in at most 15 MiB";
         return Err(invalid("CALL_UNCHECKED", message));
     }
     dependencies::check(&job.tasks, &positions)

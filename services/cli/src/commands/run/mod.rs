@@ -51,7 +51,7 @@ pub(crate) struct Args {
     #[arg(long)]
     detach: bool,
     /// The working directory [default: ours]
-    #[arg(long, env = "TIDEGATE_CWD", value_name = "DIR")]
+    #[arg(long, env = "TIDEGATE_TASK_CWD", value_name = "DIR")]
     cwd: Option<PathBuf>,
     /// Add a variable to the clean environment; NAME alone passes on our value
     #[arg(long, value_name = "NAME[=VALUE]")]
