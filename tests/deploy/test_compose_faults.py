@@ -17,6 +17,10 @@ def active_manager(project):
     return host_of(project.api("cluster")["activeManager"])
 
 
+def is_healthy(container):
+    return container["State"]["Health"]["Status"] == "healthy"
+
+
 def kill_the_leader(project, load, leader):
     killed = eventually("a leader", lambda: leader(project))
     project.compose("kill", killed)
@@ -44,6 +48,8 @@ def cut_off_an_executor(project, load):
     load.goes_on()
     project.docker("network", "connect", network, executor["Id"])
     eventually("the executor to return", lambda: project.active_executors().get(host) == identity)
+    # Docker learns of that only at its next check, and until then `up --wait` would fail.
+    eventually("Docker to find it healthy", lambda: all(map(is_healthy, project.containers("executor"))))
 
 
 def upgrade(project, load):
