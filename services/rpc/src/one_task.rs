@@ -5,12 +5,14 @@
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
+use std::pin::Pin;
 use std::sync::mpsc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use tokio::task::coop::has_budget_remaining;
 
 /// For hyper, which uses it only during its handshake or while it is polled. So a new future needs no wake-up.
 #[derive(Clone)]
@@ -34,12 +36,12 @@ impl OneTask {
 
     /// Ends when `connection` and all that was spawned have ended.
     pub(crate) async fn run(self, connection: impl Future<Output = ()> + Send) {
-        let mut running = FuturesUnordered::from_iter([connection.boxed()]);
+        let mut running = FuturesUnordered::from_iter([InTurn(connection.boxed())]);
         poll_fn(move |cx| {
             loop {
                 let polled = running.poll_next_unpin(cx);
                 let before = running.len();
-                self.0.try_iter().for_each(|spawned| running.push(spawned));
+                self.0.try_iter().for_each(|spawned| running.push(InTurn(spawned)));
                 if running.len() == before && polled != Poll::Ready(Some(())) {
                     return polled.map(drop);
                 }
@@ -49,8 +51,27 @@ impl OneTask {
     }
 }
 
+/// Ends the task's turn once tokio's budget for it is spent. Otherwise each turn would poll every woken call in vain.
+struct InTurn<'a>(BoxFuture<'a, ()>);
+
+impl Future for InTurn<'_> {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        if has_budget_remaining() {
+            return self.0.poll_unpin(cx);
+        }
+        // `FuturesUnordered` yields when its futures wake themselves.
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
     use hyper::rt::Executor;
     use tokio::sync::oneshot;
 
@@ -68,5 +89,19 @@ mod tests {
         };
         task.run(connection).await;
         assert_eq!(finished.try_recv(), Ok(()));
+    }
+
+    #[tokio::test]
+    async fn calls_that_are_ready_together_are_each_polled_once() {
+        let ((task, spawner), polls) = (OneTask::new(), Arc::new(AtomicUsize::new(0)));
+        for _ in 0..4000 {
+            let (polls, mut work) = (polls.clone(), Box::pin(tokio::task::coop::consume_budget()));
+            spawner.execute(poll_fn(move |cx| {
+                polls.fetch_add(1, Ordering::Relaxed);
+                work.poll_unpin(cx)
+            }));
+        }
+        task.run(async {}).await;
+        assert_eq!(polls.load(Ordering::Relaxed), 4000);
     }
 }
