@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, TryStreamExt};
 use http::header::*;
 use http::request::Parts;
 use http::{Request, Response, Uri};
@@ -176,9 +176,13 @@ impl Requests {
 
     /// An error in `framed` cancels the call, and is what the caller is told.
     pub(super) fn streamed(framed: impl Stream<Item = Result<Bytes, Status>> + Send + 'static) -> Self {
-        let (report, fault) = mpsc::channel(1);
-        let reported = framed.map(move |chunk| chunk.inspect_err(|error| drop(report.try_send(error.clone()))));
-        Self { body: streamed(reported), fault: Fault { reports: Some(fault), ..Fault::default() } }
+        let ((report, reports), abandonment) = (mpsc::channel(1), Abandonment::default());
+        let fault = Fault { reports: Some(reports), abandonment: abandonment.clone() };
+        let reported = framed.inspect_err(move |error| {
+            abandonment.explain(error);
+            let _ = report.try_send(error.clone());
+        });
+        Self { body: streamed(reported), fault }
     }
 }
 
@@ -192,13 +196,12 @@ pub(super) struct Fault {
 impl Fault {
     async fn or<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Status> {
         let Some(faults) = &mut self.reports else { return Ok(work.await) };
-        let outcome = tokio::select! {
+        tokio::select! {
             biased;
             Some(error) = faults.recv() => Err(error),
             // The work itself may have polled the caller's stream.
             done = work => faults.try_recv().map_or(Ok(done), Err),
-        };
-        outcome.inspect_err(|error| self.abandonment.explain(error))
+        }
     }
 }
 
@@ -259,7 +262,9 @@ impl Messages {
                 (Next::End(ending), Some(message)) => return Ok((message, trailers(&ending))),
                 _ => {
                     let message = "the method did not give exactly one reply; if it streams, call it as a stream";
-                    return Err(status::error(Code::Unimplemented, "REPLY_COUNT_WRONG", message));
+                    let error = status::error(Code::Unimplemented, "REPLY_COUNT_WRONG", message);
+                    self.fault.abandonment.explain(&error);
+                    return Err(error);
                 }
             }
         }
