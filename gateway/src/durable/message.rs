@@ -55,7 +55,7 @@ impl Unary {
         }
         if headers.get(GRPC_ENCODING).is_none_or(|name| name != "gzip") {
             let message = format!("the {part} is compressed by something other than gzip; use gzip, or none");
-            return Err(status::error(Code::Unimplemented, "GRPC_ENCODING_UNSUPPORTED", message));
+            return Err(status::error(Code::Unimplemented, "ENCODING_UNSUPPORTED", message));
         }
         gunzip(payload, self.limit).await.map_err(|error| match error {
             GunzipError::TooLarge => self.too_large("too many bytes once uncompressed".to_owned()),
@@ -126,7 +126,7 @@ mod tests {
             (&[&one[..], &one].concat(), "", "NOT_UNARY"),
             (&one[..6], "", "MESSAGE_MALFORMED"),
             (&encode(COMPRESSED, b"plain"), "gzip", "MESSAGE_MALFORMED"),
-            (&gzip(b"packed"), "zstd", "GRPC_ENCODING_UNSUPPORTED"),
+            (&gzip(b"packed"), "zstd", "ENCODING_UNSUPPORTED"),
             (&encode(0, &[0; 101]), "", "MESSAGE_TOO_LARGE"),
             (&gzip(&[0; 101]), "gzip", "MESSAGE_TOO_LARGE"),
         ] {
