@@ -1,9 +1,16 @@
-"""The same REST requests go to Tidegate and to Envoy's transcoder, over one back end that mostly mirrors them."""
+"""The same REST requests go to Tidegate and to Envoy's transcoder, over one back end that mostly mirrors them.
+
+Python's json_format is a second judge of what the JSON means.
+"""
 
 import http.client
 import json
+import math
+import random
+import struct
 
 import pytest
+from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 
 import proxies
 from processes import PATIENCE, Site, eventually
@@ -129,6 +136,7 @@ POST /v1/things {"children": [{"id": "a"}, {}, {"children": [{"numbers": [1, "2"
 POST /v1/things {"counts": {"a": 1, "": 0, "é": "3"}}
 POST /v1/things {"left": "a", "right": 1}
 POST /v1/things {"left": null, "right": 1}
+POST /v1/things {"id": "a", "id": "b"}
 POST /v1/things {"time": "1972-01-01T10:00:20.021-05:00", "duration": "0.000001s"}
 POST /v1/things {"time": "0001-01-01T00:00:00Z"}
 POST /v1/things {"time": "10000-01-01T00:00:00Z"}
@@ -189,9 +197,6 @@ DIFFERENT = {
         "GET /v1/things/a?id=b": REFUSED,
         "GET /v1/things?id=a&id=b": REFUSED,
         "GET /v1/things/%ff": REFUSED,
-    },
-    "ProtoJSON lets the last of two equal keys win.": {
-        'POST /v1/things {"id": "a", "id": "b"}': (200, {"id": "b"}),
     },
     "A template has no empty last segment, and an empty id must not turn a call on one thing into a call on all.": {
         "GET /v1/things/a/": (404, None),
@@ -275,8 +280,13 @@ DIFFERENT = {
 
 
 @pytest.fixture(scope="module")
-def proxies_by_name(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("transcoding")) as site:
+def directory(tmp_path_factory):
+    return tmp_path_factory.mktemp("transcoding")
+
+
+@pytest.fixture(scope="module")
+def proxies_by_name(directory):
+    with Site(directory) as site:
         backend = site.backend("--write-descriptors", "api.binpb").address
         servers = {"Tidegate": proxies.tidegate(site, backend), "Envoy": proxies.envoy_json(site, backend, "api.binpb")}
         eventually("discovery", lambda: answer(servers["Tidegate"], "GET /v1/things") == (200, {}))
@@ -311,3 +321,65 @@ def test_each_difference_is_meant(proxies_by_name, reason):
     for request, expected in DIFFERENT[reason].items():
         assert answer(proxies_by_name["Tidegate"], request) == expected, request
         assert answer(proxies_by_name["Envoy"], request) != expected, request
+
+
+def random_thing(thing_class, chance, depth=0):
+    """A message with values at the edges of their types, in every place that can hold one."""
+
+    def finite(code):
+        (number,) = struct.unpack(code, chance.randbytes(struct.calcsize(code)))
+        return chance.choice([number if math.isfinite(number) else 0.0, -0.0, 2.0**63, 3.0])
+
+    def real(code):
+        return chance.choice([finite(code), finite(code), math.inf, -math.inf])
+
+    def int64():
+        return chance.randrange(-(2**63), 2**63) >> chance.choice([0, 10, 40])
+
+    sign, nanos = chance.choice([-1, 1]), chance.randrange(10**9) // 1000 * chance.choice([0, 1, 1000])
+    fields = {
+        "name": "".join(chance.choices('a"\\\n\0é🌊', k=4)),
+        "int64_value": int64(),
+        "uint64_value": chance.randrange(2**64),
+        "sint32_value": chance.randrange(-(2**31), 2**31),
+        "float_value": real("f"),
+        "double_value": real("d"),
+        "bytes_value": chance.randbytes(chance.randrange(5)),
+        "numbers": [int64(), int64()],
+        "colours": [0, 2, 99],
+        "counts": {"": 0, "a": -1},
+        "right": 0,
+        "time": {"seconds": chance.randrange(-62135596800, 253402300800), "nanos": nanos},
+        "duration": {"seconds": sign * chance.choice([0, chance.randrange(315576000000)]), "nanos": sign * nanos},
+        "update_mask": {"paths": ["display_name", "child.int32_value"]},
+        "wrapped_int": {"value": int64()},
+        "anything": {"number_value": finite("d")},
+    }
+    thing = thing_class(**dict(chance.sample(sorted(fields.items()), 6)))
+    if depth < 2 and chance.random() < 0.5:
+        name, code = chance.choice([("DoubleValue", "d"), ("FloatValue", "f")])
+        wrapper = thing.DESCRIPTOR.file.pool.FindMessageTypeByName(f"google.protobuf.{name}")
+        wrapped = message_factory.GetMessageClass(wrapper)(value=real(code))
+        held = chance.choice([wrapped, random_thing(thing_class, chance, depth + 1)])
+        thing.packed.type_url = f"type.googleapis.com/{held.DESCRIPTOR.full_name}"
+        thing.packed.value = held.SerializeToString(deterministic=True)
+    return thing
+
+
+def test_python_gets_back_the_very_message_that_it_sent(proxies_by_name, directory):
+    pool = descriptor_pool.DescriptorPool()
+    for file in descriptor_pb2.FileDescriptorSet.FromString((directory / "api.binpb").read_bytes()).file:
+        pool.Add(file)
+    thing_class = message_factory.GetMessageClass(pool.FindMessageTypeByName("test.mirror.v1.Thing"))
+
+    def exactly(value):
+        """Python's own spelling of it, in which -0.0 is not 0."""
+        thing = json_format.ParseDict(value, thing_class(), descriptor_pool=pool)
+        return json_format.MessageToJson(thing, descriptor_pool=pool, sort_keys=True)
+
+    chance = random.Random(1)
+    for _ in range(500):
+        sent = json_format.MessageToDict(random_thing(thing_class, chance), descriptor_pool=pool)
+        status, back = answer(proxies_by_name["Tidegate"], f"POST /v1/things {json.dumps(sent)}")
+        assert status == 200, sent
+        assert exactly(back) == exactly(sent)

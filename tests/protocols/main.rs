@@ -10,4 +10,5 @@ mod durable;
 mod rest;
 mod schemas;
 mod streams;
+mod values;
 mod web;

@@ -186,15 +186,6 @@ async fn an_any_of_nothing_or_of_empty_has_no_value() {
 }
 
 #[tokio::test]
-async fn negative_zero_is_not_a_default_value() {
-    let gateway = Gateway::start().await;
-    let thing = gateway.json("/v1/things", json!({ "floatValue": -0.0, "doubleValue": -0.0 })).ok().await;
-    for name in ["floatValue", "doubleValue"] {
-        assert!(thing[name].as_f64().is_some_and(f64::is_sign_negative), "{thing}");
-    }
-}
-
-#[tokio::test]
 async fn an_async_durable_call_is_accepted_with_the_place_of_its_reply() {
     let (site, backend) = (Site::new(env!("CARGO_BIN_EXE_tidegate")), Backend::start().await);
     let up = site.up(&["--backend", &backend.address().to_string()]).await;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
+use prost_reflect::{EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor};
 
 /// A set of one message's fields, by their places.
 pub(crate) type FieldSet = u128;
@@ -48,6 +48,43 @@ pub(crate) enum Item {
     Message(usize),
     /// A well-known type, with JSON of its own, that can hold no `Any`.
     Special(MessageDescriptor),
+}
+
+/// The way in which JSON spells a message.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Form {
+    /// An object of its fields, as for all but these well-known types.
+    Fields,
+    Any,
+    Timestamp,
+    Duration,
+    FieldMask,
+    /// The value of its one scalar field, as for `Int64Value`.
+    Wrapper,
+    /// The value of its one map or list: `Struct` and `ListValue`.
+    Collection,
+    Value,
+}
+
+impl Form {
+    pub(crate) fn of(message: &MessageDescriptor) -> Self {
+        match message.full_name().strip_prefix("google.protobuf.").unwrap_or_default() {
+            "Any" => Self::Any,
+            "Timestamp" => Self::Timestamp,
+            "Duration" => Self::Duration,
+            "FieldMask" => Self::FieldMask,
+            "DoubleValue" | "FloatValue" | "Int64Value" | "UInt64Value" | "Int32Value" | "UInt32Value"
+            | "BoolValue" | "StringValue" | "BytesValue" => Self::Wrapper,
+            "Struct" | "ListValue" => Self::Collection,
+            "Value" => Self::Value,
+            _ => Self::Fields,
+        }
+    }
+}
+
+/// Whether JSON spells the value of this enum as `null`.
+pub(crate) fn is_null_value(values: &EnumDescriptor) -> bool {
+    values.full_name() == "google.protobuf.NullValue"
 }
 
 impl Layout {
@@ -104,24 +141,21 @@ impl Field {
 impl Item {
     fn new(kind: Kind, messages: &mut Vec<MessageDescriptor>) -> Option<Self> {
         match kind {
-            Kind::Enum(values) if values.full_name() == "google.protobuf.NullValue" => None,
+            Kind::Enum(values) if is_null_value(&values) => None,
             Kind::Message(message) if has_shape(&message) => {
                 if !messages.contains(&message) && messages.len() < MAX_SHAPES {
                     messages.push(message.clone());
                 }
                 messages.iter().position(|known| *known == message).map(Self::Message)
             }
-            Kind::Message(message) => is_special(&message).then_some(Self::Special(message)),
+            Kind::Message(message) => {
+                (!matches!(Form::of(&message), Form::Fields | Form::Any)).then_some(Self::Special(message))
+            }
             scalar => Some(Self::Scalar(scalar)),
         }
     }
 }
 
-fn is_special(message: &MessageDescriptor) -> bool {
-    let files = ["duration", "empty", "field_mask", "struct", "timestamp", "wrappers"];
-    files.iter().any(|file| message.parent_file().name() == format!("google/protobuf/{file}.proto"))
-}
-
 fn has_shape(message: &MessageDescriptor) -> bool {
-    message.package_name() != "google.protobuf" && message.fields().len() <= FieldSet::BITS as usize
+    Form::of(message) == Form::Fields && message.fields().len() <= FieldSet::BITS as usize
 }

@@ -1,10 +1,11 @@
-//! Numbers as ProtoJSON defines them. prost-reflect alone refuses `"1e2"`, and clamps some that are out of range.
+//! Numbers as ProtoJSON defines them, read from their text so that nothing has rounded them before.
 
-use prost_reflect::{Kind, MessageDescriptor, Value};
-use serde_json::Value as Json;
+use std::str::FromStr;
 
-use super::any;
-use crate::schema::field_named;
+use prost_reflect::{EnumDescriptor, Kind, MessageDescriptor, Syntax, Value};
+
+use super::fault::excerpt;
+use crate::schema::layout::Form;
 
 /// Reads a number of `kind`. Gives `None` for a kind that is not a number.
 pub(in crate::edge) fn parse(kind: &Kind, text: &str) -> Option<Result<Value, String>> {
@@ -13,11 +14,15 @@ pub(in crate::edge) fn parse(kind: &Kind, text: &str) -> Option<Result<Value, St
         Kind::Int64 | Kind::Sint64 | Kind::Sfixed64 => (integer(text).map(Value::I64), "a whole number of 64 bits"),
         Kind::Uint32 | Kind::Fixed32 => (integer(text).map(Value::U32), "a whole number of 32 bits, from 0"),
         Kind::Uint64 | Kind::Fixed64 => (integer(text).map(Value::U64), "a whole number of 64 bits, from 0"),
-        Kind::Float => (float(text, f32::is_finite).map(Value::F32), "a number that fits a float"),
-        Kind::Double => (float(text, f64::is_finite).map(Value::F64), "a number that fits a double"),
+        Kind::Float => (float(text).map(Value::F32), "a number that fits a float"),
+        Kind::Double => (float(text).map(Value::F64), "a number that fits a double"),
         _ => return None,
     };
-    Some(value.ok_or_else(|| format!("{text:?} is malformed or out of range; send {range}")))
+    Some(value.ok_or_else(|| out_of_range(text, range)))
+}
+
+fn out_of_range(text: &str, range: &str) -> String {
+    format!("{:?} is malformed or out of range; send {range}", excerpt(text))
 }
 
 /// Takes a fraction or an exponent too, if the value is whole, and never rounds.
@@ -35,75 +40,56 @@ fn integer<T: TryFrom<i128>>(text: &str) -> Option<T> {
     value.try_into().ok()
 }
 
-fn float<T: std::str::FromStr + Copy>(text: &str, is_finite: fn(T) -> bool) -> Option<T> {
-    text.parse().ok().filter(|value| is_finite(*value) || matches!(text, "NaN" | "Infinity" | "-Infinity"))
+/// The nearest value of `T`, unless that is infinite or zero and the text is not.
+pub(super) fn float<T: FromStr + Into<f64> + Copy>(text: &str) -> Option<T> {
+    let nearest: T = text.parse().ok()?;
+    let wide: f64 = nearest.into();
+    let is_in_range = if wide == 0.0 {
+        !text.bytes().take_while(|byte| !byte.eq_ignore_ascii_case(&b'e')).any(|byte| matches!(byte, b'1'..=b'9'))
+    } else {
+        wide.is_finite() || text == non_finite_name(wide)
+    };
+    is_in_range.then_some(nearest)
 }
 
-/// Checks each number in `json`, and rewrites it, and each `Any`, in the one form that prost-reflect reads exactly.
-/// Other faults are left for prost-reflect to find.
-pub(super) fn check_message(message: &MessageDescriptor, json: &mut Json) -> Result<(), String> {
-    check(&Kind::Message(message.clone()), json).map_err(|error| error.trim_start_matches(['.', ':', ' ']).to_owned())
-}
-
-/// An error starts with the path to the number.
-fn check(kind: &Kind, json: &mut Json) -> Result<(), String> {
-    match (kind, &mut *json) {
-        (Kind::Message(message), _) if is_wrapper(message) => {
-            message.get_field(1).map_or(Ok(()), |field| check(&field.kind(), json))
-        }
-        (Kind::Message(message), Json::Object(object)) => {
-            let is_any = message.full_name() == any::ANY;
-            if is_any {
-                any::before_reading(object);
-            }
-            let packed = is_any
-                .then(|| message.parent_pool().get_message_by_name(object.get("@type")?.as_str()?.rsplit('/').next()?));
-            let message = packed.flatten().unwrap_or_else(|| message.clone());
-            if message.full_name() == any::ANY {
-                let held = object.get_mut("value");
-                return held.map_or(Ok(()), |json| check(kind, json)).map_err(|error| format!(".value{error}"));
-            }
-            if matches!(message.full_name(), "google.protobuf.Struct" | "google.protobuf.Value") {
-                return Ok(());
-            }
-            object.iter_mut().try_for_each(|(name, json)| {
-                let kind = match field_named(&message, name) {
-                    Ok(field) => field.kind(),
-                    Err(_) => return Ok(()),
-                };
-                check_field(&kind, json).map_err(|error| format!(".{name}{error}"))
-            })
-        }
-        (_, Json::Number(_) | Json::String(_)) => {
-            let text = json.as_str().map_or_else(|| json.to_string(), str::to_owned);
-            *json = match parse(kind, &text).transpose().map_err(|error| format!(": {error}"))? {
-                Some(Value::I32(number)) => number.into(),
-                Some(Value::I64(number)) => number.into(),
-                Some(Value::U32(number)) => number.into(),
-                Some(Value::U64(number)) => number.into(),
-                Some(_) => text.into(),
-                None => return Ok(()),
-            };
-            Ok(())
-        }
-        _ => Ok(()),
+pub(super) fn non_finite_name(number: f64) -> &'static str {
+    match number {
+        f64::INFINITY => "Infinity",
+        f64::NEG_INFINITY => "-Infinity",
+        _ => "NaN",
     }
 }
 
-fn check_field(kind: &Kind, json: &mut Json) -> Result<(), String> {
-    match (kind.as_message().filter(|message| message.is_map_entry()), json) {
-        (Some(entry), Json::Object(entries)) => entries.iter_mut().try_for_each(|(key, json)| {
-            check(&entry.map_entry_value_field().kind(), json).map_err(|error| format!(".{key}{error}"))
-        }),
-        (_, Json::Array(items)) => (items.iter_mut().enumerate())
-            .try_for_each(|(place, json)| check(kind, json).map_err(|error| format!("[{place}]{error}"))),
-        (_, json) => check(kind, json),
+/// The number of a `Value`, which is a double. A long integer there is likely to be an id, so it is never rounded.
+pub(super) fn untyped(text: &str) -> Result<f64, String> {
+    let number: f64 = float(text).ok_or_else(|| out_of_range(text, "a number that fits a double"))?;
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let is_integer = !text.contains(['e', 'E']) && fraction.bytes().all(|digit| digit == b'0');
+    // JavaScript and Go print a large double as its shortest digits and then zeros. Others print all of its digits.
+    if is_integer
+        && whole.len() > f64::DIGITS as usize
+        && whole != number.to_string()
+        && whole != format!("{number:.0}")
+    {
+        return Err(format!("{} would be rounded, since a Value holds a double; send it as a string", excerpt(text)));
     }
+    Ok(number)
+}
+
+/// Reads an enum's value from its number.
+pub(in crate::edge) fn enum_number(values: &EnumDescriptor, text: &str) -> Result<i32, String> {
+    let number = integer(text).filter(|number| takes_number(values, *number));
+    number.ok_or_else(|| format!("{} has no value {:?}", values.full_name(), excerpt(text)))
+}
+
+/// An enum of proto2 is closed: a back end would read a number that it does not name as no value at all.
+pub(super) fn takes_number(values: &EnumDescriptor, number: i32) -> bool {
+    values.get_value(number).is_some() || values.parent_file().syntax() != Syntax::Proto2
 }
 
 /// Whether a message is one such as `Int64Value`, which JSON writes as the value of its one field.
 pub(in crate::edge) fn is_wrapper(message: &MessageDescriptor) -> bool {
-    message.parent_file().name() == "google/protobuf/wrappers.proto"
+    Form::of(message) == Form::Wrapper
 }
 
 #[cfg(test)]

@@ -12,8 +12,8 @@ const BYTES_PER_VALUE: usize = 16;
 
 #[derive(Debug, Default, PartialEq)]
 pub(in crate::edge) struct Survey {
-    /// Some number or text may be one that prost-reflect would clamp into its field's range, or a text like `inf`.
-    pub(super) has_risky_numbers: bool,
+    /// Of its deepest object or array.
+    pub(super) depth: usize,
 }
 
 pub(in crate::edge) fn survey(text: &[u8], config: &HttpConfig) -> Result<Survey, Status> {
@@ -21,22 +21,10 @@ pub(in crate::edge) fn survey(text: &[u8], config: &HttpConfig) -> Result<Survey
     let (mut survey, mut depth, mut values, mut rest) = (Survey::default(), 0_usize, 0, text);
     while let Some((first, after)) = rest.split_first() {
         rest = match first {
-            b'"' => {
-                let (string, after) = after.split_at(string_length(after));
-                let may_be_number =
-                    matches!(string, [b'0'..=b'9' | b'-' | b'+' | b'.' | b'i' | b'I' | b'n' | b'N', ..]);
-                survey.has_risky_numbers |= may_be_number && parse(string).is_some_and(|n| !(n as f32).is_finite());
-                after.get(1..).unwrap_or_default()
-            }
-            b'0'..=b'9' => {
-                let is_part = |byte: &&u8| matches!(byte, b'0'..=b'9' | b'.' | b'e' | b'E' | b'+' | b'-');
-                let (number, after) = rest.split_at(rest.iter().take_while(is_part).count());
-                let may_be_large = number.len() > 18 || number.iter().any(|byte| byte.eq_ignore_ascii_case(&b'e'));
-                survey.has_risky_numbers |= may_be_large && parse(number).is_some_and(|n| n >= i64::MAX as f64);
-                after
-            }
+            b'"' => after.get(string_length(after) + 1..).unwrap_or_default(),
             b'{' | b'[' | b',' => {
                 depth += usize::from(*first != b',');
+                survey.depth = survey.depth.max(depth);
                 values += 1;
                 if depth > MAX_DEPTH {
                     return Err(invalid(format!("the JSON is nested more than {MAX_DEPTH} deep; flatten it")));
@@ -57,7 +45,7 @@ pub(in crate::edge) fn survey(text: &[u8], config: &HttpConfig) -> Result<Survey
 }
 
 /// The length of a string's contents, up to its closing quote or the end of the text.
-fn string_length(text: &[u8]) -> usize {
+pub(super) fn string_length(text: &[u8]) -> usize {
     let mut length = 0;
     while let Some(found) = text.get(length..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
         length += found;
@@ -67,10 +55,6 @@ fn string_length(text: &[u8]) -> usize {
         length += 2;
     }
     text.len()
-}
-
-fn parse(number: &[u8]) -> Option<f64> {
-    str::from_utf8(number).ok()?.parse().ok()
 }
 
 #[cfg(test)]

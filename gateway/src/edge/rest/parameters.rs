@@ -8,8 +8,8 @@ use tidegate_rpc::status;
 use tonic::{Code, Status};
 
 use super::Target;
-use crate::edge::HttpConfig;
 use crate::edge::json::{self, MAX_DEPTH, numbers};
+use crate::schema::layout::Form;
 use crate::schema::{BodyRule, field_path};
 
 /// A value for the field at the end of a path of fields.
@@ -30,23 +30,25 @@ pub(in crate::edge) fn query_pairs(query: &str) -> impl Iterator<Item = (String,
 
 /// Whether one piece of text can give a field its value, or one of its values.
 pub(in crate::edge) fn is_parameter(field: &FieldDescriptor) -> bool {
-    field.kind().as_message().is_none_or(|message| {
-        let name = message.full_name().strip_prefix("google.protobuf.");
-        numbers::is_wrapper(message) || matches!(name, Some("Timestamp" | "Duration" | "FieldMask" | "Value"))
-    })
+    field
+        .kind()
+        .as_message()
+        .is_none_or(|message| !matches!(Form::of(message), Form::Fields | Form::Any | Form::Collection))
 }
 
 pub(super) fn read(target: &Target, uri: &http::Uri) -> Result<Vec<Parameter>, Status> {
     let (input, config) = (&target.types()?.input, &*target.config);
     let mut parameters = Vec::new();
     for (name, text) in target.binding().map(|binding| binding.template.capture(uri.path())).unwrap_or_default() {
-        let parameter = field_path(input, name).and_then(|fields| Parameter::new(name, fields, text, config));
+        let parameter = field_path(input, name).and_then(|fields| Parameter::new(name, fields, text));
         parameters.push(parameter.map_err(|cause| invalid("path variable", name, &cause))?);
     }
     let Some(query) = uri.query() else { return Ok(parameters) };
 
-    let numbers = |fields: &[FieldDescriptor]| fields.iter().map(FieldDescriptor::number).collect::<Vec<_>>();
-    let mut given: HashSet<_> = parameters.iter().map(|parameter| numbers(&parameter.fields)).collect();
+    let mut given = Given::default();
+    for parameter in &parameters {
+        given.add(&parameter.fields);
+    }
     for (name, text) in query_pairs(query) {
         let refuse = |cause: &str| invalid("query parameter", &name, cause);
         let fields = match field_path(input, &name) {
@@ -59,12 +61,32 @@ pub(super) fn read(target: &Target, uri: &http::Uri) -> Result<Vec<Parameter>, S
             BodyRule::Field(body) if fields.first() != Some(body) => {}
             _ => return Err(refuse("that field belongs in the body")),
         }
-        if !fields.last().is_some_and(FieldDescriptor::is_list) && !given.insert(numbers(&fields)) {
+        if fields.len() <= MAX_DEPTH && !given.add(&fields) {
             return Err(refuse("the field takes one value, and the path or the query has given it already"));
         }
-        parameters.push(Parameter::new(&name, fields, text, config).map_err(|cause| refuse(&cause))?);
+        parameters.push(Parameter::new(&name, fields, text).map_err(|cause| refuse(&cause))?);
     }
     Ok(parameters)
+}
+
+/// The fields that parameters have given, each as the numbers along its path.
+#[derive(Default)]
+struct Given {
+    whole: HashSet<Vec<u32>>,
+    /// The messages around those.
+    in_part: HashSet<Vec<u32>>,
+}
+
+impl Given {
+    /// Tells whether the field's value replaces nothing that was given, as `time.seconds` would after `time`.
+    fn add(&mut self, fields: &[FieldDescriptor]) -> bool {
+        let path: Vec<_> = fields.iter().map(FieldDescriptor::number).collect();
+        let parents = || (1..path.len()).map(|length| &path[..length]);
+        let overlaps = self.in_part.contains(&path) || parents().any(|parent| self.whole.contains(parent));
+        self.in_part.extend(parents().map(<[u32]>::to_vec));
+        let is_new = self.whole.insert(path);
+        !overlaps && (is_new || fields.last().is_some_and(FieldDescriptor::is_list))
+    }
 }
 
 fn invalid(place: &str, name: &str, cause: &str) -> Status {
@@ -72,7 +94,7 @@ fn invalid(place: &str, name: &str, cause: &str) -> Status {
 }
 
 impl Parameter {
-    fn new(name: &str, fields: Vec<FieldDescriptor>, text: Vec<u8>, config: &HttpConfig) -> Result<Self, String> {
+    fn new(name: &str, fields: Vec<FieldDescriptor>, text: Vec<u8>) -> Result<Self, String> {
         let (last, parents) = fields.split_last().ok_or("it has no name")?;
         if fields.len() > MAX_DEPTH {
             return Err(format!("it is nested more than {MAX_DEPTH} deep"));
@@ -84,7 +106,7 @@ impl Parameter {
             return Err(format!("it is a message; name one of its fields, as in {name}.FIELD"));
         }
         let text = String::from_utf8(text).map_err(|_| "it is not UTF-8")?;
-        Ok(Self { name: name.to_owned(), value: parse(&last.kind(), text, config)?, fields })
+        Ok(Self { name: name.to_owned(), value: parse(&last.kind(), text)?, fields })
     }
 
     pub(super) fn top_field_number(&self) -> u32 {
@@ -96,7 +118,7 @@ impl Parameter {
     }
 }
 
-fn parse(kind: &Kind, text: String, config: &HttpConfig) -> Result<Value, String> {
+fn parse(kind: &Kind, text: String) -> Result<Value, String> {
     if let Some(number) = numbers::parse(kind, &text) {
         return number;
     }
@@ -108,36 +130,24 @@ fn parse(kind: &Kind, text: String, config: &HttpConfig) -> Result<Value, String
         },
         // An unescaped + in a query has become a space.
         Kind::Bytes => json::base64(text.replace(' ', "+").as_bytes()).map(|bytes| Value::Bytes(bytes.into())),
-        Kind::Enum(values) => (values.get_value_by_name(&text).map(|value| value.number()).or(text.parse().ok()))
-            .map(Value::EnumNumber)
-            .ok_or_else(|| format!("{} has no value {text:?}", values.full_name())),
+        Kind::Enum(values) => match values.get_value_by_name(&text) {
+            Some(value) => Ok(Value::EnumNumber(value.number())),
+            None => numbers::enum_number(values, &text).map(Value::EnumNumber),
+        },
         Kind::Message(message) => match message.get_field(1).filter(|_| numbers::is_wrapper(message)) {
             Some(field) => {
                 let mut wrapper = DynamicMessage::new(message.clone());
-                set(&mut wrapper, std::slice::from_ref(&field), parse(&field.kind(), text, config)?)?;
+                set(&mut wrapper, std::slice::from_ref(&field), parse(&field.kind(), text)?)?;
                 Ok(Value::Message(wrapper))
             }
             None => {
-                let text = if message.name() == "FieldMask" { lower_camel_case(&text) } else { text };
-                json::read_value(message, text.into(), config).map(Value::Message)
+                // JSON spells a field mask in one way only, but a query may use either spelling of a name.
+                let text = if Form::of(message) == Form::FieldMask { json::lower_camel_case(&text) } else { text };
+                json::read_string(message, &text).map(Value::Message)
             }
         },
         _ => Ok(Value::String(text)),
     }
-}
-
-/// JSON spells a field mask in this way only, but a query may use either spelling of a name.
-fn lower_camel_case(text: &str) -> String {
-    let mut words = text.split('_');
-    let mut camel = words.next().unwrap_or_default().to_owned();
-    for word in words {
-        let mut letters = word.chars();
-        // An underscore that no letter follows stays, to be refused.
-        let first = letters.next().filter(char::is_ascii_lowercase);
-        camel.push(first.map_or('_', |first| first.to_ascii_uppercase()));
-        camel.extend(letters);
-    }
-    camel
 }
 
 fn set(message: &mut DynamicMessage, fields: &[FieldDescriptor], value: Value) -> Result<(), String> {

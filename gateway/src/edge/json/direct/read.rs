@@ -4,12 +4,17 @@ use std::fmt;
 
 use base64::Engine;
 use prost::encoding::{WireType, encode_key, encode_varint};
-use prost_reflect::{DynamicMessage, Kind};
+use prost_reflect::Kind;
+use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
 use tidegate_rpc::status::BASE64;
 
 use super::MAX_DEPTH;
-use crate::edge::json::wire;
+use crate::edge::json::numbers;
+use crate::edge::json::read::Reader;
+use crate::edge::json::tree::Json;
+use crate::edge::json::wire::{self, Raw};
 use crate::schema::layout::{Arity, FieldSet, Item, Layout, Shape};
 
 /// The message in `text`, if it leaves alone the fields numbered `taken` and the others of their `oneof`s.
@@ -66,18 +71,6 @@ impl<'l> Output<'l> {
         Ok(())
     }
 
-    fn key(&mut self, number: Option<u32>, wire_type: WireType) {
-        if let Some(number) = number {
-            encode_key(number, wire_type, &mut self.bytes);
-        }
-    }
-
-    fn delimited(&mut self, number: Option<u32>, payload: &[u8]) {
-        self.key(number, WireType::LengthDelimited);
-        encode_varint(payload.len() as u64, &mut self.bytes);
-        self.bytes.extend_from_slice(payload);
-    }
-
     /// Puts a key and a length before what `fill` writes, and returns that length.
     fn nested<E: Error>(
         &mut self,
@@ -87,7 +80,9 @@ impl<'l> Output<'l> {
         if self.depth == MAX_DEPTH {
             return Err(give_up());
         }
-        self.key(number, WireType::LengthDelimited);
+        if let Some(number) = number {
+            encode_key(number, WireType::LengthDelimited, &mut self.bytes);
+        }
         let place = self.bytes.len();
         self.bytes.push(0);
         self.depth += 1;
@@ -144,51 +139,19 @@ impl<'l> Slot<'_, 'l> {
         }
     }
 
-    fn bits<E: Error>(self, encoded: Option<(WireType, u64)>) -> Result<(), E> {
-        let (wire_type, bits) = encoded.ok_or_else(give_up::<E>)?;
-        if bits != 0 || self.arity != Arity::Implicit {
-            self.output.key(self.number, wire_type);
-            match wire_type {
-                WireType::ThirtyTwoBit => self.output.bytes.extend((bits as u32).to_le_bytes()),
-                WireType::SixtyFourBit => self.output.bytes.extend(bits.to_le_bytes()),
-                _ => encode_varint(bits, &mut self.output.bytes),
-            }
+    /// Gives up at `None`.
+    fn put<E: Error>(self, value: Option<Raw<'_>>) -> Result<(), E> {
+        let value = value.ok_or_else(give_up::<E>)?;
+        if self.arity != Arity::Implicit || !value.is_default() {
+            wire::put(self.number, value, &mut self.output.bytes);
         }
         Ok(())
     }
 
-    fn bytes<E: Error>(self, payload: &[u8]) -> Result<(), E> {
-        if !payload.is_empty() || self.arity != Arity::Implicit {
-            self.output.delimited(self.number, payload);
-        }
-        Ok(())
-    }
-}
-
-fn integer(kind: &Kind, number: i128) -> Option<(WireType, u64)> {
-    let zigzag = |number: i64| ((number << 1) ^ (number >> 63)) as u64;
-    Some(match kind {
-        Kind::Int32 | Kind::Enum(_) => (WireType::Varint, i64::from(i32::try_from(number).ok()?) as u64),
-        Kind::Int64 => (WireType::Varint, i64::try_from(number).ok()? as u64),
-        Kind::Uint32 => (WireType::Varint, u32::try_from(number).ok()?.into()),
-        Kind::Uint64 => (WireType::Varint, number.try_into().ok()?),
-        Kind::Sint32 => (WireType::Varint, zigzag(i32::try_from(number).ok()?.into())),
-        Kind::Sint64 => (WireType::Varint, zigzag(number.try_into().ok()?)),
-        Kind::Fixed32 => (WireType::ThirtyTwoBit, u32::try_from(number).ok()?.into()),
-        Kind::Fixed64 => (WireType::SixtyFourBit, number.try_into().ok()?),
-        Kind::Sfixed32 => (WireType::ThirtyTwoBit, (i32::try_from(number).ok()? as u32).into()),
-        Kind::Sfixed64 => (WireType::SixtyFourBit, i64::try_from(number).ok()? as u64),
-        _ => return float(kind, i32::try_from(number).ok()?.into()),
-    })
-}
-
-fn float(kind: &Kind, number: f64) -> Option<(WireType, u64)> {
-    match kind {
-        Kind::Double => Some((WireType::SixtyFourBit, number.to_bits())),
-        Kind::Float if number.abs() <= f64::from(f32::MAX) => {
-            Some((WireType::ThirtyTwoBit, (number as f32).to_bits().into()))
-        }
-        _ => None,
+    fn integer<E: Error>(self, number: i128) -> Result<(), E> {
+        let kind = self.scalar::<E>()?;
+        let is_taken = |values| i32::try_from(number).is_ok_and(|number| numbers::takes_number(values, number));
+        self.put(Raw::integer(kind, number).filter(|_| kind.as_enum().is_none_or(is_taken)))
     }
 }
 
@@ -198,8 +161,19 @@ impl<'de> DeserializeSeed<'de> for Slot<'_, '_> {
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
         match self.item {
             Item::Special(message) if self.is_single() => {
-                let special = DynamicMessage::deserialize(message.clone(), deserializer)?;
-                self.bytes(&wire::encode(&special))
+                let text = <&RawValue>::deserialize(deserializer)?.get();
+                let reader = Reader { ignore_unknown: false, depth: self.output.depth + 1 };
+                let special = Json::parse(text.as_bytes()).ok().and_then(|json| reader.message(message, &json).ok());
+                self.put(special.map(|special| wire::encode(&special)).as_deref().map(Raw::Delimited))
+            }
+            // These are read from their text, since serde_json would round a float twice and a tiny number to zero.
+            Item::Scalar(kind @ (Kind::Float | Kind::Double)) if self.is_single() => {
+                let text = <&RawValue>::deserialize(deserializer)?.get();
+                let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
+                self.put(match kind {
+                    Kind::Float => numbers::float(text).map(f32::to_bits).map(Raw::Fixed32),
+                    _ => numbers::float(text).map(f64::to_bits).map(Raw::Fixed64),
+                })
             }
             _ => deserializer.deserialize_any(self),
         }
@@ -215,32 +189,25 @@ impl<'de> Visitor<'de> for Slot<'_, '_> {
 
     fn visit_bool<E: Error>(self, value: bool) -> Result<(), E> {
         let is_bool = matches!(self.scalar::<E>()?, Kind::Bool);
-        self.bits(is_bool.then_some((WireType::Varint, value.into())))
+        self.put(is_bool.then_some(Raw::Varint(value.into())))
     }
 
     fn visit_u64<E: Error>(self, number: u64) -> Result<(), E> {
-        let kind = self.scalar::<E>()?;
-        self.bits(integer(kind, number.into()))
+        self.integer(number.into())
     }
 
     fn visit_i64<E: Error>(self, number: i64) -> Result<(), E> {
-        let kind = self.scalar::<E>()?;
-        self.bits(integer(kind, number.into()))
-    }
-
-    fn visit_f64<E: Error>(self, number: f64) -> Result<(), E> {
-        let kind = self.scalar::<E>()?;
-        self.bits(float(kind, number))
+        self.integer(number.into())
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
         match self.scalar::<E>()? {
-            Kind::String => self.bytes(text.as_bytes()),
-            Kind::Bytes => self.bytes(&BASE64.decode(text).map_err(|_| give_up::<E>())?),
+            Kind::String => self.put(Some(Raw::Delimited(text.as_bytes()))),
+            Kind::Bytes => self.put(BASE64.decode(text).ok().as_deref().map(Raw::Delimited)),
             kind @ Kind::Enum(values) => {
-                self.bits(values.get_value_by_name(text).and_then(|value| integer(kind, value.number().into())))
+                self.put(values.get_value_by_name(text).and_then(|value| Raw::integer(kind, value.number().into())))
             }
-            kind => self.bits(text.parse().ok().and_then(|number| integer(kind, number))),
+            _ => self.integer(text.parse().map_err(|_| give_up::<E>())?),
         }
     }
 
@@ -267,14 +234,16 @@ impl<'de> Visitor<'de> for Slot<'_, '_> {
                 output.nested(number, |output| output.fields(&layout.0[*place], 0, map)).map(drop)
             }
             (Arity::Map, _) => {
-                // A key that comes twice is sent twice, and the last wins there too.
+                let mut keys = Vec::new();
                 while let Some(key) = map.next_key::<&str>()? {
+                    keys.push(key);
                     output.nested(number, |output| {
-                        output.delimited(Some(1), key.as_bytes());
+                        wire::put(Some(1), Raw::Delimited(key.as_bytes()), &mut output.bytes);
                         map.next_value_seed(Slot { output, number: Some(2), arity: Arity::Optional, item })
                     })?;
                 }
-                Ok(())
+                keys.sort_unstable();
+                if keys.windows(2).any(|pair| pair[0] == pair[1]) { Err(give_up()) } else { Ok(()) }
             }
             _ => Err(give_up()),
         }

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::MAX_DEPTH;
 use crate::edge::json::wire::{Raw, take_field, take_value};
+use crate::edge::json::write::{Writer, close};
 use crate::schema::layout::{Arity, Field, FieldSet, Item, Layout};
 
 /// The JSON of a message, without its default values.
@@ -52,7 +53,7 @@ impl Output<'_> {
             }
             self.text.push(b',');
         }
-        self.close(b'}');
+        close(&mut self.text, b'}');
         Some(())
     }
 
@@ -73,7 +74,7 @@ impl Output<'_> {
                 }
             }
         }
-        self.close(b']');
+        close(&mut self.text, b']');
         Some(())
     }
 
@@ -91,7 +92,7 @@ impl Output<'_> {
             self.item(item, value, depth)?;
             self.text.push(b',');
         }
-        self.close(b'}');
+        close(&mut self.text, b'}');
         Some(())
     }
 
@@ -101,7 +102,8 @@ impl Output<'_> {
             (Item::Scalar(kind), _) => return self.scalar(kind, value),
             (Item::Message(shape), Raw::Delimited(bytes)) => self.message(*shape, bytes, depth + 1)?,
             (Item::Special(message), Raw::Delimited(bytes)) => {
-                self.json(&DynamicMessage::decode(message.clone(), bytes).ok()?)?;
+                let special = DynamicMessage::decode(message.clone(), bytes).ok()?;
+                Writer::new(&mut self.text, self.use_proto_names, false).message(&special).ok()?;
             }
             _ => return None,
         }
@@ -153,12 +155,6 @@ impl Output<'_> {
 
     fn json(&mut self, value: &impl Serialize) -> Option<()> {
         serde_json::to_writer(&mut self.text, value).ok()
-    }
-
-    /// Every member is followed by a comma, and the bracket takes the place of the last.
-    fn close(&mut self, bracket: u8) {
-        self.text.pop_if(|last| *last == b',');
-        self.text.push(bracket);
     }
 }
 
