@@ -1,3 +1,6 @@
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+
 use serde_json::{Value, json};
 use tidegate_test_harness::eventually;
 
@@ -77,6 +80,39 @@ async fn the_access_log_is_rotated_by_a_reload_and_is_whole_after_a_stop() {
     assert!(scene.gateway.stop().await.success());
     lines(&scene, "access.log", 50).await;
     lines(&scene, "access.log.1", 1).await;
+}
+
+#[tokio::test]
+async fn the_access_log_is_private_also_when_it_is_opened_again() {
+    let backend = Backend::start().await;
+    let scene = Scene::new(&[&backend], "[observability]\naccess_log = 'access.log'").await;
+    let path = scene.site.path("access.log");
+    let mode = || std::fs::metadata(&path).map(|file| format!("{:o}", file.permissions().mode() & 0o777));
+    let reopened_as = async |expected: &str| {
+        scene.gateway.signal(rustix::process::Signal::HUP);
+        eventually(expected, async || mode().ok().filter(|mode| mode == expected).ok_or_else(mode)).await;
+    };
+    assert_eq!(mode().unwrap(), "600");
+    std::fs::rename(&path, scene.site.path("access.log.1")).unwrap();
+    reopened_as("600").await;
+    std::fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
+    reopened_as("640").await;
+}
+
+#[tokio::test]
+async fn no_log_has_a_credential_or_a_query() {
+    let backend = Backend::start().await;
+    let scene = Scene::new(&[&backend], "[observability]\naccess_log = 'access.log'\nslow_call = '1ms'").await;
+    let metadata = ["authorization", "cookie", "x-api-key"].map(|name| (name, "Bearer hush"));
+    let slow = scripted(Script { delay_ms: 5, ..Script::default() });
+    scene.client().echo(request(slow, &metadata)).await.unwrap();
+    for query in ["script.delayMs=5&script.code=3&script.message=hush", "access_token=hush"] {
+        scene.get(&format!("/v1/echo/a?{query}")).await;
+    }
+    let lines = Value::from(lines(&scene, "access.log", 3).await);
+    let log = scene.gateway.log();
+    assert!(log.matches("slow call").count() >= 2, "{log}");
+    assert!(!format!("{lines}{log}").contains("hush"), "{lines}{log}");
 }
 
 #[tokio::test]

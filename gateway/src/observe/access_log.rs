@@ -1,9 +1,10 @@
 //! Writes a line of JSON for each call, on a thread of its own, so that a slow disk or pipe never slows a call.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -66,7 +67,7 @@ impl AccessLog {
             let log = if path.as_os_str() == ObservabilityConfig::STDOUT {
                 Self::start(io::stdout(), dropped)
             } else {
-                File::options().create(true).append(true).open(&path).and_then(|file| Self::start(file, dropped))
+                open_private(&path).and_then(|file| Self::start(file, dropped))
             };
             log.map_err(|cause| StartError::AccessLog { path, cause })
         })
@@ -95,6 +96,22 @@ impl AccessLog {
         let ended = self.ended.clone();
         async move { drop(tokio::time::timeout(CLOSE_LIMIT, ended.cancelled()).await) }
     }
+}
+
+/// The log says who called what from where, so a new one is its owner's alone. One that exists keeps what its group may
+/// do, which is how an operator lets a log shipper read it.
+fn open_private(path: &Path) -> io::Result<File> {
+    const OTHERS: u32 = 0o007;
+    let file = File::options().create(true).append(true).mode(0o600).open(path)?;
+    let metadata = file.metadata()?;
+    let mode = metadata.permissions().mode();
+    if metadata.is_file()
+        && mode & OTHERS != 0
+        && let Err(cause) = file.set_permissions(Permissions::from_mode(mode & !OTHERS))
+    {
+        tracing::warn!(%cause, path = %path.display(), "the access log is open to every user; run chmod o= on it");
+    }
+    Ok(file)
 }
 
 fn write_all(mut queue: mpsc::Receiver<Entry>, mut output: impl Write, dropped: &AtomicU64) {
