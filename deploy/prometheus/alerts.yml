@@ -56,6 +56,27 @@ groups:
         annotations:
           summary: "The back end {{ $labels.backend }} has no healthy replica."
 
+      - alert: TidegateKeyFileUnusable
+        expr: tidegate_unusable_files > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use a file of tokens, keys or certificates. Its log names the file."
+
+      - alert: TidegateIssuerKeysStale
+        expr: tidegate_gateway_failing_jwks_urls{state="stale"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot fetch an issuer's keys, and its last ones will expire."
+
+      - alert: TidegateIssuerKeysExpired
+        expr: tidegate_gateway_failing_jwks_urls{state="expired"} > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no keys of an issuer, and refuses its tokens."
+
       - alert: TidegateCallsFail
         expr: |
           sum by (service) (rate(tidegate_gateway_calls_total{code=~"UNKNOWN|DEADLINE_EXCEEDED|INTERNAL|UNAVAILABLE|DATA_LOSS"}[5m]))

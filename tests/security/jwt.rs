@@ -104,3 +104,40 @@ async fn stale_keys_outlast_an_outage_but_not_a_withdrawal() {
     publisher.document.send_replace(Some(r#"{"keys":[]}"#.to_owned()));
     carol.until(ECHO, Unauthenticated).await;
 }
+
+#[tokio::test]
+async fn published_keys_expire_when_their_url_fails_for_too_long() {
+    let (scene, publisher, key) = (Scene::new().await, Publisher::start().await, SigningKey::new(1));
+    publisher.document.send_replace(Some(key.jwks()));
+    let settings = |max_age| {
+        format!(
+            "{USERS}jwks_url = '{}?key=hush'\njwks_refresh = '20ms'\njwks_max_age = '{max_age}'\n{ROUTE}",
+            publisher.url
+        )
+    };
+    let gateway = scene.gateway(&settings("1h")).await;
+    let carol = Caller::at(&gateway.address).bearing(&key.good_token());
+    let until_failing = async |state: &str, count: usize, code| {
+        let sample = format!("tidegate_gateway_failing_jwks_urls{{state=\"{state}\"}} {count}\n");
+        eventually(&sample, async || {
+            carol.until(ECHO, code).await;
+            let page = gateway.get("/_tidegate/metrics").await.expect("metrics");
+            page.contains(&sample).then_some(()).ok_or(page)
+        })
+        .await;
+    };
+    carol.until(ECHO, Code::Ok).await;
+    publisher.document.send_replace(None);
+    until_failing("stale", 1, Code::Ok).await;
+    gateway.logged("the last ones stay in use for 59m").await;
+
+    // A reload makes the keys no younger.
+    scene.configure(&settings("1s"));
+    until_failing("expired", 1, Unavailable).await;
+    carol.assert_refused(ECHO, Unavailable, "JWKS_UNAVAILABLE").await;
+    gateway.logged("the last ones have expired").await;
+
+    publisher.document.send_replace(Some(key.jwks()));
+    until_failing("expired", 0, Code::Ok).await;
+    assert!(!gateway.log().contains("hush"));
+}

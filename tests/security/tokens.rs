@@ -1,5 +1,7 @@
 //! The tokens of Tidegate's own APIs.
 
+mod expiry;
+
 use std::cell::Cell;
 
 use http::StatusCode;

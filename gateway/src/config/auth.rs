@@ -21,6 +21,9 @@ use super::values::{Delay, EditableName, Glob, Loaded, Period, Text};
 use crate::metadata::CALLER;
 use crate::security::{Algorithm, Guard, Jwks, Jwt, KeySource, Kind, Provider, Providers};
 
+/// Outlasts any ordinary outage of an issuer, but not a key that was withdrawn while its URL was dead.
+const JWKS_MAX_AGE: Duration = Duration::from_secs(24 * 60 * 60);
+
 /// A way for callers to prove who they are. Give one of the two tables.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -53,6 +56,9 @@ pub(crate) struct JwtConfig {
     jwks_ca: Option<PathBuf>,
     /// The age at which those keys are fetched again. Default: "5m".
     jwks_refresh: Option<Period>,
+    /// The age at which they stop being believed, if they cannot be fetched again. Default: "24h", or twice
+    /// `jwks_refresh` if that is longer.
+    jwks_max_age: Option<Period>,
     /// Public keys, as PEM or as a JWK set.
     key_file: Option<PathBuf>,
     /// Shared secrets, one a line.
@@ -146,7 +152,11 @@ impl JwtConfig {
         key.require(!self.algorithms().is_empty(), "algorithms", "no token could pass; name an algorithm")?;
         let suited = self.algorithms().iter().all(|algorithm| self.possible_algorithms().contains(algorithm));
         key.require(suited, "algorithms", "HS256, HS384 and HS512 go with secret_file, and the others with keys")?;
-        for (name, given) in [("jwks_ca", self.jwks_ca.is_some()), ("jwks_refresh", self.jwks_refresh.is_some())] {
+        for (name, given) in [
+            ("jwks_ca", self.jwks_ca.is_some()),
+            ("jwks_refresh", self.jwks_refresh.is_some()),
+            ("jwks_max_age", self.jwks_max_age.is_some()),
+        ] {
             key.require(!given || self.jwks_url.is_some(), name, "this has no effect; add jwks_url")?;
         }
         let keys = match (&self.jwks_url, &self.key_file, &self.secret_file) {
@@ -176,7 +186,14 @@ impl JwtConfig {
             }
             _ => return Err(malformed()),
         };
-        Ok(Jwks::new(url, connector, self.jwks_refresh.unwrap_or(Period::seconds(300)).get()))
+        let refresh = self.jwks_refresh.unwrap_or(Period::seconds(300)).get();
+        let max_age = self.jwks_max_age.map_or(JWKS_MAX_AGE.max(2 * refresh), |age| age.get());
+        key.require(
+            max_age > refresh,
+            "jwks_max_age",
+            "keys would expire before they are fetched again; make this longer than jwks_refresh",
+        )?;
+        Ok(Jwks::new(url, connector, refresh, max_age))
     }
 }
 

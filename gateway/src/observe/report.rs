@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_rpc::metrics::{CallMetrics, CallStats, Report, method_labels};
 
+use crate::security::Providers;
 use crate::state::State;
 use crate::upstream::{Backend, Health};
 
@@ -21,7 +22,9 @@ pub(crate) fn report_to_metrics(state: &Arc<State>) {
 }
 
 fn gateway(report: &mut Report, state: &State) {
-    state.table.load_full().backends().for_each(|(one, _)| backend(report, one));
+    let table = state.table.load_full();
+    table.backends().for_each(|(one, _)| backend(report, one));
+    key_urls(report, &table.settings.providers);
     state.observer.unrouted.iter().for_each(|stats| calls(report, "", "", stats));
 
     let help = "Lines of the access log that were lost because it was too slow, or could not be written.";
@@ -37,6 +40,15 @@ fn gateway(report: &mut Report, state: &State) {
     for port in &config.listeners {
         let labels = [("listener", &*port.address().to_string())];
         report.gauge("tidegate_gateway_connections", "Callers' open connections.", &labels, port.connections.used());
+    }
+}
+
+fn key_urls(report: &mut Report, providers: &Providers) {
+    let expired = providers.key_urls().filter(|url| url.is_expired()).count();
+    let stale = providers.problems().len().saturating_sub(expired);
+    let help = "JWKS URLs whose last fetch failed, by the state of the keys that they last gave.";
+    for (state, count) in [("stale", stale), ("expired", expired)] {
+        report.gauge("tidegate_gateway_failing_jwks_urls", help, &[("state", state)], count);
     }
 }
 

@@ -9,7 +9,7 @@ use tidegate_rpc::status;
 use tidegate_rpc::watched::Watched;
 use tonic::{Code, Status};
 
-use super::{Caller, Evidence, Jwt};
+use super::{Caller, Evidence, Jwks, Jwt, Providers};
 
 #[derive(Debug)]
 pub(crate) struct Provider {
@@ -44,6 +44,12 @@ pub(super) fn unauthenticated(reason: &'static str, message: impl Into<String>) 
     status::error(Code::Unauthenticated, reason, message)
 }
 
+/// The refusal of a provider whose file has been unusable for so long that its keys have expired.
+pub(super) fn keys_expired() -> Refusal {
+    let message = "the gateway has no keys to check this credential with; its operator must mend their file";
+    Refusal::Foreign(unauthenticated("KEYS_EXPIRED", message))
+}
+
 /// The caller that the first of `providers` to accept the evidence finds.
 pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>) -> Result<Caller, Status> {
     let mut furthest = Refusal::Absent;
@@ -63,6 +69,20 @@ pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>
             wanted.dedup();
             Err(unauthenticated("CREDENTIALS_MISSING", format!("this call needs {}", wanted.join(", or "))))
         }
+    }
+}
+
+impl Providers {
+    /// What is wrong with the URLs of their keys. [`tidegate_rpc::watched::problems`] tells of their files.
+    pub(crate) fn problems(&self) -> Vec<String> {
+        self.key_urls().filter_map(Jwks::problem).collect()
+    }
+
+    pub(crate) fn key_urls(&self) -> impl Iterator<Item = &Jwks> {
+        self.0.values().filter_map(|provider| match &provider.kind {
+            Kind::Jwt { jwt, .. } => jwt.key_url(),
+            _ => None,
+        })
     }
 }
 
@@ -114,10 +134,15 @@ impl Provider {
     async fn verify(&self, Evidence { headers, certificate, tokens }: Evidence<'_>) -> Result<Caller, Refusal> {
         let foreign = |reason, message| Refusal::Foreign(unauthenticated(reason, message));
         match &self.kind {
-            Kind::ApiKeys { header, keys } => match keys.get().holder(credential(headers, header)?) {
-                Some(holder) => self.caller(holder.name()),
-                None => Err(foreign("API_KEY_WRONG", "the API key is not known; ask the gateway's operator for one")),
-            },
+            Kind::ApiKeys { header, keys } => {
+                let key = credential(headers, header)?;
+                match keys.trusted().ok_or_else(keys_expired)?.holder(key) {
+                    Some(holder) => self.caller(holder.name()),
+                    None => {
+                        Err(foreign("API_KEY_WRONG", "the API key is not known; ask the gateway's operator for one"))
+                    }
+                }
+            }
             Kind::Jwt { header, jwt } => self.caller(&jwt.subject(credential(headers, header)?).await?),
             Kind::Certificate => self.caller(certificate.ok_or(Refusal::Absent)?.as_str()),
             Kind::Token => {

@@ -1,7 +1,7 @@
 //! An issuer's keys, fetched from its URL.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tidegate_rpc::tls::{Connector, Protocol};
 use tidegate_rpc::{BoxError, Stream, status};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
@@ -25,6 +25,8 @@ const FETCH_LIMIT: Duration = Duration::from_secs(5);
 const COOL_DOWN: Duration = Duration::from_secs(5);
 /// The same while there are no keys at all.
 const FIRST_COOL_DOWN: Duration = Duration::from_secs(1);
+/// While fetches fail they are repeated this often with no call, so that the problem ends when the outage does.
+const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_BYTES: usize = 1 << 20;
 
 /// Fetches when keys are needed, not on a timer, so an unused provider and `tidegate check` call nobody.
@@ -33,6 +35,8 @@ pub(crate) struct Jwks {
     /// `None` for `http://`.
     connector: Option<Connector>,
     refresh: Duration,
+    /// Keys that could not be fetched again for this long are not believed.
+    max_age: Duration,
     cache: Mutex<Cache>,
 }
 
@@ -42,31 +46,79 @@ struct Cache {
     keys: Option<(Arc<KeySet>, Instant)>,
     /// When the last fetch ended.
     tried: Option<Instant>,
-    /// The last fetch brought no keys.
-    failing: bool,
+    /// Why the last fetch brought no keys.
+    failure: Option<String>,
+    /// What the log has said of the present outage.
+    logged: Option<Outage>,
     /// Cancelled when the running fetch ends.
     fetching: Option<CancellationToken>,
 }
 
+/// What is left while an issuer's keys cannot be fetched.
+#[derive(Clone, Copy, PartialEq)]
+enum Outage {
+    /// The last keys are still in use.
+    Stale,
+    /// They are too old, or there never were any.
+    Expired,
+}
+
 impl Jwks {
-    pub(crate) fn new(url: Uri, connector: Option<Connector>, refresh: Duration) -> Self {
-        Self { url, connector, refresh, cache: Mutex::default() }
+    pub(crate) fn new(url: Uri, connector: Option<Connector>, refresh: Duration, max_age: Duration) -> Self {
+        Self { url, connector, refresh, max_age, cache: Mutex::default() }
     }
 
-    pub(super) fn inherit(&self, old: &Self) {
+    pub(super) fn inherit(self: &Arc<Self>, old: &Self) {
         // The set itself is shared: its tokens were checked against these very keys.
         if self.url == old.url {
             // One lock at a time, since the first configuration inherits from itself.
-            let keys = old.cache.lock().keys.clone();
+            let (keys, was_failing) = {
+                let old = old.cache.lock();
+                (old.keys.clone(), old.failure.is_some())
+            };
             self.cache.lock().keys = keys;
+            // The new settings may have mended it. If not, the problem must not vanish with the reload.
+            if was_failing {
+                self.start_fetch();
+            }
         }
+    }
+
+    /// `None` unless the last fetch failed.
+    fn outage(&self) -> Option<Outage> {
+        let cache = self.cache.lock();
+        cache.failure.as_ref().map(|_| if self.unexpired(&cache).is_some() { Outage::Stale } else { Outage::Expired })
+    }
+
+    /// Whether its tokens are refused because no keys can be fetched.
+    pub(crate) fn is_expired(&self) -> bool {
+        self.outage() == Some(Outage::Expired)
+    }
+
+    pub(crate) fn problem(&self) -> Option<String> {
+        let cache = self.cache.lock();
+        let cause = cache.failure.as_ref()?;
+        let effect = match self.unexpired(&cache) {
+            Some((_, fetched)) => {
+                let left = Duration::from_secs(self.max_age.saturating_sub(fetched.elapsed()).as_secs());
+                format!("the last ones stay in use for {} more", humantime::format_duration(left))
+            }
+            None if cache.keys.is_some() => "the last ones have expired, so its tokens are refused".to_owned(),
+            None => "its tokens are refused".to_owned(),
+        };
+        Some(format!("cannot fetch an issuer's keys from {self:?}: {cause}; {effect}"))
+    }
+
+    /// The last keys and their time, unless they are too old.
+    fn unexpired(&self, cache: &Cache) -> Option<(Arc<KeySet>, Instant)> {
+        cache.keys.clone().filter(|(_, fetched)| fetched.elapsed() < self.max_age)
     }
 
     /// Whether `test` holds for the issuer's keys. If those at hand fail it, newer ones are sought.
     pub(super) async fn any(self: &Arc<Self>, test: impl Fn(&KeySet) -> bool) -> Result<bool, Status> {
         let (known, failing) = {
             let cache = self.cache.lock();
-            (cache.keys.clone(), cache.failing)
+            (self.unexpired(&cache), cache.failure.is_some())
         };
         if let Some((keys, fetched)) = &known {
             let age = fetched.elapsed();
@@ -81,7 +133,7 @@ impl Jwks {
         if let Some(fetching) = self.start_fetch() {
             Box::pin(fetching.cancelled_owned()).await;
         }
-        let (keys, _) = self.cache.lock().keys.clone().ok_or_else(|| {
+        let (keys, _) = self.unexpired(&self.cache.lock()).ok_or_else(|| {
             let message = "the gateway cannot fetch the keys of the JWT's issuer; try again, and see its log";
             status::error(Code::Unavailable, "JWKS_UNAVAILABLE", message)
         })?;
@@ -100,22 +152,39 @@ impl Jwks {
                     timeout(FETCH_LIMIT, jwks.fetch()).await.unwrap_or_else(|_| Err("no answer in time".into())),
                 );
                 drop(ended);
+                if jwks.outage().is_some() {
+                    tokio::spawn(Self::retry(Arc::downgrade(&jwks)));
+                }
             });
         }
         cache.fetching.clone()
     }
 
+    /// Does nothing if a call has caused a fetch meanwhile, or a reload has replaced the provider.
+    async fn retry(jwks: Weak<Self>) {
+        sleep(RETRY_INTERVAL).await;
+        let is_due = |jwks: &Arc<Self>| jwks.cache.lock().tried.is_some_and(|tried| tried.elapsed() >= RETRY_INTERVAL);
+        if let Some(jwks) = jwks.upgrade().filter(is_due) {
+            jwks.start_fetch();
+        }
+    }
+
     fn record(&self, fetched: Result<KeySet, BoxError>) {
         let (mut cache, now) = (self.cache.lock(), Instant::now());
-        let failing = fetched.is_err();
         match fetched {
-            Ok(keys) => cache.keys = Some((Arc::new(keys), now)),
-            Err(cause) if !cache.failing => {
-                tracing::warn!(url = ?self, %cause, "cannot fetch an issuer's keys; any known ones stay in use");
-            }
-            Err(_) => {}
+            Ok(keys) => (cache.keys, cache.failure) = (Some((Arc::new(keys), now)), None),
+            Err(cause) => cache.failure = Some(cause.to_string()),
         }
-        (cache.tried, cache.failing, cache.fetching) = (Some(now), failing, None);
+        (cache.tried, cache.fetching) = (Some(now), None);
+        drop(cache);
+        let outage = self.outage();
+        let logged = std::mem::replace(&mut self.cache.lock().logged, outage);
+        if logged != outage {
+            match self.problem() {
+                Some(problem) => tracing::warn!("{problem}"),
+                None => tracing::info!(url = ?self, "an issuer's keys can be fetched again"),
+            }
+        }
     }
 
     async fn fetch(&self) -> Result<KeySet, BoxError> {

@@ -18,7 +18,7 @@ use self::claims::Claims;
 pub(crate) use self::jwks::Jwks;
 pub(crate) use self::key::Algorithm;
 use self::key_set::KeySet;
-use super::provider::{Refusal, unauthenticated};
+use super::provider::{Refusal, keys_expired, unauthenticated};
 use crate::config::JwtConfig;
 
 #[derive(Debug)]
@@ -36,12 +36,16 @@ pub(crate) enum KeySource {
 impl KeySource {
     /// Public keys, as PEM or as a JWK set.
     pub(crate) fn public(path: &std::path::Path) -> Result<Self, FileError> {
-        Watched::load([path], |files| KeySet::public(files[0].bytes()).map_err(|e| files[0].error(e))).map(Self::File)
+        Watched::load([path], |files| KeySet::public(files[0].bytes()).map_err(|e| files[0].error(e)))
+            .map(Watched::expiring)
+            .map(Self::File)
     }
 
     /// Shared secrets, one a line.
     pub(crate) fn secrets(path: &std::path::Path) -> Result<Self, FileError> {
-        Watched::load([path], |files| KeySet::secrets(files[0].text()?).map_err(|e| files[0].error(e))).map(Self::File)
+        Watched::load([path], |files| KeySet::secrets(files[0].text()?).map_err(|e| files[0].error(e)))
+            .map(Watched::expiring)
+            .map(Self::File)
     }
 }
 
@@ -87,6 +91,13 @@ impl Jwt {
         }
     }
 
+    pub(super) fn key_url(&self) -> Option<&Jwks> {
+        match &self.keys {
+            KeySource::Url(jwks) => Some(jwks),
+            KeySource::File(_) => None,
+        }
+    }
+
     /// Whom a token names. No error repeats any of the token.
     pub(super) async fn subject(&self, token: &[u8]) -> Result<String, Refusal> {
         let foreign = |reason, message| Refusal::Foreign(unauthenticated(reason, message));
@@ -105,7 +116,7 @@ impl Jwt {
         })?;
         let is_signed_by = |keys: &KeySet| keys.verifies(token, algorithm, &parts);
         let genuine = match &self.keys {
-            KeySource::File(keys) => is_signed_by(&keys.get()),
+            KeySource::File(keys) => is_signed_by(keys.trusted().ok_or_else(keys_expired)?.as_ref()),
             KeySource::Url(jwks) => jwks.any(is_signed_by).await.map_err(Refusal::Final)?,
         };
         if !genuine {

@@ -67,9 +67,10 @@ impl Holder {
 pub struct Keys(HashMap<[u8; 32], Arc<Holder>>);
 
 impl Keys {
-    /// Follows the file at `path`.
+    /// Follows the file at `path`. The keys expire when it stays unusable.
     pub fn file(path: &Path) -> Result<Watched<Self>, FileError> {
         Watched::load([path], |files| Self::parse(files[0].text()?).map_err(|problem| files[0].error(problem)))
+            .map(Watched::expiring)
     }
 
     /// An error gives a line's number, and none of its text.

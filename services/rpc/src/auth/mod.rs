@@ -35,6 +35,8 @@ impl Tokens {
 
     /// Tokens that may change while they are in use, with `scoped` ones beside them.
     pub fn from_sources(user: TokenSource, cluster: Option<TokenSource>, scoped: Option<Watched<Keys>>) -> Self {
+        // The token between roles never expires, since the cluster would stop and could not be mended by a call.
+        let user = if cluster.is_some() { user.expiring() } else { user };
         Self { user, cluster, scoped }
     }
 
@@ -47,9 +49,13 @@ impl Tokens {
         self.cluster.as_ref().unwrap_or(&self.user)
     }
 
-    /// Whether an `authorization` value holds one of these tokens.
+    /// Whether an `authorization` value holds one of these tokens. One that has expired is still a secret.
     pub fn holds(&self, authorization: &HeaderValue) -> bool {
-        self.holder(authorization).is_some()
+        bearer(authorization).is_some_and(|secret| {
+            self.user.has(secret)
+                || self.between_roles().has(secret)
+                || self.scoped.as_ref().is_some_and(|scoped| scoped.get().holder(secret).is_some())
+        })
     }
 
     /// Whose token an `authorization` value holds.
@@ -60,7 +66,7 @@ impl Tokens {
         } else if self.cluster.as_ref().is_some_and(|cluster| cluster.accepts(secret)) {
             Some(CLUSTER.clone())
         } else {
-            self.scoped.as_ref()?.get().holder(secret).cloned()
+            self.scoped.as_ref()?.trusted()?.holder(secret).cloned()
         }
     }
 

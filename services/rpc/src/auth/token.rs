@@ -3,7 +3,6 @@
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use http::HeaderValue;
 use subtle::ConstantTimeEq;
@@ -85,16 +84,27 @@ impl TokenSource {
 
     /// The token to present.
     pub fn first(&self) -> Token {
-        self.all()[0].clone()
+        self.0.get()[0].clone()
+    }
+
+    /// Makes these tokens expire when their file stays unusable.
+    pub(super) fn expiring(self) -> Self {
+        Self(self.0.expiring())
     }
 
     pub(super) fn accepts(&self, secret: &[u8]) -> bool {
-        self.all().iter().fold(false, |found, token| found | token.is(secret))
+        self.0.trusted().is_some_and(|tokens| is_among(secret, &tokens))
     }
 
-    fn all(&self) -> Arc<Vec<Token>> {
-        self.0.get()
+    /// Whether `secret` is one of these tokens, even if they have expired.
+    pub(super) fn has(&self, secret: &[u8]) -> bool {
+        is_among(secret, &self.0.get())
     }
+}
+
+/// Takes as long whichever token matches.
+fn is_among(secret: &[u8], tokens: &[Token]) -> bool {
+    tokens.iter().fold(false, |found, token| found | token.is(secret))
 }
 
 impl From<Token> for TokenSource {

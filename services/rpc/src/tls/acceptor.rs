@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustls::ServerConfig;
-use rustls::server::WebPkiClientVerifier;
+use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
@@ -39,7 +40,10 @@ pub struct ServerFiles {
 /// Answers TLS handshakes, for HTTP/2 and HTTP/1.1.
 #[derive(Clone, Debug)]
 pub struct Acceptor {
+    /// Expires with the authorities of client certificates.
     config: Watched<ServerConfig>,
+    /// Takes its place then, where clients need no certificate.
+    anonymous: Option<Arc<ServerConfig>>,
     last_complaint: Arc<Mutex<Option<Instant>>>,
 }
 
@@ -54,10 +58,12 @@ pub struct Accepted {
 impl Acceptor {
     /// Reads the files, and follows them from now on.
     pub fn new(files: &ServerFiles) -> Result<Self, FileError> {
-        let optional = files.client_optional;
-        let paths = files.key_pair.paths().into_iter().chain(&files.client_ca);
-        let config = Watched::load(paths, move |files| configure(&files[0], &files[1], files.get(2), optional))?;
-        Ok(Self { config, last_complaint: Arc::default() })
+        // The two are followed apart, so that a broken key pair never keeps a withdrawn authority in use.
+        let own = Watched::load(files.key_pair.paths(), |files| pem::key_pair(&files[0], &files[1]))?;
+        let (own, optional) = (Arc::new(OwnCertificate(own)), files.client_optional);
+        let anonymous = optional.then(|| configure(own.clone(), None, true)).transpose()?.map(Arc::new);
+        let config = Watched::load(&files.client_ca, move |files| configure(own.clone(), files.first(), optional))?;
+        Ok(Self { config: config.expiring(), anonymous, last_complaint: Arc::default() })
     }
 
     /// Shakes hands within `limit`. A caller that fails, or speaks plaintext, is told why and gives `None`.
@@ -71,7 +77,11 @@ impl Acceptor {
             refuse_all(Box::pin(stream), status::error(Code::FailedPrecondition, "TLS_REQUIRED", message)).await;
             return None;
         }
-        let handshake = TlsAcceptor::from(self.config.get()).accept(stream).into_fallible();
+        let Some(config) = self.config.trusted().or_else(|| self.anonymous.clone()) else {
+            self.complain(&"the authorities of client certificates have expired; mend their file");
+            return None;
+        };
+        let handshake = TlsAcceptor::from(config).accept(stream).into_fallible();
         match timeout_at(deadline, handshake).await.ok()? {
             Ok(stream) => {
                 let client = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(ClientName::of);
@@ -99,9 +109,18 @@ impl Acceptor {
     }
 }
 
+/// The server's certificate, as its files last had it.
+#[derive(Debug)]
+struct OwnCertificate(Watched<Arc<SingleCertAndKey>>);
+
+impl ResolvesServerCert for OwnCertificate {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.0.get().resolve(hello)
+    }
+}
+
 fn configure(
-    certificate: &Contents,
-    key: &Contents,
+    own: Arc<OwnCertificate>,
     client_ca: Option<&Contents>,
     optional: bool,
 ) -> Result<ServerConfig, FileError> {
@@ -117,7 +136,7 @@ fn configure(
         .with_safe_default_protocol_versions()
         .expect(VERSIONS_SUPPORTED)
         .with_client_cert_verifier(verifier)
-        .with_cert_resolver(pem::key_pair(certificate, key)?);
+        .with_cert_resolver(own);
     config.alpn_protocols = vec![Protocol::Http2.alpn(), Protocol::Http1.alpn()];
     if client_ca.is_some() {
         // A resumed session skips the certificate's check, and could be renewed long past its expiry.

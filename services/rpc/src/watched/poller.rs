@@ -1,0 +1,78 @@
+//! One thread checks every followed file of the process, so that trouble is timed and shown even when nobody calls.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Once, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Files;
+use crate::metrics::Report;
+
+/// An empty file takes two checks, and those fit in a second.
+const INTERVAL: Duration = Duration::from_millis(400);
+
+static FOLLOWED: Mutex<Vec<Weak<dyn Followed>>> = Mutex::new(Vec::new());
+
+pub(super) trait Followed: Send + Sync {
+    fn poll(&self);
+
+    /// What is wrong, and whether the value has expired for it.
+    fn problem(&self) -> Option<(String, bool)>;
+}
+
+impl<T: Send + Sync> Followed for Files<T> {
+    fn poll(&self) {
+        self.check(Instant::now());
+    }
+
+    fn problem(&self) -> Option<(String, bool)> {
+        let state = self.state.read();
+        state.problem().map(|problem| (problem, state.is_expired()))
+    }
+}
+
+pub(super) fn follow(files: Weak<impl Followed + 'static>) {
+    static STARTED: Once = Once::new();
+    FOLLOWED.lock().push(files);
+    STARTED.call_once(|| {
+        let poll = || {
+            loop {
+                thread::sleep(INTERVAL);
+                for files in followed() {
+                    files.poll();
+                }
+            }
+        };
+        if let Err(cause) = thread::Builder::new().name("file-poller".to_owned()).spawn(poll) {
+            tracing::warn!(%cause, "cannot start a thread; files of keys are checked only when they are used");
+        }
+    });
+}
+
+fn followed() -> Vec<Arc<dyn Followed>> {
+    let mut all = FOLLOWED.lock();
+    all.retain(|files| files.strong_count() > 0);
+    all.iter().filter_map(Weak::upgrade).collect()
+}
+
+/// Several values may be made from one file, and its problem counts once.
+fn distinct_problems() -> BTreeMap<String, bool> {
+    followed().iter().filter_map(|files| files.problem()).collect()
+}
+
+/// What is wrong with the files of tokens, keys and certificates that this process follows.
+pub fn problems() -> Vec<String> {
+    distinct_problems().into_keys().collect()
+}
+
+/// Names no file, since anyone may read the metrics.
+pub(crate) fn report(report: &mut Report) {
+    let problems = distinct_problems();
+    let help = "Files of tokens, keys and certificates that cannot be used, by the state of what they last held.";
+    for (state, is_expired) in [("stale", false), ("expired", true)] {
+        let count = problems.values().filter(|expired| **expired == is_expired).count();
+        report.gauge("tidegate_unusable_files", help, &[("state", state)], count);
+    }
+}
