@@ -136,7 +136,6 @@ POST /v1/things {"children": [{"id": "a"}, {}, {"children": [{"numbers": [1, "2"
 POST /v1/things {"counts": {"a": 1, "": 0, "é": "3"}}
 POST /v1/things {"left": "a", "right": 1}
 POST /v1/things {"left": null, "right": 1}
-POST /v1/things {"id": "a", "id": "b"}
 POST /v1/things {"time": "1972-01-01T10:00:20.021-05:00", "duration": "0.000001s"}
 POST /v1/things {"time": "0001-01-01T00:00:00Z"}
 POST /v1/things {"time": "10000-01-01T00:00:00Z"}
@@ -196,6 +195,7 @@ DIFFERENT = {
     "A field given twice, or text that is not UTF-8, is the caller's fault, not a bad gateway.": {
         "GET /v1/things/a?id=b": REFUSED,
         "GET /v1/things?id=a&id=b": REFUSED,
+        'POST /v1/things {"id": "a", "id": "b"}': REFUSED,
         "GET /v1/things/%ff": REFUSED,
     },
     "A template has no empty last segment, and an empty id must not turn a call on one thing into a call on all.": {
