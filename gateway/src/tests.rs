@@ -120,8 +120,7 @@ async fn a_name_is_followed_as_its_replicas_come_and_go() {
     let caller = connect_to_gateway(Config { file: Some(file.path().into()), ..<_>::default() }, zone.clone()).await;
     let mut first = Chat::open(&caller).await.unwrap();
 
-    // A failed look-up keeps the last addresses.
-    for (replicas, expected) in [(vec![&a, &b], "aabb"), (vec![&c], "cccc"), (vec![], "cccc")] {
+    for (replicas, expected) in [(vec![&a, &b], "aabb"), (vec![&c], "cccc")] {
         *zone.lock() = replicas.into_iter().map(Backend::address).collect();
         let settled = async {
             loop {
@@ -139,4 +138,23 @@ async fn a_name_is_followed_as_its_replicas_come_and_go() {
         timeout(PATIENCE, settled).await.expect(expected);
     }
     first.assert_alive().await;
+}
+
+#[tokio::test]
+async fn a_name_that_stops_existing_loses_its_replicas_until_it_returns() {
+    let backend = Backend::start().await;
+    let (zone, file) = (Zone::new(vec![backend.address()].into()), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, "[backends.echo]\naddresses = ['echo.test:1']\ndns_interval = '20ms'").unwrap();
+    let caller = connect_to_gateway(Config { file: Some(file.path().into()), ..<_>::default() }, zone.clone()).await;
+    let mut running = Chat::open(&caller).await.unwrap();
+    for (addresses, is_served) in [(vec![], false), (vec![backend.address()], true)] {
+        *zone.lock() = addresses;
+        let settled = async {
+            while Chat::open(&caller).await.is_some() != is_served {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        timeout(PATIENCE, settled).await.expect("the change in DNS takes effect");
+        running.assert_alive().await;
+    }
 }

@@ -2,8 +2,10 @@
 
 mod commands;
 mod connections;
+mod ejection;
 mod lifecycle;
 mod listeners;
+mod neighbours;
 mod pressure;
 mod replicas;
 mod retries;

@@ -202,6 +202,41 @@ async fn a_hedge_races_a_slow_attempt_and_the_loser_is_cancelled() {
 }
 
 #[tokio::test]
+async fn a_hedge_that_waits_for_a_connection_obeys_a_pushback_that_stops() {
+    let mut puppet = Puppet::with(|settings| settings.max_concurrent_streams(1)).await;
+    let more = "max_connections = 1\nqueue_timeout = '1h'\n[[routes]]\nhedge = { max_attempts = 3, delay = '0s' }";
+    let gateway = Gateway::before(&[puppet.address], more).await;
+    let caller = gateway.caller().await;
+    let call = caller.start(ECHO, &text("a"), &[("grpc-timeout", "5S")]);
+    let first = puppet.next().await;
+    gateway.until("the hedge", |status| status.backends[0].replicas[0].calls == 2).await;
+    first.end(&[UNAVAILABLE, ("grpc-retry-pushback-ms", "-1")]);
+    call.answer().await.assert_code(Code::Unavailable);
+    puppet.assert_no_more_calls();
+}
+
+#[tokio::test]
+async fn a_call_that_may_have_run_is_never_said_to_be_refused() {
+    let mut puppet = Puppet::start().await;
+    let gateway = Gateway::before(&[puppet.address], "[[routes]]\nmethod = 'Put'\nretry = {}").await;
+    let caller = gateway.caller().await;
+
+    let mut call = caller.start(ECHO, &text("a"), &[]);
+    let mut exchange = puppet.next().await;
+    exchange.begin(&[]);
+    call.headers().await;
+    exchange.reset(Reason::REFUSED_STREAM);
+    call.answer().await.assert_refused(Code::Unavailable, "STREAM_RESET");
+
+    let call = caller.start(PUT, &text("a"), &[]);
+    puppet.next().await.end(&[UNAVAILABLE, ("grpc-message", "half done")]);
+    for _ in 0..3 {
+        puppet.next().await.reset(Reason::REFUSED_STREAM);
+    }
+    assert_eq!(call.answer().await.assert_code(Code::Unavailable).status().message(), "half done");
+}
+
+#[tokio::test]
 async fn the_budget_holds_an_outage_to_a_few_more_attempts_over_all_threads() {
     let backend = Backend::start().await;
     let gateway = Gateway::start(&backend_table("echo", &[backend.address()])).await;

@@ -54,7 +54,8 @@ pub(crate) struct BackendConfig {
     pub(crate) keepalive_interval: Period,
     /// How long the replica then has to answer. Default: "20s".
     pub(crate) keepalive_timeout: Period,
-    /// How often host names are resolved again. Default: "10s".
+    /// How often host names are resolved again. A name that no longer exists loses its addresses after three such
+    /// periods. Default: "10s".
     pub(crate) dns_interval: Period,
     pub(crate) schema: SchemaConfig,
     pub(crate) health: HealthConfig,
@@ -171,13 +172,14 @@ impl Default for HealthConfig {
     }
 }
 
-/// Rests a replica whose calls keep failing.
+/// Rests a replica whose calls keep failing, or go unanswered.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct EjectionConfig {
     /// The failures in a row that eject a replica; 0 turns ejection off. Default: 5.
     pub(crate) failures: u32,
-    /// The codes that count as failures. Default: UNAVAILABLE, INTERNAL and DATA_LOSS.
+    /// The codes that count as failures. INTERNAL counts only when other replicas answer the same method, as does a
+    /// call that goes unanswered. Default: UNAVAILABLE, INTERNAL and DATA_LOSS.
     pub(crate) codes: Codes,
     /// How long the first ejection lasts. Each further one lasts that much longer. Default: "10s".
     pub(crate) time: Period,

@@ -16,11 +16,14 @@ use http::uri::Authority;
 use http::{Request, Response};
 use parking_lot::Mutex;
 use tidegate_rpc::Stream;
+use tokio::io::Join;
 use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::cancels::Cancels;
+use super::complaints::{CAREFUL_STREAMS, Complaints, RecentCancels};
+use super::header_limit::LimitReader;
 use super::keepalive::Keepalive;
 use super::{CONNECTION_WINDOW, Fault, Incoming, METADATA_CEILING, Outgoing, Pings, SEND_BUFFER, STREAM_WINDOW, Wire};
 use crate::meter::Meter;
@@ -29,17 +32,22 @@ use crate::meter::Meter;
 const MAX_STREAMS: usize = 1024;
 /// After this long with no answer, waiting cancellations are sent anyway.
 const PROOF_LIMIT: Duration = Duration::from_secs(3);
-const MAX_PING_DOUBLINGS: u32 = 8;
 
 pub(crate) struct ClientSettings {
     pub(crate) authority: Authority,
     pub(crate) pings: Pings,
-    /// How often this back end has complained of pings. Each time doubles the interval of new connections.
-    pub(crate) ping_complaints: Arc<AtomicU32>,
+    /// Shared by all connections to the replica.
+    pub(crate) complaints: Arc<Complaints>,
     /// A connection closes once a whole such period has passed with no call.
     pub(crate) idle_period: Duration,
     /// Notified when a connection that was full has room, or is gone.
     pub(crate) room: Arc<Notify>,
+}
+
+impl ClientSettings {
+    fn max_streams(&self) -> usize {
+        if self.complaints.of_cancels() { CAREFUL_STREAMS } else { MAX_STREAMS }
+    }
 }
 
 /// Dropping it closes the connection once its calls have ended.
@@ -51,6 +59,7 @@ struct Shared {
     retired: CancellationToken,
     /// The requests that wait for the back end to read.
     blocked: Arc<Meter>,
+    max_header_list_size: Arc<AtomicU32>,
 }
 
 struct State {
@@ -61,6 +70,7 @@ struct State {
     slots: usize,
     max_streams: usize,
     cancels: Cancels<ResponseFuture>,
+    recent_cancels: RecentCancels,
     /// A call that is made only to get an answer, for `cancels`.
     probe: Option<(ResponseFuture, Pin<Box<Sleep>>)>,
     driver: Waker,
@@ -70,6 +80,8 @@ impl Connection {
     /// Returns once the back end has sent its settings, so no call is ever lost in the backlog of a dying listener.
     pub(crate) async fn open(stream: Stream, settings: ClientSettings) -> io::Result<Self> {
         let wire = Wire::new(stream);
+        let reader = LimitReader::new(wire.clone());
+        let max_header_list_size = reader.limit();
         let not_grpc = |cause: &dyn std::fmt::Display| {
             io::Error::other(format!("it did not answer as an HTTP/2 server ({cause})"))
         };
@@ -83,7 +95,7 @@ impl Connection {
             // Both guards would let one caller close a connection that many share.
             .max_local_error_reset_streams(None)
             .data_frame_budget(usize::MAX)
-            .handshake(wire.flushed_by_driver())
+            .handshake(tokio::io::join(reader, wire.flushed_by_driver()))
             .await
             .map_err(|error| not_grpc(&error))?;
         let max_streams = poll_fn(|cx| {
@@ -94,13 +106,12 @@ impl Connection {
             ready!(sender.poll_ready(cx)).map_err(|_| io::Error::other("it is shutting down"))?;
             match connection.max_concurrent_send_streams() {
                 0 => Poll::Pending,
-                streams => Poll::Ready(Ok(streams.min(MAX_STREAMS))),
+                streams => Poll::Ready(Ok(streams.min(settings.max_streams()))),
             }
         })
         .await?;
 
-        let doublings = settings.ping_complaints.load(Relaxed).min(MAX_PING_DOUBLINGS);
-        let pings = Pings { interval: settings.pings.interval * (1 << doublings), ..settings.pings };
+        let pings = Pings { interval: settings.complaints.ping_interval(settings.pings.interval), ..settings.pings };
         let state = State {
             sender: Some(sender),
             retired: false,
@@ -108,12 +119,13 @@ impl Connection {
             slots: 0,
             max_streams,
             cancels: Cancels::new(),
+            recent_cancels: RecentCancels::new(Instant::now()),
             probe: None,
             driver: Waker::noop().clone(),
         };
         let idle = Box::pin(sleep(settings.idle_period));
         let (retired, blocked) = (CancellationToken::new(), Meter::new(usize::MAX));
-        let shared = Arc::new(Shared { settings, state: Mutex::new(state), retired, blocked });
+        let shared = Arc::new(Shared { settings, state: Mutex::new(state), retired, blocked, max_header_list_size });
         let keepalive = Keepalive::new(pings, connection.ping_pong());
         tokio::spawn(Driver { shared: shared.clone(), connection, wire, keepalive, idle }.run());
         Ok(Self(shared))
@@ -127,7 +139,12 @@ impl Connection {
         }
         state.slots += 1;
         state.used = true;
-        Some(Slot { shared: self.0.clone(), response: None })
+        Some(Slot { shared: self.0.clone(), response: None, is_running: false })
+    }
+
+    /// The largest head of a request that the back end takes.
+    pub(crate) fn max_header_list_size(&self) -> usize {
+        self.0.max_header_list_size.load(Relaxed) as usize
     }
 
     /// Whether some request waits for the back end to read. It may have used up the window that all streams share.
@@ -210,17 +227,29 @@ impl State {
 pub(crate) struct Slot {
     shared: Arc<Shared>,
     response: Option<ResponseFuture>,
+    is_running: bool,
 }
 
 impl Slot {
+    /// As [`Connection::max_header_list_size`].
+    pub(crate) fn max_header_list_size(&self) -> usize {
+        self.shared.max_header_list_size.load(Relaxed) as usize
+    }
+
     /// Starts the call. After an error nothing has been sent.
     pub(crate) fn send(&mut self, head: Request<()>) -> Result<Outgoing, Fault> {
         // A clone, because one sender lets only one stream wait for the back end's limit.
         let sender = self.shared.state.lock().sender.clone();
         let sent = sender.ok_or(h2::Reason::NO_ERROR.into()).and_then(|mut sender| sender.send_request(head, false));
         let (response, stream) = sent.map_err(Fault)?;
-        self.response = Some(response);
-        Ok(Outgoing::new(stream, Some(self.shared.blocked.clone())))
+        (self.response, self.is_running) = (Some(response), true);
+        let outgoing = Outgoing::new(stream, Some(self.shared.blocked.clone()));
+        Ok(if self.shared.settings.complaints.of_small_frames() { outgoing.counting_small_frames() } else { outgoing })
+    }
+
+    /// The back end has ended the call, so dropping this cancels nothing.
+    pub(crate) fn ended(&mut self) {
+        self.is_running = false;
     }
 
     /// Ready once, after [`Self::send`].
@@ -238,6 +267,13 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.shared.update(&mut self.shared.state.lock(), |state| {
             state.slots -= 1;
+            if self.is_running {
+                let now = Instant::now();
+                state.recent_cancels.add(now);
+                if self.shared.settings.complaints.of_cancels() && state.recent_cancels.count(now) >= CAREFUL_STREAMS {
+                    self.shared.retire(state);
+                }
+            }
             if let Some(unanswered) = self.response.take() {
                 state.cancels.cancel(unanswered.stream_id().as_u32(), unanswered);
             }
@@ -247,7 +283,7 @@ impl Drop for Slot {
 
 struct Driver {
     shared: Arc<Shared>,
-    connection: h2::client::Connection<Wire>,
+    connection: h2::client::Connection<Join<LimitReader<Wire>, Wire>>,
     wire: Wire,
     keepalive: Keepalive,
     idle: Pin<Box<Sleep>>,
@@ -257,14 +293,11 @@ impl Driver {
     async fn run(mut self) {
         let ended = poll_fn(|cx| self.poll(cx)).await;
         let Shared { settings, state, .. } = &*self.shared;
-        self.shared.retire(&mut state.lock());
-        let Err(cause) = ended else { return };
-        if cause.contains("too_many_pings") {
-            settings.ping_complaints.fetch_add(1, Relaxed);
-            tracing::warn!(replica = %settings.authority, "pinged too often; doubling keepalive_interval");
-        } else {
-            tracing::debug!(replica = %settings.authority, cause, "a connection ended");
+        let mut state = state.lock();
+        if let Err(cause) = ended {
+            settings.complaints.note(&settings.authority, &cause, state.recent_cancels.count(Instant::now()));
         }
+        self.shared.retire(&mut state);
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), String>> {
@@ -286,7 +319,7 @@ impl Driver {
             self.shared.retire(&mut state);
         }
         self.shared.update(&mut state, |state| {
-            state.max_streams = self.connection.max_concurrent_send_streams().min(MAX_STREAMS);
+            state.max_streams = self.connection.max_concurrent_send_streams().min(self.shared.settings.max_streams());
             state.poll_probe(cx);
         });
         // Stock servers hang up on pings between calls, but a closing connection must not hang either.

@@ -8,57 +8,46 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
+use super::frames::{Frames, Part};
+
 const PREFACE_BYTES: usize = 24;
-const FRAME_HEADER_BYTES: usize = 9;
 const HEADERS: u8 = 0x1;
 const CONTINUATION: u8 = 0x9;
 const END_HEADERS: u8 = 0x4;
 
-/// Follows a client's frames (RFC 9113, section 4.1), and skips their payloads.
-#[derive(Default)]
-struct Frames {
-    header: [u8; FRAME_HEADER_BYTES],
-    filled: usize,
-    payload_left: usize,
-    /// The blocks of headers begun so far.
-    blocks: u64,
+/// Follows a client's blocks of headers.
+struct Blocks {
+    frames: Frames,
+    begun: u64,
     in_block: bool,
     last_of_block: bool,
 }
 
-impl Frames {
+impl Blocks {
     fn new() -> Self {
-        Self { payload_left: PREFACE_BYTES, ..Self::default() }
+        Self { frames: Frames::after(PREFACE_BYTES), begun: 0, in_block: false, last_of_block: false }
     }
 
     /// The number of the block that has begun and not ended.
     fn open_block(&self) -> Option<u64> {
-        (self.in_block && (!self.last_of_block || self.payload_left > 0)).then_some(self.blocks)
+        (self.in_block && (!self.last_of_block || self.frames.is_in_payload())).then_some(self.begun)
     }
 
-    fn advance(&mut self, mut bytes: &[u8]) {
-        loop {
-            let skipped = self.payload_left.min(bytes.len());
-            self.payload_left -= skipped;
-            let taken;
-            (taken, bytes) = bytes[skipped..].split_at((FRAME_HEADER_BYTES - self.filled).min(bytes.len() - skipped));
-            self.header[self.filled..][..taken.len()].copy_from_slice(taken);
-            self.filled += taken.len();
-            if self.filled < FRAME_HEADER_BYTES {
-                return;
+    fn advance(&mut self, bytes: &[u8]) {
+        self.frames.advance(bytes, |part| {
+            if let Part::Header { kind, flags } = part {
+                self.begun += u64::from(kind == HEADERS);
+                self.in_block = matches!(kind, HEADERS | CONTINUATION);
+                self.last_of_block = flags & END_HEADERS != 0;
             }
-            let [high, middle, low, kind, flags, ..] = self.header;
-            (self.filled, self.payload_left) = (0, u32::from_be_bytes([0, high, middle, low]) as usize);
-            self.blocks += u64::from(kind == HEADERS);
-            (self.in_block, self.last_of_block) = (matches!(kind, HEADERS | CONTINUATION), flags & END_HEADERS != 0);
-        }
+        });
     }
 }
 
 /// A connection whose reads fail once a block of headers has kept them waiting for too long.
 pub(super) struct Timed<T> {
     inner: T,
-    frames: Frames,
+    blocks: Blocks,
     limit: Duration,
     /// Set only for a block that did not arrive at once, which is rare.
     timer: Option<(u64, Pin<Box<Sleep>>)>,
@@ -66,19 +55,19 @@ pub(super) struct Timed<T> {
 
 impl<T> Timed<T> {
     pub(super) fn new(inner: T, limit: Duration) -> Self {
-        Self { inner, frames: Frames::new(), limit, timer: None }
+        Self { inner, blocks: Blocks::new(), limit, timer: None }
     }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for Timed<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (Self { inner, frames, limit, timer }, before) = (self.get_mut(), into.filled().len());
+        let (Self { inner, blocks, limit, timer }, before) = (self.get_mut(), into.filled().len());
         if let Poll::Ready(read) = Pin::new(inner).poll_read(cx, into) {
-            frames.advance(&into.filled()[before..]);
+            blocks.advance(&into.filled()[before..]);
             return Poll::Ready(read);
         }
-        timer.take_if(|(block, _)| frames.open_block() != Some(*block));
-        let Some(block) = frames.open_block() else { return Poll::Pending };
+        timer.take_if(|(block, _)| blocks.open_block() != Some(*block));
+        let Some(block) = blocks.open_block() else { return Poll::Pending };
         let (_, timer) = timer.get_or_insert_with(|| (block, Box::pin(sleep(*limit))));
         timer.as_mut().poll(cx).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
@@ -117,6 +106,7 @@ mod tests {
     use proptest::sample::select;
     use proptest::test_runner::RngSeed;
 
+    use super::super::frames::FRAME_HEADER_BYTES;
     use super::*;
 
     proptest! {
@@ -135,10 +125,10 @@ mod tests {
                 open.resize(bytes.len() - 1, kind != 0);
                 open.push(kind != 0 && flags == 0);
             }
-            let mut frames = Frames::new();
+            let mut blocks = Blocks::new();
             for (chunk, open) in bytes.chunks(step).zip(open.chunks(step)) {
-                frames.advance(chunk);
-                prop_assert_eq!(frames.open_block().is_some(), open[open.len() - 1]);
+                blocks.advance(chunk);
+                prop_assert_eq!(blocks.open_block().is_some(), open[open.len() - 1]);
             }
         }
     }

@@ -5,6 +5,9 @@
 
 mod cancels;
 mod client;
+mod complaints;
+mod frames;
+mod header_limit;
 mod heads;
 mod http1;
 mod http2;
@@ -24,6 +27,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
 pub(crate) use self::client::{ClientSettings, Connection, Slot};
+pub(crate) use self::complaints::Complaints;
+pub(crate) use self::header_limit::header_list_size;
 pub(crate) use self::http2::shutting_down;
 pub(crate) use self::incoming::Incoming;
 pub(crate) use self::keepalive::Pings;
@@ -92,6 +97,11 @@ impl Fault {
     /// Whether the peer has promised that it did nothing with the request.
     pub(crate) fn is_refusal(&self) -> bool {
         self.0.is_remote() && (self.0.is_go_away() || self.0.reason() == Some(h2::Reason::REFUSED_STREAM))
+    }
+
+    /// Whether the peer has closed the connection over something that it was sent.
+    pub(crate) fn is_protest(&self) -> bool {
+        self.0.is_remote() && self.0.is_go_away() && self.0.reason() != Some(h2::Reason::NO_ERROR)
     }
 
     pub(crate) fn is_connection_lost(&self) -> bool {

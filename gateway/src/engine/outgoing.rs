@@ -13,6 +13,8 @@ use crate::meter::{Meter, Share};
 const UNCHECKED_BYTES: usize = 16 << 10;
 /// What a frame costs beside its bytes, so that tiny frames use that allowance up too.
 const FRAME_OVERHEAD: usize = 256;
+/// A server built on `h2` closes a connection with too many unread frames below [`FRAME_OVERHEAD`]: 128 at the least.
+const MAX_SMALL_FRAMES: usize = 64;
 
 /// The stream takes no more. Its receiving half tells why.
 pub(crate) struct Closed;
@@ -24,11 +26,20 @@ pub(crate) struct Outgoing {
     /// Counts the streams of its connection that wait for room, if anybody wants to know.
     blocked: Option<Arc<Meter>>,
     waiting: Option<Share>,
+    /// The small frames sent, if they are counted.
+    small_frames: Option<usize>,
+    /// Its part in `blocked` once it has sent too many.
+    chatty: Option<Share>,
 }
 
 impl Outgoing {
     pub(super) fn new(stream: SendStream<Bytes>, blocked: Option<Arc<Meter>>) -> Self {
-        Self { stream, unchecked: UNCHECKED_BYTES, blocked, waiting: None }
+        Self { stream, unchecked: UNCHECKED_BYTES, blocked, waiting: None, small_frames: None, chatty: None }
+    }
+
+    /// Counts as blocked once it has sent many small frames, since there is no telling whether they have been read.
+    pub(super) fn counting_small_frames(self) -> Self {
+        Self { small_frames: Some(0), ..self }
     }
 
     /// Queues `data` once the peer has room for some of it.
@@ -44,6 +55,14 @@ impl Outgoing {
             }
             ready!(room)?;
             self.unchecked = UNCHECKED_BYTES;
+        }
+        if let Some(count) = &mut self.small_frames
+            && data.len() < FRAME_OVERHEAD
+        {
+            *count += 1;
+            if *count == MAX_SMALL_FRAMES {
+                self.chatty = self.blocked.as_ref().and_then(|blocked| blocked.take(1));
+            }
         }
         self.unchecked = self.unchecked.saturating_sub(data.len() + FRAME_OVERHEAD);
         Poll::Ready(self.stream.send_data(data.clone(), last).map_err(|_| Closed))

@@ -1,6 +1,7 @@
 //! One sending of a call to one replica, up to the moment when it is known whether the caller should see its answer.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -15,11 +16,13 @@ use tokio::time::{Sleep, sleep};
 use tonic::{Code, Status};
 
 use super::lease::Lease;
+use super::replica::Replica;
 use super::retry::{Failure, Pushback};
+use super::unsent;
 use super::upload::Feed;
 use crate::body::Body;
 use crate::config::{BackendConfig, RouteConfig};
-use crate::engine::{Fault, Incoming};
+use crate::engine::{Fault, Incoming, header_list_size};
 use crate::metadata;
 
 /// A crash between a reply's headers and its trailers shows within this time.
@@ -57,6 +60,24 @@ pub(super) enum Outcome {
     Ended(Response<Body>, Failure),
 }
 
+/// Why an attempt was not sent.
+pub(super) enum NotSent {
+    /// Its metadata, of `size` bytes, is more than this replica takes.
+    TooLarge {
+        replica: Arc<Replica>,
+        size: usize,
+        refusal: Status,
+    },
+    Failed(Status),
+}
+
+impl From<NotSent> for Status {
+    fn from(not_sent: NotSent) -> Self {
+        let (NotSent::TooLarge { refusal: status, .. } | NotSent::Failed(status)) = not_sent;
+        status
+    }
+}
+
 impl AsMut<Feed> for Attempt {
     fn as_mut(&mut self) -> &mut Feed {
         &mut self.feed
@@ -64,13 +85,12 @@ impl AsMut<Feed> for Attempt {
 }
 
 impl Attempt {
-    /// After an error nothing has been sent.
     pub(super) fn start(
         mut lease: Lease,
         uri: &Uri,
         mut headers: HeaderMap,
         config: &BackendConfig,
-    ) -> Result<Self, Status> {
+    ) -> Result<Self, NotSent> {
         headers.insert(TE, HeaderValue::from_static("trailers"));
         for (name, value) in &config.set_metadata {
             headers.insert(name.header(), value.0.0.clone());
@@ -85,23 +105,43 @@ impl Attempt {
 
         let (mut head, ()) = Request::new(()).into_parts();
         (head.method, head.version, head.headers) = (Method::POST, Version::HTTP_2, headers);
-        head.uri = Uri::from_parts(target).map_err(|error| Status::internal(error.to_string()))?;
-        match lease.slot.send(Request::from_parts(head, ())) {
-            Ok(outgoing) => Ok(Self { feed: Feed::new(outgoing), lease, held: None }),
-            Err(fault) => Err(lease.broken(uri.path(), &fault)),
+        head.uri = Uri::from_parts(target).map_err(|error| NotSent::Failed(Status::internal(error.to_string())))?;
+        let (request, path) = (Request::from_parts(head, ()), uri.path());
+
+        let (size, limit) = (header_list_size(&request), lease.slot.max_header_list_size());
+        if size > limit {
+            let replica = lease.replica;
+            let message = format!(
+                "the metadata of {path} has {size} bytes, and {replica} takes {limit}; send less, or raise its limit"
+            );
+            let refusal = status::error(Code::ResourceExhausted, "METADATA_TOO_LARGE", message);
+            return Err(NotSent::TooLarge { replica, size, refusal });
         }
+        let outgoing = lease.slot.send(request).map_err(|fault| NotSent::Failed(lease.explain(path, &fault, false)))?;
+        if let Some(load) = &mut lease.load {
+            load.sent(path);
+        }
+        Ok(Self { feed: Feed::new(outgoing), lease, held: None })
     }
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>, path: &str, hold: Hold<'_>) -> Poll<Outcome> {
+        let outcome = self.poll_outcome(cx, path, hold);
+        if let (Poll::Pending, Some(load)) = (&outcome, &mut self.lease.load) {
+            load.poll_reminder(cx);
+        }
+        outcome
+    }
+
+    fn poll_outcome(&mut self, cx: &mut Context<'_>, path: &str, hold: Hold<'_>) -> Poll<Outcome> {
         let (head, mut incoming, mut brief) = match self.held.take() {
             Some(held) => (held.head, held.incoming, held.brief),
             None => match ready!(self.lease.slot.poll_response(cx)).map(Response::into_parts) {
                 Ok((mut head, incoming)) => match self.read_head(&mut head, path) {
                     Ok(None) => (head, incoming, None),
                     Ok(Some(code)) => return Poll::Ready(self.trailers_only(head, code)),
-                    Err(status) => return Poll::Ready(self.failed(&status, false)),
+                    Err(status) => return Poll::Ready(self.failed(&status)),
                 },
-                Err(fault) => return Poll::Ready(self.broke(path, &fault, fault.is_refusal())),
+                Err(fault) => return Poll::Ready(self.broke(path, &fault, false)),
             },
         };
         if hold.for_message || hold.briefly {
@@ -109,7 +149,7 @@ impl Attempt {
             let empty = hold.for_message && incoming.buffered() == 0;
             match incoming.ending() {
                 Some(Err(fault)) if empty || (hold.briefly && fault.is_connection_lost()) => {
-                    return Poll::Ready(self.broke(path, fault, false));
+                    return Poll::Ready(self.broke(path, fault, true));
                 }
                 Some(Ok(Some(trailers))) if empty && status::code(trailers).is_some_and(|code| code != Code::Ok) => {
                     let mut trailers = trailers.clone();
@@ -133,7 +173,9 @@ impl Attempt {
 
     /// Makes response headers fit to pass on. Returns their code if they are Trailers-Only.
     fn read_head(&mut self, head: &mut Parts, path: &str) -> Result<Option<Code>, Status> {
-        self.lease.answered();
+        if let Some(load) = &mut self.lease.load {
+            load.got_headers();
+        }
         self.lease.limits().check_metadata(metadata::size(&head.headers), "the back end's response metadata")?;
         head.headers.remove(CONTENT_LENGTH);
         let http_status = std::mem::replace(&mut head.status, StatusCode::OK);
@@ -165,7 +207,7 @@ impl Attempt {
     fn failed_after_headers(&mut self, head: Parts, trailers: HeaderMap) -> Outcome {
         let (trailers, code) = match super::reply::checked_trailers(trailers, self.lease.limits()) {
             Ok(checked) => checked,
-            Err(status) => return self.failed(&status, false),
+            Err(status) => return self.failed(&status),
         };
         self.lease.ended(code);
         let failure = Failure { code, never_ran: false, pushback: Pushback::from_trailers(&trailers) };
@@ -173,18 +215,14 @@ impl Attempt {
         Outcome::Ended(Response::from_parts(head, body), failure)
     }
 
-    fn broke(&mut self, path: &str, fault: &Fault, never_ran: bool) -> Outcome {
-        let status = self.lease.broken(path, fault);
-        // GOAWAY is good manners, and no failure of the replica.
-        if never_ran && fault.is_connection_lost() {
-            return Outcome::failed(&status, true);
-        }
-        self.failed(&status, never_ran)
+    fn broke(&mut self, path: &str, fault: &Fault, answered: bool) -> Outcome {
+        let status = self.lease.broke(path, fault, answered);
+        Outcome::failed(&status, unsent::is_proven_by(&status))
     }
 
-    fn failed(&mut self, status: &Status, never_ran: bool) -> Outcome {
+    fn failed(&mut self, status: &Status) -> Outcome {
         self.lease.ended(status.code());
-        Outcome::failed(status, never_ran)
+        Outcome::failed(status, false)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
@@ -15,8 +14,8 @@ use tonic::{Code, Status};
 use super::Environment;
 use super::admission::{Admission, Refusal};
 use super::budget::Budget;
-use super::condition::Standing;
 use super::discovery::Knowledge;
+use super::ejection::Ejector;
 use super::replica::Replica;
 use super::resolve::Roster;
 use super::unsent;
@@ -49,9 +48,8 @@ pub(crate) struct Backend {
     pub(super) knowledge: Mutex<Knowledge>,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
+    pub(super) ejector: Ejector,
     admission: Admission,
-    /// Held while an ejection is decided, so that two threads never eject the last two replicas.
-    ejecting: Mutex<()>,
 }
 
 /// A call's place among `max_calls`.
@@ -94,7 +92,7 @@ impl Backend {
 
     /// The host names that cannot be resolved, each with its cause.
     pub(crate) fn unresolved(&self) -> Vec<String> {
-        self.roster.lock().failures.iter().map(|(name, cause)| format!("cannot resolve {name}: {cause}")).collect()
+        self.roster.lock().problems().collect()
     }
 
     /// The first few replicas with what ails them, for an error.
@@ -130,31 +128,6 @@ impl Backend {
         self.budget.earn(config.retry_budget, self.calls());
         Permit { backend: self.clone(), place }
     }
-
-    /// Notes how an attempt ended, and ejects a replica that keeps failing, unless it is the last good one.
-    pub(super) fn record(&self, replica: &Arc<Replica>, code: Code) {
-        if code == Code::Ok || !self.context.config.load().ejection.codes.contains(code) {
-            if replica.failures_in_a_row.load(Relaxed) != 0 {
-                replica.failures_in_a_row.store(0, Relaxed);
-            }
-            return;
-        }
-        let (config, failures) = (self.config(), replica.failures_in_a_row.fetch_add(1, Relaxed).saturating_add(1));
-        if config.ejection.failures == 0 || failures < config.ejection.failures {
-            return;
-        }
-        let _deciding = self.ejecting.lock();
-        let replicas = self.replicas();
-        let good = replicas.iter().filter(|replica| replica.standing() == Standing::Good).count();
-        // At most half, since a fault that all share would otherwise send every call to one.
-        let ejected = replicas.iter().filter(|replica| replica.is_ejected()).count();
-        if replica.standing() == Standing::Good && good > 1 && ejected < replicas.len().div_ceil(2) {
-            replica.failures_in_a_row.store(0, Relaxed);
-            let time = replica.update(|condition| condition.eject(&config.ejection, Instant::now()));
-            self.tally.ejections.fetch_add(1, Relaxed);
-            tracing::warn!(backend = self.name(), replica = %replica.address, failures, ?time, "replica is ejected");
-        }
-    }
 }
 
 /// A back end with the tasks that watch it. Dropping it stops them, and lets running calls finish.
@@ -184,7 +157,7 @@ impl Supervised {
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),
             admission: Admission::default(),
-            ejecting: Mutex::default(),
+            ejector: Ejector::default(),
         };
         Self { backend: Arc::new(backend), tasks: Vec::new() }
     }

@@ -10,14 +10,15 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, Request, Response, Uri};
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
+use tidegate_rpc::status;
 use tokio::time::{Instant, Sleep, sleep};
-use tonic::Status;
+use tonic::{Code, Status};
 
-use super::attempt::{Attempt, Hold, Outcome};
+use super::attempt::{Attempt, Hold, NotSent, Outcome};
 use super::backend::{Backend, Permit};
 use super::lease::{Lease, Wish};
 use super::reply::{self, Expiry, Terms};
-use super::retry::{Attempts, Failure, Policy, Verdict};
+use super::retry::{Attempts, Failure, Policy, Pushback, Verdict};
 use super::upload::Upload;
 use crate::body::Body;
 use crate::config::{BackendConfig, RouteConfig};
@@ -73,6 +74,8 @@ struct Call<'a> {
     running: Vec<Attempt>,
     /// The answer, unless a later attempt gives one.
     last_failure: Option<Box<Response<Body>>>,
+    /// The attempts that were sent and not refused, any of which may have run.
+    accepted: usize,
     expiry: Option<Expiry>,
     permit: Option<Permit>,
 }
@@ -99,6 +102,7 @@ impl<'a> Call<'a> {
             next: if permit.is_some() { Next::Choice } else { Next::Place(backend.clone().admit().boxed()) },
             running: Vec::with_capacity(1),
             last_failure: None,
+            accepted: 0,
             expiry: options.deadline.map(Expiry::new),
             permit,
         }
@@ -129,6 +133,9 @@ impl<'a> Call<'a> {
                     }
                     (attempt, outcome) => {
                         self.wish.tried.push(attempt.lease.replica.clone());
+                        if matches!(outcome, Outcome::Ended(_, Failure { never_ran: true, .. })) {
+                            self.accepted -= 1;
+                        }
                         outcome
                     }
                 },
@@ -137,12 +144,22 @@ impl<'a> Call<'a> {
                 if self.expiry.as_ref().is_some_and(|expiry| expiry.explains(failure.code)) {
                     self.expired()?;
                 }
+                let response = if failure.never_ran && self.accepted > 0 { self.earlier_failure() } else { response };
                 if !self.goes_on_after(failure) {
                     return Poll::Ready(Ok(response));
                 }
                 self.last_failure = Some(Box::new(response));
             }
         }
+    }
+
+    /// Stands in for a refusal, which would tell the caller that the call did not run, when another attempt may have.
+    fn earlier_failure(&mut self) -> Response<Body> {
+        self.last_failure.take().map(|last| *last).unwrap_or_else(|| {
+            let (name, path) = (self.backend.name(), self.uri.path());
+            let message = format!("back end {name} refused one attempt at {path}; another may have run");
+            status::response(&status::error(Code::Unavailable, "STREAM_RESET", message))
+        })
     }
 
     /// Takes one step towards the next attempt. It has an outcome if it could not be sent, and an error if no replica
@@ -178,7 +195,14 @@ impl<'a> Call<'a> {
             Next::Connection(lease) => ready!(lease.poll_unpin(cx)),
         };
         self.next = Next::Nothing;
-        Poll::Ready(lease.map(|lease| self.start(lease).err().map(|status| Outcome::failed(&status, true))))
+        match self.start(lease?) {
+            Ok(()) => Poll::Ready(Ok(None)),
+            Err(NotSent::Failed(status)) => Poll::Ready(Ok(Some(Outcome::failed(&status, true)))),
+            Err(NotSent::TooLarge { replica, size, refusal }) => {
+                self.wish.rule_out(replica, &self.backend.replicas(), size, refusal);
+                self.then(Next::Choice)
+            }
+        }
     }
 
     fn then(&mut self, next: Next) -> Poll<Result<Option<Outcome>, Status>> {
@@ -186,7 +210,7 @@ impl<'a> Call<'a> {
         Poll::Ready(Ok(None))
     }
 
-    fn start(&mut self, lease: Lease) -> Result<(), Status> {
+    fn start(&mut self, lease: Lease) -> Result<(), NotSent> {
         if !self.upload.is_replayable() {
             // It outgrew the buffer while this hedge waited, so an attempt is running.
             return Ok(());
@@ -198,10 +222,12 @@ impl<'a> Call<'a> {
         if self.attempts.repeats() > 0 {
             headers.insert(PREVIOUS_ATTEMPTS, self.attempts.repeats().into());
         }
+        let attempt = Attempt::start(lease, &self.uri, headers, self.config)?;
         if !self.running.is_empty() || !self.wish.tried.is_empty() {
             self.backend.tally.retries.fetch_add(1, Relaxed);
         }
-        self.running.push(Attempt::start(lease, &self.uri, headers, self.config)?);
+        self.running.push(attempt);
+        self.accepted += 1;
         if let Some(delay) = self.attempts.hedge_delay() {
             self.next = Next::HedgeDelay(Box::pin(sleep(delay)));
         }
@@ -230,8 +256,15 @@ impl<'a> Call<'a> {
         }
         let starting = matches!(self.next, Next::Backoff(_) | Next::Connection(_));
         match self.attempts.judge(failure, self.backend.replicas().len()) {
-            Verdict::Final => return false,
-            _ if starting => return true,
+            // A refused hedge is no answer while another attempt runs.
+            Verdict::Final => return failure.never_ran && !self.running.is_empty(),
+            // A hedge that has been granted, and not yet sent, obeys pushback too.
+            Verdict::Retry(_) | Verdict::Exhausted if starting && !self.attempts.is_stopped() => {
+                if let Some(Pushback::Wait(wait)) = failure.pushback {
+                    self.next = Next::Backoff(Box::pin(sleep(wait)));
+                }
+            }
+            Verdict::Resend if starting => {}
             Verdict::Resend => self.next = Next::Choice,
             Verdict::Retry(wait)
                 if self.expiry.as_ref().is_none_or(|expiry| wait < expiry.deadline.remaining())

@@ -8,6 +8,8 @@ use crate::config::EjectionConfig;
 
 /// The longest pause between the connections that calls try to a replica that refuses them.
 pub(super) const MAX_REDIAL_PAUSE: Duration = Duration::from_millis(100);
+/// How long a suspected replica is avoided while no other replica answers the calls that would settle its case.
+const AVOIDANCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Health {
@@ -43,6 +45,7 @@ pub(super) struct Condition {
     down: Option<Down>,
     ejected_until: Option<Instant>,
     ejections: u32,
+    avoided_until: Option<Instant>,
 }
 
 struct Down {
@@ -53,7 +56,7 @@ struct Down {
 impl Condition {
     pub(super) fn standing(&self, now: Instant) -> Standing {
         match (self.health, &self.down) {
-            (Health::Serving, _) if !self.is_ejected(now) => Standing::Good,
+            (Health::Serving, _) if !self.is_resting(now) => Standing::Good,
             (Health::Serving | Health::Unchecked | Health::Unresponsive, _) => Standing::Doubtful,
             (Health::Refusing, Some(Down { since, last_dial }))
                 if now >= *last_dial + ((*last_dial - *since) / 2).min(MAX_REDIAL_PAUSE) =>
@@ -75,6 +78,19 @@ impl Condition {
 
     pub(super) fn is_ejected(&self, now: Instant) -> bool {
         self.ejected_until.is_some_and(|until| now < until)
+    }
+
+    /// Whether it is ejected or avoided.
+    pub(super) fn is_resting(&self, now: Instant) -> bool {
+        self.is_ejected(now) || self.avoided_until.is_some_and(|until| now < until)
+    }
+
+    pub(super) fn avoid(&mut self, now: Instant) {
+        self.avoided_until = Some(now + AVOIDANCE);
+    }
+
+    pub(super) fn stop_avoiding(&mut self) {
+        self.avoided_until = None;
     }
 
     pub(super) fn dial_failed(&mut self, timed_out: bool, detail: String, now: Instant) {

@@ -14,7 +14,9 @@ use xxhash_rust::xxh64::xxh64;
 use super::backend::Backend;
 use super::balance::{self, Strategy};
 use super::condition::{MAX_REDIAL_PAUSE, Standing};
-use super::pool::{Lane, NoSlot};
+use super::lane::Lane;
+use super::load::Load;
+use super::pool::NoSlot;
 use super::replica::Replica;
 use super::unsent;
 use crate::config::{BackendConfig, Balance};
@@ -26,39 +28,41 @@ use crate::limits::Limits;
 pub(super) struct Wish {
     /// The replicas that have had an attempt, which come last.
     pub(super) tried: Vec<Arc<Replica>>,
+    /// Set once a replica has proved unable to take the call's metadata.
+    oversized: Option<Box<Oversized>>,
     key: Option<u64>,
     lane: Lane,
     wait_for_ready: bool,
 }
 
+#[derive(Clone)]
+struct Oversized {
+    refusal: Status,
+    /// The replicas whose limit is too low.
+    replicas: Vec<Arc<Replica>>,
+}
+
 impl Wish {
     pub(super) fn new(headers: &HeaderMap, config: &BackendConfig, wait_for_ready: bool) -> Self {
         let key = config.hash_key.as_ref().and_then(|name| headers.get(&name.0.0)).map(|key| xxh64(key.as_bytes(), 0));
-        Self { tried: Vec::new(), key, lane: Lane::of(headers), wait_for_ready }
+        Self { tried: Vec::new(), oversized: None, key, lane: Lane::of(headers), wait_for_ready }
+    }
+
+    /// Rules out `replica`, which cannot take `size` bytes of metadata, and the `others` that are known to be like it.
+    pub(super) fn rule_out(&mut self, replica: Arc<Replica>, others: &[Arc<Replica>], size: usize, refusal: Status) {
+        let mut replicas = self.oversized.take().map(|oversized| oversized.replicas).unwrap_or_default();
+        let is_too_low = |other: &&Arc<Replica>| other.max_header_list_size().is_some_and(|limit| limit < size);
+        replicas.extend(others.iter().filter(is_too_low).cloned().chain([replica]));
+        self.oversized = Some(Box::new(Oversized { refusal, replicas }));
+    }
+
+    fn rules_out(&self, replica: &Arc<Replica>) -> bool {
+        self.oversized.as_ref().is_some_and(|oversized| is_among(replica, &oversized.replicas))
     }
 }
 
-/// A call's part in a replica's load, from when it is chosen.
-pub(super) struct Load {
-    backend: Arc<Backend>,
-    replica: Arc<Replica>,
-    /// Until the response headers. A lone replica is not timed.
-    started: Option<Instant>,
-}
-
-impl Load {
-    fn stop_clock(&mut self, answered: bool) {
-        if let Some(started) = self.started.take() {
-            self.replica.record_latency(started.elapsed(), answered);
-        }
-    }
-}
-
-impl Drop for Load {
-    fn drop(&mut self) {
-        self.stop_clock(false);
-        self.replica.calls.fetch_sub(1, Relaxed);
-    }
+fn is_among(replica: &Arc<Replica>, list: &[Arc<Replica>]) -> bool {
+    list.iter().any(|listed| Arc::ptr_eq(listed, replica))
 }
 
 /// A stream to a replica.
@@ -66,40 +70,57 @@ pub(super) struct Lease {
     pub(super) slot: Slot,
     pub(super) replica: Arc<Replica>,
     /// `None` for the gateway's own calls, which count for nothing.
-    load: Option<Load>,
+    pub(super) load: Option<Load>,
+    lane: Lane,
 }
 
 impl Lease {
     pub(super) fn uncounted(slot: Slot, replica: Arc<Replica>) -> Self {
-        Self { slot, replica, load: None }
+        Self { slot, replica, load: None, lane: Lane::Usual }
     }
 
-    fn new(slot: Slot, load: Load) -> Self {
-        Self { slot, replica: load.replica.clone(), load: Some(load) }
+    fn new(slot: Slot, load: Load, lane: Lane) -> Self {
+        Self { slot, replica: load.replica.clone(), load: Some(load), lane }
     }
 
     pub(super) fn limits(&self) -> &Limits {
         &self.replica.context.environment.limits
     }
 
-    pub(super) fn answered(&mut self) {
-        self.load.iter_mut().for_each(|load| load.stop_clock(true));
+    pub(super) fn ended(&mut self, code: Code) {
+        self.slot.ended();
+        if let Some(load) = &mut self.load {
+            load.ended(code);
+        }
     }
 
-    pub(super) fn ended(&self, code: Code) {
-        self.load.iter().for_each(|load| load.backend.record(&self.replica, code));
+    /// Notes that the stream broke, and returns the error for the call to `path`. A replica that has `answered` has run
+    /// the call, whatever it says afterwards.
+    pub(super) fn broke(&mut self, path: &str, fault: &Fault, answered: bool) -> Status {
+        self.slot.ended();
+        let status = self.explain(path, fault, answered);
+        // GOAWAY is good manners, and a connection for odd metadata may have been closed over just that.
+        let is_blameless = fault.is_connection_lost() && (fault.is_refusal() || self.lane != Lane::Usual);
+        match &mut self.load {
+            Some(load) if is_blameless => load.excuse(),
+            Some(load) => load.ended(status.code()),
+            None => {}
+        }
+        status
     }
 
-    /// The error for a call to `path` whose stream broke.
-    pub(super) fn broken(&self, path: &str, fault: &Fault) -> Status {
-        let (reason, advice) = match fault {
-            _ if fault.is_refusal() => (unsent::BACKEND_REFUSED, "the call did not run, so try again"),
-            _ if fault.is_connection_lost() => {
-                ("CONNECTION_LOST", "the call may have run, so repeat it if that is safe")
-            }
-            _ => ("STREAM_RESET", "see the back end's log"),
+    pub(super) fn explain(&self, path: &str, fault: &Fault, answered: bool) -> Status {
+        let (code, reason, advice) = if !answered && fault.is_protest() && self.lane == Lane::MalformedMetadata {
+            let advice = "send only base64 under names that end in -bin, and only ASCII in other metadata";
+            (Code::InvalidArgument, "METADATA_REJECTED", advice)
+        } else if !answered && fault.is_refusal() {
+            (fault.code(), unsent::BACKEND_REFUSED, "the call did not run, so try again")
+        } else if fault.is_connection_lost() {
+            (fault.code(), "CONNECTION_LOST", "the call may have run, so repeat it if that is safe")
+        } else {
+            (fault.code(), "STREAM_RESET", "see the back end's log")
         };
-        status::error(fault.code(), reason, format!("{path} failed at {}: {fault}; {advice}", self.replica))
+        status::error(code, reason, format!("{path} failed at {}: {fault}; {advice}", self.replica))
     }
 }
 
@@ -108,7 +129,7 @@ impl Backend {
     pub(super) fn try_lease(self: &Arc<Self>, config: &BackendConfig, wish: &Wish) -> Result<Lease, Option<Load>> {
         let load = self.choose(config, wish, &[]).ok_or(None)?;
         match load.replica.try_slot(wish.lane) {
-            Some(slot) => Ok(Lease::new(slot, load)),
+            Some(slot) => Ok(Lease::new(slot, load, wish.lane)),
             None => Err(Some(load)),
         }
     }
@@ -130,7 +151,7 @@ impl Backend {
             let was_resolving = self.is_resolving();
             if let Some(load) = chosen.take().or_else(|| self.choose(&config, &wish, &failed)) {
                 match load.replica.slot(wish.lane, queue_until).await {
-                    Ok(slot) => return Ok(Lease::new(slot, load)),
+                    Ok(slot) => return Ok(Lease::new(slot, load, wish.lane)),
                     Err(refusal) => full |= refusal == NoSlot::Full,
                 }
                 failed.push(load.replica.clone());
@@ -144,6 +165,13 @@ impl Backend {
                     config.max_connections
                 );
                 return Err(status::error(Code::ResourceExhausted, unsent::CONNECTIONS_FULL, message));
+            }
+            // A replica with a larger limit may only be away for now.
+            let may_fit = |replica: &Arc<Replica>| !wish.rules_out(replica) && replica.max_header_list_size().is_some();
+            if let Some(oversized) = &wish.oversized
+                && !self.replicas().iter().any(may_fit)
+            {
+                return Err(oversized.refusal.clone());
             }
             let resolving = (was_resolving || self.is_resolving()) && started.elapsed() < config.connect_timeout.get();
             if !wish.wait_for_ready && !resolving {
@@ -165,16 +193,15 @@ impl Backend {
         };
         let replicas = self.replicas();
         let replica = balance::choose(&replicas, strategy, |replica| {
-            let is_in = |list: &[Arc<Replica>]| list.iter().any(|listed| Arc::ptr_eq(listed, replica));
+            let was_tried = is_among(replica, &wish.tried);
             match replica.standing() {
-                _ if is_in(failed) => None,
-                Standing::Good => Some(if is_in(&wish.tried) { 2 } else { 0 }),
-                Standing::Doubtful => Some(if is_in(&wish.tried) { 3 } else { 1 }),
+                _ if is_among(replica, failed) || wish.rules_out(replica) => None,
+                Standing::Good => Some(if was_tried { 2 } else { 0 }),
+                Standing::Doubtful => Some(if was_tried { 3 } else { 1 }),
                 Standing::Redial => Some(4),
                 Standing::Out => None,
             }
         })?;
-        replica.calls.fetch_add(1, Relaxed);
-        Some(Load { backend: self.clone(), replica: replica.clone(), started: (replicas.len() > 1).then(Instant::now) })
+        Some(Load::new(self.clone(), replica.clone(), replicas.len() > 1))
     }
 }

@@ -1,7 +1,7 @@
 //! Back ends: their replicas, and the way of a call to one of them.
 //!
-//! [`Backend::send`] is the entry. `balance`, `budget`, `condition` and `retry` decide; `call` drives a call's
-//! attempts; `resolve`, `monitor` and `discovery` keep what is known about a back end fresh.
+//! [`Backend::send`] is the entry. `balance`, `budget`, `condition`, `lane`, `lookups`, `outliers` and `retry` decide;
+//! `call` drives a call's attempts; `resolve`, `monitor` and `discovery` keep what is known about a back end fresh.
 
 mod admission;
 mod attempt;
@@ -11,8 +11,13 @@ mod budget;
 mod call;
 mod condition;
 mod discovery;
+mod ejection;
+mod lane;
 mod lease;
+mod load;
+mod lookups;
 mod monitor;
+mod outliers;
 mod pool;
 mod replica;
 mod reply;

@@ -6,33 +6,17 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
+use super::lane::Lane;
 use super::replica::Replica;
 use crate::engine::{Connection, Slot};
-use crate::metadata;
 
 const IDLE_PERIOD: Duration = Duration::from_secs(120);
-/// The least metadata at which a stock server closes the whole connection is some way above this.
-const LARGE_METADATA: usize = 16 << 10;
 /// Of connections that are gone before they carry a call, after which the replica counts as unreachable.
 const MAX_WASTED_DIALS: u32 = 3;
-
-/// Calls of different lanes never share a connection.
-#[derive(Clone, Copy)]
-pub(super) enum Lane {
-    Usual,
-    LargeMetadata,
-}
-
-impl Lane {
-    pub(super) fn of(headers: &HeaderMap) -> Self {
-        if metadata::size(headers) > LARGE_METADATA { Self::LargeMetadata } else { Self::Usual }
-    }
-}
 
 #[derive(Debug, PartialEq)]
 pub(super) enum NoSlot {

@@ -21,14 +21,17 @@ use xxhash_rust::xxh64::xxh64;
 use super::backend::Context;
 use super::balance::{self, Candidate};
 use super::condition::{Condition, Health, Standing};
+use super::lane::Lane;
 use super::monitor::Control;
 use super::pool::Pool;
 use crate::config::BackendConfig;
-use crate::engine::{ClientSettings, Connection, Pings};
+use crate::engine::{ClientSettings, Complaints, Connection, Pings};
 use crate::workers::PerWorker;
 
 /// Finds a dead host between calls, when HTTP/2 pings are not allowed.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
+/// A replica that has sent no message for this long is quiet.
+const QUIET_MILLIS: u64 = 20;
 
 pub(crate) struct Replica {
     /// An IP address and port, or a Unix socket.
@@ -36,7 +39,7 @@ pub(crate) struct Replica {
     /// Of the configured address that it was resolved from.
     pub(super) authority: Authority,
     pub(super) context: Arc<Context>,
-    pub(super) pools: PerWorker<[Pool; 2]>,
+    pub(super) pools: PerWorker<[Pool; Lane::COUNT]>,
     pub(super) dialling: Mutex<()>,
     /// The connection for health checks and reflection, which calls never fill.
     pub(super) control: ArcSwapOption<Control>,
@@ -45,8 +48,13 @@ pub(crate) struct Replica {
     pub(super) calls: AtomicUsize,
     pub(super) failures_in_a_row: AtomicU32,
     identity: u64,
+    added: Instant,
+    /// When a call last got its first message, counted from `added`.
+    last_message_millis: AtomicU64,
+    /// What its newest connection stated, or 0 before the first.
+    max_header_list_size: AtomicUsize,
     latency_micros: AtomicU64,
-    ping_complaints: Arc<AtomicU32>,
+    complaints: Arc<Complaints>,
     condition: Mutex<Condition>,
     /// Spares calls the lock on `condition` while all is well.
     good: AtomicBool,
@@ -65,8 +73,11 @@ impl Replica {
             recheck: Notify::new(),
             calls: AtomicUsize::new(0),
             failures_in_a_row: AtomicU32::new(0),
+            added: Instant::now(),
+            last_message_millis: AtomicU64::new(0),
+            max_header_list_size: AtomicUsize::new(0),
             latency_micros: AtomicU64::new(0),
-            ping_complaints: Arc::default(),
+            complaints: Arc::default(),
             condition: Mutex::default(),
             good: AtomicBool::new(false),
         }
@@ -94,6 +105,27 @@ impl Replica {
 
     pub(crate) fn is_ejected(&self) -> bool {
         self.condition.lock().is_ejected(Instant::now())
+    }
+
+    pub(super) fn is_resting(&self) -> bool {
+        self.condition.lock().is_resting(Instant::now())
+    }
+
+    /// The largest head of a request that it takes, once it has been connected.
+    pub(super) fn max_header_list_size(&self) -> Option<usize> {
+        Some(self.max_header_list_size.load(Relaxed)).filter(|size| *size > 0)
+    }
+
+    pub(super) fn note_message(&self, now: Instant) {
+        let millis = (now - self.added).as_millis() as u64;
+        // Most calls only read, so that the threads can share the cache line.
+        if self.last_message_millis.load(Relaxed) < millis {
+            self.last_message_millis.store(millis, Relaxed);
+        }
+    }
+
+    pub(super) fn is_quiet(&self, now: Instant) -> bool {
+        (now - self.added).as_millis() as u64 >= self.last_message_millis.load(Relaxed) + QUIET_MILLIS
     }
 
     pub(crate) fn calls(&self) -> usize {
@@ -139,7 +171,7 @@ impl Replica {
         let settings = ClientSettings {
             authority: self.authority.clone(),
             pings: Pings { interval: config.keepalive_interval.get(), timeout: config.keepalive_timeout.get() },
-            ping_complaints: self.ping_complaints.clone(),
+            complaints: self.complaints.clone(),
             idle_period,
             room,
         };
@@ -147,6 +179,7 @@ impl Replica {
         let limit = config.connect_timeout.get();
         let (timed_out, cause) = match timeout(limit, Box::pin(opening)).await {
             Ok(Ok(connection)) => {
+                self.max_header_list_size.store(connection.max_header_list_size(), Relaxed);
                 self.update(Condition::dial_succeeded);
                 return Some(connection);
             }

@@ -90,6 +90,10 @@ pub(super) fn checked_trailers(mut trailers: HeaderMap, limits: &Limits) -> Resu
     Ok((trailers, code))
 }
 
+fn code_of(ending: &Result<(HeaderMap, Code), Status>) -> Code {
+    ending.as_ref().map_or_else(Status::code, |(_, code)| *code)
+}
+
 impl Open {
     fn check_time(&mut self, cx: &mut Context<'_>) -> Result<(), Status> {
         if self.terms.expiry.as_mut().is_some_and(|expiry| expiry.has_passed(cx)) { self.expired() } else { Ok(()) }
@@ -102,23 +106,35 @@ impl Open {
 
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame<Bytes>, Status>> {
         self.check_time(cx)?;
-        let ending = match ready!(self.incoming.poll_next(cx)).transpose() {
-            Ok(Some(frame)) if frame.is_data() => return Poll::Ready(Ok(frame)),
+        let Poll::Ready(next) = self.incoming.poll_next(cx) else {
+            if let Some(load) = &mut self.lease.load {
+                load.poll_reminder(cx);
+            }
+            return Poll::Pending;
+        };
+        let ending = match next.transpose() {
+            Ok(Some(frame)) if frame.is_data() => {
+                if let Some(load) = &mut self.lease.load {
+                    load.got_data();
+                }
+                return Poll::Ready(Ok(frame));
+            }
             Ok(end) => {
-                checked_trailers(end.and_then(|end| end.into_trailers().ok()).unwrap_or_default(), self.lease.limits())
+                let trailers = end.and_then(|end| end.into_trailers().ok()).unwrap_or_default();
+                let ending = checked_trailers(trailers, self.lease.limits());
+                self.lease.ended(code_of(&ending));
+                ending
             }
             Err(fault) => {
                 if let Some(Ok(failed_upload)) = self.uploading.take().and_then(FutureExt::now_or_never) {
                     failed_upload?;
                 }
-                Err(self.lease.broken(self.terms.uri.path(), &fault))
+                Err(self.lease.broke(self.terms.uri.path(), &fault, true))
             }
         };
-        let code = ending.as_ref().map_or_else(Status::code, |(_, code)| *code);
-        if self.terms.expiry.as_ref().is_some_and(|expiry| expiry.explains(code)) {
+        if self.terms.expiry.as_ref().is_some_and(|expiry| expiry.explains(code_of(&ending))) {
             self.expired()?;
         }
-        self.lease.ended(code);
         let (mut trailers, _) = ending?;
         for name in self.terms.route.iter().flat_map(|route| &route.remove_response_metadata) {
             trailers.remove(name.header());

@@ -1,6 +1,6 @@
 //! Turns a back end's addresses into its replicas, and keeps them up with DNS.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,10 +9,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use tidegate_rpc::Address;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::backend::Backend;
+use super::lookups::Lookups;
 use super::monitor;
 use super::replica::Replica;
 
@@ -29,11 +30,15 @@ pub(crate) fn system_resolver() -> Resolver {
 
 #[derive(Default)]
 pub(super) struct Roster {
-    /// The last good answer for each host name.
-    resolved: HashMap<Address, Vec<Address>>,
-    /// Why each name could not be resolved the last time, if it could not.
-    pub(super) failures: BTreeMap<Address, String>,
+    /// The host names that have been looked up.
+    names: BTreeMap<Address, Lookups>,
     monitored: BTreeMap<Address, (Arc<Replica>, AbortOnDropHandle<()>)>,
+}
+
+impl Roster {
+    pub(super) fn problems(&self) -> impl Iterator<Item = String> {
+        self.names.iter().filter_map(|(name, lookups)| Some(format!("cannot resolve {name}: {}", lookups.problem()?)))
+    }
 }
 
 fn host_name(address: &Address) -> Option<(String, u16)> {
@@ -49,7 +54,7 @@ impl Backend {
         let roster = self.roster.lock();
         let config = self.config();
         let mut names = config.addresses.iter().filter(|address| host_name(address).is_some());
-        names.any(|name| !roster.resolved.contains_key(name) && !roster.failures.contains_key(name))
+        names.any(|name| !roster.names.contains_key(name))
     }
 
     /// Brings the replicas in line with the configuration and the look-ups so far. Those that stay keep their state.
@@ -60,13 +65,12 @@ impl Backend {
     fn update_replicas_in(&self, roster: &mut Roster) {
         let config = self.config();
         let configured = |address: &Address| config.addresses.iter().any(|listed| listed.0 == *address);
-        roster.resolved.retain(|name, _| configured(name));
-        roster.failures.retain(|name, _| configured(name));
+        roster.names.retain(|name, _| configured(name));
 
         let mut before = std::mem::take(&mut roster.monitored);
         for listed in &config.addresses {
             let found = match host_name(listed) {
-                Some(_) => roster.resolved.get(listed).cloned().unwrap_or_default(),
+                Some(_) => roster.names.get(listed).map(|lookups| lookups.addresses().to_vec()).unwrap_or_default(),
                 None => vec![listed.0.clone()],
             };
             for address in found {
@@ -92,7 +96,7 @@ impl Backend {
         let names: Vec<_> = config.addresses.iter().filter_map(|name| Some((&name.0, host_name(name)?))).collect();
         while !names.is_empty() {
             join_all(names.iter().map(|(name, (host, port))| self.look_up(name, host, *port))).await;
-            let failing = !self.roster.lock().failures.is_empty();
+            let failing = self.roster.lock().problems().next().is_some();
             let sooner = async {
                 sleep(MIN_INTERVAL).await;
                 if !failing {
@@ -105,19 +109,19 @@ impl Backend {
 
     async fn look_up(&self, name: &Address, host: &str, port: u16) {
         let lookup = timeout(LOOKUP_LIMIT, (self.context.environment.resolver)(host.to_owned(), port)).await;
+        let sockets = lookup.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let found = sockets.map(|sockets| sockets.into_iter().map(Address::from).collect());
         // Held to the end, so that no call finds the name resolved and its replicas missing.
         let mut roster = self.roster.lock();
-        match lookup.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(sockets) if !sockets.is_empty() => {
-                roster.failures.remove(name);
-                roster.resolved.insert(name.clone(), sockets.into_iter().map(Address::from).collect());
+        let lookups = roster.names.entry(name.clone()).or_default();
+        let (was_failing, had_addresses) = (lookups.problem().is_some(), !lookups.addresses().is_empty());
+        lookups.record(found, self.config().dns_interval.get(), Instant::now());
+        match lookups.problem() {
+            Some(cause) if !was_failing || (had_addresses && lookups.addresses().is_empty()) => {
+                tracing::warn!(backend = self.name(), %name, cause, "cannot resolve");
             }
-            failed => {
-                let cause = failed.map_or_else(|error| error.to_string(), |_| "it has no address".to_owned());
-                if roster.failures.insert(name.clone(), cause.clone()).is_none() {
-                    tracing::warn!(backend = self.name(), %name, cause, "cannot resolve; keeping the last addresses");
-                }
-            }
+            None if was_failing => tracing::info!(backend = self.name(), %name, "the name resolves again"),
+            _ => {}
         }
         self.update_replicas_in(&mut roster);
     }

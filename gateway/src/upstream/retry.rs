@@ -89,6 +89,11 @@ impl<'a> Attempts<'a> {
         self.repeats += 1;
     }
 
+    /// Whether the back end has asked for no further attempt.
+    pub(super) fn is_stopped(&self) -> bool {
+        self.stopped
+    }
+
     /// The wait before the next hedge, if there is to be one.
     pub(super) fn hedge_delay(&self) -> Option<Duration> {
         match self.policy {
@@ -98,7 +103,7 @@ impl<'a> Attempts<'a> {
     }
 
     pub(super) fn judge(&mut self, failure: Failure, replicas: usize) -> Verdict {
-        if failure.never_ran && self.resends < replicas.clamp(1, MAX_ATTEMPTS as usize) {
+        if failure.never_ran && !self.stopped && self.resends < replicas.clamp(1, MAX_ATTEMPTS as usize) {
             self.resends += 1;
             return Verdict::Resend;
         }

@@ -1,4 +1,4 @@
-//! The reasons of the errors which prove that an attempt never ran.
+//! The reasons of the errors which prove that a call never ran.
 
 use tidegate_rpc::status;
 use tonic::Status;
@@ -8,7 +8,7 @@ pub(super) const BACKEND_REFUSED: &str = "BACKEND_REFUSED";
 pub(super) const BACKEND_BUSY: &str = "BACKEND_BUSY";
 pub(super) const CONNECTIONS_FULL: &str = "CONNECTIONS_FULL";
 
-/// It holds for a whole call only if that call is not retried, since an earlier attempt may have run.
+/// Whether a call that [`Backend::send`](super::Backend::send) ended with `failure` provably never ran, in any attempt.
 pub(crate) fn is_proven_by(failure: &Status) -> bool {
     matches!(status::reason(failure), Some(NO_REPLICA | BACKEND_REFUSED | BACKEND_BUSY | CONNECTIONS_FULL))
 }

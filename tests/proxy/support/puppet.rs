@@ -23,13 +23,22 @@ pub(crate) struct Puppet {
 
 impl Puppet {
     pub(crate) async fn start() -> Self {
+        Self::with(|builder| builder).await
+    }
+
+    /// With other HTTP/2 `settings` than the lenient defaults.
+    pub(crate) async fn with(settings: impl FnOnce(&mut Builder) -> &mut Builder) -> Self {
+        let mut builder = Builder::new();
+        builder.initial_connection_window_size(1 << 30).max_header_list_size(1 << 20);
+        settings(builder.max_local_error_reset_streams(None));
         let listener = TcpListener::bind("127.0.0.1:0").await.expect("a free port");
         let (address, (arrived, calls)) = (listener.local_addr().expect("an address"), mpsc::unbounded_channel());
         let server = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
                 let (arrived, connection) = (arrived.clone(), CancellationToken::new());
-                connections.spawn(connection.clone().run_until_cancelled_owned(serve(stream, arrived, connection)));
+                let serving = serve(stream, builder.clone(), arrived, connection.clone());
+                connections.spawn(connection.run_until_cancelled_owned(serving));
             }
         });
         Self { address, calls, _server: AbortOnDropHandle::new(server) }
@@ -45,18 +54,27 @@ impl Puppet {
     }
 }
 
-async fn serve(stream: TcpStream, arrived: mpsc::UnboundedSender<Exchange>, connection: CancellationToken) {
+async fn serve(
+    stream: TcpStream,
+    builder: Builder,
+    arrived: mpsc::UnboundedSender<Exchange>,
+    connection: CancellationToken,
+) {
     stream.set_nodelay(true).expect("a TCP socket");
-    let mut builder = Builder::new();
-    builder.initial_connection_window_size(1 << 30).max_header_list_size(1 << 20).max_local_error_reset_streams(None);
     let Ok(mut server) = builder.handshake(stream).await else { return };
-    while let Some(Ok((request, respond))) = server.accept().await {
-        let exchange = Exchange { request, respond, download: None, connection: connection.clone() };
+    let protest = CancellationToken::new();
+    while let Some(Some(Ok((request, respond)))) = protest.run_until_cancelled(server.accept()).await {
+        let (connection, protest) = (connection.clone(), protest.clone());
+        let exchange = Exchange { request, respond, download: None, connection, protest };
         if exchange.request.uri().path().starts_with("/grpc.") {
             exchange.end(&[("grpc-status", "12")]);
         } else {
             let _ = arrived.send(exchange);
         }
+    }
+    if protest.is_cancelled() {
+        server.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+        let _closed = server.accept().await;
     }
 }
 
@@ -66,11 +84,16 @@ pub(crate) struct Exchange {
     respond: SendResponse<Bytes>,
     download: Option<SendStream<Bytes>>,
     connection: CancellationToken,
+    protest: CancellationToken,
 }
 
 impl Exchange {
     pub(crate) fn metadata(&self) -> &HeaderMap {
         self.request.headers()
+    }
+
+    pub(crate) fn shares_connection_with(&self, other: &Self) -> bool {
+        self.connection == other.connection
     }
 
     pub(crate) async fn read(&mut self) -> Vec<u8> {
@@ -114,6 +137,12 @@ impl Exchange {
     /// Closes its connection without a word.
     pub(crate) async fn crash(mut self) {
         self.connection.cancel();
+        let _lost = self.closed().await;
+    }
+
+    /// Closes its connection as a guard against abuse does.
+    pub(crate) async fn protest(mut self) {
+        self.protest.cancel();
         let _lost = self.closed().await;
     }
 
