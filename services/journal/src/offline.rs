@@ -18,6 +18,11 @@ pub fn verify(data_dir: &Path) -> io::Result<Report> {
     verify::verify(&volume)
 }
 
+/// Checks every byte of a backup, and fails at the first damage. `name` stands for the backup in errors.
+pub fn verify_backup(backup: impl Read, name: &Path) -> io::Result<Report> {
+    backup::verify(backup, name)
+}
+
 /// Writes a backup of all that one node holds, also of writes that it never saw acknowledged.
 /// This is the way back for a cluster that has lost its majority for good.
 pub async fn back_up(data_dir: &Path, mut backup: impl Write) -> io::Result<()> {

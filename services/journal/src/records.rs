@@ -94,7 +94,7 @@ impl Records {
     async fn complete(&self, mut sources: Vec<Address>, extent: Extent, mut offset: u64) -> Result<(), Status> {
         let (id, end) = (extent.id, extent.end.file_offset);
         while offset < end {
-            let blocks = match self.store.segments.read(id, offset, end).await {
+            let blocks = match self.store.segments.adopt(id, offset, end).await {
                 Ok(blocks) => Some(blocks),
                 Err(_) => self.fetch(&mut sources, id, offset, end).await?,
             };
@@ -102,8 +102,6 @@ impl Records {
             offset +=
                 blocks.ok_or_else(|| status::error(Code::Unavailable, "SEGMENT_UNAVAILABLE", message))?.file_bytes();
         }
-        // What was found here may have been written before a crash, and never synced.
-        self.store.segments.note_unsynced(id);
         Ok(())
     }
 

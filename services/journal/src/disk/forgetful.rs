@@ -1,6 +1,7 @@
 //! A file system in memory that knows what was synced, and keeps an image of itself after every change.
 //!
-//! `kill -9` leaves the page cache alone, so only this shows what a power cut would do.
+//! `kill -9` leaves the page cache alone, so only this shows what a power cut would do. Like Linux, it gives up on
+//! bytes that it has failed to write: they can still be read, but no later sync makes them durable.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -33,6 +34,8 @@ pub(crate) struct Image(Vec<Arc<Inode>>);
 pub(crate) enum Crash {
     /// They stay, and are still not durable.
     Kill,
+    /// The process ends on a failed sync. The bytes stay, and become durable only if they are written again.
+    FailedSync,
     PowerCut,
     /// This seed chooses the sectors and names that reached the disk.
     TornPowerCut(u64),
@@ -78,10 +81,33 @@ impl Contents {
     }
 }
 
+impl Inode {
+    /// Sizes and names stay pending: a file system that fails to write those stops until it is mounted again.
+    fn fail_writes(&mut self) {
+        for change in std::mem::take(&mut self.unsynced) {
+            self.unsynced.push(match change {
+                Change::Write(offset, bytes) => Change::Write(offset + bytes.len(), Vec::new()),
+                other => other,
+            });
+        }
+    }
+
+    fn sync(&mut self) {
+        for change in std::mem::take(&mut self.unsynced) {
+            self.durable.apply(&change);
+        }
+    }
+}
+
 impl Image {
     pub(crate) fn after(&self, crash: Crash) -> Forgetful {
         let mut random = match crash {
             Crash::Kill => return Forgetful::of(self.clone()),
+            Crash::FailedSync => {
+                let mut image = self.clone();
+                image.0.iter_mut().for_each(|inode| Arc::make_mut(inode).fail_writes());
+                return Forgetful::of(image);
+            }
             Crash::PowerCut => None,
             Crash::TornPowerCut(seed) => Some(fastrand::Rng::with_seed(seed)),
         };
@@ -121,12 +147,13 @@ impl State {
     }
 
     fn sync(&mut self, inode: usize) -> io::Result<()> {
+        let inode = Arc::make_mut(&mut self.image.0[inode]);
         if self.syncs_fail {
+            inode.fail_writes();
             return Err(rustix::io::Errno::IO.into());
         }
-        let inode = Arc::make_mut(&mut self.image.0[inode]);
-        if !std::mem::take(&mut inode.unsynced).is_empty() {
-            inode.durable = inode.current.clone();
+        if !inode.unsynced.is_empty() {
+            inode.sync();
             self.history.push(self.image.clone());
         }
         Ok(())
@@ -180,6 +207,16 @@ impl Forgetful {
 
     pub(crate) fn set_syncs_fail(&self, fail: bool) {
         self.0.lock().syncs_fail = fail;
+    }
+
+    /// As if the kernel failed to write a closed file in the background, and then evicted it along with the error.
+    pub(crate) fn lose_writes(&self, path: &str) {
+        let image = &mut self.0.lock().image;
+        let inode = image.find(Path::new(path)).unwrap();
+        let inode = Arc::make_mut(&mut image.0[inode]);
+        inode.fail_writes();
+        inode.sync();
+        inode.current = inode.durable.clone();
     }
 }
 
@@ -272,4 +309,19 @@ fn a_power_cut_keeps_bytes_only_after_their_sync_and_a_name_only_after_its_direc
     disk.volume().sync_directory("").and_then(|()| file.write_at(b"two", 3)).unwrap();
     assert_eq!(left(Crash::PowerCut).unwrap(), "one");
     assert_eq!(left(Crash::Kill).unwrap(), "onetwo");
+}
+
+#[test]
+fn bytes_whose_sync_failed_can_be_read_but_last_only_if_they_are_written_again() {
+    let disk = Forgetful::new();
+    let left = |crash| disk.image().after(crash).volume().open("f").unwrap().unwrap().read_all().unwrap();
+    let file = disk.volume().open_to_write("f").unwrap();
+    disk.volume().sync_directory("").and_then(|()| file.write_at(b"one two", 0)).unwrap();
+    disk.set_syncs_fail(true);
+    file.sync().unwrap_err();
+    disk.set_syncs_fail(false);
+    let file = disk.volume().open_to_write("f").unwrap();
+    file.write_at(b"two", 4).and_then(|()| file.sync()).unwrap();
+    assert_eq!(left(Crash::Kill), "one two");
+    assert_eq!(left(Crash::PowerCut), "\0\0\0\0two");
 }

@@ -1,8 +1,8 @@
 //! The operating system's files.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use super::{Disk, DiskFile, Mode, Space};
@@ -20,7 +20,7 @@ impl Disk for RealDisk {
     }
 
     fn create_directory(&self, directory: &Path) -> io::Result<()> {
-        fs::create_dir_all(directory)
+        DirBuilder::new().recursive(true).mode(0o700).create(directory)
     }
 
     fn sync_directory(&self, directory: &Path) -> io::Result<()> {

@@ -52,6 +52,12 @@ impl Volume {
         failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or_default()
     }
 
+    /// Notes that something written has not reached the disk. No sync succeeds from then on.
+    pub(crate) fn fail(&self, error: io::Error) -> io::Error {
+        self.0.failure.send_replace(Some(error.to_string()));
+        error
+    }
+
     pub(crate) fn root(&self) -> &Path {
         &self.0.root
     }
@@ -163,9 +169,7 @@ impl Volume {
             Err(error) if lacks_descriptor(&error) => Err(error),
             outcome => Ok(outcome),
         };
-        self.patiently("open", path, attempt)?.map_err(context("sync", path)).inspect_err(|error| {
-            self.0.failure.send_replace(Some(error.to_string()));
-        })
+        self.patiently("open", path, attempt)?.map_err(context("sync", path)).map_err(|error| self.fail(error))
     }
 }
 

@@ -132,6 +132,17 @@ async fn a_crash_at_any_step_loses_nothing_that_was_acknowledged() {
             check(&opened(during.after(torn)).await, "a power cut in the recovery from a kill");
         }
         assert!(opened(killed.image().after(Crash::PowerCut)).await == shown, "step {step} was read, and then lost");
+
+        // The node goes on from what it reads back, and its stop makes a checkpoint of the segments.
+        let failed = image.after(Crash::FailedSync);
+        let node = TestNode::start(&failed).await;
+        check(&node.picture().await, "a failed sync");
+        node.create("later").await;
+        let (shown, running) = (node.picture().await, failed.image());
+        node.stop().await;
+        for image in [running, failed.image()] {
+            assert!(opened(image.after(Crash::PowerCut)).await == shown, "a loss after a failed sync at step {step}");
+        }
     };
     assert!(disk.steps() > 100);
     stream::iter(disk.history().into_iter().enumerate()).for_each_concurrent(8, check).await;
@@ -151,6 +162,12 @@ async fn a_failed_sync_is_never_acknowledged_and_stops_the_node() {
     let failure = within_patience("the node to stop", node.running).await.unwrap_err().to_string();
     assert!(failure.contains("cannot sync /log/00000000000000000001.log"), "{failure}");
     assert_eq!(recover(&disk.image(), Crash::PowerCut).await[0].1.len(), 1);
+
+    disk.set_syncs_fail(false);
+    let node = TestNode::start(&disk).await;
+    node.append("j", 0, 2, 10).await.unwrap();
+    assert_eq!(recover(&disk.image(), Crash::PowerCut).await, node.picture().await);
+    node.stop().await;
 }
 
 #[tokio::test]

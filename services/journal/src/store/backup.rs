@@ -12,6 +12,7 @@ use tidegate_proto::internal::journal::v1::{Checkpoint, Identity, LogId, Members
 use super::checkpoint::{self, Held};
 use super::log::Log;
 use super::segments::{self, Segments};
+use super::verify::Report;
 use super::{Store, check_version, identity};
 use crate::disk::{Volume, frame};
 use crate::state::SegmentId;
@@ -63,6 +64,22 @@ pub(crate) async fn open_with_whole_log(volume: Volume) -> io::Result<Arc<Store>
             store.machine.apply_in_memory(entry, drop)?;
         }
     }
+}
+
+/// Checks all that [`restore`] would, and fails at the first damage.
+pub(crate) fn verify(backup: impl Read, name: &Path) -> io::Result<Report> {
+    let (mut reader, mut report) = (frame::Reader::new(backup, name), Report::default());
+    let journals: Checkpoint = reader.document()?;
+    check_version(journals.format_version, name)?;
+    for extent in checkpoint::extents(&journals) {
+        let mut offset = 0;
+        while offset < extent.end.file_offset {
+            offset += reader.frame(offset)?.len() as u64;
+        }
+        report.segments += 1;
+        report.segment_bytes += offset;
+    }
+    reader.end().map(|()| report)
 }
 
 /// Makes an empty directory that of the only node of a new cluster, and returns how many journals users have in it.

@@ -1,13 +1,17 @@
 //! The files that hold records. They are written behind, and synced only for a checkpoint: until then the log has it all.
+//!
+//! What a file holds past the last checkpoint is never trusted, since its sync may have failed. It is written again,
+//! from the log or by [`Segments::adopt`].
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::disk::{Volume, blocking};
+use crate::disk::{Damage, Volume, blocking};
 use crate::state::block::Blocks;
 use crate::state::{Addition, Extent, SegmentId};
 
@@ -27,7 +31,8 @@ pub(crate) struct Segments {
 struct Pending {
     tails: HashMap<SegmentId, Tail>,
     tail_bytes: usize,
-    unsynced: HashSet<SegmentId>,
+    /// The stretches of each file that were written since its last sync.
+    unsynced: HashMap<SegmentId, Vec<Range<u64>>>,
 }
 
 /// The end of a segment that is not in its file yet.
@@ -120,21 +125,47 @@ impl Segments {
     /// Since a file's bytes never differ from those of another copy, writing them twice or early does no harm.
     pub(crate) fn write(&self, id: SegmentId, offset: u64, blocks: &[u8]) -> io::Result<()> {
         self.volume.open_to_write(&file_name(id))?.write_at(blocks, offset)?;
-        self.note_unsynced(id);
+        let (mut pending, end) = (self.pending.lock(), offset + blocks.len() as u64);
+        let stretches = pending.unsynced.entry(id).or_default();
+        match stretches.iter_mut().find(|stretch| (stretch.start..=stretch.end).contains(&offset)) {
+            Some(stretch) => stretch.end = stretch.end.max(end),
+            None => stretches.push(offset..end),
+        }
         Ok(())
     }
 
-    pub(crate) fn note_unsynced(&self, id: SegmentId) {
-        self.pending.lock().unsynced.insert(id);
+    /// Like [`Self::read`], for blocks that no checkpoint has yet. It writes them again, so that the next sync covers them.
+    pub(crate) async fn adopt(&self, id: SegmentId, start: u64, end: u64) -> io::Result<Blocks> {
+        let (blocks, segments) = (self.read(id, start, end).await?, self.clone());
+        blocking(move || segments.write(id, start, blocks.bytes()).map(|()| blocks)).await
     }
 
     /// Makes all that was written durable. Calls must not overlap.
     pub(super) fn sync(&self) -> io::Result<()> {
         let unsynced = std::mem::take(&mut self.pending.lock().unsynced);
-        for id in unsynced {
-            self.volume.open(&file_name(id))?.map_or(Ok(()), |file| file.sync())?;
+        for (id, stretches) in unsynced {
+            let Some(file) = self.volume.open(&file_name(id))? else { continue };
+            file.sync()?;
+            for stretch in stretches {
+                self.read_back(id, stretch)?;
+            }
         }
         self.volume.sync_directory(DIRECTORY)
+    }
+
+    /// A file is closed between its writes and its sync. If the kernel fails to write it and evicts it meanwhile, the
+    /// error is forgotten and the sync succeeds. But the cached bytes are then gone too, so a read shows the loss.
+    fn read_back(&self, id: SegmentId, mut stretch: Range<u64>) -> io::Result<()> {
+        while !stretch.is_empty() {
+            match self.read_file(id, stretch.start, stretch.end) {
+                Ok(blocks) => stretch.start += blocks.file_bytes(),
+                Err(error) if Damage::of(&error).is_some() => {
+                    return Err(self.volume.fail(io::Error::other(format!("the disk lost a write: {error}"))));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn list(&self) -> io::Result<Vec<SegmentId>> {

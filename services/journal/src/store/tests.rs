@@ -13,8 +13,14 @@ use crate::disk::forgetful::{Crash, Forgetful};
 use crate::state::tests::{append, batch, create};
 
 const LOG: &str = "log/00000000000000000001.log";
-const CRASHES: [Crash; 5] =
-    [Crash::Kill, Crash::PowerCut, Crash::TornPowerCut(1), Crash::TornPowerCut(2), Crash::TornPowerCut(3)];
+const CRASHES: [Crash; 6] = [
+    Crash::Kill,
+    Crash::FailedSync,
+    Crash::PowerCut,
+    Crash::TornPowerCut(1),
+    Crash::TornPowerCut(2),
+    Crash::TornPowerCut(3),
+];
 
 /// All that callers can see.
 pub(crate) type Picture = Vec<(JournalInfo, Vec<Record>)>;
@@ -154,8 +160,44 @@ async fn a_follower_that_crashes_at_any_step_keeps_all_that_it_promised() {
             assert_eq!(verify::verify(&disk.volume()).unwrap().damage, [], "{crash:?} at step {step}");
             let found = contents(&disk).await.unwrap();
             assert!(allowed.iter().take(2).any(|(_, promised)| *promised == found), "{crash:?} at step {step}");
+            let later = contents(&disk.image().after(Crash::PowerCut)).await.unwrap();
+            assert!(later == found, "what was read after {crash:?} at step {step} was then lost");
         }
     }
+}
+
+#[tokio::test]
+async fn a_follower_that_catches_up_again_after_a_failed_sync_keeps_the_blocks_that_it_finds() {
+    let source = filled().await;
+    let (leader, disk) = (open(&source), Forgetful::new());
+    let (checkpoint, store) = (leader.checkpoint().unwrap(), open(&disk));
+    for extent in checkpoint::extents(&checkpoint) {
+        let blocks = leader.segments.read(extent.id, 0, extent.end.file_offset).await.unwrap();
+        store.segments.write(extent.id, 0, blocks.bytes()).unwrap();
+    }
+
+    let disk = disk.image().after(Crash::FailedSync);
+    let store = open(&disk);
+    for extent in checkpoint::extents(&checkpoint) {
+        store.segments.adopt(extent.id, 0, extent.end.file_offset).await.unwrap();
+    }
+    store.install(checkpoint).await.unwrap();
+    assert_eq!(contents(&disk.image().after(Crash::PowerCut)).await.unwrap().1.len(), 6);
+}
+
+#[tokio::test]
+async fn no_checkpoint_is_made_of_a_segment_whose_write_was_lost_without_an_error() {
+    let disk = Forgetful::new();
+    let store = open(&disk);
+    log(&store, 1, 0..3).await;
+    for entry in store.log.read(0..3, usize::MAX).await.unwrap() {
+        store.machine.apply(entry, drop).await.unwrap();
+    }
+    let frozen = store.freeze().await.unwrap();
+    disk.lose_writes(&format!("/{}", segments::file_name(checkpoint::extents(&frozen).next().unwrap().id)));
+    store.save(frozen).await.unwrap_err();
+    assert!(store.volume.failed().await.contains("the disk lost a write"));
+    assert_eq!(contents(&disk.image().after(Crash::PowerCut)).await.unwrap().1.len(), 2);
 }
 
 #[tokio::test]
@@ -259,8 +301,10 @@ async fn a_restore_gives_all_of_a_backup_or_no_node() {
         for bad in [&backup[..place], &changed] {
             let error = backup::restore(&Forgetful::new().volume(), bad, name).await.unwrap_err();
             assert_eq!(Damage::of(&error).unwrap().file, name);
+            backup::verify(bad, name).unwrap_err();
         }
     }
+    assert_eq!(backup::verify(&backup[..], name).unwrap().segments, 3);
 }
 
 #[tokio::test]

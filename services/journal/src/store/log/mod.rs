@@ -47,13 +47,13 @@ pub(crate) fn id_of(entry: &Entry) -> LogId {
 
 impl Log {
     pub(super) fn start(volume: &Volume, recovered: Recovered) -> io::Result<Self> {
-        let Recovered { index, files, end, torn } = recovered;
+        let Recovered { index, files, tail, torn } = recovered;
         if let Some(torn) = torn {
             let file = torn.file.display();
             tracing::warn!(%file, offset = torn.offset, "dropped the torn tail of the log, which was never acknowledged");
         }
         let index = Arc::new(Mutex::new(index));
-        let writer = Writer::open(volume.clone(), index.clone(), files, end)?;
+        let writer = Writer::open(volume.clone(), index.clone(), files, tail)?;
         let ((jobs, queue), sync_times) = (mpsc::channel(), writer.sync_times.clone());
         std::thread::Builder::new().name("journal-log".into()).spawn(move || writer.run(&queue))?;
         Ok(Self { index, jobs, sync_times })

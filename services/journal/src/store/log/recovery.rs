@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use tidegate_proto::internal::journal::v1::LogFrame;
 
 use super::index::{Index, Place};
@@ -18,9 +18,15 @@ use crate::disk::{Damage, File, Volume, frame};
 pub(in crate::store) struct Recovered {
     pub(in crate::store) index: Index,
     pub(in crate::store) files: VecDeque<LogFile>,
-    /// Of the sound frames in the newest file.
-    pub(super) end: u64,
+    pub(super) tail: Tail,
     pub(in crate::store) torn: Option<Damage>,
+}
+
+/// The sound frames at the end of the newest file that are not known to have been synced.
+#[derive(Default)]
+pub(super) struct Tail {
+    pub(super) offset: u64,
+    pub(super) frames: Bytes,
 }
 
 pub(in crate::store) fn recover(volume: &Volume) -> io::Result<Recovered> {
@@ -76,7 +82,8 @@ impl Recovered {
             return Err(flaw.into());
         }
         self.files.push_back(summary);
-        (self.end, self.torn) = (end as u64, (!is_padding).then_some(flaw));
+        self.tail = Tail { offset: synced, frames: bytes.slice(synced as usize..end) };
+        self.torn = (!is_padding).then_some(flaw);
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use tidegate_proto::internal::journal::v1::{Entry, LogFrame, LogId, Vote};
 use tidegate_rpc::metrics::Histogram;
 
 use super::index::{Index, Place};
+use super::recovery::Tail;
 use super::{DIRECTORY, Done, MARK, file_name, id_of};
 use crate::disk::{File, Volume, frame};
 
@@ -68,16 +69,21 @@ impl Writer {
         volume: Volume,
         index: Arc<Mutex<Index>>,
         mut older: VecDeque<LogFile>,
-        end: u64,
+        tail: Tail,
     ) -> io::Result<Self> {
         volume.create_directory(DIRECTORY)?;
         let current = older.pop_back().unwrap_or(LogFile { number: 1, last_index: None });
-        let (file, mark) = (Arc::new(volume.open_to_write(&file_name(current.number))?), volume.open_to_write(MARK)?);
-        // What a killed process wrote can be read back without having reached the disk.
+        let file = Arc::new(volume.open_to_write(&file_name(current.number))?);
+        // What the last process wrote can be read back without having reached the disk. A sync alone is not enough:
+        // Linux marks the pages of a failed sync as clean, and writes them only if they are written to again.
+        file.write_at(&tail.frames, tail.offset)?;
+        let end = tail.offset + tail.frames.len() as u64;
         file.truncate(end)?;
         file.sync()?;
+        // A new file, since the kernel would report an old failure to write the last one at our own stop.
+        volume.remove(MARK)?;
+        let mark = volume.open_to_write(MARK)?;
         volume.sync_directory(DIRECTORY)?;
-        mark.truncate(0)?;
         let next = {
             let index = index.lock();
             LogFrame { vote: index.vote, purged: index.purged, ..LogFrame::default() }
