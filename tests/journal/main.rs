@@ -10,5 +10,6 @@ mod damage;
 mod faults;
 mod network;
 mod operations;
+mod privacy;
 mod segments;
 mod support;

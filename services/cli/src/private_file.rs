@@ -62,6 +62,12 @@ impl Draft {
     }
 }
 
+/// Takes away whatever access its group and others have to an open file.
+pub(crate) fn restrict_to_owner(file: &File) -> io::Result<()> {
+    let mode = file.metadata()?.mode();
+    if mode & 0o077 == 0 { Ok(()) } else { file.set_permissions(Permissions::from_mode(mode & 0o700)) }
+}
+
 /// Keeps other commands from changing the files beside `path`, until it is dropped.
 pub(crate) fn lock_beside(path: &Path) -> anyhow::Result<File> {
     let lock = || File::open(made_directory(path)?).and_then(|directory| directory.lock().map(|()| directory));

@@ -1,9 +1,11 @@
 //! A directory that one process owns.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+const LOCK: &str = "lock";
 
 /// A locked directory. The lock ends with this value or with the process.
 #[derive(Debug)]
@@ -34,7 +36,7 @@ impl DataDir {
         let unwritable = |cause| DataDirError::Unwritable { path: path.to_owned(), cause };
         let absolute = std::path::absolute(path).map_err(unwritable)?;
         create_durably(&absolute).map_err(unwritable)?;
-        let lock = File::create(absolute.join("lock")).map_err(unwritable)?;
+        let lock = create_private(&absolute.join(LOCK)).map_err(unwritable)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { path: absolute, _lock: lock }),
             Err(TryLockError::WouldBlock) => Err(DataDirError::Locked(path.to_owned())),
@@ -51,7 +53,7 @@ impl DataDir {
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<(), DataDirError> {
         let replace = || {
             let draft = self.path.join(format!("{name}.new"));
-            let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            let mut file = create_private(&draft)?;
             file.write_all(bytes)?;
             file.sync_all()?;
             fs::rename(draft, self.path.join(name))?;
@@ -61,9 +63,23 @@ impl DataDir {
     }
 }
 
+fn create_private(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
 /// A synced file is still lost in a power cut if the entry of a directory above it was never synced.
 fn create_durably(path: &Path) -> io::Result<()> {
-    let new_levels = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-    path.ancestors().skip(1).take(new_levels).try_for_each(|parent| File::open(parent)?.sync_all())
+    // An earlier process may have ended before its syncs. Only its lock file shows that it did those above.
+    let levels = if path.join(LOCK).exists() { 1 } else { usize::MAX };
+    for directory in path.ancestors().take(levels) {
+        // A directory that we may not read, or on a file system that cannot be synced, is not of our making.
+        let foreign = [ErrorKind::PermissionDenied, ErrorKind::InvalidInput, ErrorKind::ReadOnlyFilesystem];
+        if let Err(error) = File::open(directory).and_then(|directory| directory.sync_all())
+            && !foreign.contains(&error.kind())
+        {
+            return Err(error);
+        }
+    }
+    Ok(())
 }

@@ -1,7 +1,8 @@
 //! Backs up, restores and checks a journal's data.
 
 use std::fs::File;
-use std::io::{self, BufReader, IsTerminal, Write};
+use std::io::{self, BufReader, IsTerminal, Read, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -10,7 +11,7 @@ use tidegate_journal::offline;
 use tidegate_proto::journal::v1::BackupRequest;
 
 use crate::connection::Connection;
-use crate::private_file::{Draft, OWNER_ONLY};
+use crate::private_file::{Draft, OWNER_ONLY, restrict_to_owner};
 use crate::roles::journal::directory_in;
 
 #[derive(clap::Subcommand)]
@@ -30,19 +31,31 @@ pub(crate) enum Args {
         /// The backup, or - for stdin
         file: PathBuf,
     },
-    /// Check every checksum of the stopped node in --data-dir, and fail if there is damage
+    /// Check every checksum of a backup, or of the stopped node in --data-dir, and fail if there is damage
     #[command(after_help = "Example:\n  tidegate journal verify --data-dir /var/lib/tidegate")]
-    Verify,
+    Verify {
+        /// A backup, or - for stdin
+        file: Option<PathBuf>,
+    },
 }
 
 pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<()> {
     match args {
         Args::Backup { file, offline } if file == Path::new("-") => {
             ensure!(!io::stdout().is_terminal(), "a backup is not text; name a file, or redirect stdout");
-            back_up(connection, offline, io::stdout()).await
+            let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+            if !stdout.metadata()?.is_file() {
+                return back_up(connection, offline, &stdout).await;
+            }
+            // The shell made the file, most often for everyone to read.
+            restrict_to_owner(&stdout).context("cannot make the file on stdout private; name a file of your own")?;
+            back_up(connection, offline, &stdout).await?;
+            stdout.sync_all().context("cannot sync the backup")
         }
         Args::Backup { file, offline } => {
             let draft = Draft::of(&file, OWNER_ONLY)?;
+            // A draft has the mode of the file that it replaces.
+            restrict_to_owner(draft.file()).with_context(|| format!("cannot make {} private", file.display()))?;
             back_up(connection, offline, draft.file()).await.context("no backup was made")?;
             let size = ByteSize(draft.file().metadata()?.len());
             draft.finish()?;
@@ -50,17 +63,29 @@ pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<(
         }
         Args::Restore { file } => {
             let data_dir = connection.data_dir()?;
-            let count = if file == Path::new("-") {
-                offline::restore(&directory_in(&data_dir), io::stdin(), Path::new("stdin")).await?
-            } else {
-                let backup = File::open(&file).with_context(|| format!("cannot read {}", file.display()))?;
-                offline::restore(&directory_in(&data_dir), BufReader::new(backup), &file).await?
-            };
+            let (backup, name) = open_backup(&file)?;
+            let count = offline::restore(&directory_in(&data_dir), backup, name).await?;
             let plural = if count == 1 { "" } else { "s" };
             Ok(writeln!(io::stdout(), "restored {count} journal{plural} into {}", data_dir.display())?)
         }
-        Args::Verify => verify(&directory_in(&connection.data_dir()?)),
+        Args::Verify { file: None } => verify(&directory_in(&connection.data_dir()?)),
+        Args::Verify { file: Some(file) } => {
+            let (backup, name) = open_backup(&file)?;
+            let report = offline::verify_backup(backup, name)?;
+            let (segments, size) = (report.segments, ByteSize(report.segment_bytes));
+            Ok(writeln!(io::stdout(), "no damage (segments: {segments}, in segments: {size})")?)
+        }
     }
+}
+
+/// A backup, and its name for errors.
+fn open_backup(file: &Path) -> anyhow::Result<(Box<dyn Read>, &Path)> {
+    if file == Path::new("-") {
+        return Ok((Box::new(io::stdin()), Path::new("stdin")));
+    }
+    ensure!(!file.is_dir(), "{} is a directory, not a backup; give a node's directory as --data-dir", file.display());
+    let backup = File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
+    Ok((Box::new(BufReader::new(backup)), file))
 }
 
 async fn back_up(connection: &Connection, offline: bool, mut backup: impl Write) -> anyhow::Result<()> {
