@@ -146,7 +146,7 @@ async fn an_executor_with_no_manager_says_why_and_keeps_its_id() {
 async fn the_metrics_count_slots_results_and_output() {
     let tidegate = Tidegate::without_executors().await;
     let executor = tidegate.executor(&["--slots", "3", "--max-task-output", "5"]).await;
-    tidegate.run(&["run", "--", "echo", "too much"]).await.expect(0, "truncated");
+    tidegate.run(&["run", "--", "echo", "too much"]).await.expect(125, "truncated");
     tidegate.run(&["run", "--attempts", "2", "--backoff", "1ms", "--", "false"]).await.expect(1, "");
     tidegate.run(&["run", "--timeout", "10ms", "--", "sleep", "600"]).await.expect(124, "");
     tidegate.detach(&["--slots", "2"], "echo > ready; sleep 600").await;

@@ -3,7 +3,9 @@
 // Helpers outside `#[test]` functions fail a test in the same way.
 #![allow(clippy::unwrap_used)]
 
+mod attempts;
 mod cluster_faults;
+mod descriptors;
 mod each;
 mod executors;
 mod jobs;

@@ -40,16 +40,16 @@ async fn five_gigabytes_and_a_follower_that_never_reads_take_no_memory() {
 }
 
 #[tokio::test]
-async fn a_cut_is_marked_wherever_output_is_shown() {
+async fn a_cut_is_marked_and_is_a_failure_wherever_output_is_shown() {
     let tidegate = Tidegate::up(&["--max-task-output", "5", "--max-total-output", "8KiB"]).await;
     let mark = "truncated after 5 bytes; its output was cut: it reached the executor's --max-task-output of 5 B";
-    assert_eq!(tidegate.run(&["run", "--", "echo", "0123456789"]).await.expect(0, mark).text(), "01234");
+    assert_eq!(tidegate.run(&["run", "--", "echo", "0123456789"]).await.expect(125, mark).text(), "01234");
     let job = tidegate.stdout(&["job", "list", "--ids"]).await;
-    assert_eq!(tidegate.run(&["job", "logs", job.trim()]).await.expect(0, mark).text(), "01234");
+    assert_eq!(tidegate.run(&["job", "logs", job.trim()]).await.expect(1, mark).text(), "01234");
     tidegate
         .run_with(b"abcd\nabcde\n", &["run", "--each", "-", "--", "echo"])
         .await
-        .expect(0, "line 2 (abcde): truncated");
+        .expect(1, "line 2 (abcde): truncated");
 
     // Two newer outputs have taken the total.
     let gone = tidegate.run(&["job", "logs", job.trim()]).await;
@@ -88,7 +88,7 @@ async fn each_attempt_keeps_its_output_and_a_lost_one_is_never_joined_silently()
     assert_eq!(tidegate.stdout(&["job", "logs", &job]).await, "try 1\n");
     executor.restart().await;
     let rest = ended(run).await;
-    assert_eq!(rest.expect(0, "attempt 1 was lost").expect(0, "what follows is attempt 2's").text(), "try 2\n");
+    assert_eq!(rest.expect(125, "attempt 1 was lost").expect(125, "more than one attempt").text(), "try 2\n");
 
     assert_eq!(tidegate.stdout(&["job", "logs", &job]).await, "try 2\n");
     let first = eventually("the first attempt's output", async || {
@@ -114,4 +114,13 @@ async fn the_output_of_a_lost_task_is_missed_by_every_reader() {
         logs.expect(1, "task 1 (b): the output of attempt 1 was lost with executor");
     });
     futures_util::future::join_all(readers).await;
+}
+
+#[tokio::test]
+async fn output_that_cannot_be_stored_or_printed_is_a_failure() {
+    let tidegate = Tidegate::up(&[]).await;
+    let full = fs::File::options().write(true).open("/dev/full").unwrap();
+    ended(tidegate.command(&["run", "--", "echo"]).stdout(full).spawn().unwrap()).await.expect(1, "No space left");
+    fs::remove_dir_all(tidegate.site.path("up/executor/output")).unwrap();
+    tidegate.run(&["run", "--", "echo"]).await.expect(125, "cannot write to its disk");
 }

@@ -28,7 +28,8 @@ async fn count_survivors_in_the_next_task(tidegate: &Tidegate) -> String {
 #[tokio::test]
 async fn the_slot_is_free_only_when_the_tree_is_gone() {
     for mode in WITH_AND_WITHOUT_CGROUPS {
-        let tidegate = Tidegate::up(&[&["--slots", "1", "--stop-grace", "300ms"], mode].concat()).await;
+        let tidegate =
+            Tidegate::up(&[&["--slots", "1", "--stop-grace", "300ms", "--helper-grace", "300ms"], mode].concat()).await;
         let tasks = tidegate.tasks();
         for (flags, last_line, state) in [
             (&[][..], "wait", TaskState::Cancelled),
@@ -46,6 +47,33 @@ async fn the_slot_is_free_only_when_the_tree_is_gone() {
             assert_eq!(tasks.task(&job, 0).await.unwrap().state(), state);
         }
     }
+}
+
+#[tokio::test]
+async fn helpers_get_time_to_finish_after_the_command_exits() {
+    let tidegate = Tidegate::up(&[]).await;
+    let script = "(sleep 1; seq 100000 > copy; echo late) & echo early";
+    let run = tidegate.run(&["run", "--", "sh", "-c", script]).await;
+    assert_eq!((run.code, run.text(), run.errors()), (0, "early\nlate\n".into(), String::new()));
+    assert_eq!(tidegate.lines("copy", 0).await.len(), 100_000);
+}
+
+#[tokio::test]
+async fn a_stopped_helper_is_reported_and_is_a_failure_if_it_could_still_print() {
+    let tidegate = Tidegate::up(&["--helper-grace", "200ms"]).await;
+    let report = "processes that it left running were stopped";
+    let daemon = "exec > /dev/null 2>&1; sleep 600 &";
+    for (script, code, code_of_each) in [("sleep 600 > file &", 125, 1), (daemon, 0, 0)] {
+        tidegate.run(&["run", "--", "sh", "-c", script]).await.expect(code, report);
+        tidegate.run_with(b"a\n", &["run", "--each", "-", "--", "sh", "-c", script]).await.expect(code_of_each, report);
+    }
+}
+
+#[tokio::test]
+async fn a_task_that_dies_of_a_sigterm_for_the_whole_service_runs_again() {
+    let tidegate = Tidegate::up(&[]).await;
+    let script = "[ $TIDEGATE_TASK_ATTEMPT = 2 ] || kill -TERM $PPID $$; echo done";
+    assert_eq!(tidegate.run(&["run", "--", "sh", "-c", script]).await.expect(0, "attempt 1 was lost").text(), "done\n");
 }
 
 #[tokio::test]

@@ -94,18 +94,6 @@ async fn a_task_gets_the_file_limit_of_its_executors_parent_but_no_file_or_ignor
 }
 
 #[tokio::test]
-async fn another_attempt_is_marked_in_the_output() {
-    let tidegate = Tidegate::up(&[]).await;
-    let script = format!("echo try $TIDEGATE_TASK_ATTEMPT; {}; [ $TIDEGATE_TASK_ATTEMPT = 2 ]", until("seen"));
-    let mut run = tidegate.spawn(&["run", "--attempts", "3", "--backoff", "10ms", "--", "sh", "-c", &script]);
-    read_exactly(&mut run.stdout, "try 1\n").await;
-    tidegate.write("seen", "");
-    let rest = ended(run).await;
-    rest.expect(0, "attempt 1 exited with 1").expect(0, "what follows is attempt 2's, from its start");
-    assert_eq!(rest.text(), "try 2\n");
-}
-
-#[tokio::test]
 async fn a_signal_or_a_closed_pipe_cancels_the_job() {
     let tidegate = Tidegate::up(&[]).await;
     for (number, (stop, code)) in [(Signal::INT, 130), (Signal::TERM, 143)].into_iter().enumerate() {

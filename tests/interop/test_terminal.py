@@ -49,3 +49,13 @@ def test_a_waiting_task_says_why_and_ctrl_c_cancels_it(site, terminal):
     *_, notice, end = terminal.lines_once("exit")
     job = site.run(site.tidegate, "job", "list", "--state", "cancelled", "--ids").stdout.strip()
     assert notice.endswith(f"tidegate: cancelling job {job}") and end == "exit 130"
+
+
+@pytest.mark.parametrize(("first", "shown", "code"), [("a", ["a", "b"], 0), ("other", ["other", "a", "b"], 125)])
+def test_a_second_attempt_stands_once_or_the_exit_code_says_that_it_does_not(site, terminal, first, shown, code):
+    fail = f"echo {first}; until [ -e go ]; do sleep 0.05; done; exit 1"
+    terminal.run("--attempts", "2", "--", "sh", "-c", f"[ -e go ] || {{ {fail}; }}; echo a; echo b")
+    eventually("the first attempt's output", lambda: first in terminal.tmux("capture-pane", "-p").split("\n"))
+    (site.directory / "go").touch()
+    lines = terminal.lines_once("\nexit ")
+    assert [line for line in lines if line in ("a", "b", "other")] == shown and lines[-1] == f"exit {code}"

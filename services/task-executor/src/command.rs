@@ -11,15 +11,16 @@ use tidegate_proto::internal::assignments::v1::AssignmentResult;
 use tidegate_proto::tasks::v1::outcome::End as Ending;
 use tidegate_proto::tasks::v1::{Interruption, Outcome, Output};
 
-use crate::Config;
 use crate::holdings::Command;
 use crate::keeper::{Cgroups, End, Keeper, KeeperCommand, Start, Stopper, millis};
 use crate::output::{Writer, chunk};
+use crate::{Config, descriptors};
 
 /// Output up to this size travels with the result, which saves its reader two hops.
 const INLINE_BYTES: usize = 4 << 10;
 /// What stops a keeper from starting, such as a lack of memory, would use up the task's attempts in a moment.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
+const HELPERS_STOPPED: &str = "processes that it left running were stopped; have it wait for them or end them, or raise the executor's --helper-grace";
 
 /// What all commands have in common.
 pub(crate) struct Commands {
@@ -28,6 +29,7 @@ pub(crate) struct Commands {
     default_cwd: PathBuf,
     search_path: String,
     stop_grace: Duration,
+    helper_grace: Duration,
     max_output_bytes: u64,
 }
 
@@ -41,6 +43,7 @@ impl Commands {
             default_cwd,
             search_path,
             stop_grace: config.stop_grace,
+            helper_grace: config.helper_grace,
             max_output_bytes: config.output.task_bytes,
         }
     }
@@ -78,10 +81,13 @@ impl Commands {
         };
         keeper.take_if(|_| end.as_ref().map_or(true, |end| end.survivors));
 
+        if end.as_ref().is_ok_and(|end| end.output_cut) {
+            writer.cut(HELPERS_STOPPED.to_owned());
+        }
         let written = writer.finish();
         let (end, mut message) = end.map_or_else(|why| (interrupted(Interruption::Lost), why), ending);
         let output_truncated = written.cut.is_some();
-        if let Some(why) = written.cut.filter(|_| message.is_empty()) {
+        if let Some(why) = written.cut.filter(|_| message.is_empty() || message == HELPERS_STOPPED) {
             message = format!("its output was cut: {why}");
         }
         let (stdout_bytes, stderr_bytes) = (written.stdout_bytes, written.stderr_bytes);
@@ -100,7 +106,7 @@ impl Commands {
         {
             return Ok((keeper.insert(idle), stopper));
         }
-        let mut fresh = Keeper::spawn(&self.keeper, self.cgroups.as_ref())?;
+        let mut fresh = descriptors::patiently(|| Keeper::spawn(&self.keeper, self.cgroups.as_ref()))?;
         let stopper = fresh.start(start)?;
         Ok((keeper.insert(fresh), stopper))
     }
@@ -123,6 +129,7 @@ impl Commands {
             stdin: process.stdin,
             time_limit_ms: timeout.map(millis),
             grace_ms: millis(self.stop_grace),
+            helper_grace_ms: millis(self.helper_grace),
             // The byte too many shows that there was a cut.
             wanted_bytes: self.max_output_bytes.saturating_add(1),
         }
@@ -137,8 +144,17 @@ fn ending(end: End) -> (Ending, String) {
     let ending = match end {
         End { timed_out: true, .. } => interrupted(Interruption::TimedOut),
         End { stopped: true, .. } => interrupted(Interruption::Cancelled),
+        // The signal that is stopping the executor has most likely reached the command as well.
+        End { keeper_signalled: true, exit_code, signal, .. } if exit_code != 0 || signal != 0 => {
+            return (interrupted(Interruption::Lost), "its executor was stopped".to_owned());
+        }
         End { signal: 0, exit_code, .. } => Ending::ExitCode(exit_code),
         End { signal, .. } => Ending::Signal(signal),
     };
-    (ending, if end.survivors { "some of its processes outlasted SIGKILL".to_owned() } else { end.start_error })
+    let message = match end {
+        End { survivors: true, .. } => "some of its processes outlasted SIGKILL".to_owned(),
+        End { helpers_stopped: true, .. } => HELPERS_STOPPED.to_owned(),
+        End { start_error, .. } => start_error,
+    };
+    (ending, message)
 }

@@ -31,6 +31,8 @@ pub struct Config {
     pub search_path: String,
     /// The time between SIGTERM and SIGKILL.
     pub stop_grace: Duration,
+    /// How long the processes that a command leaves behind may go on before they are stopped.
+    pub helper_grace: Duration,
     /// Whether to use cgroups where they are available.
     pub cgroups: bool,
     /// The user that commands run as, if not the executor's own.

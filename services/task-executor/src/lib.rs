@@ -8,6 +8,7 @@ mod account;
 mod command;
 mod config;
 mod delivery;
+mod descriptors;
 mod executor;
 mod frame;
 mod holdings;
@@ -18,10 +19,12 @@ mod output;
 mod service;
 mod session;
 
-use std::path::PathBuf;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
-use std::{fs, io};
 
 use tidegate_proto::handshake::v1::Role;
 use tidegate_proto::task_executor::v1::task_executor_service_server::TaskExecutorServiceServer;
@@ -57,10 +60,23 @@ pub enum StartError {
     /// The user of its commands could read other tasks' output.
     #[error("the user of --run-as can enter {}; give it to root, with mode 0700", .0.display())]
     Exposed(PathBuf),
+    /// Its tasks' output would have no files to go to.
+    #[error(
+        "{slots} slots need {needed} open files, and the limit is {limit}; raise it (ulimit -n, or LimitNOFILE under systemd), or give fewer --slots"
+    )]
+    FileLimit {
+        /// The slots that it was given.
+        slots: u32,
+        /// The descriptors that they need.
+        needed: u64,
+        /// The process's limit.
+        limit: u64,
+    },
 }
 
 /// Starts an executor, which registers as soon as a resource manager answers.
 pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Running, StartError> {
+    descriptors::check_limit(config.slots)?;
     let data_dir = DataDir::lock(&config.data_dir)?;
     match &config.run_as {
         Some(_) if !(cfg!(target_os = "linux") && rustix::process::geteuid().is_root()) => {
@@ -72,7 +88,7 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
     let info = identity::describe(&config, &data_dir, &node)?;
     let unwritable = |cause: io::Error| DataDirError::Unwritable { path: data_dir.path().to_owned(), cause };
     let [output, work, lock] = ["output", "work", "lock"].map(|name| data_dir.path().join(name));
-    fs::create_dir_all(&work).map_err(unwritable)?;
+    make_private_directory(&work).and_then(|()| make_private_directory(&output)).map_err(unwritable)?;
     let (limits, wants_cgroups) = (config.output, config.cgroups && config.slots > 0);
     let opening = spawn_blocking(move || {
         let cgroups = wants_cgroups.then(|| Cgroups::claim(&lock)).flatten();
@@ -114,6 +130,16 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
         drop(data_dir);
         Ok(())
     }))
+}
+
+/// It also closes a directory that exists, since the one above it may be open.
+fn make_private_directory(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path)?;
+    match fs::set_permissions(path, Permissions::from_mode(0o700)) {
+        // Another user owns it, and has chosen to share it with us.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+        outcome => outcome,
+    }
 }
 
 async fn expire(store: Store) {

@@ -10,6 +10,7 @@ use tidegate_rpc::status;
 use tokio::sync::watch;
 use tonic::{Code, Request, Response, Status};
 
+use crate::descriptors;
 use crate::executor::Executor;
 use crate::output::{self, ReadError, Store};
 
@@ -52,7 +53,10 @@ impl TaskExecutorService for Service {
             truncated: piece.cut.is_some(),
         });
         let responses = responses.map_err(move |error| {
-            let (code, reason) = match error {
+            let (code, reason) = match &error {
+                ReadError::Unreadable(cause) if descriptors::is_shortage(cause) => {
+                    (Code::ResourceExhausted, "OVERLOADED")
+                }
                 ReadError::Missing => (Code::NotFound, "OUTPUT_MISSING"),
                 ReadError::Incomplete(_) | ReadError::Unreadable(_) => (Code::DataLoss, "OUTPUT_LOST"),
             };

@@ -43,6 +43,10 @@ pub(crate) struct Options {
     #[arg(long, env = "TIDEGATE_STOP_GRACE", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = values::duration)]
     stop_grace: Duration,
+    /// How long the processes that a command leaves behind get to finish, before they are stopped
+    #[arg(long, env = "TIDEGATE_HELPER_GRACE", value_name = "DURATION", default_value = "5s")]
+    #[arg(value_parser = values::duration)]
+    helper_grace: Duration,
     /// The most output to keep of one attempt
     #[arg(long, env = "TIDEGATE_MAX_TASK_OUTPUT", value_name = "SIZE", default_value = "1GiB")]
     max_task_output: ByteSize,
@@ -111,6 +115,7 @@ impl Options {
             labels: self.label.iter().cloned().collect(),
             search_path: std::env::var("PATH").unwrap_or_else(|_| FALLBACK_PATH.to_owned()),
             stop_grace: self.stop_grace,
+            helper_grace: self.helper_grace,
             cgroups: !self.no_cgroups,
             run_as: self.run_as.clone(),
             output: OutputLimits {

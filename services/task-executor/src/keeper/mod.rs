@@ -40,6 +40,9 @@ pub(crate) struct Start {
     /// Output beyond this is read and dropped.
     #[prost(uint64, tag = "7")]
     pub(crate) wanted_bytes: u64,
+    /// The time between the command's exit and SIGTERM for its helpers, the processes that it leaves behind.
+    #[prost(uint64, tag = "8")]
+    pub(crate) helper_grace_ms: u64,
 }
 
 /// How a command ended.
@@ -61,6 +64,15 @@ pub(crate) struct End {
     /// Some process outlasted SIGKILL, so this keeper is of no further use.
     #[prost(bool, tag = "6")]
     pub(crate) survivors: bool,
+    /// The command had exited, and its helpers had to be stopped.
+    #[prost(bool, tag = "7")]
+    pub(crate) helpers_stopped: bool,
+    /// Some of those still had its stdout or stderr open, and so may have had more to say.
+    #[prost(bool, tag = "8")]
+    pub(crate) output_cut: bool,
+    /// The keeper got SIGTERM meanwhile, as every process of a service does that systemd stops.
+    #[prost(bool, tag = "9")]
+    pub(crate) keeper_signalled: bool,
 }
 
 pub(crate) fn millis(duration: Duration) -> u64 {

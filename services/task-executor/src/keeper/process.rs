@@ -6,6 +6,8 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Child;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
@@ -43,9 +45,11 @@ pub fn run_keeper(cgroup: Option<PathBuf>, run_as: Option<Account>) -> io::Resul
     signal_hook::low_level::pipe::register(SIGCHLD, on_child_exit)?;
     // A stop or a reload that is sent to every `tidegate` process is the executor's to act on. And with a handler here,
     // commands get these signals' defaults even if the executor was started with them ignored.
-    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
-        signal_hook::flag::register(signal, std::sync::Arc::default())?;
+    for signal in [SIGHUP, SIGINT, SIGQUIT] {
+        signal_hook::flag::register(signal, Arc::default())?;
     }
+    let got_sigterm = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(SIGTERM, got_sigterm.clone())?;
 
     let cgroup = cgroup.map(Cgroup);
     if let Some(Err(error)) = cgroup.as_ref().map(Cgroup::enter) {
@@ -54,7 +58,7 @@ pub fn run_keeper(cgroup: Option<PathBuf>, run_as: Option<Account>) -> io::Resul
     // Once, here: changing the user for each command would cost a full fork.
     run_as.as_ref().map(Account::assume).transpose()?;
     let link = Link { socket: Some(socket), unsent: Vec::new(), flush_at: None };
-    let served = Process { link, child_exits, chunk: vec![0; CHUNK_BYTES], wanted_bytes: 0 }.serve();
+    let served = Process { link, child_exits, got_sigterm, chunk: vec![0; CHUNK_BYTES], wanted_bytes: 0 }.serve();
     cgroup.inspect(Cgroup::leave);
     served
 }
@@ -98,6 +102,7 @@ impl Link {
 struct Process {
     link: Link,
     child_exits: UnixStream,
+    got_sigterm: Arc<AtomicBool>,
     chunk: Vec<u8>,
     /// How much more of the command's output the executor has a use for.
     wanted_bytes: u64,
@@ -109,6 +114,7 @@ impl Process {
             // Anything else is a stop that crossed the end of its command.
             if kind == Kind::Start {
                 let start = Start::decode(payload)?;
+                self.got_sigterm.store(false, Ordering::Relaxed);
                 let end = match launch(&start) {
                     Ok(child) => self.watch(child, start)?,
                     Err(end) => end,
@@ -131,6 +137,7 @@ impl Process {
         self.wanted_bytes = start.wanted_bytes;
         let mut end = End::default();
         let mut look_at = None;
+        let mut helper_grace = Some(Duration::from_millis(start.helper_grace_ms));
         loop {
             let watched = [
                 (Some(self.child_exits.as_fd()), PollFlags::IN),
@@ -158,14 +165,23 @@ impl Process {
 
             // Reaping comes first, so that a command that has already ended keeps its own result.
             let now = Instant::now();
-            let mut progress = tree.advance(grace, now);
+            let mut progress = tree.advance(now);
+            // A shell does not wait for `>(gzip >file)`, which still has work to do when the command exits.
+            if let Some(helper_grace) = helper_grace.take_if(|_| tree.status.is_some()) {
+                limit = limit.into_iter().chain(now.checked_add(helper_grace)).min();
+            }
             let expired = limit.take_if(|limit| *limit <= now).is_some();
             if matches!(progress, Progress::Alive(_)) && (stop || expired || self.link.socket.is_none()) {
-                if tree.is_undisturbed() {
-                    (end.timed_out, end.stopped) = (expired, !expired);
+                match tree.status {
+                    _ if tree.is_ending() => {}
+                    None => (end.timed_out, end.stopped) = (expired, !expired),
+                    Some(_) => {
+                        end.helpers_stopped = true;
+                        end.output_cut = outputs.iter().any(|(_, output)| output.is_some());
+                    }
                 }
                 tree.end(if self.link.socket.is_some() { grace } else { Duration::ZERO }, now);
-                progress = tree.advance(grace, now);
+                progress = tree.advance(now);
             }
             match progress {
                 Progress::Alive(at) => look_at = at,
@@ -187,6 +203,7 @@ impl Process {
         }
         end.exit_code = tree.status.and_then(|status| status.exit_status()).unwrap_or_default();
         end.signal = tree.status.map_or(Some(SIGKILL), |s| s.terminating_signal()).unwrap_or(0);
+        end.keeper_signalled = self.got_sigterm.load(Ordering::Relaxed);
         Ok(end)
     }
 

@@ -33,9 +33,9 @@ impl Tree {
         Self { leader, status: None, kill_at: None }
     }
 
-    /// Whether the command runs and nobody has told it to end.
-    pub(super) fn is_undisturbed(&self) -> bool {
-        self.status.is_none() && self.kill_at.is_none()
+    /// Whether it has been told to end.
+    pub(super) fn is_ending(&self) -> bool {
+        self.kill_at.is_some()
     }
 
     /// Sends SIGTERM now, and SIGKILL after `grace`. A later call can only bring that forward.
@@ -48,7 +48,7 @@ impl Tree {
     }
 
     /// Reaps what has exited, and sends the signals that are due.
-    pub(super) fn advance(&mut self, grace: Duration, now: Instant) -> Progress {
+    pub(super) fn advance(&mut self, now: Instant) -> Progress {
         loop {
             match wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if pid == self.leader && self.status.is_none() => self.status = Some(status),
@@ -61,9 +61,6 @@ impl Tree {
                     return Progress::Gone;
                 }
             }
-        }
-        if self.status.is_some() {
-            self.end(grace, now);
         }
         match self.kill_at {
             Some(due) if now >= due => {

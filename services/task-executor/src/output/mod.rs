@@ -1,8 +1,8 @@
 //! The output of commands, on disk.
 //!
 //! An attempt that writes anything gets one file: [`MAGIC`], then a frame for each chunk in the order of writing, then
-//! perhaps a cut that says why the rest was dropped, then an end. Files are not synced; one without an end is reported
-//! as incomplete.
+//! perhaps a cut that says why the rest was dropped, then an end. Files are not synced, so a power cut can leave one
+//! short or with holes. A checksum follows each frame, and a file without an end is reported as incomplete.
 
 mod reader;
 #[cfg(test)]
@@ -25,7 +25,10 @@ pub(crate) use self::writer::Writer;
 use crate::frame::Kind;
 
 /// The last byte is the format's version.
-const MAGIC: &[u8; 8] = b"TGOUTPT\x01";
+const MAGIC: &[u8; 8] = b"TGOUTPT\x02";
+/// Begins a file whose frames have no checksums.
+const MAGIC_V1: &[u8; 8] = b"TGOUTPT\x01";
+const CHECKSUM_BYTES: usize = 4;
 /// Even a tiny file takes a block, so the total counts whole blocks.
 const BLOCK_BYTES: u64 = 4096;
 const MAX_FILES: usize = 1_000_000;
@@ -53,11 +56,19 @@ struct Shared {
 
 #[derive(Default)]
 struct Ledger {
-    /// For each file that may still grow, the length that holds whole frames.
-    live: HashMap<Arc<str>, watch::Receiver<u64>>,
+    /// The files that may still grow.
+    live: HashMap<Arc<str>, watch::Receiver<Progress>>,
     /// Oldest first.
     finished: VecDeque<Finished>,
     used_bytes: u64,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// How much of the file holds whole frames.
+    length: u64,
+    /// Why output was dropped, if the file could not be made to say so.
+    unmarked_cut: Option<String>,
 }
 
 struct Finished {
@@ -69,7 +80,6 @@ struct Finished {
 impl Store {
     /// Takes over what an earlier run left in `directory`. It blocks.
     pub(crate) fn open(directory: PathBuf, limits: OutputLimits) -> io::Result<Self> {
-        fs::create_dir_all(&directory)?;
         let mut finished = Vec::new();
         for entry in fs::read_dir(&directory)? {
             let entry = entry?;
@@ -132,6 +142,13 @@ impl Store {
 pub(crate) fn name(job_id: &str, index: u32, attempt: u32) -> String {
     let job: String = job_id.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
     format!("{job}.{index}.{attempt}")
+}
+
+fn checksum(kind: Kind, payload: &[u8]) -> [u8; CHECKSUM_BYTES] {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&[kind as u8]);
+    hasher.update(payload);
+    hasher.finalize().to_le_bytes()
 }
 
 /// A chunk as the API has it.

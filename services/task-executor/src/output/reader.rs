@@ -8,7 +8,7 @@ use async_stream::try_stream;
 use bytes::Bytes;
 use futures_util::Stream;
 
-use super::{MAGIC, Store};
+use super::{CHECKSUM_BYTES, MAGIC, MAGIC_V1, Store, checksum};
 use crate::frame::{self, HEADER_BYTES, Kind};
 
 const BATCH_BYTES: u64 = 256 << 10;
@@ -28,7 +28,7 @@ pub(crate) struct Piece {
 pub(crate) enum ReadError {
     #[error("it wrote none, or that was deleted under --max-total-output or --output-retention")]
     Missing,
-    #[error("it ends early, after {0} bytes, because the executor or its machine stopped")]
+    #[error("it ends early, after {0} bytes, because the executor or its machine stopped, or its disk was full")]
     Incomplete(u64),
     #[error("its file cannot be read: {0}")]
     Unreadable(#[from] io::Error),
@@ -43,18 +43,29 @@ impl Store {
         follow: bool,
     ) -> impl Stream<Item = Result<Piece, ReadError>> + use<> {
         let mut live = self.0.ledger.lock().live.get(name).cloned();
-        let mut cursor = Cursor { path: self.path(name), file: None, position: 0, passed: 0, offset, ended: false };
+        let mut cursor = Cursor {
+            path: self.path(name),
+            file: None,
+            has_checksums: true,
+            position: 0,
+            passed: 0,
+            offset,
+            ended: false,
+        };
         try_stream! {
             while !cursor.ended {
-                let length = match &mut live {
-                    Some(length) if follow => {
-                        let grown = length.wait_for(|length| *length > cursor.position).await.map(|length| *length);
-                        grown.unwrap_or_else(|_| *length.borrow())
-                    }
-                    Some(length) => *length.borrow(),
-                    None => u64::MAX,
-                };
+                if let Some(live) = live.as_mut().filter(|_| follow) {
+                    // An error means that the writer is gone, and its last word stands.
+                    let _ = live.wait_for(|progress| progress.length > cursor.position).await;
+                }
+                let (length, cut) = live.as_ref().map_or((u64::MAX, None), |live| {
+                    let progress = live.borrow();
+                    (progress.length, progress.unmarked_cut.clone())
+                });
                 if length <= cursor.position {
+                    if cut.is_some() {
+                        yield Piece { chunks: Vec::new(), next_offset: cursor.passed.max(offset), cut };
+                    }
                     break;
                 }
                 let reading = tokio::task::spawn_blocking(move || (cursor.next(length), cursor));
@@ -72,6 +83,7 @@ impl Store {
 struct Cursor {
     path: PathBuf,
     file: Option<BufReader<File>>,
+    has_checksums: bool,
     /// Bytes of the file behind us.
     position: u64,
     /// Bytes of output behind us.
@@ -109,7 +121,8 @@ impl Cursor {
                 let mut file = BufReader::new(File::open(&self.path)?);
                 let mut magic = [0; MAGIC.len()];
                 file.read_exact(&mut magic)?;
-                if magic != *MAGIC {
+                self.has_checksums = magic != *MAGIC_V1;
+                if self.has_checksums && magic != *MAGIC {
                     return Err(io::Error::other("it is damaged, or was written by a newer Tidegate"));
                 }
                 self.position = MAGIC.len() as u64;
@@ -118,16 +131,25 @@ impl Cursor {
         };
         let (kind, length) = frame::read_header(file)?;
         let is_output = matches!(kind, Kind::Stdout | Kind::Stderr);
-        let skipped = if is_output { self.offset.saturating_sub(self.passed).min(length as u64) } else { 0 };
-        file.seek_relative(skipped.cast_signed())?;
-        let mut data = vec![0; length - skipped as usize];
-        file.read_exact(&mut data)?;
-        self.position += (HEADER_BYTES + length) as u64;
+        let skipped = if is_output { self.offset.saturating_sub(self.passed).min(length as u64) as usize } else { 0 };
+        let stored = length + if self.has_checksums { CHECKSUM_BYTES } else { 0 };
+        let data = if is_output && skipped == length {
+            file.seek_relative(stored as i64)?;
+            Bytes::new()
+        } else {
+            let mut bytes = vec![0; stored];
+            file.read_exact(&mut bytes)?;
+            if self.has_checksums && bytes[length..] != checksum(kind, &bytes[..length]) {
+                return Err(io::Error::other("it is damaged"));
+            }
+            Bytes::from(bytes).slice(skipped..length)
+        };
+        self.position += (HEADER_BYTES + stored) as u64;
         self.passed += if is_output { length as u64 } else { 0 };
         let size = if data.is_empty() { 0 } else { (HEADER_BYTES + data.len()) as u64 };
         match kind {
             Kind::Stdout | Kind::Stderr if data.is_empty() => {}
-            Kind::Stdout | Kind::Stderr => piece.chunks.push((kind, data.into())),
+            Kind::Stdout | Kind::Stderr => piece.chunks.push((kind, data)),
             Kind::Cut => piece.cut = Some(String::from_utf8_lossy(&data).into_owned()),
             Kind::End => self.ended = true,
             Kind::Start | Kind::Stop => return Err(io::Error::other("it is damaged")),

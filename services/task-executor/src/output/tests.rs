@@ -151,3 +151,37 @@ fn a_discarded_predecessor_is_neither_counted_nor_evicted() {
     put(&store, "b", 1);
     assert_eq!((read(&store, "a", 0).bytes.len(), store.used_bytes()), (3, 2 * BLOCK_BYTES));
 }
+
+#[test]
+fn a_follower_hears_of_a_cut_that_no_file_could_record() {
+    let directory = TempDir::new().unwrap();
+    let store = open(&directory, 100, 1 << 20);
+    directory.close().unwrap();
+    let mut writer = store.writer("a");
+    writer.write(Stdout, b"x");
+    assert!(read(&store, "a", 0).cut.unwrap().contains("cannot write to its disk"));
+}
+
+#[test]
+fn a_changed_byte_is_never_served() {
+    let directory = TempDir::new().unwrap();
+    let store = open(&directory, 100, 1 << 20);
+    put(&store, "a", 20);
+    let whole = fs::read(store.path("a")).unwrap();
+    for place in 0..whole.len() {
+        let mut changed = whole.clone();
+        changed[place] ^= 1;
+        fs::write(store.path("a"), changed).unwrap();
+        let found = read(&store, "a", 0);
+        assert!(found.error.is_some() && found.bytes.iter().all(|byte| *byte == (Stdout, b'x')), "{place}");
+    }
+}
+
+#[test]
+fn output_from_before_checksums_is_still_read() {
+    let directory = TempDir::new().unwrap();
+    fs::write(directory.path().join("a"), b"TGOUTPT\x01\x01\x02\0\0\0hi\x02\x01\0\0\0!\x03\0\0\0\0").unwrap();
+    let found = read(&open(&directory, 100, 1 << 20), "a", 1);
+    assert!(found.error.is_none());
+    assert_eq!(found.bytes, [(Stdout, b'i'), (Stderr, b'!')]);
+}

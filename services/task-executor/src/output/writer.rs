@@ -2,13 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytesize::ByteSize;
 use tokio::sync::watch;
 
-use super::{BLOCK_BYTES, Finished, MAGIC, Store};
+use super::{BLOCK_BYTES, CHECKSUM_BYTES, Finished, MAGIC, Progress, Store, checksum};
+use crate::descriptors;
 use crate::frame::{self, HEADER_BYTES, Kind};
 
 /// Room that is always reserved for a cut and an end.
@@ -28,7 +30,7 @@ pub(crate) struct Writer {
     store: Store,
     name: Arc<str>,
     file: Option<File>,
-    length: watch::Sender<u64>,
+    progress: watch::Sender<Progress>,
     reserved: u64,
     written: Written,
 }
@@ -36,9 +38,9 @@ pub(crate) struct Writer {
 impl Store {
     /// Begins the output called `name`, which is a plain file name. Nothing touches the disk until there is output.
     pub(crate) fn writer(&self, name: &str) -> Writer {
-        let (name, (length, follower)) = (Arc::<str>::from(name), watch::channel(0));
+        let (name, (progress, follower)) = (Arc::<str>::from(name), watch::channel(Progress::default()));
         self.0.ledger.lock().live.insert(name.clone(), follower);
-        Writer { store: self.clone(), name, file: None, length, reserved: 0, written: Written::default() }
+        Writer { store: self.clone(), name, file: None, progress, reserved: 0, written: Written::default() }
     }
 }
 
@@ -60,14 +62,24 @@ impl Writer {
         if self.written.cut.is_none()
             && let Err(why) = self.keep(stream, data)
         {
-            let _ = self.append(Kind::Cut, why.as_bytes());
-            self.written.cut = Some(why);
+            self.cut(why);
         }
     }
 
+    /// Notes that the output is not whole, and keeps no more of it. The first cause stands.
+    pub(crate) fn cut(&mut self, why: String) {
+        if self.written.cut.is_some() {
+            return;
+        }
+        if self.append(Kind::Cut, why.as_bytes()).is_err() {
+            self.progress.send_modify(|progress| progress.unmarked_cut = Some(why.clone()));
+        }
+        self.written.cut = Some(why);
+    }
+
     pub(crate) fn finish(mut self) -> Written {
-        if self.file.is_some() {
-            // Without its end, readers report the file as incomplete.
+        // Without its end, readers report the file as incomplete, as they must if it lacks the mark of its cut.
+        if self.file.is_some() && self.progress.borrow().unmarked_cut.is_none() {
             let _ = self.append(Kind::End, &[]);
         }
         std::mem::take(&mut self.written)
@@ -77,7 +89,8 @@ impl Writer {
         let limits = self.store.0.limits;
         let room = limits.task_bytes - self.written.stdout_bytes - self.written.stderr_bytes;
         let kept = &data[..data.len().min(usize::try_from(room).unwrap_or(usize::MAX))];
-        let needed = *self.length.borrow() + (HEADER_BYTES + kept.len()) as u64 + CLOSING_BYTES;
+        let needed =
+            self.progress.borrow().length + (HEADER_BYTES + kept.len() + CHECKSUM_BYTES) as u64 + CLOSING_BYTES;
         let more = needed.next_multiple_of(BLOCK_BYTES).saturating_sub(self.reserved);
         if more > 0 && !self.store.reserve(more) {
             return Err(format!(
@@ -96,26 +109,32 @@ impl Writer {
     }
 
     fn append(&mut self, kind: Kind, payload: &[u8]) -> io::Result<()> {
-        let length = *self.length.borrow();
+        let length = self.progress.borrow().length;
         let mut bytes = if length == 0 { MAGIC.to_vec() } else { Vec::new() };
         frame::put(&mut bytes, kind, payload);
+        bytes.extend(checksum(kind, payload));
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(File::options().create_new(true).append(true).open(self.store.path(&self.name))?),
+            none => {
+                let path = self.store.path(&self.name);
+                none.insert(descriptors::patiently(|| {
+                    File::options().create_new(true).append(true).mode(0o600).open(&path)
+                })?)
+            }
         };
         if let Err(error) = file.write_all(&bytes) {
             // Half a frame would spoil those that follow.
             file.set_len(length)?;
             return Err(error);
         }
-        self.length.send_replace(length + bytes.len() as u64);
+        self.progress.send_modify(|progress| progress.length += bytes.len() as u64);
         Ok(())
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        let bytes = self.length.borrow().next_multiple_of(BLOCK_BYTES);
+        let bytes = self.progress.borrow().length.next_multiple_of(BLOCK_BYTES);
         let mut ledger = self.store.0.ledger.lock();
         ledger.live.remove(&self.name);
         ledger.used_bytes = ledger.used_bytes - self.reserved + bytes;

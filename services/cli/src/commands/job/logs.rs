@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::ensure;
 use futures_util::TryStreamExt;
 use tidegate_client::tasks::Tasks;
-use tidegate_proto::tasks::v1::{ListTasksRequest, Task, TaskState};
+use tidegate_proto::tasks::v1::{ListTasksRequest, Task};
 
 use crate::commands::tasks::console::Console;
 use crate::commands::tasks::{Transcript, live, ordered, words};
@@ -33,10 +33,13 @@ pub(super) async fn run(args: Args, tasks: &Tasks, console: &mut Console) -> any
         args.attempt.is_none() || args.task.is_some() || is_single,
         "this job has many tasks; name one with --task"
     );
-    let is_whole = if args.task.is_some() || args.attempt.is_some() {
-        print(&args, tasks, &tasks.task(&args.id, args.task.unwrap_or(0)).await?, console).await?
-    } else if args.follow && is_single {
-        live::print(tasks, &args.id, console).await?.1
+    let is_whole = if args.task.is_some() || args.attempt.is_some() || (args.follow && is_single) {
+        let task = tasks.task(&args.id, args.task.unwrap_or(0)).await?;
+        if args.follow && args.attempt.is_none() {
+            live::print(tasks, &args.id, task.index, console).await?.1
+        } else {
+            print(&args, tasks, &task, console).await?
+        }
     } else if args.follow || job.end_time.is_some() {
         ordered::print(tasks, &args.id, console, words::subject, |_, _| ()).await?
     } else {
@@ -51,16 +54,16 @@ pub(super) async fn run(args: Args, tasks: &Tasks, console: &mut Console) -> any
     Ok(if is_whole { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Prints one attempt, and returns whether none of its output is lost.
+/// Prints one attempt, and returns whether none of its output is cut or lost.
 async fn print(args: &Args, tasks: &Tasks, task: &Task, console: &mut Console) -> anyhow::Result<bool> {
     let number = args.attempt.unwrap_or(words::last_number(task));
     let attempt = task.attempts.iter().find(|attempt| attempt.number == number);
     ensure!(attempt.is_some() || args.attempt.is_none(), "{} has no attempt {number} on record", words::subject(task));
     let mut transcript = Transcript::new(&args.id, task.index, number);
     let is_whole = match attempt.map(|attempt| attempt.outcome.as_ref()) {
-        None if !args.follow || task.state() != TaskState::Waiting => true,
+        None => true,
         Some(Some(outcome)) => transcript.finish(tasks, || words::subject(task), (outcome, None), console).await?,
-        _ => transcript.print_unsized(tasks, || words::subject(task), args.follow, console).await?,
+        Some(None) => transcript.print_unsized(tasks, || words::subject(task), args.follow, console).await?,
     };
     console.flush().await?;
     Ok(is_whole)

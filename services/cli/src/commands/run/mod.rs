@@ -25,7 +25,7 @@ use super::tasks::input::read;
 use super::tasks::settings::{self, Settings};
 use super::tasks::{self, TIMED_OUT, live, ordered, words};
 use crate::connection::Connection;
-use crate::output::{is_closed_pipe, printable};
+use crate::output::is_closed_pipe;
 use crate::signals::StopSignals;
 
 /// As timeout(1) has it.
@@ -50,6 +50,9 @@ pub(crate) struct Args {
     /// Print the job's id, and do not wait
     #[arg(long)]
     detach: bool,
+    /// Print nothing until the task has ended, and then only its last attempt's output, as --each does
+    #[arg(long, conflicts_with = "detach")]
+    buffer: bool,
     /// The working directory [default: ours]
     #[arg(long, env = "TIDEGATE_TASK_CWD", value_name = "DIR")]
     cwd: Option<PathBuf>,
@@ -79,7 +82,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<ExitCode> {
-    let detach = args.detach;
+    let (detach, buffer) = (args.detach, args.buffer);
     let (job, lines) = describe(args)?;
     let mut console = Console::new();
     if lines.as_ref().is_some_and(Vec::is_empty) {
@@ -105,7 +108,7 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     let attend = async {
         match &lines {
             Some(lines) => attend_each(&tasks, &job_id, lines, &mut console).await,
-            None => attend_one(&tasks, &job_id, &mut console).await,
+            None => attend_one(&tasks, &job_id, buffer, &mut console).await,
         }
     };
     let stopped = tokio::select! {
@@ -173,8 +176,15 @@ fn variable(setting: &str) -> anyhow::Result<(String, String)> {
     Ok((name.to_owned(), value))
 }
 
-async fn attend_one(tasks: &Tasks, job_id: &str, console: &mut Console) -> anyhow::Result<ExitCode> {
-    let (task, is_whole) = live::print(tasks, job_id, console).await?;
+async fn attend_one(tasks: &Tasks, job_id: &str, buffer: bool, console: &mut Console) -> anyhow::Result<ExitCode> {
+    let (task, is_whole) = if buffer {
+        let mut ended = None;
+        let keep = |task: &Task, _: &mut Console| ended = Some(task.clone());
+        let is_whole = ordered::print(tasks, job_id, console, |_| "the task".to_owned(), keep).await?;
+        (ended.context("the job ended with no word of its task")?, is_whole)
+    } else {
+        live::print(tasks, job_id, 0, console).await?
+    };
     let result = words::result(&task);
     let code = match result.and_then(|result| result.end.as_ref()) {
         Some(End::ExitCode(0)) if !is_whole => NO_RESULT,
@@ -184,10 +194,10 @@ async fn attend_one(tasks: &Tasks, job_id: &str, console: &mut Console) -> anyho
         _ => NO_RESULT,
     };
     // A command that exited has spoken for itself.
-    match result.filter(|result| matches!(result.end, Some(End::ExitCode(_)))) {
-        Some(result) if result.message.is_empty() || result.output_truncated => {}
-        Some(result) => console.say(&printable(&result.message)),
-        None => console.say(&format!("the task {}", words::ending(&task))),
+    if !result.is_some_and(|result| matches!(result.end, Some(End::ExitCode(_)))) {
+        console.say(&format!("the task {}", words::ending(&task)));
+    } else if let Some(remark) = words::remark(&task) {
+        console.say(&remark);
     }
     console.flush().await?;
     Ok(code.into())
@@ -200,7 +210,11 @@ async fn attend_each(tasks: &Tasks, job_id: &str, lines: &[usize], console: &mut
     };
     let (mut failed, mut cancelled) = (0, 0);
     let report = |task: &Task, console: &mut Console| match task.state() {
-        TaskState::Succeeded => {}
+        TaskState::Succeeded => {
+            if let Some(remark) = words::remark(task) {
+                console.say(&format!("{}: {remark}", subject(task)));
+            }
+        }
         TaskState::Cancelled => cancelled += 1,
         _ => {
             failed += 1;

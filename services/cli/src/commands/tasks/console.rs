@@ -1,14 +1,16 @@
 //! Our stdout and stderr, shared between tasks' output, our own notices and a progress bar.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tidegate_proto::tasks::v1::{Job, OutputChunk, OutputStream};
 
+use super::once::{Once, Passed};
+use super::redirect::Redirect;
 use super::words;
 use crate::output::printable;
 
@@ -21,6 +23,8 @@ const SPINNER: &str = "{spinner:.cyan} {elapsed}  {wide_msg}";
 pub(crate) struct Console {
     notices: Notices,
     pending: Vec<(OutputStream, Bytes)>,
+    /// Set while stdout is that of one task, whose attempts are printed as they run.
+    once: Option<Once>,
 }
 
 /// What may be shown at any moment: a line of our own, and the bar.
@@ -33,14 +37,20 @@ struct Screen {
     /// A task's unfinished line is on stderr, or on the terminal that stderr shares.
     mid_line: AtomicBool,
     stdout_shares_screen: bool,
+    redirect: Mutex<Redirect>,
 }
 
 impl Console {
     pub(crate) fn new() -> Self {
         let stdout_shares_screen = io::stdout().is_terminal() && io::stderr().is_terminal();
-        let screen =
-            Screen { bar: ProgressBar::hidden(), began: Instant::now(), mid_line: false.into(), stdout_shares_screen };
-        Self { notices: Notices(Arc::new(screen)), pending: Vec::new() }
+        let screen = Screen {
+            bar: ProgressBar::hidden(),
+            began: Instant::now(),
+            mid_line: false.into(),
+            stdout_shares_screen,
+            redirect: Mutex::new(Redirect::of_stdout()),
+        };
+        Self { notices: Notices(Arc::new(screen)), pending: Vec::new(), once: None }
     }
 
     pub(crate) fn notices(&self) -> Notices {
@@ -48,7 +58,43 @@ impl Console {
     }
 
     pub(crate) fn print(&mut self, chunks: impl IntoIterator<Item = OutputChunk>) {
-        self.pending.extend(chunks.into_iter().map(|chunk| (chunk.stream(), chunk.data)));
+        for chunk in chunks {
+            match (chunk.stream(), &mut self.once) {
+                (OutputStream::Stdout, Some(once)) => {
+                    let passed = once.pass(chunk.data);
+                    self.print_passed(passed);
+                }
+                (stream, _) => self.pending.push((stream, chunk.data)),
+            }
+        }
+    }
+
+    /// Says that what is printed next is an attempt's output from its start, and is to stand in place of what came
+    /// before. Returns whether an earlier attempt's stdout stays all the same.
+    pub(crate) async fn begin_attempt(&mut self) -> io::Result<bool> {
+        self.flush().await?;
+        let (once, screen) = (self.once.get_or_insert_default(), &self.notices.0);
+        if once.has_printed() && screen.redirect().take_back()? {
+            *once = Once::default();
+            screen.mid_line.fetch_and(!screen.redirect().has_stderr(), Ordering::Relaxed);
+        }
+        once.begin_attempt();
+        Ok(once.has_printed())
+    }
+
+    /// Returns whether stdout holds nothing but the last attempt's.
+    pub(crate) fn end_attempts(&mut self) -> bool {
+        let Some(mut once) = self.once.take() else { return true };
+        self.print_passed(once.stop_comparing());
+        !once.is_mixed()
+    }
+
+    fn print_passed(&mut self, Passed { data, differs_from }: Passed) {
+        if let Some(offset) = differs_from {
+            let place = if offset == 0 { "its start".to_owned() } else { format!("byte {offset}") };
+            self.say(&format!("this attempt's stdout differs from what was printed, and follows from {place}"));
+        }
+        self.pending.push((OutputStream::Stdout, data));
     }
 
     /// Adds a line of our own, in its place among the output.
@@ -109,6 +155,10 @@ impl Notices {
 }
 
 impl Screen {
+    fn redirect(&self) -> MutexGuard<'_, Redirect> {
+        self.redirect.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn hide_bar(&self) {
         if !self.bar.is_hidden() {
             self.bar.disable_steady_tick();
@@ -146,6 +196,7 @@ impl Screen {
                     io::stderr().write_all(&bytes)?;
                 }
             }
+            self.redirect().note_written(stream, bytes.len());
             if let Some(last) = bytes.last().filter(|_| self.shows(stream)) {
                 self.mid_line.store(*last != b'\n', Ordering::Relaxed);
             }
@@ -156,6 +207,7 @@ impl Screen {
     fn end_line(&self) {
         if self.mid_line.swap(false, Ordering::Relaxed) {
             let _ = io::stderr().write_all(b"\n");
+            self.redirect().note_written(OutputStream::Stderr, 1);
         }
     }
 }

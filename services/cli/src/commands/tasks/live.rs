@@ -1,4 +1,4 @@
-//! Prints the output of a job's only task while it runs.
+//! Prints the output of one task while it runs.
 
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -20,14 +20,18 @@ const REFOLLOW_DELAY: Duration = Duration::from_secs(1);
 /// Where no spinner can say why a task waits, a line does after this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Returns the ended task, and whether all of its output was printed.
-///
-/// Output is printed before anyone knows whether its attempt is the last, so a line marks where another begins.
-pub(crate) async fn print(tasks: &Tasks, job_id: &str, console: &mut Console) -> anyhow::Result<(Task, bool)> {
+/// Returns the ended task, and whether its last attempt's output was printed whole, with no other's on stdout.
+pub(crate) async fn print(
+    tasks: &Tasks,
+    job_id: &str,
+    index: u32,
+    console: &mut Console,
+) -> anyhow::Result<(Task, bool)> {
     let request =
-        WatchJobRequest { job_id: job_id.to_owned(), include_tasks: true, include_output: true, from_index: 0 };
+        WatchJobRequest { job_id: job_id.to_owned(), include_tasks: true, include_output: true, from_index: index };
     let mut news = tasks.watch(request);
-    let mut transcript = Transcript::new(job_id, 0, 1);
+    let mut transcript = Transcript::new(job_id, index, 1);
+    console.begin_attempt().await?;
     let mut pieces: Option<Pieces> = None;
     let mut follow_at = None;
     let mut waiting: Option<Job> = None;
@@ -37,12 +41,12 @@ pub(crate) async fn print(tasks: &Tasks, job_id: &str, console: &mut Console) ->
         tokio::select! {
             biased;
             next = news.try_next() => {
-                let mut next = next?.context("the job ended with no word of its task")?;
-                let ended = next.tasks.pop();
+                let next = next?.context("the job ended with no word of its task")?;
+                let ended = next.tasks.into_iter().next();
                 let Some(task) = ended.as_ref().or(next.next_task.as_ref()) else { continue };
                 if words::last_number(task) > transcript.attempt() {
-                    mark_new_attempt(task, &transcript, console);
-                    (transcript, pieces) = (Transcript::new(job_id, 0, words::last_number(task)), None);
+                    begin_new_attempt(task, &transcript, console).await?;
+                    (transcript, pieces) = (Transcript::new(job_id, index, words::last_number(task)), None);
                 }
                 waiting = next.job.filter(|_| task.state() == TaskState::Waiting && transcript.printed_bytes == 0);
                 match &waiting {
@@ -54,7 +58,7 @@ pub(crate) async fn print(tasks: &Tasks, job_id: &str, console: &mut Console) ->
                 }
                 if let Some(task) = ended {
                     drop(pieces);
-                    return finish(tasks, task, transcript, console).await;
+                    return finish(tasks, job_id, task, transcript, console).await;
                 }
             }
             piece = async { pieces.as_mut()?.next().await }, if pieces.is_some() => match piece {
@@ -84,21 +88,24 @@ async fn at(time: Option<Instant>) {
     }
 }
 
-fn mark_new_attempt(task: &Task, shown: &Transcript, console: &mut Console) {
+async fn begin_new_attempt(task: &Task, shown: &Transcript, console: &mut Console) -> std::io::Result<()> {
+    let old_stdout_stays = console.begin_attempt().await?;
     let newest = words::last_number(task);
     for attempt in task.attempts.iter().filter(|attempt| (shown.attempt()..newest).contains(&attempt.number)) {
         let outcome = attempt.outcome.as_ref().map_or_else(|| "ended".to_owned(), words::outcome);
         console.say(&format!("attempt {} {outcome}", attempt.number));
     }
-    if shown.printed_bytes > 0 {
-        let old = shown.attempt();
-        console
-            .say(&format!("the output so far was attempt {old}'s; what follows is attempt {newest}'s, from its start"));
+    if old_stdout_stays {
+        console.say(&format!("what follows is attempt {newest}'s, less the stdout that it repeats"));
+    } else if shown.printed_bytes > 0 {
+        console.say(&format!("what follows is attempt {newest}'s, from its start"));
     }
+    Ok(())
 }
 
 async fn finish(
     tasks: &Tasks,
+    job_id: &str,
     mut task: Task,
     mut transcript: Transcript,
     console: &mut Console,
@@ -106,6 +113,11 @@ async fn finish(
     let mut is_whole = true;
     if let Some(outcome) = task.attempts.last().and_then(|attempt| attempt.outcome.as_ref()) {
         is_whole = transcript.finish(tasks, || "the task".to_owned(), (outcome, task.output.take()), console).await?;
+    }
+    if !console.end_attempts() {
+        is_whole = false;
+        let logs = format!("tidegate job logs {job_id} --task {}", task.index);
+        console.say(&format!("stdout holds the output of more than one attempt; for the last alone: {logs}"));
     }
     console.flush().await?;
     Ok((task, is_whole))

@@ -3,7 +3,9 @@
 pub(super) mod console;
 pub(super) mod input;
 pub(super) mod live;
+mod once;
 pub(super) mod ordered;
+mod redirect;
 pub(super) mod settings;
 mod transcript;
 pub(super) mod words;

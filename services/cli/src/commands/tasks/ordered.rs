@@ -15,7 +15,7 @@ const PREFETCH_BYTES: u64 = 256 << 10;
 const PREFETCHES: usize = 16;
 const TASKS_PER_WRITE: usize = 64;
 
-/// Returns whether all output was printed. `subject` names a task in notices, and `then` is called after its output.
+/// Returns whether all output was whole. `subject` names a task in notices, and `then` is called after its output.
 pub(crate) async fn print(
     tasks: &Tasks,
     job_id: &str,

@@ -42,8 +42,8 @@ impl Transcript {
         console.print(piece.chunks);
     }
 
-    /// Prints the rest of an attempt whose size is not known, and says so if it is cut or lost. Returns whether all that
-    /// was kept has been printed.
+    /// Prints the rest of an attempt whose size is not known, and says so if it is cut or lost. Returns whether
+    /// neither is so.
     pub(crate) async fn print_unsized(
         &mut self,
         tasks: &Tasks,
@@ -57,7 +57,7 @@ impl Transcript {
         } else if self.truncated {
             console.say(&format!("{}: truncated after {} bytes", subject(), self.printed_bytes));
         }
-        Ok(read.is_ok())
+        Ok(read.is_ok() && !self.truncated)
     }
 
     /// Prints `pieces` as they come. The outer error is ours, and the inner one says why the output is lost.
@@ -75,7 +75,7 @@ impl Transcript {
     }
 
     /// Prints the rest of an ended attempt, from `at_hand` if possible, and says so if any is missing. Returns whether
-    /// all that was kept has been printed.
+    /// all that the attempt printed has been printed.
     pub(crate) async fn finish(
         &mut self,
         tasks: &Tasks,
@@ -84,8 +84,9 @@ impl Transcript {
         console: &mut Console,
     ) -> anyhow::Result<bool> {
         let kept_bytes = outcome.stdout_bytes + outcome.stderr_bytes;
+        let is_lost = outcome.end == Some(End::Interruption(Interruption::Lost.into()));
         // An executor that disappeared never said how much the attempt had printed.
-        if kept_bytes == 0 && outcome.end == Some(End::Interruption(Interruption::Lost.into())) {
+        if kept_bytes == 0 && is_lost {
             return self.print_unsized(tasks, subject, false, console).await;
         }
         let mut cause = "its executor has less than it reported".to_owned();
@@ -102,7 +103,9 @@ impl Transcript {
         } else if outcome.output_truncated {
             let why = printable(&outcome.message);
             console.say(&format!("{}: truncated after {kept_bytes} bytes; {why}", subject()));
+        } else if is_lost {
+            console.say(&format!("{}: its output ends where attempt {} was lost", subject(), self.attempt()));
         }
-        Ok(missing == 0)
+        Ok(missing == 0 && !outcome.output_truncated && !is_lost)
     }
 }

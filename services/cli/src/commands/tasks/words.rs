@@ -67,6 +67,12 @@ pub(crate) fn result(task: &Task) -> Option<&Outcome> {
     task.attempts.last().filter(|_| decided)?.outcome.as_ref()
 }
 
+/// What Tidegate has to add about a command that exited, unless the notice of a cut has said it.
+pub(crate) fn remark(task: &Task) -> Option<String> {
+    let result = result(task).filter(|result| !result.message.is_empty() && !result.output_truncated)?;
+    Some(printable(&result.message))
+}
+
 /// What became of an ended task, to follow its subject.
 pub(crate) fn ending(task: &Task) -> String {
     match (result(task), task.state()) {
