@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{self, ConfigError, Settings};
+use crate::config::{self, ConfigError, Settings, Version};
 use crate::edge::Edge;
 use crate::limits::Limits;
 use crate::listeners::Listeners;
@@ -34,6 +34,8 @@ pub(crate) struct Control {
     backends: BTreeMap<String, Supervised>,
     own_schema: Arc<Schema>,
     started: Instant,
+    /// The text of the file that is in force.
+    in_force: String,
     /// The file as it was last tried, and as it was last seen. An error stands for a file that cannot be read.
     tried: Result<String, String>,
     seen: Result<String, String>,
@@ -73,6 +75,7 @@ impl Control {
             state: state.clone(),
             backends: BTreeMap::new(),
             started: Instant::now(),
+            in_force: text.clone(),
             tried: Ok(text.clone()),
             seen: Ok(text),
             logged_problems: BTreeSet::new(),
@@ -125,10 +128,7 @@ impl Control {
             return;
         }
         self.tried = content;
-        let applied = async {
-            let settings = parse(text?, &self.state.flags).await?;
-            self.apply(settings).await
-        };
+        let applied = async { self.replace(text?, asked).await };
         match applied.await {
             Ok(()) => tracing::info!(generation = self.state.report.lock().generation, "reloaded the configuration"),
             Err(error) => {
@@ -136,6 +136,21 @@ impl Control {
                 self.state.report.lock().error = Some(error.to_string());
             }
         }
+    }
+
+    /// Puts a new `text` of the file in force, unless it is wrong or looks like an accident.
+    async fn replace(&mut self, text: String, asked: bool) -> Result<(), StartError> {
+        let (settings, previous) =
+            (parse(text.clone(), &self.state.flags).await?, self.state.table.load().settings.clone());
+        let (old, new) =
+            (Version { text: &self.in_force, settings: &previous }, Version { text: &text, settings: &settings });
+        config::check_reload(self.state.flags.file.as_deref(), old, new, asked)?;
+        self.apply(settings.clone()).await?;
+        if previous.is_guarded() && !settings.is_guarded() {
+            tracing::warn!("no route has a guard any more, so anyone may call every back end");
+        }
+        self.in_force = text;
+        Ok(())
     }
 
     /// Puts `settings` in force, or changes nothing.

@@ -111,7 +111,10 @@ pub async fn start(config: Config, node: Node) -> Result<(Handle, Running), Star
 }
 
 /// Checks the configuration as a start or a reload would, with no use of the network. It blocks.
-pub fn check(config: &Config) -> Result<(), ConfigError> {
+///
+/// It returns the problems that a gateway would start with, and report.
+pub fn check(config: &Config) -> Result<Vec<String>, ConfigError> {
     let text = config.file.as_deref().map(config::read).transpose()?;
-    Settings::parse(&text.unwrap_or_default(), config).map(drop)
+    let settings = Settings::parse(&text.unwrap_or_default(), config)?;
+    Ok(settings.guard_problems(|backend| settings.schemas.get(backend).map(Arc::as_ref)))
 }

@@ -72,7 +72,7 @@ async fn an_optional_certificate_is_needed_only_by_the_routes_that_ask() {
         .gateway(&format!(
             "[listener_defaults]\ntls = {{ {SERVED}, client_ca = 'tls/ca.pem', client_optional = true }}
             [[listeners]]\naddress = '{open}'\nplaintext = true
-            [[routes]]\nmethod = 'Echo'\nauth = ['certificate']"
+            [[routes]]\nmethod = 'Echo'\nauth = ['certificate']\n[[routes]]\nopen = true"
         ))
         .await;
     let presenting = |name| Caller::at(&gateway.address).by_tls(&scene.trusting("tls/ca", name));

@@ -12,7 +12,8 @@ use crate::{ALICE, BOB, ECHO, GET, GET_CALL, LIST_JOBS, PARTNERS, PUT, SUBMIT_JO
 
 const ROUTES: &str = "key_file = 'jwks.json'
     [[routes]]\nmethod = 'Echo'\nauth = ['partners', 'users']\ndeny = [{ caller = 'partners:mallory' }]
-    [[routes]]\nmethod = 'Put'\nauth = ['token']\ncaller_rate_limit = { calls = 1, per = '1d' }";
+    [[routes]]\nmethod = 'Put'\nauth = ['token']\ncaller_rate_limit = { calls = 1, per = '1d' }
+    [[routes]]\nopen = true";
 
 async fn start() -> (Scene, Process, Caller) {
     let scene = Scene::new().await;

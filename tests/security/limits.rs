@@ -40,7 +40,8 @@ async fn each_caller_has_a_rate_of_its_own_and_strangers_use_up_nothing() {
     let scene = Scene::new().await;
     let each = "caller_rate_limit = { calls = 4, per = '1d' }";
     let all = "rate_limit = { calls = 8, per = '1d' }";
-    let routes = format!("[[routes]]\nmethod = 'Echo'\nauth = ['partners']\n{all}\n{each}\n[[routes]]\n{each}");
+    let routes =
+        format!("[[routes]]\nmethod = 'Echo'\nauth = ['partners']\n{all}\n{each}\n[[routes]]\nopen = true\n{each}");
     let gateway = scene.gateway(&format!("{PARTNERS}{routes}")).await;
     let nobody = Caller::at(&gateway.address);
     for key in [ALICE, BOB] {

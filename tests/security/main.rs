@@ -4,6 +4,7 @@ mod caller;
 mod certificates;
 mod configuration;
 mod durable;
+mod guards;
 mod issuer;
 mod jwt;
 mod limits;

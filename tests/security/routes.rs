@@ -52,7 +52,7 @@ async fn a_forged_caller_never_reaches_the_back_end() {
     let scene = Scene::new().await;
     let routes =
         "[[routes]]\nmethod = 'Echo'\nauth = ['partners']\n[[routes]]\nmethod = 'Put'\ndeny = [{ method = 'X' }]";
-    let gateway = scene.gateway(&format!("{PARTNERS}{routes}")).await;
+    let gateway = scene.gateway(&format!("{PARTNERS}{routes}\n[[routes]]\nopen = true")).await;
     let forger = Caller::at(&gateway.address).with("tidegate-caller", "partners:bob").with("tidegate-caller", "x:y");
     let forger = forger.with("tidegate-job", "1").with("tidegate-attempt", "1");
     forger.assert_refused(ECHO, Unauthenticated, "CREDENTIALS_MISSING").await;
@@ -101,7 +101,8 @@ async fn the_access_log_names_a_caller_who_is_denied() {
 async fn no_spelling_of_a_denied_method_gets_through() {
     for route in ["deny = [{ method = 'Echo' }]", "method = 'Echo'\nallow = []"] {
         let scene = Scene::new().await;
-        let gateway = scene.gateway(&format!("[[routes]]\nservice = 'test.echo.v1.EchoService'\n{route}")).await;
+        let routes = format!("[[routes]]\nservice = 'test.echo.v1.EchoService'\n{route}\n[[routes]]\nopen = true");
+        let gateway = scene.gateway(&routes).await;
         let caller = Caller::at(&gateway.address);
         caller.assert_refused(ECHO, PermissionDenied, "CALLER_DENIED").await;
         assert_slashless_path_is_refused(&caller).await;

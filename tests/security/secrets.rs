@@ -19,7 +19,7 @@ async fn no_secret_is_in_a_log_an_error_a_metric_a_task_or_the_journal() {
     scene.configure(&format!(
         "credential = {{ file = 'credential', header = 'x-service' }}\nset_metadata = {{ x-fixed = '{fixed}' }}
         {PARTNERS}{USERS}key_file = 'jwks.json'\n[[routes]]\nmethod = 'Echo'\nauth = ['partners', 'users']
-        [observability]\naccess_log = 'access.log'"
+        [[routes]]\nopen = true\n[observability]\naccess_log = 'access.log'"
     ));
     let arguments = ["up", "--data-dir", "up", "--config", "gateway.toml"];
     let mut up = scene

@@ -4,8 +4,10 @@ mod auth;
 mod backend;
 mod durable;
 mod error;
+mod guards;
 mod listener;
 mod observability;
+mod reload;
 mod route;
 #[cfg(test)]
 mod tests;
@@ -29,6 +31,7 @@ use self::error::{Key, Problem};
 use self::listener::ListenerConfig;
 pub(crate) use self::listener::{Offer, Offers, Profile};
 pub(crate) use self::observability::ObservabilityConfig;
+pub(crate) use self::reload::{Version, check_reload};
 pub(crate) use self::route::{Durability, HedgeConfig, MirrorConfig, RetryConfig, RouteConfig};
 pub(crate) use self::tls::Transport;
 pub(crate) use self::values::Size;
@@ -109,6 +112,8 @@ pub(crate) struct Settings {
     pub(crate) schemas: BTreeMap<String, Arc<Schema>>,
     pub(crate) providers: Providers,
     pub(crate) routes: Vec<Arc<RouteConfig>>,
+    /// For calls that no route matches. In a guarded configuration, its guard refuses them all.
+    pub(crate) default_route: Arc<RouteConfig>,
     pub(crate) http: HttpConfig,
     pub(crate) limits: LimitsConfig,
     pub(crate) observability: ObservabilityConfig,
@@ -186,6 +191,7 @@ impl File {
         for (index, route) in self.routes.iter_mut().enumerate() {
             route.secure(&Key::of("routes").index(index), &providers)?;
         }
+        guards::check(&self.routes)?;
         let mut schemas = BTreeMap::new();
         for (name, backend) in &mut self.backends {
             backend.secure(&Key::of("backends").name(name), directory)?;
@@ -201,6 +207,7 @@ impl File {
             backends: self.backends.into_iter().map(|(name, backend)| (name, Arc::new(backend))).collect(),
             schemas,
             providers,
+            default_route: Arc::new(guards::default_route(&self.routes)),
             routes: self.routes.into_iter().map(Arc::new).collect(),
             http: self.http,
             limits: self.limits,

@@ -48,6 +48,8 @@ pub(crate) struct RouteConfig {
     pub(crate) hedge: Option<HedgeConfig>,
     /// Whether unary calls become tasks. Default: "allow".
     pub(crate) durable: Durability,
+    /// Lets anyone call. Once any route has `auth`, `allow` or `deny`, each of the others needs this. Default: false.
+    pub(crate) open: bool,
     /// Callers must satisfy one of these: names of `auth` tables, "certificate" or "token". Default: none.
     pub(crate) auth: Vec<String>,
     /// Only calls that match one of these pass. Default: all.

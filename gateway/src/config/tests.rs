@@ -77,6 +77,45 @@ fn a_mistake_is_named_by_file_line_and_key_with_advice() {
 }
 
 #[test]
+fn a_guard_is_refused_only_if_an_earlier_route_takes_all_its_calls() {
+    for (earlier, later, shadowed) in [
+        ("open = true", "service = 'a.B'", true),
+        ("open = true\nservice = 'a.*'", "service = 'a.v?.B*'\nmethod = 'M'", true),
+        ("open = true\nservice = '*'\nmethod = '*'", "", true),
+        ("open = true\nservice = 'a.B'", "service = 'a.B'\nmetadata.x = '1'", true),
+        ("open = true\nauthority = 'a.test'", "authority = 'a.test:443'", true),
+        ("open = true\nmetadata.x = 'beta-*'", "metadata = { x = 'beta-1', y = '2' }", true),
+        ("auth = ['token']\nservice = 'A.b'", "service = 'a.B'", true),
+        ("open = true\nservice = 'A.b'", "service = 'a.B'", false),
+        ("open = true\nservice = 'a.?'", "service = 'a.*'", false),
+        ("open = true\nmethod = 'Get*'", "service = 'a.B'", false),
+        ("open = true\nauthority = 'a.test:443'", "authority = 'a.test'", false),
+        ("open = true\nmetadata.x = '*'", "", false),
+    ] {
+        let text = format!("[[routes]]\n{earlier}\n[[routes]]\nallow = []\n{later}");
+        let error = Settings::parse(&text, &flags()).err().map(|error| error.to_string());
+        assert_eq!(error.is_some(), shadowed, "{text}: {error:?}");
+        assert!(error.is_none_or(|error| error.contains("routes[1]: ") && error.contains("because routes[0]")));
+    }
+}
+
+#[test]
+fn a_guard_is_no_problem_while_a_back_end_with_no_schema_may_serve_it() {
+    let own = Schema::own();
+    let problems = |backend: &str, route: &str| {
+        let text =
+            format!("{BACKEND}[backends.b]\naddresses = ['b.test:1']\n{backend}\n[[routes]]\nallow = []\n{route}");
+        Settings::parse(&text, &flags()).unwrap().guard_problems(|name| (name == "a").then_some(&own)).len()
+    };
+    assert_eq!(problems("", "service = 'p.S'"), 0);
+    assert_eq!(problems("services = ['p.*']", "service = 'p.S'"), 0);
+    assert_eq!(problems("services = ['p.S']", "service = 'p.*'"), 0);
+    assert_eq!(problems("services = ['p.S']", "service = 'p.T'"), 1);
+    assert_eq!(problems("", "service = 'p.S'\nbackend = 'a'"), 1);
+    assert_eq!(problems("", "service = '.p.S'"), 1);
+}
+
+#[test]
 fn a_metadata_value_is_never_shown() {
     assert!(!refusal(&format!("{BACKEND}set_metadata.x-key = 'sécret'")).contains("cret"));
     let settings = Settings::parse(&format!("{BACKEND}set_metadata.x-key = 'secret'"), &flags()).unwrap();
@@ -128,6 +167,21 @@ fn flags_add_to_the_file() {
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_glob_covers_another_if_it_matches_all_that_the_other_does(wide in "[ab*?]{0,4}", narrow in "[ab*?]{0,4}") {
+        let mut texts = vec![String::new()];
+        for token in narrow.chars() {
+            let parts = match token {
+                '*' => (0..6).map(|length| "z".repeat(length)).collect(),
+                '?' => vec!["z".to_owned()],
+                letter => vec![letter.to_string()],
+            };
+            texts = texts.iter().flat_map(|text| parts.iter().map(move |part| format!("{text}{part}"))).collect();
+        }
+        let wide: values::Glob = wide.parse().unwrap();
+        prop_assert_eq!(wide.covers(&narrow, false), texts.iter().all(|text| wide.matches(text)));
+    }
 
     #[test]
     fn a_damaged_file_loads_or_is_refused_at_one_of_its_lines(

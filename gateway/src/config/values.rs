@@ -1,6 +1,7 @@
 //! The kinds of value in a configuration file. Each is checked as it is read, so that its error has a line.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::ops::Deref;
 use std::str::FromStr;
@@ -237,6 +238,40 @@ impl Glob {
             Some(_) => WildMatch::new_case_insensitive(&self.text).matches(text),
             None => self.text.eq_ignore_ascii_case(text),
         }
+    }
+
+    /// Whether this matches every text that the glob `other` does.
+    pub(super) fn covers(&self, other: &str, any_case: bool) -> bool {
+        if self.pattern.is_none() {
+            return if any_case { self.text.eq_ignore_ascii_case(other) } else { self.text == other };
+        }
+        let fold = |letter: char| if any_case { letter.to_ascii_lowercase() } else { letter };
+        let pattern: Vec<_> = self.text.chars().map(fold).collect();
+        // A state is the set of places that a text can have reached in the pattern. A star may match nothing.
+        let reach = |place: usize| place..=place + pattern[place..].iter().take_while(|token| **token == '*').count();
+        // `None` is a letter that the pattern does not name, which is the hardest that a wildcard can stand for.
+        let step = |state: &BTreeSet<usize>, letter: Option<char>| -> BTreeSet<usize> {
+            let next = state.iter().filter_map(|&place| match *pattern.get(place)? {
+                '*' => Some(place),
+                token => (token == '?' || Some(token) == letter).then_some(place + 1),
+            });
+            next.flat_map(reach).collect()
+        };
+        let mut states = BTreeSet::from([reach(0).collect::<BTreeSet<_>>()]);
+        for token in other.chars().map(fold) {
+            if token != '*' {
+                states = states.iter().map(|state| step(state, (token != '?').then_some(token))).collect();
+                continue;
+            }
+            let mut pending: Vec<_> = states.iter().cloned().collect();
+            while let Some(state) = pending.pop() {
+                let next = step(&state, None);
+                if states.insert(next.clone()) {
+                    pending.push(next);
+                }
+            }
+        }
+        states.iter().all(|state| state.contains(&pattern.len()))
     }
 
     pub(crate) fn as_str(&self) -> &str {

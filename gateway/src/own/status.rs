@@ -28,6 +28,7 @@ impl GatewayService for State {
             listeners: listeners.collect(),
             backends: table.backends().map(|(one, knowledge)| backend(&table, one, knowledge)).collect(),
             routes: table.settings.routes.iter().map(|one| route(one)).collect(),
+            guarded: table.settings.is_guarded(),
             problems: table.problems().into_iter().chain(table.backends().flat_map(|(b, k)| problems(b, k))).collect(),
             journal_addresses: self.flags.journal.iter().map(ToString::to_string).collect(),
             resource_manager_addresses: self.flags.resource_manager.iter().map(ToString::to_string).collect(),
@@ -100,5 +101,6 @@ fn route(route: &RouteConfig) -> api::Route {
         metadata_names: route.metadata.keys().map(|name| name.0.0.to_string()).collect(),
         backends: route.backend.iter().map(|name| (name.clone(), 1)).chain(route.split.clone()).collect(),
         mirror: route.mirror.as_ref().map(|mirror| mirror.backend.clone()).unwrap_or_default(),
+        guard: route.describe_guard(),
     }
 }

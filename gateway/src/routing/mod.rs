@@ -4,7 +4,7 @@ mod claims;
 mod path;
 mod plan;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -57,9 +57,9 @@ impl Table {
             }
         }
         Self {
+            default_route: settings.default_route.clone(),
             settings,
             starting: young && claimants.iter().any(|claimant| !claimant.knowledge.tried),
-            default_route: Arc::default(),
             backends: backends.into_iter().map(|backend| (backend.name().to_owned(), backend)).collect(),
             claims: Claims::new(claimants),
             routes_by_service,
@@ -132,7 +132,40 @@ impl Table {
     /// What an operator should put right, in words.
     pub(crate) fn problems(&self) -> Vec<String> {
         // A route that says where a service's calls go settles any contest for it.
-        self.claims.problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(route)))
+        let mut problems =
+            self.claims.problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(route)));
+        problems.extend(self.settings.guard_problems(|name| self.claims.named(name)?.knowledge.schema.as_deref()));
+        problems
+    }
+
+    /// The services of which no caller may call any method, in any back end's schema.
+    fn closed_services(&self) -> BTreeSet<String> {
+        if !self.settings.is_guarded() {
+            return BTreeSet::new();
+        }
+        let (mut closed, mut callable) = (BTreeSet::new(), BTreeSet::new());
+        for schema in self.claims.all().iter().filter_map(|claimant| claimant.knowledge.schema.as_ref()) {
+            for service in schema.services() {
+                let mut methods = schema.method_names(service).peekable();
+                let is_closed = match methods.peek() {
+                    Some(_) => methods.all(|method| {
+                        let plan = Plan::new(self, service, Some((method, &format!("/{service}/{method}"))));
+                        plan.routes().all(|route| route.is_closed(method))
+                    }),
+                    // The service is listed, but its methods are not known.
+                    None => {
+                        let plan = self.plan_for_service(service);
+                        plan.routes().all(|route| route.allow.as_ref().is_some_and(Vec::is_empty))
+                    }
+                };
+                if is_closed {
+                    closed.insert(service)
+                } else {
+                    callable.insert(service)
+                };
+            }
+        }
+        closed.difference(&callable).map(|service| (*service).to_owned()).collect()
     }
 
     /// The schemas of the services that can be called, for reflection and the other protocols.
@@ -150,6 +183,7 @@ impl Table {
         let unanswered = || self.claims.all().iter().filter(|claimant| claimant.has_never_answered());
         Publication {
             schemas: std::iter::once(own).chain(routed).collect(),
+            closed: self.closed_services(),
             discovering: unanswered().any(|claimant| !claimant.knowledge.overdue),
             silent: unanswered().map(|claimant| claimant.name.clone()).collect(),
         }

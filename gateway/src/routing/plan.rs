@@ -68,6 +68,11 @@ impl Plan {
         self.conditional.iter().find(|rule| matches(&rule.route, request)).unwrap_or(&self.otherwise)
     }
 
+    /// The routes that a call can take.
+    pub(super) fn routes(&self) -> impl Iterator<Item = &RouteConfig> {
+        self.conditional.iter().chain([&self.otherwise]).map(|rule| &*rule.route)
+    }
+
     /// Whether the call has a back end that will not be shown wrong when a silent one answers.
     pub(crate) fn is_certain_of<B>(&self, request: &Request<B>, offered: Option<VersionRange>) -> bool {
         let rule = self.rule_for(request);

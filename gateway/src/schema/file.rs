@@ -1,6 +1,7 @@
 //! One file of a schema, kept as the bytes that it came in, since prost-types would drop options that it does not know.
 
-use std::collections::{BTreeMap, HashSet};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use bytes::Bytes;
 use prost::{DecodeError, Message};
@@ -122,6 +123,31 @@ impl File {
         }
         let outline = Outline { name, dependency: imports, ..self.outline.clone() };
         Self { bytes: outline.encode_to_vec().into(), outline, services: self.services.clone() }
+    }
+
+    /// The same file without the services that have these full `names`, or their comments.
+    pub(super) fn without_services(&self, names: &BTreeSet<String>) -> Cow<'_, Self> {
+        /// The number of the field `service`, with which the path of a service's comment starts.
+        const SERVICE: i32 = 6;
+        let places = self.service_names().enumerate();
+        let kept: Vec<_> = places.filter(|(_, name)| !names.contains(name)).map(|(place, _)| place).collect();
+        if kept.len() == self.services.len() {
+            return Cow::Borrowed(self);
+        }
+        let comments = self.outline.source_code_info.iter().filter_map(|encoded| {
+            let mut source = SourceCodeInfo::decode(encoded.clone()).ok()?;
+            source.location.retain_mut(|location| {
+                let [SERVICE, place, ..] = &mut location.path[..] else { return true };
+                let Some(new_place) = kept.iter().position(|old| *old as i32 == *place) else { return false };
+                *place = new_place as i32;
+                true
+            });
+            Some(source.encode_to_vec().into())
+        });
+        let service = kept.iter().map(|place| self.outline.service[*place].clone()).collect();
+        let outline = Outline { service, source_code_info: comments.collect(), ..self.outline.clone() };
+        let services = kept.iter().map(|place| self.services[*place].clone()).collect();
+        Cow::Owned(Self { bytes: outline.encode_to_vec().into(), outline, services })
     }
 
     /// Whether two files differ in no more than their names and comments.

@@ -1,6 +1,6 @@
 //! Puts the files of every schema under one set of names, since reflection's clients cache files by name.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -17,12 +17,14 @@ pub(super) struct Merged {
 }
 
 impl Merged {
-    /// `owners` has the place in `schemas` of each service that is served.
-    pub(super) fn new(schemas: &[Arc<Schema>], owners: &BTreeMap<String, usize>) -> Self {
+    /// `owners` has the place in `schemas` of each service that is served. The `closed` ones are left out.
+    pub(super) fn new(schemas: &[Arc<Schema>], owners: &BTreeMap<String, usize>, closed: &BTreeSet<String>) -> Self {
         let mut merged = Self::default();
         for (place, schema) in schemas.iter().enumerate() {
             let mut names: HashMap<&str, String> = HashMap::new();
-            for file in schema.files.iter() {
+            let hidden = needed_only_by(closed, schema);
+            for original in schema.files.iter().filter(|file| !hidden.contains(file.name())) {
+                let file = original.without_services(closed);
                 let imports = file.imports().iter().map(|import| names.get(import.as_str()).unwrap_or(import).clone());
                 let name = merged.add(file.renamed(file.name().to_owned(), imports.collect()));
                 // Another back end may carry an older copy of the file, so a service points at its owner's.
@@ -31,7 +33,7 @@ impl Merged {
                     let name: Arc<str> = name.as_str().into();
                     merged.symbols.extend(methods.chain([service.clone()]).map(|symbol| (symbol, name.clone())));
                 }
-                names.insert(file.name(), name);
+                names.insert(original.name(), name);
             }
         }
         // grpcurl asks for the types of an error's details, which no service imports.
@@ -82,6 +84,19 @@ impl Merged {
         }
         Some(files.into_iter().map(|file| file.bytes.clone()).collect())
     }
+}
+
+/// The files of `schema` that `closed` services need, and no others do.
+fn needed_only_by<'a>(closed: &BTreeSet<String>, schema: &'a Schema) -> HashSet<&'a str> {
+    let (mut hidden, mut shown) = (HashSet::new(), HashSet::new());
+    // In this order, a file comes after all that import it.
+    for file in schema.files.iter().rev() {
+        let serves = file.service_names().any(|name| schema.services.contains_key(&name) && !closed.contains(&name));
+        let of_closed = hidden.contains(file.name()) || file.service_names().any(|name| closed.contains(&name));
+        let set = if of_closed && !serves && !shown.contains(file.name()) { &mut hidden } else { &mut shown };
+        set.extend(file.imports().iter().map(String::as_str).chain([file.name()]));
+    }
+    hidden.difference(&shown).copied().collect()
 }
 
 /// Clients know these files by name, and a later edition of one can stand in for an earlier.

@@ -91,6 +91,11 @@ impl Schema {
         self.services.values().flatten().map(Arc::as_ref)
     }
 
+    /// The bare names of the methods of `service`.
+    pub(crate) fn method_names<'a>(&'a self, service: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.services.get(service).into_iter().flatten().filter_map(|method| method.path.rsplit('/').next())
+    }
+
     /// The method at a path such as `/package.Service/Method`.
     pub(crate) fn method(&self, path: &str) -> Option<&Method> {
         self.services.get(catalog::service_of(path))?.iter().map(Arc::as_ref).find(|method| method.path == path)

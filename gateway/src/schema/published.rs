@@ -1,9 +1,10 @@
 //! The schemas that are in force, as every thread sees them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use tidegate_rpc::catalog;
 use tokio::sync::watch;
 
 use super::merge::Merged;
@@ -18,6 +19,8 @@ pub(crate) const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct Publication {
     /// The first to claim a service, or an HTTP rule, gets it.
     pub(crate) schemas: Vec<Arc<Schema>>,
+    /// The services that nobody may call. They are not shown, but their paths are known, so that a call gets its refusal.
+    pub(crate) closed: BTreeSet<String>,
     /// Some back end is being asked for the first time.
     pub(crate) discovering: bool,
     /// The back ends that have never answered.
@@ -81,14 +84,16 @@ impl Snapshot {
         }
     }
 
+    /// The services that are shown to callers.
     pub(crate) fn services(&self) -> impl Iterator<Item = &str> {
-        self.owners.keys().map(String::as_str)
+        self.owners.keys().map(String::as_str).filter(|service| !self.publication.closed.contains(*service))
     }
 
-    /// Every method, in the order in which HTTP rules are claimed.
+    /// Every method of those services, in the order in which HTTP rules are claimed.
     pub(crate) fn methods(&self) -> impl Iterator<Item = &Method> {
         let claimed = self.publication.schemas.iter().flat_map(|schema| schema.methods());
-        claimed.filter(|method| self.method(&method.path).is_some_and(|kept| std::ptr::eq(&**kept, *method)))
+        let shown = claimed.filter(|method| !self.publication.closed.contains(catalog::service_of(&method.path)));
+        shown.filter(|method| self.method(&method.path).is_some_and(|kept| std::ptr::eq(&**kept, *method)))
     }
 
     pub(crate) fn method(&self, path: &str) -> Option<&Arc<Method>> {
@@ -105,6 +110,6 @@ impl Snapshot {
     }
 
     pub(super) fn merged(&self) -> &Merged {
-        self.merged.get_or_init(|| Merged::new(&self.publication.schemas, &self.owners))
+        self.merged.get_or_init(|| Merged::new(&self.publication.schemas, &self.owners, &self.publication.closed))
     }
 }

@@ -172,6 +172,29 @@ fn bad_files_are_named() {
 }
 
 #[tokio::test]
+async fn a_closed_service_is_cut_from_a_shared_file_and_its_own_files_are_not_served() {
+    let shared = "syntax = 'proto3'; package p; message M {}\n\
+                  // Secret comment.\nservice Secret { rpc Do(M) returns (M); }\n\
+                  // Shown comment.\nservice Shown { rpc Do(M) returns (M); }";
+    let alone = "syntax = 'proto3'; package p; import 'shared.proto'; import 'types.proto';\n\
+                 service Alone { rpc Do(T) returns (M); }";
+    let types = "syntax = 'proto3'; package p; message T {}";
+    let schema = compile(&[("shared.proto", shared), ("alone.proto", alone), ("types.proto", types)]).unwrap();
+    let (published, closed) = (Schemas::default(), ["p.Secret", "p.Alone"].map(str::to_owned).into());
+    published.publish(Publication { schemas: vec![Arc::new(schema)], closed, ..Publication::default() });
+
+    let snapshot = published.discovered().await;
+    assert_eq!(snapshot.services().collect::<Vec<_>>(), ["p.Shown"]);
+    let mut symbols: Vec<_> = snapshot.merged().symbols.keys().filter(|name| name.starts_with("p.")).collect();
+    symbols.sort();
+    assert_eq!(symbols, ["p.M", "p.Shown", "p.Shown.Do"]);
+    let bytes = snapshot.merged().with_imports("shared.proto", &mut <_>::default()).unwrap().remove(0);
+    assert!(!String::from_utf8_lossy(&bytes).contains("Secret"));
+    let locations = FileDescriptorProto::decode(bytes).unwrap().source_code_info.unwrap().location;
+    assert!(locations.iter().any(|at| at.path == [6, 0] && at.leading_comments().contains("Shown comment")));
+}
+
+#[tokio::test]
 async fn an_early_call_waits_for_the_first_discovery() {
     let schemas = Schemas::default();
     schemas.publish(Publication { discovering: true, ..Publication::default() });
@@ -180,7 +203,7 @@ async fn an_early_call_waits_for_the_first_discovery() {
     schemas.publish(Publication {
         schemas: vec![Arc::new(small_api("a", "x"))],
         discovering: true,
-        silent: Vec::new(),
+        ..Publication::default()
     });
     assert!(futures_util::poll!(&mut early).is_ready());
 }

@@ -20,12 +20,19 @@ pub(crate) struct Guard {
     allow: Option<Vec<CallerRule>>,
     deny: Vec<CallerRule>,
     limits: Limits,
+    /// It stands for no route, and refuses the calls that match none.
+    unmatched: bool,
 }
 
 impl Guard {
     pub(crate) fn new(route: &RouteConfig, providers: Vec<Arc<Provider>>) -> Self {
         let limits = Limits::new(route.rate_limit, route.caller_rate_limit);
-        Self { providers, allow: route.allow.clone(), deny: route.deny.clone(), limits }
+        Self { providers, allow: route.allow.clone(), deny: route.deny.clone(), limits, unmatched: false }
+    }
+
+    /// The guard of the calls that match no route in a guarded configuration.
+    pub(crate) fn unmatched() -> Self {
+        Self { unmatched: true, ..Self::new(&RouteConfig::default(), Vec::new()) }
     }
 
     /// Goes on counting where the same route left off before a reload.
@@ -58,6 +65,13 @@ impl Guard {
     }
 
     fn judge(&self, caller: Option<&str>, path: &str) -> Result<(), Status> {
+        if self.unmatched {
+            let message = format!(
+                "no route matches this call to {path}, so it is refused; the gateway's operator can add one with \
+                 `auth` or `open = true`"
+            );
+            return Err(status::error(Code::PermissionDenied, "NO_ROUTE", message));
+        }
         let method = path.rsplit('/').next().unwrap_or_default();
         let fits = |rule: &&CallerRule| rule.caller.as_ref().is_none_or(|glob| caller.is_some_and(|c| glob.matches(c)));
         // Some servers find methods in any case, so a denial holds in any case.

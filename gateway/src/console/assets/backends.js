@@ -67,26 +67,28 @@ function backendCard(backend) {
   return card(backend.name, [summary, replicas], badge(health(backend)));
 }
 
-function routeTable(routes) {
+function routeTable({ routes, guarded }) {
   const targets = ({ backends = {} }) => {
     const named = Object.entries(backends);
     return named.map(([name, weight]) => (named.length > 1 ? `${name} (${weight})` : name)).join(", ");
   };
-  return table(routes, [
+  const listed = table(routes, [
     ["Service", ({ service }) => code(service)],
     ["Method", ({ method }) => code(method)],
     ["Authority", ({ authority }) => code(authority)],
     ["Metadata", ({ metadataNames = [] }) => code(metadataNames.join(", "))],
     ["Back ends", (route) => targets(route) || note("the one that claims it")],
     ["Mirror", ({ mirror }) => mirror],
+    ["Guard", ({ guard }) => guard],
   ]);
+  return [listed, guarded && h("p.empty", null, "A call that matches no route is refused.")];
 }
 
 export function backends(signal) {
   const page = live(signal, async () => {
     const gateway = await get("gateway");
     const cards = gateway.backends?.map(backendCard) ?? h("p.empty", null, NONE);
-    return [problems(gateway), cards, gateway.routes?.length > 0 && card("Routes", routeTable(gateway.routes))];
+    return [problems(gateway), cards, gateway.routes?.length > 0 && card("Routes", routeTable(gateway))];
   });
   return [heading("Back ends"), page];
 }

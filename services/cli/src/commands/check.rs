@@ -28,7 +28,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     let backends = args.backend.into_iter().map(|replicas| replicas.0).collect();
-    tidegate_gateway::check(&Config { file: Some(file.clone()), backends, ..Config::default() })?;
+    let problems = tidegate_gateway::check(&Config { file: Some(file.clone()), backends, ..Config::default() })?;
+    let problems: Vec<_> = problems.iter().map(|problem| format!("{}: {problem}", file.display())).collect();
+    anyhow::ensure!(problems.is_empty(), "{}", problems.join("\n"));
     writeln!(stdout(), "{} is valid", file.display())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -93,7 +93,8 @@ fn print_gateway(gateway: &GetStatusResponse) -> io::Result<()> {
     }
     if !gateway.routes.is_empty() {
         line(String::new())?;
-        output::table(&["ROUTE", "WHEN", "TO"], gateway.routes.iter().map(route))?;
+        let unmatched = gateway.guarded.then(|| ["(any other call)", "", "", "closed"].map(str::to_owned).to_vec());
+        output::table(&["ROUTE", "WHEN", "TO", "GUARD"], gateway.routes.iter().map(route).chain(unmatched))?;
     }
     let refused = Some(&gateway.config_error).filter(|error| !error.is_empty());
     let refused = refused.map(|error| format!("the configuration file was refused: {error}"));
@@ -135,7 +136,7 @@ fn route(route: &Route) -> Vec<String> {
         _ => route.backends.iter().map(|(name, weight)| format!("{name} ({weight})")).collect(),
     };
     to.extend((!route.mirror.is_empty()).then(|| format!("mirror {}", route.mirror)));
-    vec![format!("{}/{}", route.service, route.method), when.join(", "), to.join(", ")]
+    vec![format!("{}/{}", route.service, route.method), when.join(", "), to.join(", "), route.guard.clone()]
 }
 
 fn print_part<T>(title: &str, part: Part<T>, describe: fn(T) -> String) -> io::Result<()> {

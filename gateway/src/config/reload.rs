@@ -1,0 +1,34 @@
+//! Refuses a reload that looks like an accident, such as a file that an editor or a full disk has emptied or cut short.
+
+use std::path::Path;
+
+use toml::de::DeTable;
+
+use super::{ConfigError, Settings};
+
+/// The file at one time, and what it says.
+#[derive(Clone, Copy)]
+pub(crate) struct Version<'a> {
+    pub(crate) text: &'a str,
+    pub(crate) settings: &'a Settings,
+}
+
+/// `asked` says that an operator has sent SIGHUP, and so has finished writing.
+pub(crate) fn check_reload(file: Option<&Path>, old: Version, new: Version, asked: bool) -> Result<(), ConfigError> {
+    let unguards = old.settings.is_guarded() && !new.settings.is_guarded();
+    let message = if is_empty(new.text) && !is_empty(old.text) {
+        "the file has become empty; restore it or, to run with no settings, write `routes = []`"
+    } else if unguards && !new.settings.routes.iter().any(|route| route.open) {
+        "this would remove every guard, and let anyone call; if that is meant, add `[[routes]]` with `open = true`"
+    } else if unguards && !asked && old.text.starts_with(new.text) {
+        "the file now ends before its first guard, as if half written; if anyone is meant to call, send SIGHUP"
+    } else {
+        return Ok(());
+    };
+    Err(ConfigError::new(file, new.text, None, String::new(), message.to_owned()))
+}
+
+/// Comments and white space count for nothing.
+fn is_empty(text: &str) -> bool {
+    DeTable::parse(text).is_ok_and(|table| table.get_ref().is_empty())
+}
