@@ -2,9 +2,10 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http_body::Frame;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
@@ -24,6 +25,7 @@ enum Kind {
     Empty,
     Boxed(UnsyncBoxBody<Bytes, Status>),
     Relayed(Box<dyn Relay>),
+    Deferred(BoxFuture<'static, Result<Bytes, Status>>),
 }
 
 /// A body that comes from a peer, and so has work to do even while its reader is held up.
@@ -53,11 +55,37 @@ impl Body {
         Self(Kind::Relayed(Box::new(relay)))
     }
 
+    /// A whole request that is costly to read and convert, so that `make` runs only once its caller has been let in.
+    pub(crate) fn deferred(make: impl Future<Output = Result<Bytes, Status>> + Send + 'static) -> Self {
+        Self(Kind::Deferred(Box::pin(make)))
+    }
+
+    pub(crate) fn is_deferred(&self) -> bool {
+        matches!(self.0, Kind::Deferred(_))
+    }
+
+    /// Makes a deferred body now, so that a faulty request starts no call.
+    pub(crate) async fn resolve(&mut self) -> Result<(), Status> {
+        std::future::poll_fn(|cx| self.poll_resolve(cx)).await
+    }
+
+    fn poll_resolve(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        if let Kind::Deferred(make) = &mut self.0 {
+            let made = ready!(make.as_mut().poll(cx));
+            *self = Self::empty();
+            let bytes = made?;
+            if !bytes.is_empty() {
+                *self = Self::full(bytes);
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
     /// For a reader that cannot take a frame now: see [`Relay::poll_stalled`]. An error ends the body.
     pub(crate) fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Meter>) -> Result<(), Status> {
         match &mut self.0 {
             Kind::Relayed(relay) => relay.poll_stalled(cx, buffered),
-            Kind::Empty | Kind::Boxed(_) => Ok(()),
+            Kind::Empty | Kind::Boxed(_) | Kind::Deferred(_) => Ok(()),
         }
     }
 }
@@ -72,11 +100,15 @@ impl http_body::Body for Body {
     type Data = Bytes;
     type Error = Status;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        match &mut self.get_mut().0 {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        match &mut self.0 {
             Kind::Empty => Poll::Ready(None),
             Kind::Boxed(body) => Pin::new(body).poll_frame(cx),
             Kind::Relayed(relay) => relay.poll_frame(cx),
+            Kind::Deferred(_) => {
+                ready!(self.poll_resolve(cx))?;
+                self.poll_frame(cx)
+            }
         }
     }
 
@@ -85,6 +117,7 @@ impl http_body::Body for Body {
             Kind::Empty => true,
             Kind::Boxed(body) => body.is_end_stream(),
             Kind::Relayed(relay) => relay.is_end_stream(),
+            Kind::Deferred(_) => false,
         }
     }
 
@@ -92,7 +125,7 @@ impl http_body::Body for Body {
         match &self.0 {
             Kind::Empty => http_body::SizeHint::with_exact(0),
             Kind::Boxed(body) => body.size_hint(),
-            Kind::Relayed(_) => http_body::SizeHint::default(),
+            Kind::Relayed(_) | Kind::Deferred(_) => http_body::SizeHint::default(),
         }
     }
 }

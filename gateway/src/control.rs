@@ -169,11 +169,8 @@ impl Control {
                 .or_insert_with(new)
                 .configure(config, settings.schemas.get(name).cloned());
         }
-        state.edge.store(Arc::new(Edge::new(
-            &settings.http,
-            state.schemas.clone(),
-            state.environment.limits.buffered.clone(),
-        )));
+        let edge = Edge::new(&settings.http, state.schemas.clone(), state.environment.limits.buffered.clone());
+        state.edge.store(Arc::new(edge.with_body_timeout(settings.limits.body_timeout.get())));
         self.publish(settings.clone());
 
         let listeners = self.listeners.commit(&settings, bound);

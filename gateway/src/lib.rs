@@ -24,6 +24,7 @@ mod replies;
 mod routing;
 mod schema;
 mod security;
+mod stall;
 mod state;
 #[cfg(test)]
 mod tests;

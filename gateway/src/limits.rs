@@ -1,14 +1,17 @@
 //! The limits of the whole process, as calls see them.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
 
 use tidegate_rpc::status;
 use tonic::{Code, Status};
 
+use crate::body::Body;
 use crate::config::LimitsConfig;
 use crate::meter::{Meter, Share};
+use crate::stall;
 
 /// A buffer up to this size is part of the cost of any call, and is not counted.
 pub(crate) const SMALL_BUFFER: usize = 64 << 10;
@@ -17,6 +20,7 @@ pub(crate) const SMALL_BUFFER: usize = 64 << 10;
 pub(crate) struct Limits {
     max_metadata_size: AtomicUsize,
     max_replay_size_per_call: AtomicUsize,
+    body_timeout_millis: AtomicU64,
     /// Bytes that wait for slow readers, and messages that are gathered whole.
     pub(crate) buffered: Arc<Meter>,
     /// Bytes of requests that are kept to be sent again.
@@ -27,12 +31,18 @@ impl Limits {
     pub(crate) fn set(&self, config: LimitsConfig) {
         self.max_metadata_size.store(config.max_metadata_size.get(), Relaxed);
         self.max_replay_size_per_call.store(config.max_replay_size_per_call.get(), Relaxed);
+        self.body_timeout_millis.store(config.body_timeout.get().as_millis() as u64, Relaxed);
         self.buffered.set_limit(config.max_buffered_size.get());
         self.replay.set_limit(config.max_replay_size.get());
     }
 
     pub(crate) fn max_replay_size_per_call(&self) -> usize {
         self.max_replay_size_per_call.load(Relaxed)
+    }
+
+    /// For a request that is being gathered: `body`, which now fails if it stalls for `limits.body_timeout`.
+    pub(crate) fn timed(&self, body: Body) -> Body {
+        stall::timed(body, Duration::from_millis(self.body_timeout_millis.load(Relaxed)))
     }
 
     /// Refuses metadata of `size` bytes if that is too much. `part` names it, as in "the request's metadata".

@@ -11,6 +11,7 @@ mod limits;
 mod routes;
 mod secrets;
 mod tokens;
+mod uploads;
 
 use std::fs;
 

@@ -35,7 +35,7 @@ pub(crate) use self::reload::{Version, check_reload};
 pub(crate) use self::route::{Durability, HedgeConfig, MirrorConfig, RetryConfig, RouteConfig};
 pub(crate) use self::tls::Transport;
 pub(crate) use self::values::Size;
-use self::values::{Delay, Text};
+use self::values::{Delay, Period, Text};
 use crate::edge::HttpConfig;
 use crate::engine::METADATA_CEILING;
 use crate::schema::Schema;
@@ -74,6 +74,8 @@ pub(crate) struct LimitsConfig {
     pub(crate) max_replay_size_per_call: Size,
     /// The same over all calls. Default: "128MiB".
     pub(crate) max_replay_size: Size,
+    /// How long a request that the gateway gathers may take over each 16 KiB. Default: "30s".
+    pub(crate) body_timeout: Period,
 }
 
 impl Default for LimitsConfig {
@@ -83,6 +85,7 @@ impl Default for LimitsConfig {
             max_buffered_size: Size::bytes(1 << 30),
             max_replay_size_per_call: Size::bytes(2 << 20),
             max_replay_size: Size::bytes(128 << 20),
+            body_timeout: Period::seconds(30),
         }
     }
 }

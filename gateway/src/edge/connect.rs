@@ -99,7 +99,8 @@ impl Target {
 
 pub(super) async fn post(mut exchange: Exchange, codec: Codec) -> Result<Response<Body>, Status> {
     let target = Target::find(&mut exchange, codec, false).await?;
-    let payload = exchange.read_body().await?;
+    let uri = exchange.head.uri.clone();
+    let payload = exchange.read_body(uri.path());
     unary(exchange, target, payload).await
 }
 
@@ -110,7 +111,7 @@ pub(super) fn is_get(uri: &Uri) -> bool {
 pub(super) async fn get(mut exchange: Exchange) -> Result<Response<Body>, Status> {
     let uri = exchange.head.uri.clone();
     let mut query: HashMap<_, _> = rest::query_pairs(uri.query().unwrap_or_default()).collect();
-    let mut payload = query.remove("message").unwrap_or_default();
+    let message = query.remove("message").unwrap_or_default();
     let parameter = |name| String::from_utf8_lossy(query.get(name).map_or(&[][..], Vec::as_slice));
     let codec = match &*parameter("encoding") {
         "proto" => Codec::Proto,
@@ -121,23 +122,28 @@ pub(super) async fn get(mut exchange: Exchange) -> Result<Response<Body>, Status
     if !target.method.as_ref().is_some_and(|method| method.side_effect_free) {
         return Err(refusal::http_method(&exchange.head, "POST"));
     }
-    if parameter("base64") == "1" {
-        payload = json::base64(&payload).map_err(|cause| refusal::malformed(format!("message: {cause}")))?;
-    }
-    let mut payload = Bytes::from(payload);
-    if compression::names_gzip(&parameter("compression"))? {
-        payload = compression::gunzip_request(payload, target.config.max_body_size).await?;
-    }
+    let (base64, gzip) = (parameter("base64") == "1", compression::names_gzip(&parameter("compression"))?);
+    let limit = exchange.size_limit(uri.path());
+    let payload = async move {
+        let decoded = if base64 { json::base64(&message) } else { Ok(message) };
+        let payload = Bytes::from(decoded.map_err(|cause| refusal::malformed(format!("message: {cause}")))?);
+        if gzip { compression::gunzip_request(payload, limit).await } else { Ok(payload) }
+    };
     unary(exchange, target, payload).await
 }
 
-async fn unary(exchange: Exchange, target: Target, payload: Bytes) -> Result<Response<Body>, Status> {
+async fn unary(
+    exchange: Exchange,
+    target: Target,
+    payload: impl Future<Output = Result<Bytes, Status>> + Send + 'static,
+) -> Result<Response<Body>, Status> {
     let (uri, request) = (exchange.head.uri.clone(), &exchange.head.headers);
     if target.method.as_ref().is_some_and(|method| method.client_streaming || method.server_streaming) {
         return Err(refusal::content_type(request, "application/connect+proto or +json, since the method streams"));
     }
     let accepts_gzip = media::accepts(request, ACCEPT_ENCODING, "gzip");
-    let requests = Requests::whole(target.request(payload).await?);
+    let converter = target.clone();
+    let requests = Requests::whole(async move { converter.request(payload.await?).await });
     let (mut headers, messages) = exchange.call(uri.path(), requests).await;
     let outcome = async {
         let (message, trailers) = messages.single().await?;
@@ -171,8 +177,8 @@ async fn open_stream(mut exchange: Exchange, codec: Codec) -> Result<(HeaderMap,
     let uri = exchange.head.uri.clone();
     let sends_gzip = compression::is_gzip(&exchange.head.headers, STREAM_ENCODING)?;
     let accepts_gzip = media::accepts(&exchange.head.headers, STREAM_ACCEPT_ENCODING, "gzip");
-    let held = Held::new(&exchange.buffered);
-    let requests = Requests::streamed(requests(exchange.take_upload(), held, target.clone(), sends_gzip));
+    let (held, limit) = (Held::new(&exchange.buffered), exchange.size_limit(uri.path()));
+    let requests = Requests::streamed(requests(exchange.take_upload(), held, target.clone(), sends_gzip, limit));
     let (mut headers, messages) = exchange.call(uri.path(), requests).await;
     headers.extend(accepts_gzip.then_some((STREAM_ENCODING, GZIP)));
     Ok((headers, records(replies(messages, target, accepts_gzip))))
@@ -183,11 +189,13 @@ fn requests(
     mut held: Held,
     target: Target,
     gzip: bool,
+    limit: usize,
 ) -> impl Stream<Item = Result<Bytes, Status>> {
-    let limit = target.config.max_body_size;
     async_stream::try_stream! {
         let mut decoder = Decoder::new(limit);
-        while let Some(chunk) = upload.next().await? {
+        loop {
+            let chunk = if decoder.is_empty() { upload.next().await } else { upload.more().await };
+            let Some(chunk) = chunk? else { break };
             decoder.push(&chunk);
             while let Some(envelope) = decoder.pop().map_err(|_| refusal::too_large(limit))? {
                 let payload = match envelope.flags {
@@ -197,6 +205,7 @@ fn requests(
                     flags => Err(refusal::malformed(format!("a message has the flags {flags:#04x}; send 0 or 1"))),
                 };
                 let payload = payload?;
+                upload.message_ended();
                 held.resize(payload.len() + decoder.len())?;
                 yield target.request(payload).await?;
             }

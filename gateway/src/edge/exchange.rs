@@ -1,6 +1,7 @@
 //! One HTTP request, the gRPC call that it becomes, and that call's answer.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -9,7 +10,7 @@ use http::header::*;
 use http::request::Parts;
 use http::{Request, Response, Uri};
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
-use tidegate_rpc::status;
+use tidegate_rpc::{catalog, status};
 use tokio::sync::mpsc;
 use tonic::{Code, Status};
 
@@ -18,12 +19,12 @@ use super::upload::Upload;
 use super::{Edge, HttpConfig, connect, refusal, streamed};
 use crate::body::Body;
 use crate::envelope::{COMPRESSED, Envelope};
-use crate::limits::Held;
+use crate::limits::{Held, SMALL_BUFFER};
 use crate::metadata::GRPC_ENCODING;
 use crate::meter::Meter;
 use crate::observe::Abandonment;
 use crate::replies::{self, Chunks, Next, Replies};
-use crate::schema::Schemas;
+use crate::schema::{self, Schemas};
 
 const OVER_LIMIT: &str = "use gRPC, or raise http.max_body_size";
 
@@ -36,7 +37,7 @@ pub(super) struct Exchange {
     pub(super) buffered: Arc<Meter>,
     upload: Upload,
     /// Counts the request's body until the call is answered.
-    held: Held,
+    held: Arc<OnceLock<Held>>,
     deadline: Result<Option<Deadline>, Status>,
     proxy: Proxy,
 }
@@ -50,8 +51,8 @@ impl Exchange {
         };
         let (config, schemas, buffered) = (edge.config.clone(), edge.schemas.clone(), edge.buffered.clone());
         Self {
-            upload: Upload::new(&head, body),
-            held: Held::new(&buffered),
+            upload: Upload::new(&head, body, edge.body_timeout),
+            held: Arc::default(),
             head,
             config,
             schemas,
@@ -61,27 +62,40 @@ impl Exchange {
         }
     }
 
-    /// The whole body, decompressed, within the size limit and the deadline.
-    pub(super) async fn read_body(&mut self) -> Result<Bytes, Status> {
-        let (headers, limit) = (&self.head.headers, self.config.max_body_size);
-        let gzip = compression::is_gzip(headers, CONTENT_ENCODING)?;
+    /// The largest body or message for the method at `path`. No stranger may fill the buffers by an open service.
+    pub(super) fn size_limit(&self, path: &str) -> usize {
+        let limit = self.config.max_body_size;
+        if schema::needs_no_token(catalog::service_of(path)) { limit.min(SMALL_BUFFER) } else { limit }
+    }
+
+    /// Reads the whole body of a call to `path`, decompressed, within the size limit and the deadline. Nothing is read
+    /// until the future is polled.
+    pub(super) fn read_body(&mut self, path: &str) -> impl Future<Output = Result<Bytes, Status>> + use<> {
+        let (headers, limit) = (&self.head.headers, self.size_limit(path));
+        let gzip = compression::is_gzip(headers, CONTENT_ENCODING);
         let announced = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-        if announced.is_some_and(|length| length > limit as u64) {
-            return Err(refusal::too_large(limit));
+        let (uri, deadline, kept) = (self.head.uri.clone(), self.deadline.clone(), self.held.clone());
+        let (mut held, mut upload) = (Held::new(&self.buffered), self.take_upload());
+        async move {
+            let gzip = gzip?;
+            if announced.is_some_and(|length| length > limit as u64) {
+                return Err(refusal::too_large(limit));
+            }
+            let reading = upload.read_all(limit, &mut held);
+            let body = match deadline? {
+                Some(deadline) => (tokio::time::timeout_at(deadline.at(), reading).await)
+                    .map_err(|_| deadline.expired(uri.path(), "the request's body"))??,
+                None => reading.await?,
+            };
+            let body = if gzip { compression::gunzip_request(body, limit).await? } else { body };
+            held.resize(body.len())?;
+            kept.get_or_init(|| held);
+            Ok(body)
         }
-        let reading = self.upload.read_all(limit, &mut self.held);
-        let body = match self.deadline.clone()? {
-            Some(deadline) => (tokio::time::timeout_at(deadline.at(), reading).await)
-                .map_err(|_| deadline.expired(self.head.uri.path(), "the request's body"))??,
-            None => reading.await?,
-        };
-        let body = if gzip { compression::gunzip_request(body, limit).await? } else { body };
-        self.held.resize(body.len())?;
-        Ok(body)
     }
 
     pub(super) fn take_upload(&mut self) -> Upload {
-        std::mem::replace(&mut self.upload, Upload::new(&self.head, Body::empty()))
+        std::mem::replace(&mut self.upload, Upload::new(&self.head, Body::empty(), Duration::ZERO))
     }
 
     /// Makes the gRPC call with the caller's own framing and compression.
@@ -170,8 +184,9 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    pub(super) fn whole(framed: Bytes) -> Self {
-        Self { body: if framed.is_empty() { Body::empty() } else { Body::full(framed) }, fault: Fault::default() }
+    /// `framed` runs only if the route lets the caller in, and before any back end is called. Its error ends the call.
+    pub(super) fn whole(framed: impl Future<Output = Result<Bytes, Status>> + Send + 'static) -> Self {
+        Self { body: Body::deferred(framed), fault: Fault::default() }
     }
 
     /// An error in `framed` cancels the call, and is what the caller is told.

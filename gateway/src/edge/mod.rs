@@ -20,6 +20,7 @@ mod web;
 
 use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
@@ -39,6 +40,7 @@ use self::exchange::Exchange;
 use self::media::Media;
 pub(crate) use self::openapi::PATH as OPENAPI_PATH;
 use crate::body::Body;
+use crate::config::LimitsConfig;
 use crate::meter::Meter;
 use crate::schema::Schemas;
 
@@ -50,12 +52,18 @@ pub(crate) struct Edge {
     config: Arc<HttpConfig>,
     schemas: Schemas,
     buffered: Arc<Meter>,
+    body_timeout: Duration,
     openapi: Arc<openapi::Cache>,
 }
 
 impl Edge {
     pub(crate) fn new(config: &HttpConfig, schemas: Schemas, buffered: Arc<Meter>) -> Self {
-        Self { config: Arc::new(config.clone()), schemas, buffered, openapi: Arc::default() }
+        let body_timeout = LimitsConfig::default().body_timeout.get();
+        Self { config: Arc::new(config.clone()), schemas, buffered, body_timeout, openapi: Arc::default() }
+    }
+
+    pub(crate) fn with_body_timeout(self, body_timeout: Duration) -> Self {
+        Self { body_timeout, ..self }
     }
 
     /// Answers a request that is not plain gRPC, by a gRPC call to `proxy`.

@@ -7,6 +7,7 @@ use tidegate_rpc::status;
 use tonic::{Code, Status};
 
 use crate::schema::{Method, Snapshot};
+use crate::stall::BODY_TIMEOUT;
 
 const PATH_UNKNOWN: &str = "PATH_UNKNOWN";
 const HTTP_METHOD_NOT_ALLOWED: &str = "HTTP_METHOD_NOT_ALLOWED";
@@ -18,6 +19,7 @@ pub(super) fn http_status(error: &Status) -> StatusCode {
     match status::reason(error) {
         Some(PATH_UNKNOWN) => StatusCode::NOT_FOUND,
         Some(HTTP_METHOD_NOT_ALLOWED) => StatusCode::METHOD_NOT_ALLOWED,
+        Some(BODY_TIMEOUT) => StatusCode::REQUEST_TIMEOUT,
         Some(BODY_TOO_LARGE) => StatusCode::PAYLOAD_TOO_LARGE,
         Some(CONTENT_TYPE_UNSUPPORTED | ENCODING_UNSUPPORTED) => StatusCode::UNSUPPORTED_MEDIA_TYPE,
         _ => status::to_http(error.code()),

@@ -14,6 +14,7 @@ use tidegate_proto::gateway::v1::gateway_service_server::{self, GatewayServiceSe
 use tidegate_proto::handshake::v1::handshake_service_server::{self, HandshakeServiceServer};
 use tidegate_proto::internal::calls::v1::delivery_service_server::{self, DeliveryServiceServer};
 use tidegate_rpc::auth::Access;
+use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
 use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, Node, Server, catalog};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -42,7 +43,7 @@ const ALWAYS: [&str; 2] = [health_server::SERVICE_NAME, handshake_service_server
 pub(crate) struct Own {
     stack: BoxCloneSyncService<tidegate_rpc::Request, tidegate_rpc::Response, Infallible>,
     services: Arc<[&'static str]>,
-    has_token: bool,
+    state: Arc<State>,
 }
 
 impl Own {
@@ -78,7 +79,7 @@ impl Own {
                 .service(deliveries.max_decoding_message_size(MAX_MESSAGE_BYTES))
                 .class(DELIVERIES, Class::Bulk);
         }
-        Self { stack: roles.add_to(server, state).into_service(), services, has_token }
+        Self { stack: roles.add_to(server, state).into_service(), services, state: state.clone() }
     }
 
     /// The public services that this gateway answers or forwards.
@@ -97,15 +98,36 @@ impl Own {
             _ => {
                 origin.require(Offer::Tidegate, path)?;
                 forward::require_role(catalog::service_of(path), &self.services)?;
-                if !self.has_token && !origin.is_this_machine() {
+                if self.state.node.tokens.is_none() && !origin.is_this_machine() {
                     let message = "this gateway has no token, so it answers this only on its own machine; start it \
                                    with TIDEGATE_TOKEN";
                     return Err(tidegate_rpc::status::error(Code::Unauthenticated, "TOKEN_NOT_SET", message));
                 }
             }
         }
+        self.prepare_body(&mut request).await?;
         request.extensions_mut().insert(origin);
         Ok(self.serve(request).await)
+    }
+
+    /// Converts a request that came in another protocol, and bounds the wait for any other that has one message.
+    async fn prepare_body(&self, request: &mut Request<Body>) -> Result<(), Status> {
+        let path = request.uri().path();
+        let service = catalog::service_of(path);
+        if !request.body().is_deferred() {
+            if !REFLECTION.contains(&service) && !catalog::method(path).is_some_and(|method| method.client_streaming) {
+                *request.body_mut() = self.state.environment.limits.timed(std::mem::take(request.body_mut()));
+            }
+            return Ok(());
+        }
+        // The stack refuses a caller with no token, and so never reads the body.
+        let tokens = self.state.node.tokens.as_ref().filter(|_| !schema::needs_no_token(service));
+        if tokens.is_none_or(|tokens| tokens.check(request.headers(), Access::AnyToken).is_ok()) {
+            let deadline = Deadline::from_headers(request.headers())?;
+            request.body_mut().resolve().await?;
+            request.headers_mut().extend(deadline.map(|deadline| (GRPC_TIMEOUT, deadline.header())));
+        }
+        Ok(())
     }
 
     /// Answers a request for which [`is_page`] holds.

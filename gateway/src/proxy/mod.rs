@@ -188,6 +188,9 @@ impl Proxy {
             None => None,
         };
         let (choice, version) = chosen?;
+        if request.body().is_deferred() {
+            request.body_mut().resolve().await?;
+        }
 
         clean(&self.state, request.headers_mut(), addressed);
         edit_request(request.headers_mut(), route, version.as_ref());

@@ -123,3 +123,9 @@ impl std::fmt::Debug for Schema {
 pub(crate) fn is_reserved(service: &str) -> bool {
     ["tidegate.", "grpc.health.", "grpc.reflection."].iter().any(|prefix| service.starts_with(prefix))
 }
+
+/// Whether `service` is one of those that the gateway answers for anyone. Their requests are all small.
+pub(crate) fn needs_no_token(service: &str) -> bool {
+    let prefixes = ["tidegate.handshake.", "tidegate.calls.", "grpc.health.", "grpc.reflection."];
+    prefixes.iter().any(|prefix| service.starts_with(prefix))
+}

@@ -63,9 +63,11 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     }
     let accepts_gzip = media::accepts(&head.headers, ACCEPT_ENCODING, "gzip");
 
-    let builder = request::Builder::new(target.clone(), head)?;
-    let body = exchange.read_body().await?;
-    let framed = convert(body.len(), move || builder.build(body)).await?;
+    let (builder, body) = (request::Builder::new(target.clone(), head), exchange.read_body(&target.method.path));
+    let framed = async move {
+        let (builder, body) = (builder?, body.await?);
+        convert(body.len(), move || builder.build(body)).await
+    };
     let (headers, messages) = exchange.call(&target.method.path, Requests::whole(framed)).await;
     Ok(if target.method.server_streaming {
         response::stream(target, dialect, headers, messages, events).await
