@@ -76,7 +76,7 @@ impl Caller {
 
     pub(crate) fn with(&self, name: &'static str, value: &str) -> Self {
         let mut caller = self.clone();
-        caller.headers.append(name, value.parse().expect("a header value"));
+        caller.headers.append(name, http::HeaderValue::from_bytes(value.as_bytes()).expect("a header value"));
         caller
     }
 

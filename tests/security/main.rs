@@ -8,6 +8,7 @@ mod guards;
 mod issuer;
 mod jwt;
 mod limits;
+mod loopback;
 mod routes;
 mod secrets;
 mod tokens;

@@ -9,7 +9,7 @@ use tidegate_rpc::Address;
 
 use super::error::{Key, Problem};
 use super::tls::{ListenerTls, Transport};
-use super::values::{Delay, Period, Size, Text};
+use super::values::{Delay, Glob, Period, Size, Text};
 use crate::engine::Pings;
 
 /// Where callers connect. A key that is left out comes from `listener_defaults`.
@@ -20,6 +20,8 @@ pub(crate) struct ListenerConfig {
     pub(crate) address: Option<Text<Address>>,
     /// What callers may reach here. Default: everything.
     serves: Option<Vec<Offer>>,
+    /// The names, beside `localhost` and addresses, by which browsers may reach it in plaintext on loopback. Globs.
+    hosts: Option<Vec<Text<Glob>>>,
     tls: Option<ListenerTls>,
     /// Speaks no TLS, in spite of `--tls-cert` and `listener_defaults`. Default: false.
     #[serde(default)]
@@ -86,6 +88,7 @@ impl Offers {
 #[derive(Clone, Debug)]
 pub(crate) struct Profile {
     pub(crate) serves: Offers,
+    pub(crate) hosts: Vec<Text<Glob>>,
     pub(crate) transport: Transport,
     pub(crate) handshake_timeout: std::time::Duration,
     pub(crate) header_timeout: std::time::Duration,
@@ -101,6 +104,12 @@ pub(crate) struct Profile {
 }
 
 impl ListenerConfig {
+    pub(super) fn check(&self, key: &Key) -> Result<(), Problem> {
+        let is_host = |host: &str| !host.is_empty() && !host.contains(['/', ' ']) && !host.contains(char::is_uppercase);
+        let plain = self.hosts.iter().flatten().all(|glob| is_host(glob.as_str()));
+        key.require(plain, "hosts", "write host names in lower case with no scheme, such as \"app.example.com\"")
+    }
+
     pub(super) fn transport(&self, key: &Key, directory: &Path, inherited: &Transport) -> Result<Transport, Problem> {
         match (&self.tls, self.plaintext) {
             (Some(_), true) => Err(key.name("plaintext").problem("give this or tls, not both")),
@@ -114,6 +123,7 @@ impl ListenerConfig {
         let serves = self.serves.as_ref().or(defaults.serves.as_ref());
         Profile {
             serves: serves.map_or(Offers::ALL, |all| Offers(all.iter().fold(0, |set, offer| set | 1 << *offer as u8))),
+            hosts: self.hosts.as_ref().or(defaults.hosts.as_ref()).cloned().unwrap_or_default(),
             transport,
             handshake_timeout: self
                 .handshake_timeout

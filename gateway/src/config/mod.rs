@@ -238,6 +238,7 @@ impl File {
     fn listeners(&self, flags: &crate::Config, directory: &Path) -> Result<Vec<(Address, Profile)>, Problem> {
         let defaults = &self.listener_defaults;
         Key::of("listener_defaults").require(defaults.address.is_none(), "address", "move this to [[listeners]]")?;
+        defaults.check(&Key::of("listener_defaults"))?;
         let inherited = defaults.transport(&Key::of("listener_defaults"), directory, &Transport::AsFlagged)?;
         let (mut listeners, mut seen) = (Vec::new(), HashSet::new());
         for (index, listener) in self.listeners.iter().enumerate() {
@@ -251,6 +252,7 @@ impl File {
                 }
                 Some(Text(address)) => address.clone(),
             };
+            listener.check(&Key::of("listeners").index(index))?;
             let transport = listener.transport(&Key::of("listeners").index(index), directory, &inherited)?;
             listeners.push((address, listener.profile(defaults, transport)));
         }

@@ -1,5 +1,6 @@
 //! Accepts connections, and hands each to a worker.
 
+mod locality;
 mod socket;
 
 use std::collections::HashMap;
@@ -10,7 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use http::Request;
+use futures_util::FutureExt;
+use http::{Request, Response, StatusCode};
 use tidegate_rpc::tls::{self, Acceptor};
 use tidegate_rpc::{Address, ListenError, Listener, status};
 use tokio::time::{sleep, timeout};
@@ -187,7 +189,7 @@ impl Shared {
             }
         }
         // Closing the socket would reset the connections that wait in its backlog.
-        while let Some(Ok(connection)) = futures_util::FutureExt::now_or_never(socket.accept()) {
+        while let Some(Ok(connection)) = socket.accept().now_or_never() {
             self.serve(connection, &port);
         }
     }
@@ -201,7 +203,10 @@ impl Shared {
         self.workers.spawn(self.tasks.track_future(async move {
             let (_place, profile, peer) = (place, port.profile.load_full(), connection.peer());
             let Ok(stream) = connection.open(&profile) else { return };
-            let tls::Accepted { stream, client } = match profile.acceptor(&port.bound, flagged.as_ref()) {
+            let acceptor = profile.acceptor(&port.bound, flagged.as_ref());
+            // A certificate would show a browser that this is not the site that it asked for.
+            let plain_loopback = acceptor.is_none() && peer.is_some_and(|peer| peer.ip().is_loopback());
+            let tls::Accepted { stream, client } = match acceptor {
                 Some(acceptor) => {
                     let handshake = Box::pin(acceptor.accept(stream, profile.handshake_timeout));
                     let Some(Some(accepted)) = close.run_until_cancelled(handshake).await else { return };
@@ -223,7 +228,13 @@ impl Shared {
                     if let Some(client) = &client {
                         request.extensions_mut().insert(client.clone());
                     }
-                    proxy.answer(Origin { serves: port.profile.load().serves, peer }, request)
+                    let profile = port.profile.load();
+                    let rebound = plain_loopback && locality::may_be_rebound(&request, &profile);
+                    if rebound && port.bound.ip().is_none_or(|ip| ip.is_loopback()) {
+                        return refuse_host(&proxy, request).boxed().right_future();
+                    }
+                    let this_machine = !rebound && locality::is_from_this_machine(&request, peer);
+                    proxy.answer(Origin { serves: profile.serves, peer, this_machine }, request).left_future()
                 };
                 return engine::serve(stream, settings, answer).await;
             }
@@ -240,4 +251,12 @@ impl Shared {
             let _ = timeout(TURN_AWAY_LIMIT, Box::pin(engine::serve(stream, settings, refuse))).await;
         }));
     }
+}
+
+/// The status is 403 in every protocol, which gRPC's clients read as PERMISSION_DENIED too.
+async fn refuse_host(proxy: &Proxy, request: Request<Body>) -> Response<Body> {
+    let refusal = locality::host_refusal(&request);
+    let mut response = proxy.refuse(request, refusal).await;
+    *response.status_mut() = StatusCode::FORBIDDEN;
+    response
 }

@@ -98,9 +98,9 @@ impl Own {
             _ => {
                 origin.require(Offer::Tidegate, path)?;
                 forward::require_role(catalog::service_of(path), &self.services)?;
-                if self.state.node.tokens.is_none() && !origin.is_this_machine() {
-                    let message = "this gateway has no token, so it answers this only on its own machine; start it \
-                                   with TIDEGATE_TOKEN";
+                if self.state.node.tokens.is_none() && !origin.this_machine {
+                    let message = "this gateway has no token, so it answers this only on its own machine, and not \
+                                   through a proxy; start it with TIDEGATE_TOKEN";
                     return Err(tidegate_rpc::status::error(Code::Unauthenticated, "TOKEN_NOT_SET", message));
                 }
             }

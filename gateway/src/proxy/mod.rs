@@ -38,13 +38,11 @@ pub(crate) struct Origin {
     pub(crate) serves: Offers,
     /// `None` unless it came by TCP.
     pub(crate) peer: Option<SocketAddr>,
+    /// It was made on this machine, and neither by another site's page nor through a proxy.
+    pub(crate) this_machine: bool,
 }
 
 impl Origin {
-    pub(crate) fn is_this_machine(&self) -> bool {
-        self.peer.is_none_or(|peer| peer.ip().is_loopback())
-    }
-
     pub(crate) fn require(self, offer: Offer, path: &str) -> Result<(), Status> {
         if self.serves.has(offer) {
             return Ok(());
