@@ -9,6 +9,7 @@ mod issuer;
 mod jwt;
 mod limits;
 mod loopback;
+mod metadata;
 mod routes;
 mod secrets;
 mod tokens;

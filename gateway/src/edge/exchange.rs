@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 
 use super::compression::{self, GunzipError};
 use super::upload::Upload;
-use super::{Edge, HttpConfig, connect, refusal, streamed};
+use super::{Edge, HttpConfig, connect, headers, refusal, streamed};
 use crate::body::Body;
 use crate::envelope::{COMPRESSED, Envelope};
 use crate::limits::{Held, SMALL_BUFFER};
@@ -109,6 +109,9 @@ impl Exchange {
         (head.method, head.uri, head.version) = (http::Method::POST, uri, http::Version::HTTP_2);
         head.extensions.insert(fault.abandonment.clone());
         keep_metadata(&mut head.headers);
+        if let Err(error) = headers::make_legal(&mut head.headers) {
+            return Answer::failed(error);
+        }
         head.headers.insert(CONTENT_TYPE, content_type);
         head.headers.insert(TE, HeaderValue::from_static("trailers"));
         head.headers.extend(deadline.map(|deadline| (GRPC_TIMEOUT, deadline.header())));

@@ -10,6 +10,7 @@ mod cors;
 mod counted;
 mod dialect;
 mod exchange;
+mod headers;
 mod json;
 mod media;
 mod openapi;
