@@ -105,6 +105,26 @@ def test_a_call_can_be_tried_and_shows_in_the_traffic(site, page):
     expect(card(page, "Latency").locator("path.line").first).to_have_attribute("d", re.compile(r"^M\d"))
 
 
+def test_a_back_end_gets_none_of_the_browsers_cookies(site, page):
+    gateway = site.up("--backend", site.backend().address)
+    page.context.add_cookies([{"name": "session", "value": "of-another-app", "url": f"http://{gateway.address}/"}])
+    sign_in(page, gateway)
+    status, reply = try_call(page, "test.echo.v1.EchoService/Echo", json.dumps({"script": {"echoMetadata": True}}))
+    expect(status).to_contain_text("OK")
+    metadata = json.loads(reply.inner_text())["metadata"]
+    assert "user-agent" in metadata and "cookie" not in metadata
+
+
+def test_each_routes_guard_is_shown_and_a_misspelt_one_is_a_problem(site, page):
+    routes = "[[routes]]\nservice = 'test.echo.v1.EchoServcie'\nauth = ['token']"
+    (site.directory / "gateway.toml").write_text(routes)
+    sign_in(page, site.up("--backend", site.backend().address, "--config", "gateway.toml"))
+    open_tab(page, "Back ends")
+    expect(card(page, "Routes")).to_contain_text("auth token")
+    expect(card(page, "Routes")).to_contain_text("A call that matches no route is refused")
+    expect(page.locator(".problem")).to_contain_text("did you mean `test.echo.v1.EchoService`?")
+
+
 def test_a_jobs_output_is_followed_and_the_job_is_cancelled_and_retried(site, page):
     gateway = site.separate_roles()
     sign_in(page, gateway)

@@ -10,7 +10,7 @@ import { address, badge, card, choice, code, heading, link, note, table } from "
 const LINES = "application/x-ndjson";
 const MAX_LISTED = 400;
 
-const isOwn = (service) => /^(tidegate|grpc)\./.test(service);
+const isOwn = (service) => /^(tidegate|grpc\.health|grpc\.reflection)\./.test(service);
 
 function list(api) {
   const found = Object.entries(api.paths).flatMap(([path, { post }]) => {
@@ -83,6 +83,8 @@ function form(signal, api, method) {
     try {
       const headers = headersOf(method, metadata.value, durable.value);
       const options = { method: "POST", headers, body: request.value, signal: AbortSignal.any([signal, running.signal]) };
+      // Cookies are shared by all ports of a host, so they may be another application's. No back end gets them.
+      options.credentials = method.service.startsWith("tidegate.") ? "same-origin" : "omit";
       const response = await fetch(method.path, options);
       const received = [...response.headers].map(([name, value]) => `${name}: ${value}`).join("\n");
       show(answer, h("summary", null, "Response metadata"), h("pre.command", null, received));
