@@ -40,7 +40,7 @@ use tidegate_rpc::{Address, ListenError, Node, Running};
 use tokio::sync::Notify;
 
 use self::config::Settings;
-pub use self::config::{ConfigError, json_schema};
+pub use self::config::{ConfigError, SecretFileCheck, json_schema};
 use self::control::Control;
 use self::state::State;
 use self::workers::Workers;
@@ -62,6 +62,8 @@ pub struct Config {
     pub resource_manager: Vec<Address>,
     /// The threads that carry calls. `None` gives one for each core.
     pub threads: Option<NonZeroUsize>,
+    /// What the secret files of the configuration must pass.
+    pub secret_file_check: Option<SecretFileCheck>,
 }
 
 /// Why the gateway cannot start, or cannot take a new configuration.

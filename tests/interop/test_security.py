@@ -2,11 +2,15 @@
 
 import json
 import os
+import signal
 import ssl
+import struct
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import grpc
 import jwt
@@ -14,7 +18,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from processes import PATIENCE, TOKEN
+from processes import PATIENCE, TOKEN, eventually
 
 ECHO = "test.echo.v1.EchoService/Echo"
 SHOW_METADATA = json.dumps({"script": {"echoMetadata": True}})
@@ -157,3 +161,77 @@ def test_a_command_of_another_user_cannot_read_the_secrets_of_its_executor(site)
     assert TOKEN not in run("env").stdout
     assert "Permission denied" in run("cat", f"/proc/{up.process.pid}/environ").stderr
     assert (site.directory / "up").stat().st_mode & 0o077 == 0
+
+
+SECRET_FILES = {
+    "keys": "[auth.partners.api_keys]\nfile = 'keys'",
+    "shared": "[auth.users.jwt]\nissuer = 'a'\naudiences = ['a']\nsecret_file = 'shared'",
+    "credential": "[backends.a]\naddresses = ['127.0.0.1:1']\ncredential.file = 'credential'",
+    "client.key": "[backends.b]\naddresses = ['127.0.0.1:1']\ntls = { cert = 'node.pem', key = 'client.key' }",
+    "default.key": "[listener_defaults]\ntls = { cert = 'node.pem', key = 'default.key' }",
+    "served.key": "[[listeners]]\naddress = 'unix:served.sock'\ntls = { cert = 'node.pem', key = 'served.key' }",
+    "gateway.toml": "[[routes]]\nset_metadata.x-key = 'secret'",
+}
+SECRET_VARIABLES = ["TIDEGATE_TOKEN_FILE", "TIDEGATE_CLUSTER_TOKEN_FILE", "TIDEGATE_SCOPED_TOKENS_FILE"]
+
+
+@pytest.fixture
+def shared(site):
+    """A directory that any user can enter, with every kind of secret file, each private."""
+    assert os.geteuid() == 0, "--run-as needs root"
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        directory = Path(name)
+        directory.chmod(0o755)
+        key, pem = ((site.directory / "tls" / name).read_text() for name in ["node.key", "node.pem"])
+        contents = {
+            **dict.fromkeys(["client.key", "default.key", "served.key", "flag.key"], key),
+            **dict.fromkeys(["shared", "credential", *SECRET_VARIABLES[:2]], "s" * 64),
+            **dict.fromkeys(["keys", SECRET_VARIABLES[2]], "alice secret-of-alice read"),
+            "gateway.toml": "\n".join(SECRET_FILES.values()),
+            "node.pem": pem,
+        }
+        for file, text in contents.items():
+            (directory / file).write_text(text)
+            (directory / file).chmod(0o600)
+        yield directory
+
+
+def test_run_as_refuses_to_start_while_its_user_can_read_any_secret_file(site, shared):
+    site.environment.update({name: str(shared / name) for name in SECRET_VARIABLES})
+    flags = ["--run-as", "nobody", "--tls-cert", shared / "node.pem", "--tls-key", shared / "flag.key"]
+    up = ["up", "--config", shared / "gateway.toml"]
+    executor = ["serve", "task-executor", "--resource-manager", site.address()]
+    of_process = ["flag.key", *SECRET_VARIABLES]
+    for role, files in [(up, [*SECRET_FILES, *of_process]), (executor, of_process)]:
+        for file in files:
+            (shared / file).chmod(0o644)
+            done = site.run(site.tidegate, *role, "--listen", site.address(), "--data-dir", "data", *flags, check=False)
+            assert done.returncode != 0 and f"--run-as can read {shared / file};" in done.stderr
+            (shared / file).chmod(0o600)
+    site.up("--config", shared / "gateway.toml", *flags)
+
+
+def test_run_as_sees_a_grant_in_an_acl(site, shared):
+    anyone = 0xFFFFFFFF
+    entries = [(0x01, 6, anyone), (0x02, 4, 54321), (0x04, 0, anyone), (0x10, 4, anyone), (0x20, 0, anyone)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    os.setxattr(shared / "credential", "system.posix_acl_access", acl)
+    flags = ["--config", shared / "gateway.toml", "--run-as"]
+    up = [site.tidegate, "up", "--listen", site.address(), "--data-dir", "up"]
+    assert "--run-as can read" in site.run(*up, *flags, "54321:54321", check=False).stderr
+    site.up(*flags, "54322:54322")
+
+
+def test_a_reload_that_adds_a_secret_file_that_commands_can_read_is_refused(site, shared):
+    config = shared / "gateway.toml"
+    config.write_text("routes = []")
+    up = site.up("--config", config, "--run-as", "nobody")
+    (shared / "credential").chmod(0o644)
+    config.write_text(SECRET_FILES["credential"])
+    refusal = "backends.a.credential.file: the user of --run-as can read"
+    eventually("the refusal", lambda: refusal in up.log.read_text())
+    assert "No back ends" in site.run(site.tidegate, "status", "--endpoint", up.address).stdout
+
+    (shared / "credential").chmod(0o600)
+    up.process.send_signal(signal.SIGHUP)
+    eventually("the reload", lambda: "reloaded the configuration" in up.log.read_text())

@@ -9,6 +9,7 @@ mod listener;
 mod observability;
 mod reload;
 mod route;
+mod secrets;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -33,6 +34,7 @@ pub(crate) use self::listener::{Offer, Offers, Profile};
 pub(crate) use self::observability::ObservabilityConfig;
 pub(crate) use self::reload::{Version, check_reload};
 pub(crate) use self::route::{Durability, HedgeConfig, MirrorConfig, RetryConfig, RouteConfig};
+pub use self::secrets::SecretFileCheck;
 pub(crate) use self::tls::Transport;
 pub(crate) use self::values::Size;
 use self::values::{Delay, Period, Text};
@@ -158,9 +160,13 @@ impl Settings {
         })?;
         let file: File = serde_path_to_error::deserialize(document)
             .map_err(|error| malformed(error.path().to_string().trim_matches('.').to_owned(), error.inner()))?;
-        file.settle(flags).map_err(|Problem { key, message }| {
-            ConfigError::new(path, text, key.offset(text), key.to_string(), message)
-        })
+        let located =
+            |Problem { key, message }| ConfigError::new(path, text, key.offset(text), key.to_string(), message);
+        let settings = file.settle(flags).map_err(located)?;
+        if let (Some(check), Some(path)) = (&flags.secret_file_check, path) {
+            check.apply(text, path).map_err(located)?;
+        }
+        Ok(settings)
     }
 
     /// Takes over what `old` has fetched and counted.

@@ -10,6 +10,7 @@ mod logs;
 mod output;
 mod private_file;
 mod roles;
+mod secret_files;
 mod serve;
 mod signals;
 mod supervisor;

@@ -10,8 +10,8 @@ use crate::connection::DEFAULT_ADDRESS;
 use crate::logs::Logs;
 use crate::supervisor::Supervisor;
 use crate::tls::RoleTls;
-use crate::token;
 use crate::traces::Traces;
+use crate::{secret_files, token};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Role {
@@ -135,6 +135,7 @@ async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
         }
         Role::TaskExecutor(serve) => {
             let config = serve.role.config()?;
+            secret_files::check(config.run_as.as_ref(), &serve.process.tls, &[])?;
             let (node, listener) = serve.bind().await?;
             supervisor.add(
                 "task-executor",

@@ -53,6 +53,10 @@ impl RoleTls {
         Ok(node.with_tls(files.as_ref().map(Acceptor::new).transpose()?, self.tls.connector()?))
     }
 
+    pub(crate) fn key_file(&self) -> Option<PathBuf> {
+        self.tls.tls_key.clone()
+    }
+
     /// The flags with which a program on this machine reaches the role, given its names for the CA, certificate and key.
     pub(crate) fn client_flags(&self, names: [&str; 3]) -> anyhow::Result<String> {
         let own =

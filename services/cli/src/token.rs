@@ -25,7 +25,13 @@ pub(crate) fn accepted(user: TokenSource) -> anyhow::Result<Tokens> {
 
 /// The files of tokens that the environment names.
 pub(crate) fn files() -> impl Iterator<Item = PathBuf> {
-    ["TIDEGATE_TOKEN_FILE", "TIDEGATE_CLUSTER_TOKEN_FILE"].into_iter().filter_map(variable).map(PathBuf::from)
+    let names = ["TIDEGATE_TOKEN_FILE", "TIDEGATE_CLUSTER_TOKEN_FILE", "TIDEGATE_SCOPED_TOKENS_FILE"];
+    names.into_iter().filter_map(variable).map(PathBuf::from)
+}
+
+/// Where `tidegate up` keeps its token.
+pub(crate) fn stored_file(data_dir: &Path) -> PathBuf {
+    data_dir.join(FILE)
 }
 
 /// The variable `name`, or else the file that `name_FILE` names.
@@ -44,7 +50,7 @@ fn variable(name: &str) -> Option<OsString> {
 }
 
 pub(crate) fn stored(data_dir: &Path) -> anyhow::Result<Option<TokenSource>> {
-    let path = data_dir.join(FILE);
+    let path = stored_file(data_dir);
     if matches!(path.try_exists(), Ok(false)) { Ok(None) } else { read_stored(&path).map(Some) }
 }
 
@@ -53,7 +59,7 @@ pub(crate) fn stored_or_new(data_dir: &DataDir) -> anyhow::Result<TokenSource> {
         return Ok(token);
     }
     data_dir.write(FILE, format!("{}\n", new_secret()).as_bytes())?;
-    read_stored(&data_dir.path().join(FILE))
+    read_stored(&stored_file(data_dir.path()))
 }
 
 fn read_stored(path: &Path) -> anyhow::Result<TokenSource> {

@@ -8,7 +8,7 @@ use tidegate_rpc::{Address, DataDir, Listener, Node};
 use crate::connection::default_data_dir;
 use crate::serve::Process;
 use crate::supervisor::Supervisor;
-use crate::{token, welcome};
+use crate::{secret_files, token, welcome};
 
 const JOURNAL: &str = "journal";
 const RESOURCE_MANAGER: &str = "resource-manager";
@@ -57,8 +57,10 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
 
     let (node, listener) = sibling(&gateway, TASK_EXECUTOR);
     let executor = args.executor.config(data_dir.path(), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
+    secret_files::check(executor.run_as.as_ref(), &args.process.tls, &[token::stored_file(data_dir.path())])?;
 
-    let config = args.gateway.config(&args.process, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)]);
+    let mut config = args.gateway.config(&args.process, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)]);
+    config.secret_file_check = executor.run_as.clone().map(secret_files::check_for_gateway);
     let addresses = crate::roles::gateway::start(config, &gateway, supervisor).await?;
 
     // Last, so that a start that fails has begun no task. It stops after the gateway, whose last calls need it.

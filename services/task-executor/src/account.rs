@@ -49,18 +49,39 @@ impl fmt::Display for Account {
 }
 
 impl Account {
-    /// Whether the modes of a file, and of the directories above it, let this user at its contents.
+    /// Whether the modes and ACLs of a file, and of the directories above it, let this user at its contents.
     pub fn can_read(&self, path: &Path) -> bool {
         let allows = |path: &Path, bit: u32| {
             fs::metadata(path).is_ok_and(|file| {
                 let shift = if self.groups.contains(&Gid::from_raw(file.gid())) { 3 } else { 0 };
                 // An owner can change the mode.
-                file.uid() == self.uid.as_raw() || (file.mode() >> shift) & bit != 0
+                file.uid() == self.uid.as_raw()
+                    || (file.mode() >> shift) & bit != 0
+                    || self.is_granted(path, (file.mode() >> 3) & bit)
             })
         };
         let Ok(path) = fs::canonicalize(path) else { return false };
         let own_bits = if path.is_dir() { READ | SEARCH } else { READ };
         allows(&path, own_bits) && path.ancestors().skip(1).all(|directory| allows(directory, SEARCH))
+    }
+
+    /// Whether a POSIX ACL on `path` names this user or one of its groups, with any of `bits`. The group bits of such a
+    /// file's mode are the ACL's mask, which the caller applies.
+    fn is_granted(&self, path: &Path, bits: u32) -> bool {
+        const NAMED_USER: u16 = 0x02;
+        const NAMED_GROUP: u16 = 0x08;
+        // Linux stores a version of 4 bytes, and then 8 for each entry.
+        let mut acl = vec![0; 64 << 10];
+        let length = rustix::fs::getxattr(path, "system.posix_acl_access", &mut acl[..]).unwrap_or(0);
+        acl.get(4..length).unwrap_or_default().chunks_exact(8).any(|entry| {
+            let id = u32::from_le_bytes([entry[4], entry[5], entry[6], entry[7]]);
+            let names_user = match u16::from_le_bytes([entry[0], entry[1]]) {
+                NAMED_USER => id == self.uid.as_raw(),
+                NAMED_GROUP => self.groups.contains(&Gid::from_raw(id)),
+                _ => false,
+            };
+            names_user && u32::from(entry[2]) & bits != 0
+        })
     }
 
     /// For commands that name none. The executor's data directory is closed to them.

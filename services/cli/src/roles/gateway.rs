@@ -58,6 +58,7 @@ impl Options {
             journal,
             resource_manager,
             threads: self.threads.map(Into::into),
+            secret_file_check: None,
         }
     }
 }
