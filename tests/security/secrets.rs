@@ -49,6 +49,12 @@ async fn no_secret_is_in_a_log_an_error_a_metric_a_task_or_the_journal() {
         assert!(response.status().is_success(), "{response:?}");
         pages += &String::from_utf8_lossy(response.body());
     }
+    for page in ["/_tidegate/metrics", "/_tidegate/ready", "/_tidegate/", "/_tidegate/openapi.json"] {
+        let text = String::from_utf8_lossy(nobody.get(page).await.body()).into_owned();
+        for private in ["partners:alice", "users:carol", "journaled-note", "x-note", "/environ"] {
+            assert!(!text.is_empty() && !text.contains(private), "{private} is in {page}");
+        }
+    }
     scene.write("keys", format!("{ALICE}\n"));
     tidegate_test_harness::eventually("a complaint about the keys", async || {
         keyed[0].call(Protocol::Grpc, ECHO, &json!({})).await.ok();
