@@ -147,6 +147,18 @@ async fn a_file_with_no_guard_may_start_empty_but_not_become_so() {
     Caller::at(&gateway.address).assert_passes(ECHO).await;
 }
 
+#[tokio::test]
+async fn the_handshake_tells_no_stranger_where_the_back_ends_are() {
+    let scene = Scene::new().await;
+    let down = scene.site.address();
+    scene.write("gateway.toml", "[[routes]]\nauth = ['token']");
+    let gateway = scene.start(&["serve", "gateway", "--config", "gateway.toml", "--backend", &down], |c| c).await;
+    let (path, request) = ("/tidegate.handshake.v1.HandshakeService/Handshake", json!({ "service": ECHO_SERVICE }));
+    let answer = Caller::at(&gateway.address).call(Protocol::Grpc, path, &request).await;
+    answer.assert_refused(Code::Unavailable, "BACKEND_UNDISCOVERED");
+    assert!(!answer.message.contains(&down), "{answer:?}");
+}
+
 async fn reflect(gateway: &Process, question: MessageRequest) -> MessageResponse {
     let client = tidegate_client::Client::new([gateway.address.parse().expect("an address")], None);
     let mut client = ServerReflectionClient::new(client.channel("grpc.reflection.v1.ServerReflection"));

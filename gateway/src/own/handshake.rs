@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use tidegate_proto::handshake::v1::handshake_service_server::{HandshakeService, SERVICE_NAME};
 use tidegate_proto::handshake::v1::{HandshakeRequest, HandshakeResponse};
-use tidegate_rpc::handshake;
 use tidegate_rpc::version::{OWN_VERSIONS, VersionRange};
+use tidegate_rpc::{handshake, status};
 use tonic::{Code, Request, Response, Status};
 
-use crate::routing::Selection;
+use crate::routing::{Selection, Unclaimed};
 use crate::schema;
 use crate::state::State;
 
@@ -31,7 +31,14 @@ impl HandshakeService for Handshakes {
         }
         let table = self.state.discovered(|table| table.knows(service)).await;
         let plan = table.plan_for_service(service);
-        let choices = plan.choices().map_err(|unclaimed| unclaimed.status(&table, service, Code::NotFound))?;
+        let choices = plan.choices().map_err(|unclaimed| match unclaimed {
+            // The handshake passes no guard, and the usual message has the back ends' addresses and errors.
+            Unclaimed::Undiscovered if table.settings.is_guarded() => {
+                let message = format!("no back end is known to serve {service} yet; `tidegate status` says why");
+                status::error(Code::Unavailable, "BACKEND_UNDISCOVERED", message)
+            }
+            _ => unclaimed.status(&table, service, Code::NotFound),
+        })?;
         let Selection { choice, version } = Selection::among(choices.iter().copied(), offered, service)?;
         let served = choices.iter().fold(choice.versions, |all, choice| {
             let (min, max) = (all.min().min(choice.versions.min()), all.max().max(choice.versions.max()));
