@@ -148,6 +148,18 @@ async fn a_file_with_no_guard_may_start_empty_but_not_become_so() {
 }
 
 #[tokio::test]
+async fn status_names_a_key_file_that_is_gone() {
+    let scene = Scene::new().await;
+    let gateway = scene.gateway(&format!("{PARTNERS}[[routes]]\nauth = ['partners']")).await;
+    std::fs::remove_file(scene.site.path("keys")).expect("a file");
+    eventually("the problem", async || {
+        let problems = status(&gateway).await["problems"].to_string();
+        if problems.contains("keys") { Ok(()) } else { Err(problems) }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn the_handshake_tells_no_stranger_where_the_back_ends_are() {
     let scene = Scene::new().await;
     let down = scene.site.address();

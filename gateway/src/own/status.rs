@@ -2,6 +2,7 @@
 
 use tidegate_proto::gateway::v1::gateway_service_server::GatewayService;
 use tidegate_proto::gateway::v1::{self as api, GetStatusRequest, GetStatusResponse, ReplicaState};
+use tidegate_rpc::watched;
 use tonic::{Request, Response, Status};
 
 use crate::config::RouteConfig;
@@ -18,6 +19,7 @@ impl GatewayService for State {
             address: port.address().to_string(),
             connections: port.connections.used() as u32,
         });
+        let of_backends = table.backends().flat_map(|(backend, knowledge)| problems(backend, knowledge)).collect();
         Ok(Response::new(GetStatusResponse {
             node_id: self.responder.node_id.clone(),
             cluster_name: self.node.cluster.clone(),
@@ -29,7 +31,8 @@ impl GatewayService for State {
             backends: table.backends().map(|(one, knowledge)| backend(&table, one, knowledge)).collect(),
             routes: table.settings.routes.iter().map(|one| route(one)).collect(),
             guarded: table.settings.is_guarded(),
-            problems: table.problems().into_iter().chain(table.backends().flat_map(|(b, k)| problems(b, k))).collect(),
+            problems: [table.problems(), of_backends, watched::problems(), table.settings.providers.problems()]
+                .concat(),
             journal_addresses: self.flags.journal.iter().map(ToString::to_string).collect(),
             resource_manager_addresses: self.flags.resource_manager.iter().map(ToString::to_string).collect(),
             buffered_bytes: limits.buffered.used() as u64,
