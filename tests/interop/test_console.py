@@ -122,7 +122,7 @@ def test_each_routes_guard_is_shown_and_a_misspelt_one_is_a_problem(site, page):
     open_tab(page, "Back ends")
     expect(card(page, "Routes")).to_contain_text("auth token")
     expect(card(page, "Routes")).to_contain_text("A call that matches no route is refused")
-    expect(page.locator(".problem")).to_contain_text("did you mean `test.echo.v1.EchoService`?")
+    expect(page.locator("p.problem:visible")).to_contain_text("did you mean `test.echo.v1.EchoService`?")
 
 
 def test_a_jobs_output_is_followed_and_the_job_is_cancelled_and_retried(site, page):

@@ -56,6 +56,7 @@ async fn a_call_that_misses_every_guard_is_refused_in_every_protocol_and_in_a_jo
     let routes = missed.map(|condition| format!("[[routes]]\n{condition}\nauth = ['partners']\n")).concat();
     let opened = "[[routes]]\nmethod = 'Get'\nopen = true\n[[routes]]\nmethod = 'Put'\nallow = [{ method = '*' }]";
     let up = scene.up(&format!("{PARTNERS}{routes}{opened}")).await;
+    up.logged("learnt a schema").await;
     let nobody = Caller::at(&up.address);
     nobody.bearing(TOKEN).until(LIST_JOBS, Code::Ok).await;
     for caller in [nobody.clone(), nobody.with("x-api-key", ALICE), nobody.with("tidegate-durable", "async")] {

@@ -25,6 +25,7 @@ async fn get(address: &str, path: &str, host: &str, header: &str) -> u16 {
 async fn a_browser_that_names_another_site_is_refused_on_loopback() {
     let scene = Scene::new().await;
     let gateway = scene.gateway("").await;
+    gateway.logged("learnt a schema").await;
     Caller::at(&gateway.address).until(ECHO, Code::Ok).await;
     let calls = scene.backend.calls().len();
     for path in ["/v1/echo/hello", "/_tidegate/", "/_tidegate/metrics", "/_tidegate/openapi.json"] {

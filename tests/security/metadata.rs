@@ -10,6 +10,7 @@ use crate::{ECHO, Scene};
 async fn illegal_metadata_is_dropped_or_refused_in_every_adapted_protocol() {
     let scene = Scene::new().await;
     let gateway = scene.gateway("").await;
+    gateway.logged("learnt a schema").await;
     let nobody = Caller::at(&gateway.address);
     nobody.until(ECHO, Code::Ok).await;
     let dropped = [("x-ab!test", "1"), ("x-city", "Zürich"), ("x-tab", "a\tb")];

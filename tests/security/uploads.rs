@@ -41,6 +41,7 @@ async fn stalled(address: &str, path: &str, headers: &[(&str, &str)], start: &[u
 async fn a_stranger_is_refused_before_the_body_is_read() {
     let scene = Scene::new().await;
     let up = scene.up(&format!("{PARTNERS}[[routes]]\nauth = ['partners']")).await;
+    up.logged("learnt a schema").await;
     Caller::at(&up.address).bearing(TOKEN).until(LIST_JOBS, Code::Ok).await;
     let content = |name| ("content-type", name);
     for (path, headers, http, reason) in [
@@ -71,6 +72,7 @@ async fn a_stranger_is_refused_before_the_body_is_read() {
 async fn a_service_that_needs_no_token_takes_no_large_body() {
     let scene = Scene::new().await;
     let up = scene.up("").await;
+    up.logged("learnt a schema").await;
     Caller::at(&up.address).bearing(TOKEN).until(LIST_JOBS, Code::Ok).await;
     for path in [HEALTH, GET_CALL] {
         let (status, text) = stalled(&up.address, path, &[("content-type", "application/json")], &[b' '; 70_000]).await;
@@ -86,6 +88,7 @@ async fn a_call_is_counted_once_by_its_guard_in_every_protocol() {
     let scene = Scene::new().await;
     let route = "[[routes]]\nauth = ['partners']\ncaller_rate_limit = { calls = 4, per = '1d' }";
     let gateway = scene.gateway(&format!("{PARTNERS}{route}")).await;
+    gateway.logged("learnt a schema").await;
     let nobody = Caller::at(&gateway.address);
     nobody.until(ECHO, Unauthenticated).await;
     let alice = nobody.with("x-api-key", ALICE);
@@ -97,6 +100,7 @@ async fn a_call_is_counted_once_by_its_guard_in_every_protocol() {
 async fn a_stalled_body_times_out() {
     let scene = Scene::new().await;
     let up = scene.up("[limits]\nbody_timeout = '200ms'").await;
+    up.logged("learnt a schema").await;
     Caller::at(&up.address).bearing(TOKEN).until(LIST_JOBS, Code::Ok).await;
     let (content, bearer) = (|name| ("content-type", name), format!("Bearer {TOKEN}"));
     for (path, headers, http) in [
