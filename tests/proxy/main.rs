@@ -7,6 +7,7 @@ mod lifecycle;
 mod listeners;
 mod neighbours;
 mod pressure;
+mod probes;
 mod replicas;
 mod retries;
 mod routes;

@@ -208,7 +208,9 @@ impl Shared {
             let plain_loopback = acceptor.is_none() && peer.is_some_and(|peer| peer.ip().is_loopback());
             let tls::Accepted { stream, client } = match acceptor {
                 Some(acceptor) => {
-                    let handshake = Box::pin(acceptor.accept(stream, profile.handshake_timeout));
+                    let origin = Origin { serves: profile.serves, peer, this_machine: false };
+                    let probe = |request| answer_probe(proxy.clone(), origin, request);
+                    let handshake = Box::pin(acceptor.accept(stream, profile.handshake_timeout, probe));
                     let Some(Some(accepted)) = close.run_until_cancelled(handshake).await else { return };
                     accepted
                 }
@@ -259,4 +261,9 @@ async fn refuse_host(proxy: &Proxy, request: Request<Body>) -> Response<Body> {
     let mut response = proxy.refuse(request, refusal).await;
     *response.status_mut() = StatusCode::FORBIDDEN;
     response
+}
+
+/// Answers a plaintext request for the readiness page of a TLS port.
+async fn answer_probe(proxy: Arc<Proxy>, origin: Origin, request: Request<()>) -> tidegate_rpc::Response {
+    proxy.answer(origin, request.map(|()| Body::empty())).await.map(tidegate_rpc::Body::new)
 }

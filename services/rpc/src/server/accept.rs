@@ -51,7 +51,11 @@ pub(super) async fn serve(
 
 async fn serve_connection(mut stream: Stream, acceptor: Option<Acceptor>, stack: Stack, shutdown: CancellationToken) {
     if let Some(acceptor) = acceptor {
-        let accepting = Box::pin(acceptor.accept(stream, FIRST_REQUEST_LIMIT));
+        let probe = |request: http::Request<()>| {
+            let answer = stack.clone().oneshot(request.map(|()| Body::empty()));
+            async move { answer.await.unwrap_or_else(|never| match never {}) }
+        };
+        let accepting = Box::pin(acceptor.accept(stream, FIRST_REQUEST_LIMIT, probe));
         let Some(Some(accepted)) = shutdown.run_until_cancelled(accepting).await else { return };
         stream = accepted.stream;
     }

@@ -8,7 +8,7 @@ mod interrupt;
 mod leader;
 mod observe;
 mod outcome;
-mod refuse;
+mod plaintext;
 mod routes;
 
 use std::collections::{HashMap, HashSet};
@@ -24,7 +24,7 @@ use tower::{Service, ServiceBuilder, ServiceExt};
 
 pub use self::leader::Leadership;
 pub use self::outcome::{error_page, is_grpc};
-pub(crate) use self::refuse::refuse_all;
+pub(crate) use self::plaintext::answer_plaintext;
 use self::routes::{Route, Routes};
 use crate::auth::Access;
 use crate::handshake::Responder;

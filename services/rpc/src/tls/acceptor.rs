@@ -12,12 +12,11 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
-use tonic::Code;
 
 use super::{ClientName, KeyPairFiles, Protocol, VERSIONS_SUPPORTED, pem, provider};
-use crate::server::refuse_all;
+use crate::server::answer_plaintext;
 use crate::watched::{Contents, FileError, Watched};
-use crate::{Stream, status};
+use crate::{Response, Stream};
 
 /// The first byte of every TLS connection.
 const HANDSHAKE_RECORD: u8 = 22;
@@ -67,14 +66,22 @@ impl Acceptor {
     }
 
     /// Shakes hands within `limit`. A caller that fails, or speaks plaintext, is told why and gives `None`.
-    pub async fn accept(&self, stream: Stream, limit: Duration) -> Option<Accepted> {
+    ///
+    /// Only the readiness page is served in plaintext, and `probe` answers the request for it.
+    pub async fn accept<F>(
+        &self,
+        stream: Stream,
+        limit: Duration,
+        probe: impl Fn(http::Request<()>) -> F,
+    ) -> Option<Accepted>
+    where
+        F: Future<Output = Response> + Send + 'static,
+    {
         let deadline = Instant::now() + limit;
         // Reads larger than the buffer bypass it, so it costs nothing after this look.
         let mut stream = BufReader::with_capacity(1, stream);
         if *timeout_at(deadline, stream.fill_buf()).await.ok()?.ok()?.first()? != HANDSHAKE_RECORD {
-            self.complain(&"the caller spoke plaintext");
-            let message = "this port speaks TLS, but the call came in plaintext; use https://, or give --tls-ca";
-            refuse_all(Box::pin(stream), status::error(Code::FailedPrecondition, "TLS_REQUIRED", message)).await;
+            answer_plaintext(Box::pin(stream), probe, || self.complain(&"the caller spoke plaintext")).await;
             return None;
         }
         let Some(config) = self.config.trusted().or_else(|| self.anonymous.clone()) else {
