@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidegate_rpc::{Node, Running};
 use tokio::sync::Notify;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
-use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::{self, ConfigError, Settings, Version};
 use crate::edge::Edge;
@@ -21,7 +21,7 @@ use crate::schema::{DISCOVERY_WAIT, Schema};
 use crate::state::State;
 use crate::upstream::{Environment, Resolver, Supervised};
 use crate::workers::{Workers, off_the_runtime};
-use crate::{Config, Handle, StartError};
+use crate::{Config, Handle, StartError, durable};
 
 /// The file's content is compared, since watchers miss a swapped symbolic link.
 const FILE_POLL: Duration = Duration::from_millis(500);
@@ -62,14 +62,13 @@ impl Control {
         let state = Arc::new(State::new(node, flags, environment, table));
         report_to_metrics(&state);
 
-        let draining = CancellationToken::new();
-        let own = Own::new(&state, &draining);
+        let own = Own::new(&state);
         let mut control = Self {
             own_schema: own.schema(),
             listeners: Listeners::new(
                 Arc::new(Proxy::new(state.clone(), own)),
                 workers,
-                draining,
+                state.draining.clone(),
                 state.node.acceptor.clone(),
             ),
             state: state.clone(),
@@ -100,6 +99,7 @@ impl Control {
             sleep(delay).await;
         };
         let mut stop = std::pin::pin!(stop);
+        let _upkeep = AbortOnDropHandle::new(tokio::spawn(durable::keep_up(state.clone())));
         let mut polls = interval_at(Instant::now() + FILE_POLL, FILE_POLL);
         polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -148,6 +148,11 @@ impl Control {
         self.apply(settings.clone()).await?;
         if previous.is_guarded() && !settings.is_guarded() {
             tracing::warn!("no route has a guard any more, so anyone may call every back end");
+        }
+        if self.state.intake.is_some() {
+            for warning in durable::key_space_changes(&previous.routes, &settings.routes) {
+                tracing::warn!("{warning}");
+            }
         }
         self.in_force = text;
         Ok(())

@@ -2,9 +2,19 @@
 
 use http::{HeaderMap, HeaderName};
 pub(crate) use tidegate_rpc::is_grpc;
+use tidegate_rpc::status;
+use tidegate_rpc::version::VERSION;
+use tonic::{Code, Status};
 
 /// Asks for a durable call.
 pub(crate) const DURABLE: HeaderName = HeaderName::from_static("tidegate-durable");
+pub(crate) const DELAY: HeaderName = HeaderName::from_static("tidegate-delay");
+pub(crate) const ATTEMPTS: HeaderName = HeaderName::from_static("tidegate-attempts");
+pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+/// Tells a caller that its key was known, so the answer is that of an earlier call.
+pub(crate) const REPLAYED: HeaderName = HeaderName::from_static("tidegate-replayed");
+/// Names the executor that a call to `TaskExecutorService` is for.
+pub(crate) const EXECUTOR: HeaderName = HeaderName::from_static("tidegate-executor");
 
 pub(crate) const JOB: HeaderName = HeaderName::from_static("tidegate-job");
 pub(crate) const ATTEMPT: HeaderName = HeaderName::from_static("tidegate-attempt");
@@ -24,7 +34,26 @@ pub(crate) fn size(headers: &HeaderMap) -> usize {
     headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum()
 }
 
-/// Whether any name starts with `tidegate-`. One pass is cheaper than a look-up for each.
+/// Whether any name is meant for Tidegate. One pass is cheaper than a look-up for each.
 pub(crate) fn addresses_tidegate(headers: &HeaderMap) -> bool {
-    headers.keys().any(|name| name.as_str().starts_with("tidegate-"))
+    headers.keys().any(|name| after_prefix(name).is_some())
+}
+
+/// Refuses a name that is meant for Tidegate and means nothing to it, since ignoring a misspelt one changes the call.
+pub(crate) fn refuse_unknown(headers: &HeaderMap) -> Result<(), Status> {
+    let for_callers = [DURABLE, DELAY, ATTEMPTS, VERSION, EXECUTOR];
+    // Back ends pass their metadata on to the calls that they make, so what Tidegate told them is removed instead.
+    let is_known = |name: &HeaderName| for_callers.contains(name) || VOUCHED.contains(name);
+    let mut unknown = headers.keys().filter(|name| !is_known(name));
+    let Some((name, word)) = unknown.find_map(|name| Some((name, after_prefix(name)?))) else { return Ok(()) };
+    let likeness =
+        |known: &HeaderName| strsim::normalized_damerau_levenshtein(word, after_prefix(known).unwrap_or_default());
+    let nearest = for_callers.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(name);
+    let message = format!("the metadata {name} means nothing to Tidegate; did you mean {nearest}?");
+    Err(status::error(Code::InvalidArgument, "METADATA_UNKNOWN", message))
+}
+
+/// What follows `tidegate-`, or `tidegate_` as it is easily typed in languages whose names have underscores.
+fn after_prefix(name: &HeaderName) -> Option<&str> {
+    name.as_str().strip_prefix("tidegate")?.strip_prefix(['-', '_'])
 }

@@ -10,6 +10,7 @@ use tidegate_rpc::Node;
 use tidegate_rpc::handshake::Responder;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::Config;
 use crate::durable::Intake;
@@ -36,6 +37,8 @@ pub(crate) struct State {
     pub(crate) intake: Option<Intake>,
     pub(crate) observer: Arc<Observer>,
     pub(crate) report: Mutex<Report>,
+    /// Cancelled when the gateway stops listening, which is `shutdown.delay` after it is told to stop.
+    pub(crate) draining: CancellationToken,
 }
 
 /// How the configuration has fared.
@@ -65,6 +68,7 @@ impl State {
             intake: Intake::new(&node.peers, &flags.resource_manager),
             observer: Observer::new(node.tracer.clone(), environment.workers),
             report: Mutex::default(),
+            draining: CancellationToken::new(),
             node,
             flags,
             environment,

@@ -37,38 +37,33 @@ async fn a_call_outlives_its_caller_and_a_crash() {
 }
 
 #[tokio::test]
-async fn the_back_end_gets_the_metadata_but_no_credential_or_forgery() {
+async fn the_back_end_gets_the_metadata_and_authority_but_no_forgery() {
     let scene = Scene::new("set_metadata = { x-service-key = \"configured-secret\" }").await;
     let backend = scene.backend().await;
     let sent = [
         WAIT,
         ("x-tenant", "blue"),
-        ("authorization", "Bearer callers-secret"),
-        ("proxy-authorization", "callers-secret"),
-        ("cookie", "id=callers-secret"),
         ("tidegate-job", "forged"),
         ("tidegate-attempt", "forged"),
         ("tidegate-caller", "forged"),
     ];
-    let job = job_id(scene.echo(text("a-plain-body"), &sent).await.unwrap().metadata());
+    let job = job_id(scene.echo_as("A.test:81", text("a-plain-body"), &sent).await.unwrap().metadata());
+    assert_eq!(backend.calls()[0].authority, "A.test:81");
     let seen = &backend.calls()[0].metadata;
     assert_eq!((&seen["tidegate-job"], &seen["idempotency-key"]), (&job, &job));
     assert_eq!(
         [&seen["tidegate-attempt"], &seen["x-tenant"], &seen["x-service-key"]],
         ["1", "blue", "configured-secret"]
     );
-    assert!(!seen.values().any(|value| value.contains("forged") || value.contains("callers-secret")), "{seen:?}");
+    assert!(!seen.values().any(|value| value.contains("forged")), "{seen:?}");
     assert!(!seen.contains_key("tidegate-durable"));
 
-    let files = walkdir::WalkDir::new(scene.site.path("up")).into_iter().flatten();
-    let stored: String = files
-        .filter_map(|file| Some(String::from_utf8_lossy(&std::fs::read(file.path()).ok()?).into_owned()))
-        .collect();
+    let stored = scene.on_disk();
     assert!(stored.contains("a-plain-body") && !stored.contains("-secret"));
 }
 
 #[tokio::test]
-async fn unavailable_is_delivered_again_and_any_other_answer_is_final() {
+async fn unavailable_is_delivered_again_and_an_error_of_the_handler_is_final() {
     let scene = Scene::new("").await;
     let backend = scene.backend().await;
     backend.fail_next(2, Code::Unavailable);
@@ -117,6 +112,15 @@ async fn an_unreachable_back_end_does_not_use_up_the_only_attempt() {
     .await;
     let _backend = scene.backend().await;
     assert_eq!(scene.ended(&job).await.state(), TaskState::Succeeded);
+}
+
+#[tokio::test]
+async fn a_time_limit_that_passes_before_a_connection_is_made_uses_up_no_attempt() {
+    let scene = Scene::new("connect_timeout = '1h'\ndurable.attempt_timeout = '2s'").await;
+    let mute = tokio::net::TcpListener::bind(&scene.addresses[0]).await.unwrap();
+    let _connected = mute.accept().await.unwrap();
+    let job = scene.submit(text("once"), &[("tidegate-attempts", "1")]).await;
+    scene.waits_for(&job, "could not be sent: /test.echo.v1.EchoService/Echo passed its deadline").await;
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use tidegate_test_backend::{EchoRequest, Script};
 use tidegate_test_harness::PATIENCE;
 use tonic::Code;
 
-use crate::{ASYNC, Scene, WAIT, assert_refused, echo_client, request, scripted, text};
+use crate::{ASYNC, Scene, WAIT, assert_refused, echo_client, request, scripted, text, with_echo};
 
 #[tokio::test]
 async fn malformed_metadata_is_named() {
@@ -22,6 +22,9 @@ async fn malformed_metadata_is_named() {
         (&[WAIT, ("tidegate-attempts", "101")], "tidegate-attempts"),
         (&[WAIT, ("idempotency-key", &long_key)], "idempotency-key"),
         (&[("tidegate-delay", "10m")], "tidegate-durable"),
+        (&[WAIT, ("tidegate-dealy", "1h")], "did you mean tidegate-delay?"),
+        (&[("tidegate-durabel", "async")], "did you mean tidegate-durable?"),
+        (&[("tidegate_durable", "async")], "did you mean tidegate-durable?"),
     ] {
         assert_refused(scene.echo(text(""), metadata).await, Code::InvalidArgument, cause);
     }
@@ -87,4 +90,16 @@ async fn deliveries_keep_to_their_rate() {
     }
     backend.wait_for_calls(|calls| calls.len() == 16).await;
     assert!(started.elapsed() >= Duration::from_secs(2), "even with a burst of a second's worth");
+}
+
+#[tokio::test]
+async fn a_reload_changes_the_limits_of_a_backlog() {
+    let scene = Scene::new("durable = { rate = 0.001, attempt_timeout = '300ms' }").await;
+    let backend = scene.backend().await;
+    scene.echo(text("takes the one turn"), &[WAIT]).await.unwrap();
+    let slow = scene.submit(scripted(Script { delay_ms: 4000, ..Script::default() }), &[]).await;
+    scene.waits_for(&slow, "0.001 calls a second").await;
+    scene.reload(&with_echo("durable = { attempt_timeout = '1m' }")).await;
+    let ended = scene.ended(&slow).await;
+    assert_eq!((ended.reply.unwrap().code, ended.attempt_count, backend.calls().len()), (0, 1, 2));
 }

@@ -1,69 +1,29 @@
 //! Durable calls, through real processes to a scripted back end.
 
+mod credentials;
 mod delivery;
 mod keys;
 mod limits;
+mod restarts;
 mod results;
+mod retries;
+mod routes;
+mod scene;
+mod upgrade;
+mod waiting;
 
 use tidegate_client::{Channel, Client};
-use tidegate_proto::calls::v1::call_service_client::CallServiceClient;
-use tidegate_proto::calls::v1::{DurableCall, GetCallRequest, call_service_server};
-use tidegate_test_backend::EchoServiceClient;
-use tidegate_test_backend::{Backend, Options};
-use tidegate_test_backend::{EchoRequest, EchoResponse, Script};
-use tidegate_test_harness::{Process, Site, within_patience};
+use tidegate_test_backend::{EchoRequest, EchoServiceClient, Script};
+use tidegate_test_harness::Process;
 use tonic::metadata::MetadataMap;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Status};
+
+use self::scene::{Scene, with_echo};
 
 const WAIT: (&str, &str) = ("tidegate-durable", "wait");
 const ASYNC: (&str, &str) = ("tidegate-durable", "async");
 
 type Metadata<'a> = &'a [(&'static str, &'a str)];
-
-/// `tidegate up` in front of one back end, which starts only when asked.
-struct Scene {
-    site: Site,
-    up: Process,
-    backend_address: String,
-}
-
-impl Scene {
-    /// `settings` follow the back end's own table in the configuration.
-    async fn new(settings: &str) -> Self {
-        let site = Site::new(env!("CARGO_BIN_EXE_tidegate"));
-        let backend_address = site.address();
-        let config =
-            format!("[backends.echo]\naddresses = [\"{backend_address}\"]\nservices = [\"test.*\"]\n{settings}");
-        std::fs::write(site.path("gateway.toml"), config).expect("a writable directory");
-        let up = site.up(&["--config", "gateway.toml", "--no-commands"]).await;
-        Self { site, up, backend_address }
-    }
-
-    async fn backend(&self) -> Backend {
-        Options { listen: self.backend_address.parse().expect("an address"), ..Options::default() }.start().await
-    }
-
-    async fn echo(&self, message: EchoRequest, metadata: Metadata<'_>) -> Result<Response<EchoResponse>, Status> {
-        within_patience("an answer", echo_client(&self.up).echo(request(message, metadata))).await
-    }
-
-    /// Makes an `async` call, and returns its job id.
-    async fn submit(&self, message: EchoRequest, metadata: Metadata<'_>) -> String {
-        job_id(self.echo(message, &[metadata, &[ASYNC]].concat()).await.expect("the call is accepted").metadata())
-    }
-
-    async fn get(&self, job_id: &str, wait_seconds: i64) -> Result<DurableCall, Status> {
-        let wait = Some(prost_types::Duration { seconds: wait_seconds, nanos: 0 });
-        let mut client = CallServiceClient::new(anonymous(&self.up, call_service_server::SERVICE_NAME));
-        Ok(client.get_call(GetCallRequest { job_id: job_id.into(), wait }).await?.into_inner().call.expect("a call"))
-    }
-
-    async fn ended(&self, job_id: &str) -> DurableCall {
-        let call = self.get(job_id, 60).await.expect("the call is known");
-        assert!(call.end_time.is_some(), "{call:?}");
-        call
-    }
-}
 
 fn anonymous(server: &Process, service: &'static str) -> Channel {
     Client::new([server.address.parse().expect("an address")], None).channel(service)

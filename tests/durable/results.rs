@@ -16,7 +16,11 @@ use tower::ServiceExt;
 
 use crate::{ASYNC, Scene, WAIT, anonymous, assert_refused, text};
 
-async fn json(scene: &Scene, request: http::request::Builder, body: &'static str) -> (http::response::Parts, Value) {
+pub(crate) async fn json(
+    scene: &Scene,
+    request: http::request::Builder,
+    body: &'static str,
+) -> (http::response::Parts, Value) {
     let request = request.header("content-type", "application/json").body(Body::new(Full::new(Bytes::from(body))));
     let response = anonymous(&scene.up, "").oneshot(request.expect("a request")).await.expect("a response");
     let (head, body) = response.into_parts();
@@ -52,7 +56,7 @@ async fn a_call_in_a_job_is_routed_and_checked_like_any_other() {
     let client = Client::new([scene.up.address.parse().unwrap()], Some(TOKEN.parse().unwrap()));
     let mut tasks = TaskServiceClient::new(client.channel(task_service_server::SERVICE_NAME));
     let job = |method: &str| {
-        let metadata = [("x-tenant", "blue"), ("cookie", "secret"), ("tidegate-caller", "forged")]
+        let metadata = [("x-tenant", "blue"), ("tidegate-caller", "forged")]
             .map(|(name, value)| Header { name: name.into(), value: value.into() });
         let call = Call { method: method.into(), body: text("task").encode_to_vec().into(), metadata: metadata.into() };
         let task = TaskSpec { work: Some(task_spec::Work::Call(call)), ..TaskSpec::default() };
@@ -77,6 +81,27 @@ async fn a_call_in_a_job_is_routed_and_checked_like_any_other() {
     assert_eq!(ended.state(), JobState::Succeeded);
     let [first, second] = &backend.calls()[..] else { panic!("{:?}", backend.calls()) };
     assert_eq!((first.texts[0].as_str(), first.metadata["x-tenant"].as_str()), ("task", "blue"));
-    assert!(!first.metadata.values().any(|value| value == "secret" || value == "forged"));
+    assert!(!first.metadata.values().any(|value| value == "forged"));
     assert_ne!(first.metadata["idempotency-key"], second.metadata["idempotency-key"]);
+}
+
+#[tokio::test]
+async fn a_call_in_a_job_is_refused_for_metadata_that_it_could_not_honour() {
+    let scene = Scene::new("").await;
+    let client = Client::new([scene.up.address.parse().unwrap()], Some(TOKEN.parse().unwrap()));
+    let mut tasks = TaskServiceClient::new(client.channel(task_service_server::SERVICE_NAME));
+    for (name, code, cause) in [
+        ("cookie", Code::FailedPrecondition, "store_credentials"),
+        ("tidegate-delay", Code::InvalidArgument, "the task's `delay`"),
+        ("tidegate-dealy", Code::InvalidArgument, "did you mean"),
+    ] {
+        let metadata = vec![Header { name: name.into(), value: "1h".into() }];
+        let call = Call { method: "/test.echo.v1.EchoService/Echo".into(), metadata, ..Call::default() };
+        let task = TaskSpec { work: Some(task_spec::Work::Call(call)), ..TaskSpec::default() };
+        assert_refused(
+            tasks.submit_job(SubmitJobRequest { tasks: vec![task], ..Default::default() }).await,
+            code,
+            cause,
+        );
+    }
 }

@@ -112,3 +112,23 @@ async fn a_call_in_a_job_is_checked_as_its_submitter() {
     submitter.assert_request_refused(SUBMIT_JOB, &again, ResourceExhausted, "RATE_LIMITED").await;
     assert_eq!(scene.backend.calls().len(), 4);
 }
+
+#[tokio::test]
+async fn a_result_is_guarded_by_its_route_as_that_is_now() {
+    let scene = Scene::new().await;
+    let routes = |guard: &str| {
+        format!(
+            "{PARTNERS}[[routes]]\nmetadata = {{ x-tenant = 'blue' }}\nremove_metadata = ['x-tenant']\n{guard}
+            [[routes]]\nopen = true"
+        )
+    };
+    let up = scene.up(&routes("auth = ['partners']")).await;
+    let nobody = Caller::at(&up.address);
+    let alice = nobody.with("x-api-key", ALICE);
+    let request = json!({ "jobId": job_of(&alice.with("x-tenant", "blue"), Protocol::Grpc, ECHO).await });
+    alice.call(Protocol::Rest, GET_CALL, &request).await.ok();
+
+    scene.configure(&routes("auth = ['partners']\ndeny = [{ caller = 'partners:alice' }]"));
+    alice.with("x-tenant", "blue").until(ECHO, PermissionDenied).await;
+    alice.assert_request_refused(GET_CALL, &request, PermissionDenied, "CALLER_DENIED").await;
+}

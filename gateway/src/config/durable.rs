@@ -1,13 +1,21 @@
 //! `[backends.NAME.durable]`.
 
+use std::time::Duration;
+
+use http::HeaderName;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tidegate_proto::internal::calls::v1::BackendLimits;
 
 use super::error::{Key, Problem};
-use super::values::{Period, Size};
+use super::route::RouteConfig;
+use super::values::{Codes, EditableName, Period, Size, Text};
 
-/// Limits on the back end's durable calls. They hold across the whole cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+/// The resource manager takes no longer times.
+const LONGEST: Duration = Duration::from_secs(3649 * 24 * 3600);
+
+/// How the back end's durable calls are kept and delivered. The limits hold across the whole cluster.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct DurableConfig {
     /// Deliveries at once. Default: 64.
@@ -24,6 +32,14 @@ pub(crate) struct DurableConfig {
     pub(crate) expiry: Period,
     /// How long a reply and its key are kept. Default: the resource manager's `--retention`.
     pub(crate) retention: Option<Period>,
+    /// The most deliveries of one call, whatever they were answered. Default: no limit.
+    pub(crate) attempts: Option<u32>,
+    /// Answers that are delivered again until `expiry`, beside those that always are. Default: none.
+    pub(crate) retry_on: Codes,
+    /// Metadata with callers' credentials that is written to disk, so that deliveries carry it. Default: none.
+    pub(crate) store_credentials: Vec<Text<EditableName>>,
+    /// Metadata with callers' credentials that deliveries do without. Default: none.
+    pub(crate) drop_credentials: Vec<Text<EditableName>>,
 }
 
 impl Default for DurableConfig {
@@ -36,16 +52,45 @@ impl Default for DurableConfig {
             attempt_timeout: Period::seconds(300),
             expiry: Period::seconds(24 * 3600),
             retention: None,
+            attempts: None,
+            retry_on: Codes::of(&[]),
+            store_credentials: Vec::new(),
+            drop_credentials: Vec::new(),
         }
     }
 }
 
 impl DurableConfig {
+    pub(crate) fn stores(&self, credential: &HeaderName) -> bool {
+        self.store_credentials.iter().any(|name| name.header() == credential)
+    }
+
+    pub(crate) fn drops(&self, credential: &HeaderName) -> bool {
+        self.drop_credentials.iter().any(|name| name.header() == credential)
+    }
+
+    pub(crate) fn attempt_timeout_on(&self, route: &RouteConfig) -> Duration {
+        route.timeout.unwrap_or(self.attempt_timeout).get().min(LONGEST)
+    }
+
+    /// The part that the resource manager enforces.
+    pub(crate) fn limits(&self) -> BackendLimits {
+        BackendLimits {
+            concurrency: self.concurrency,
+            rate: self.rate.unwrap_or_default(),
+            max_pending: self.max_pending,
+            max_pending_bytes: self.max_pending_size.get() as u64,
+            attempts: self.attempts.unwrap_or_default(),
+            expiry: self.expiry.get().min(LONGEST).try_into().ok(),
+        }
+    }
+
     pub(super) fn check(&self, key: &Key) -> Result<(), Problem> {
         const NONE_PASS: &str = "no call could pass; write 1 or more";
         key.require(self.concurrency > 0, "concurrency", NONE_PASS)?;
         key.require(self.max_pending > 0, "max_pending", NONE_PASS)?;
         key.require(self.max_pending_size.get() > 0, "max_pending_size", NONE_PASS)?;
+        key.require(self.attempts != Some(0), "attempts", "this counts the first delivery; write 1 or more")?;
         let rate = self.rate.is_none_or(|rate| (0.001..=1e9).contains(&rate));
         key.require(rate, "rate", "write the deliveries a second, 0.001 or more")
     }

@@ -181,8 +181,7 @@ impl Settings {
 
 impl File {
     fn settle(mut self, flags: &crate::Config) -> Result<Settings, Problem> {
-        for (index, replicas) in flags.backends.iter().enumerate() {
-            let name = format!("backend-{}", index + 1);
+        for (name, replicas) in flags.named_backends() {
             let backend = BackendConfig { addresses: replicas.iter().cloned().map(Text).collect(), ..<_>::default() };
             let free = self.backends.insert(name.clone(), backend).is_none();
             Key::of("backends").require(free, &name, "a --backend flag has this name; choose another")?;

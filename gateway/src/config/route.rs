@@ -138,6 +138,21 @@ pub(crate) enum Durability {
 }
 
 impl RouteConfig {
+    /// Whether it says where its calls go. Otherwise they go to the owner of their service.
+    pub(crate) fn names_backends(&self) -> bool {
+        self.backend.is_some() || !self.split.is_empty()
+    }
+
+    /// Whether its calls are durable without asking.
+    pub(crate) fn is_durable(&self) -> bool {
+        matches!(self.durable, Durability::Wait | Durability::Async)
+    }
+
+    /// Whether a call may run twice, given what the schema says of its method.
+    pub(crate) fn may_run_twice(&self, by_schema: bool) -> bool {
+        self.idempotent.unwrap_or(by_schema || self.retry.is_some() || self.hedge.is_some())
+    }
+
     pub(super) fn check(&self, key: &Key, backends: &BTreeMap<String, BackendConfig>) -> Result<(), Problem> {
         if let Some(service) = &self.service {
             check_service(service).map_err(|message| key.name("service").problem(message))?;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use rustls::pki_types::ServerName;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -88,9 +88,14 @@ pub(crate) struct CredentialConfig {
 }
 
 impl CredentialConfig {
+    /// The metadata entry that carries it.
+    pub(crate) fn name(&self) -> HeaderName {
+        self.header.as_ref().map_or(AUTHORIZATION, |name| name.header().clone())
+    }
+
     pub(crate) fn present(&self, headers: &mut HeaderMap) {
         let Some(token) = self.source.get().map(TokenSource::first) else { return };
-        let name = self.header.as_ref().map_or(AUTHORIZATION, |name| name.header().clone());
+        let name = self.name();
         let mut value = if name == AUTHORIZATION {
             token.header()
         } else {

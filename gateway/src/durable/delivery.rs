@@ -4,92 +4,232 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Uri};
+use http::{HeaderMap, HeaderValue};
 use tidegate_proto::internal::calls::v1::deliver_response::Result as Answer;
 use tidegate_proto::internal::calls::v1::delivery_service_server::DeliveryService;
-use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
+use tidegate_proto::internal::calls::v1::{CallContext, DeliverRequest, DeliverResponse, DeliveryFacts, Destination};
+use tidegate_proto::tasks::v1::{Call, Reply};
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::trace::Context;
-use tidegate_rpc::{MAX_CALL_BODY_BYTES, status};
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, catalog, status};
 use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
-use super::stored;
-use super::wish::KEY;
+use super::target::{self, Target};
+use super::{Intake, matched, span, stored, upkeep};
 use crate::body::Body;
+use crate::config::RouteConfig;
 use crate::replies::{self, Next};
+use crate::routing::Table;
 use crate::state::State;
-use crate::upstream::{Options, unsent};
-use crate::{envelope, metadata};
+use crate::upstream::{Backend, Options, unsent};
+use crate::{envelope, metadata, proxy};
 
 /// A back end's timer may fire this much before ours.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
+/// Longer than the pauses between the tries of calls that are held back.
+const STRANDED_SHOWN_FOR: Duration = Duration::from_secs(15);
+const UNAUTHENTICATED_SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Deliveries(pub(crate) Arc<State>);
 
 #[tonic::async_trait]
 impl DeliveryService for Deliveries {
     async fn deliver(&self, request: Request<DeliverRequest>) -> Result<Response<DeliverResponse>, Status> {
-        Ok(Response::new(DeliverResponse { result: Some(self.send(request.into_inner()).await) }))
+        let (state, intake, order) = (&*self.0, Intake::of(&self.0)?, request.into_inner());
+        upkeep::until_schemas_are_loaded(state).await;
+        let table = state.discovered(|_| true).await;
+        let prepared = Delivery::prepare(&table, intake, order);
+        // A long call must not keep an old table alive.
+        drop(table);
+        Ok(Response::new(match prepared {
+            Ok((delivery, request)) => delivery.send(intake, request).await,
+            Err(held) => held,
+        }))
     }
 }
 
-impl Deliveries {
-    async fn send(&self, delivery: DeliverRequest) -> Answer {
-        let request = match request(&delivery) {
-            Ok(request) => request,
-            Err(fault) => return Answer::NotSent(format!("the stored call cannot be sent: {fault}")),
+/// One delivery, on the terms that are in force now.
+struct Delivery {
+    backend: Arc<Backend>,
+    path: String,
+    /// The route that the call matches, for its policy on retries.
+    route: Arc<RouteConfig>,
+    timeout: Option<Duration>,
+    hidden_metadata: Vec<String>,
+    context: CallContext,
+}
+
+impl Delivery {
+    /// The error is the answer for a call that is not to be sent now.
+    fn prepare(
+        table: &Table,
+        intake: &Intake,
+        mut order: DeliverRequest,
+    ) -> Result<(Self, http::Request<Body>), DeliverResponse> {
+        let Destination { backend: name, mut hidden_metadata, context, .. } = match order.destination.take() {
+            Some(destination) => destination,
+            None if order.backend.is_empty() => return Err(held("its executor is too old; finish the upgrade", None)),
+            None => Destination {
+                backend: std::mem::take(&mut order.backend),
+                hidden_metadata: std::mem::take(&mut order.hidden_metadata),
+                ..Destination::default()
+            },
         };
-        let table = self.0.table.load_full();
-        let (Some(backend), route) = (table.backend(&delivery.backend).cloned(), table.default_route.clone()) else {
-            let name = &delivery.backend;
-            return Answer::NotSent(format!("the gateway at {} has no back end {name}", self.0.node.advertise));
+        let call = order.call.take().unwrap_or_default();
+        let mut request = request(&order, &call, context.as_ref())
+            .map_err(|fault| held(format!("the stored call cannot be sent: {fault}"), None))?;
+        let (plan, service) = (matched::plan_of_stored(table, &call.method), catalog::service_of(&call.method));
+        let rule = matched::rule_of_stored(&plan, context.as_ref().unwrap_or(&CallContext::default()), &call.metadata);
+        let route = &rule.route;
+
+        let target = match &context {
+            Some(context) => target::find(table, rule, &name, service, context),
+            None => target::find_by_name(table, &name, service),
         };
-        drop(table);
-        let deadline = delivery.timeout.and_then(|timeout| timeout.try_into().ok()).map(Deadline::after);
-        // Only the resource manager repeats a delivery, since only it can count the attempts.
-        let options = Options { route: &route, deadline, idempotent: false, single_reply: false };
-        let (headers, mut chunks) = match backend.send(request, options).await {
-            Ok(response) => replies::split(response),
-            Err(failure) => return no_answer(&failure),
+        let (backend, route_leads_here) = match target {
+            Target::Own { backend, route_leads_here } => (backend, route_leads_here),
+            Target::Moved(backend) => {
+                let why = format!("it now goes to back end {}, in place of {name}", backend.name());
+                return Err(held(why, Some(reroute(backend, route))));
+            }
+            Target::Undiscovered(why) => {
+                table.silent().for_each(|(backend, _)| backend.hurry());
+                return Err(held(why, None));
+            }
+            Target::Stranded(why) => {
+                intake.problems.report(format!("durable calls wait: {why}"), STRANDED_SHOWN_FOR);
+                return Err(held(why, None));
+            }
         };
 
-        let answer = |headers: &HeaderMap, body: Bytes, ending: &Status| {
-            Answer::Reply(stored::reply(headers, body, ending, &delivery.hidden_metadata))
+        let mut timeout = order.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
+        if context.is_some() && !order.timeout_is_fixed {
+            let in_force = backend.config().durable.attempt_timeout_on(route);
+            // The executor has a timer too, which only the resource manager can lengthen.
+            if timeout.is_some_and(|timeout| in_force > timeout) {
+                return Err(held("its time limit has been raised", Some(reroute(backend, route))));
+            }
+            timeout = Some(in_force);
+        }
+        if route_leads_here {
+            let version = context.as_ref().filter(|_| backend.config().versions.is_some()).map(|it| it.version);
+            proxy::edit_request(request.headers_mut(), route, version);
+            hidden_metadata.extend(route.remove_response_metadata.iter().map(|name| name.header().to_string()));
+        }
+        let (backend, route, context) = (backend.clone(), route.clone(), context.unwrap_or_default());
+        Ok((Self { backend, path: call.method, route, timeout, hidden_metadata, context }, request))
+    }
+
+    async fn send(self, intake: &Intake, request: http::Request<Body>) -> DeliverResponse {
+        let deadline = self.timeout.map(Deadline::after);
+        // Only the resource manager repeats a delivery, since only it can count the attempts.
+        let options = Options { route: &Arc::default(), deadline, idempotent: false, single_reply: false };
+        let (headers, mut chunks) = match self.backend.send(request, options).await {
+            Ok(response) => replies::split(response),
+            Err(failure) => return own_error(&failure),
         };
-        // Another delivery would only do the work again and get the same reply, so this error is final.
-        let unstorable = |fault: Status| answer(&HeaderMap::new(), Bytes::new(), &fault);
         let mut unary = Unary::new("reply", MAX_CALL_BODY_BYTES);
         let ending = loop {
             match chunks.next().await {
-                Next::Item(chunk) if let Err(fault) = unary.push(&chunk) => return unstorable(fault),
+                Next::Item(chunk) if let Err(fault) = unary.push(&chunk) => return final_error(&fault),
                 Next::Item(_) => {}
                 Next::End(ending) => break ending,
             }
         };
         let out_of_time = deadline.is_some_and(|deadline| deadline.remaining() <= TIMER_SLACK);
-        match ending.code() {
-            Code::Ok => unary.finish(&headers).await.map_or_else(unstorable, |body| answer(&headers, body, &ending)),
-            Code::DeadlineExceeded | Code::Cancelled if out_of_time => no_answer(&ending),
-            _ if status::reason(&ending).is_some() => no_answer(&ending),
-            _ => answer(&headers, Bytes::new(), &ending),
+        let body = match ending.code() {
+            Code::Ok => match unary.finish(&headers).await {
+                Ok(body) => body,
+                Err(fault) => return final_error(&fault),
+            },
+            _ if status::reason(&ending).is_some() => return own_error(&ending),
+            Code::DeadlineExceeded | Code::Cancelled if out_of_time => return unanswered(ending.message(), true),
+            _ => Bytes::new(),
+        };
+        if ending.code() == Code::Unauthenticated && !self.context.dropped_credentials.is_empty() {
+            intake.problems.report(self.missing_credentials(), UNAUTHENTICATED_SHOWN_FOR);
         }
+        let facts = Some(&ending).filter(|ending| ending.code() != Code::Ok).map(|ending| self.facts(ending));
+        answered(stored::reply(&headers, body, &ending, &self.hidden_metadata), facts)
+    }
+
+    /// What the resource manager needs to know of the back end's error.
+    fn facts(&self, ending: &Status) -> DeliveryFacts {
+        let (code, knowledge) = (ending.code(), self.backend.knowledge());
+        let method = knowledge.schema.as_ref().and_then(|schema| schema.method(&self.path));
+        let pushback = ending.metadata().get(metadata::PUSHBACK);
+        DeliveryFacts {
+            code_is_retried: self.backend.config().durable.retry_on.contains(code)
+                || self.route.retry.as_ref().is_some_and(|retry| retry.codes.contains(code)),
+            idempotent: self.route.may_run_twice(method.is_some_and(|method| method.idempotent)),
+            described: self.context.described || method.is_some() || knowledge.former_methods.contains(&self.path),
+            pushback_millis: pushback.map(|text| text.to_str().ok().and_then(|text| text.parse().ok()).unwrap_or(-1)),
+            ..DeliveryFacts::default()
+        }
+    }
+
+    fn missing_credentials(&self) -> String {
+        let (backend, names) = (self.backend.name(), &self.context.dropped_credentials);
+        format!(
+            "back end {backend} answers UNAUTHENTICATED to durable calls whose credentials were dropped, and those \
+             calls have failed; give it its own `credential`, or write durable.store_credentials = {names:?}"
+        )
     }
 }
 
-fn no_answer(failure: &Status) -> Answer {
-    let why = failure.message().to_owned();
-    if unsent::is_proven_by(failure) { Answer::NotSent(why) } else { Answer::Unanswered(why) }
+fn reroute(backend: &Backend, route: &RouteConfig) -> Destination {
+    let config = &backend.config().durable;
+    Destination {
+        backend: backend.name().to_owned(),
+        attempt_timeout: Some(span(config.attempt_timeout_on(route))),
+        limits: Some(config.limits()),
+        ..Destination::default()
+    }
 }
 
-fn request(delivery: &DeliverRequest) -> Result<http::Request<Body>, String> {
-    let DeliverRequest { call, job_id, index, attempt, caller, .. } = delivery;
-    let call = call.as_ref().ok_or("it is missing")?;
+fn held(why: impl Into<String>, reroute: Option<Destination>) -> DeliverResponse {
+    let facts = DeliveryFacts { held: true, reroute, ..DeliveryFacts::default() };
+    DeliverResponse { result: Some(Answer::NotSent(why.into())), facts: Some(facts) }
+}
+
+fn answered(reply: Reply, facts: Option<DeliveryFacts>) -> DeliverResponse {
+    DeliverResponse { result: Some(Answer::Reply(reply)), facts }
+}
+
+fn unanswered(why: &str, timed_out: bool) -> DeliverResponse {
+    let facts = DeliveryFacts { timed_out, ..DeliveryFacts::default() };
+    DeliverResponse { result: Some(Answer::Unanswered(why.to_owned())), facts: Some(facts) }
+}
+
+/// Another delivery would only meet the same limit, perhaps after doing the work again.
+fn final_error(fault: &Status) -> DeliverResponse {
+    let facts = DeliveryFacts { is_final: true, ..DeliveryFacts::default() };
+    answered(stored::reply(&HeaderMap::new(), Bytes::new(), fault, &[]), Some(facts))
+}
+
+/// The answer for a delivery that the gateway ended, and not the back end.
+fn own_error(failure: &Status) -> DeliverResponse {
+    if unsent::is_proven_by(failure) {
+        DeliverResponse { result: Some(Answer::NotSent(failure.message().to_owned())), facts: None }
+    } else if matches!(status::reason(failure), Some("METADATA_TOO_LARGE" | "METADATA_REJECTED")) {
+        final_error(failure)
+    } else {
+        unanswered(failure.message(), failure.code() == Code::DeadlineExceeded)
+    }
+}
+
+/// The call as its back end is to get it, before its route's edits.
+fn request(order: &DeliverRequest, call: &Call, context: Option<&CallContext>) -> Result<http::Request<Body>, String> {
+    let DeliverRequest { job_id, index, attempt, caller, .. } = order;
     let value = |text: &str| HeaderValue::try_from(text).map_err(|_| format!("{text:?} is not fit for metadata"));
     let mut headers = stored::with_content_type(stored::map(&call.metadata)?);
-    if !headers.contains_key(KEY) {
+    let mut credentials = stored::map(context.map_or(&[], |context| &context.credentials))?;
+    credentials.values_mut().for_each(|value| value.set_sensitive(true));
+    headers.extend(credentials);
+    if !headers.contains_key(metadata::IDEMPOTENCY_KEY) {
         let made = if *index == 0 { job_id.clone() } else { format!("{job_id}-{index}") };
-        headers.insert(KEY, value(&made)?);
+        headers.insert(metadata::IDEMPOTENCY_KEY, value(&made)?);
     }
     // The back end's span belongs under this attempt.
     Context::current().write(&mut headers);
@@ -99,7 +239,8 @@ fn request(delivery: &DeliverRequest) -> Result<http::Request<Body>, String> {
         headers.insert(metadata::CALLER, value(caller)?);
     }
     let mut request = http::Request::new(Body::full(envelope::encode(0, &call.body)));
-    *request.uri_mut() = Uri::try_from(&call.method).map_err(|error| format!("its method is malformed: {error}"))?;
+    *request.uri_mut() = matched::uri(context.map_or("", |context| &context.authority), &call.method)
+        .map_err(|error| format!("its method or authority is malformed: {error}"))?;
     *request.headers_mut() = headers;
     Ok(request)
 }

@@ -1,7 +1,6 @@
 //! `SubmitJob` for a job that has calls, each of which is routed and checked as a durable call is.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::header::AUTHORIZATION;
 use http::request::Parts;
@@ -12,10 +11,11 @@ use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Reply, SubmitJobRequest};
 use tidegate_rpc::auth::{Holder, Scope};
 use tidegate_rpc::version::VersionRange;
-use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, status};
+use tidegate_rpc::{MAX_MESSAGE_BYTES, status};
 use tonic::{Code, Status};
 
-use super::{Intake, Settled, message, stored, unreachable, wish};
+use super::intake::as_outage;
+use super::{Intake, Matched, Routed, message, stored, until_schemas_are_loaded, wish};
 use crate::body::Body;
 use crate::config::Durability;
 use crate::proxy::Origin;
@@ -68,6 +68,7 @@ pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response,
         let is_call = matches!(task.work, Some(Work::Call(_)));
         token.require(if is_call { Scope::SubmitCalls } else { Scope::SubmitCommands })?;
     }
+    until_schemas_are_loaded(&state).await;
     let (mut destinations, mut verified) = (Vec::new(), None);
     for (position, task) in job.tasks.iter_mut().enumerate() {
         if let Some(Work::Call(call)) = &mut task.work {
@@ -78,8 +79,8 @@ pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response,
     let caller = verified.unwrap_or_else(|| Caller::holding(&token)).as_str().to_owned();
     let job_id = tidegate_rpc::random_id();
     let checked = SubmitCheckedJobRequest { job_id, job: Some(job), caller, destinations };
-    let mut intake = Intake::of(&state)?.client(Class::Ordinary, Duration::ZERO);
-    let accepted = intake.submit_checked_job(checked).await.map_err(unreachable)?.into_inner().accepted;
+    let accepted =
+        Intake::of(&state)?.client().submit_checked_job(checked).await.map_err(as_outage)?.into_inner().accepted;
     let body = accepted.unwrap_or_default().encode_to_vec().into();
     Ok(stored::response(Reply { body, ..Reply::default() }).map(tidegate_rpc::Body::new))
 }
@@ -103,6 +104,12 @@ async fn check(
     let mut request = Request::new(());
     *request.headers_mut() = stored::map(&call.metadata).map_err(invalid)?;
     state.environment.limits.check_metadata(metadata::size(request.headers()), "its metadata")?;
+    metadata::refuse_unknown(request.headers())?;
+    for (name, field) in [(metadata::DELAY, "delay"), (metadata::ATTEMPTS, "attempts")] {
+        if request.headers().contains_key(&name) {
+            return Err(invalid(format!("{name} has no effect in a job; set the task's `{field}`")));
+        }
+    }
     let uri = address(&submitter.uri, &call.method)
         .ok_or_else(|| invalid(format!("its method {:?} is not of the form /package.Service/Method", call.method)))?;
     *request.uri_mut() = uri.clone();
@@ -116,27 +123,32 @@ async fn check(
     let table = state.discovered(|table| plan_in(table).is_certain_of(&request, offered)).await;
     let plan = plan_in(&table);
     let rule = plan.rule_for(&request);
-    if let Some(guard) = rule.route.guard.get() {
-        table.settings.providers.lend_credentials(&submitter.headers, request.headers_mut());
+    let (route, providers) = (&*rule.route, &table.settings.providers);
+    let (matched, mut caller) = (Matched::of(route, &request), None);
+    if let Some(guard) = route.guard.get() {
+        let lent = providers.lend_credentials(&submitter.headers, request.headers_mut());
         *request.extensions_mut() = submitter.extensions.clone();
         let peer = submitter.extensions.get::<Origin>().and_then(|origin| origin.peer);
-        if let Some(caller) = guard.admit(&mut request, peer, state.node.tokens.as_ref(), |_| ()).await?
-            && let Some(earlier) = verified.replace(caller.clone()).filter(|earlier| *earlier != caller)
-        {
-            let (caller, earlier) = (caller.as_str(), earlier.as_str());
-            return Err(invalid(format!("its caller is {caller}, and an earlier task's is {earlier}; split the job")));
+        caller = guard.admit(&mut request, peer, state.node.tokens.as_ref(), |_| ()).await?;
+        for name in lent {
+            request.headers_mut().remove(name);
         }
     }
+    if let Some(caller) = &caller
+        && let Some(earlier) = verified.replace(caller.clone()).filter(|earlier| earlier != caller)
+    {
+        let (caller, earlier) = (caller.as_str(), earlier.as_str());
+        return Err(invalid(format!("its caller is {caller}, and an earlier task's is {earlier}; split the job")));
+    }
     let (choice, version) = proxy::choose(&table, rule, offered, service)?;
-    if rule.route.durable == Durability::Off {
+    if route.durable == Durability::Off {
         return Err(wish::forbidden());
     }
     proxy::clean(state, request.headers_mut(), true);
-    proxy::edit_request(request.headers_mut(), &rule.route, version.as_ref());
-    table.settings.providers.strip_credentials(request.headers_mut());
-    let body = std::mem::take(&mut call.body);
-    *call = stored::call(uri.path(), request.into_parts().0.headers, body);
-    Settled { route: &rule.route, choice }.destination(uri.path())
+    let routed = Routed { route, matched: &matched, providers, caller: caller.as_ref(), choice, version };
+    let storable = routed.storable(&state.flags, uri.path(), request.into_parts().0.headers)?;
+    *call = Call { body: std::mem::take(&mut call.body), ..storable.call };
+    Ok(storable.destination)
 }
 
 /// `method` at the authority that the submitter called.

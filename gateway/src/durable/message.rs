@@ -75,7 +75,7 @@ impl Unary {
 pub(super) async fn read_request(
     state: &State,
     headers: &HeaderMap,
-    mut body: Body,
+    body: Body,
     limit: usize,
 ) -> Result<(Bytes, Option<Share>), Status> {
     let (mut unary, mut share) = (Unary::new("request", limit), None);
@@ -83,6 +83,7 @@ pub(super) async fn read_request(
         let buffered = &state.environment.limits.buffered;
         if Share::resize(&mut share, buffered, bytes) { Ok(()) } else { Err(buffers_full(buffered)) }
     };
+    let mut body = state.environment.limits.timed(body);
     while let Some(frame) = body.frame().await.transpose()? {
         hold(unary.push(frame.data_ref().map_or(&[], |chunk| chunk))?)?;
     }

@@ -1,15 +1,17 @@
-//! `CallService`: a durable call's result, for the caller who made it. An anonymous one needs only the job id.
+//! `CallService`: a durable call's result, for the caller who made it. On an open route the job id is enough.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Uri;
 use tidegate_proto::calls::v1::call_service_server::CallService;
 use tidegate_proto::calls::v1::{DurableCall, GetCallRequest, GetCallResponse};
+use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_rpc::status;
 use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status};
 
-use super::Intake;
+use super::{Intake, matched, stored};
 use crate::security::Evidence;
 use crate::state::State;
 
@@ -23,10 +25,7 @@ impl CallService for Results {
             status::error(Code::InvalidArgument, "WAIT_INVALID", "wait is negative; send a time such as 10s")
         })?;
         let fetched = intake.fetch(job_id, Duration::ZERO).await?;
-        let evidence = Evidence::of(request.metadata().as_ref(), request.extensions(), self.0.node.tokens.as_ref());
-        let settings = self.0.table.load().settings.clone();
-        settings.providers.require_caller(&fetched.caller, evidence).await?;
-        drop(settings);
+        self.authorize(&request, &fetched).await?;
         let mut call = fetched.call.unwrap_or_default();
         if call.end_time.is_none() && !wait.is_zero() {
             call = match timeout(wait, intake.until_ended(job_id)).await {
@@ -34,12 +33,32 @@ impl CallService for Results {
                 Err(_) => intake.fetch(job_id, Duration::ZERO).await?.call.unwrap_or_default(),
             };
         }
+        call.reply = call.reply.map(stored::without_retry_advice);
         call.response = self.as_json(&call).await;
         Ok(Response::new(GetCallResponse { call: Some(call) }))
     }
 }
 
 impl Results {
+    /// Refuses anyone but the call's own caller, and that one too unless the call's route would let it in now.
+    async fn authorize(&self, request: &Request<GetCallRequest>, fetched: &FetchCallResponse) -> Result<(), Status> {
+        let table = self.0.table.load_full();
+        let evidence = Evidence::of(request.metadata().as_ref(), request.extensions(), self.0.node.tokens.as_ref());
+        table.settings.providers.require_caller(&fetched.caller, evidence).await?;
+
+        // A call with no context was stored without its authority, so that of this request stands in.
+        let context = fetched.context.clone().unwrap_or_else(|| {
+            let authority = request.extensions().get::<Uri>().and_then(Uri::authority);
+            CallContext { authority: authority.map(ToString::to_string).unwrap_or_default(), ..CallContext::default() }
+        });
+        let path = fetched.call.as_ref().map_or("", |call| &call.method);
+        let plan = matched::plan_of_stored(&table, path);
+        if let Some(guard) = matched::rule_of_stored(&plan, &context, &fetched.metadata).route.guard.get() {
+            guard.authorize(evidence, path, |_| ()).await?;
+        }
+        Ok(())
+    }
+
     async fn as_json(&self, call: &DurableCall) -> Option<prost_types::Value> {
         let reply = call.reply.as_ref().filter(|reply| reply.code == i32::from(Code::Ok))?;
         self.0.edge.load_full().reply_as_value(&call.method, reply.body.clone()).await

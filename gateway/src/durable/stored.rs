@@ -1,22 +1,23 @@
 //! Calls and replies as the journal keeps them.
 
+use base64::Engine;
 use bytes::Bytes;
-use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST, RETRY_AFTER, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use http_body::Frame;
 use http_body_util::StreamBody;
+use prost::Message;
 use tidegate_proto::tasks::v1::{Call, Header, Reply};
 use tidegate_rpc::status;
 use tonic::{Code, Status};
 
-use super::wish::{ATTEMPTS, DELAY};
 use crate::body::Body;
 use crate::{envelope, metadata};
 
 const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 
 /// What describes one hop, and would be wrong on another.
-const OF_A_HOP: [HeaderName; 13] = [
+const OF_A_HOP: [HeaderName; 14] = [
     CONNECTION,
     CONTENT_LENGTH,
     HOST,
@@ -30,14 +31,15 @@ const OF_A_HOP: [HeaderName; 13] = [
     metadata::DURABLE,
     metadata::GRPC_ENCODING,
     metadata::PREVIOUS_ATTEMPTS,
+    metadata::REPLAYED,
 ];
 
-/// A call, whose credentials have been stripped, with only the metadata that its deliveries need.
-pub(super) fn call(method: &str, mut headers: HeaderMap, body: Bytes) -> Call {
-    for name in [DELAY, ATTEMPTS] {
+/// A call with no body yet, whose credentials have been taken out, with only the metadata that its deliveries need.
+pub(super) fn call(method: &str, mut headers: HeaderMap) -> Call {
+    for name in [metadata::DELAY, metadata::ATTEMPTS] {
         headers.remove(name);
     }
-    Call { method: method.to_owned(), body, metadata: list(&headers) }
+    Call { method: method.to_owned(), body: Bytes::new(), metadata: list(&headers) }
 }
 
 /// A back end's answer, without the metadata that is `hidden`.
@@ -52,6 +54,26 @@ pub(super) fn reply(headers: &HeaderMap, body: Bytes, ending: &Status, hidden: &
         part
     });
     Reply { code: ending.code().into(), message: ending.message().to_owned(), body, headers, trailers }
+}
+
+/// A call that has ended gives the same answer to every repeat, so that answer must not ask for one.
+pub(super) fn without_retry_advice(mut reply: Reply) -> Reply {
+    for part in [&mut reply.headers, &mut reply.trailers] {
+        part.retain(|header| header.name != metadata::PUSHBACK && header.name != RETRY_AFTER.as_str());
+    }
+    for details in reply.trailers.iter_mut().filter(|header| header.name == Status::GRPC_STATUS_DETAILS.as_str()) {
+        if let Some(rest) = without_retry_info(&details.value) {
+            details.value = rest.into();
+        }
+    }
+    reply
+}
+
+/// `None` if the encoded status has no `RetryInfo`.
+fn without_retry_info(details: &[u8]) -> Option<String> {
+    let mut status = tonic_types::pb::Status::decode(status::BASE64.decode(details).ok()?.as_slice()).ok()?;
+    let removed = status.details.extract_if(.., |detail| detail.type_url.ends_with("/google.rpc.RetryInfo")).count();
+    (removed > 0).then(|| status::BASE64.encode(status.encode_to_vec()))
 }
 
 /// The response that gives `reply` to a caller.
@@ -94,6 +116,9 @@ fn list(headers: &HeaderMap) -> Vec<Header> {
     let kept = headers.iter().filter(|(name, value)| {
         !(OF_A_HOP.contains(name) || metadata::VOUCHED.contains(name) || (*name == CONTENT_TYPE && *value == GRPC))
     });
-    kept.map(|(name, value)| Header { name: name.to_string(), value: Bytes::copy_from_slice(value.as_bytes()) })
-        .collect()
+    kept.map(|(name, value)| header(name, value)).collect()
+}
+
+pub(super) fn header(name: &HeaderName, value: &HeaderValue) -> Header {
+    Header { name: name.to_string(), value: Bytes::copy_from_slice(value.as_bytes()) }
 }

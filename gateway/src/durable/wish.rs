@@ -7,11 +7,7 @@ use tidegate_rpc::status;
 use tonic::{Code, Status};
 
 use crate::config::Durability;
-use crate::metadata::DURABLE;
-
-pub(super) const KEY: HeaderName = HeaderName::from_static("idempotency-key");
-pub(super) const DELAY: HeaderName = HeaderName::from_static("tidegate-delay");
-pub(super) const ATTEMPTS: HeaderName = HeaderName::from_static("tidegate-attempts");
+use crate::metadata::{ATTEMPTS, DELAY, DURABLE, IDEMPOTENCY_KEY};
 
 const MAX_KEY_BYTES: usize = 255;
 const MAX_ATTEMPTS: u32 = 100;
@@ -52,7 +48,7 @@ impl Wish {
         let attempts = parse(headers, ATTEMPTS, "a number from 1 to 100", |text| {
             text.parse().ok().filter(|attempts| (1..=MAX_ATTEMPTS).contains(attempts))
         })?;
-        let key = parse(headers, KEY, "1 to 255 ASCII characters", |key| {
+        let key = parse(headers, IDEMPOTENCY_KEY, "1 to 255 ASCII characters", |key| {
             (1..=MAX_KEY_BYTES).contains(&key.len()).then(|| key.to_owned())
         })?;
         Ok(Some(Self { waits, key: key.unwrap_or_default(), delay, attempts: attempts.unwrap_or(0) }))

@@ -140,7 +140,7 @@ fn is_rpc_path(path: &str) -> bool {
 }
 
 /// Runs a conversion of about `bytes` bytes, on another thread if it would hold up other calls.
-async fn convert<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+pub(crate) async fn convert<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
     // A conversion takes many times the memory of its input, and more of them than cores would be no faster.
     static TURNS: LazyLock<Semaphore> =
         LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));

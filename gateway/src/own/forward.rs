@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderName};
+use http::HeaderMap;
 use tidegate_proto::journal::v1::{journal_admin_service_server, journal_service_server};
 use tidegate_proto::resource_manager::v1::resource_manager_service_client::ResourceManagerServiceClient;
 use tidegate_proto::resource_manager::v1::{
@@ -16,6 +16,7 @@ use tonic::{Code, Status};
 use tower::ServiceExt;
 
 use crate::durable;
+use crate::metadata::EXECUTOR as EXECUTOR_ID;
 use crate::state::State;
 
 const JOURNAL: &str = journal_service_server::SERVICE_NAME;
@@ -26,7 +27,6 @@ const OF_MANAGER: [&str; 2] = [MANAGER, task_service_server::SERVICE_NAME];
 const JOURNAL_PAGES: &str = "/_tidegate/journal/";
 /// Unary, but as long as its job.
 const WAIT_JOB: &str = "/tidegate.tasks.v1.TaskService/WaitJob";
-const EXECUTOR_ID: HeaderName = HeaderName::from_static("tidegate-executor");
 
 /// The other roles that this gateway was given.
 pub(super) struct Roles {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tidegate_proto::handshake::v1::handshake_service_server::{HandshakeService, SERVICE_NAME};
 use tidegate_proto::handshake::v1::{HandshakeRequest, HandshakeResponse};
-use tidegate_rpc::version::{OWN_VERSIONS, VersionRange};
+use tidegate_rpc::version::{self, VersionRange};
 use tidegate_rpc::{handshake, status};
 use tonic::{Code, Request, Response, Status};
 
@@ -24,7 +24,8 @@ impl HandshakeService for Handshakes {
         let service = if request.service.is_empty() { SERVICE_NAME } else { &request.service };
         let offered = handshake::offer(&request)?;
         if self.own.contains(&service) {
-            return Ok(Response::new(responder.agree(OWN_VERSIONS.negotiate(offered, service)?, OWN_VERSIONS)));
+            let served = version::served(service);
+            return Ok(Response::new(responder.agree(served.negotiate(offered, service)?, served)));
         }
         if schema::is_reserved(service) {
             return Err(responder.not_served(Code::NotFound, service));

@@ -47,14 +47,14 @@ pub(crate) struct Own {
 }
 
 impl Own {
-    /// Readiness fails on the node's shutdown. Calls are ended only once the gateway is `draining`.
-    pub(crate) fn new(state: &Arc<State>, draining: &CancellationToken) -> Self {
+    /// Readiness fails on the node's shutdown. Calls are ended only once the gateway is draining.
+    pub(crate) fn new(state: &Arc<State>) -> Self {
         let (roles, has_token) = (Arc::new(Roles::new(state)), state.node.tokens.is_some());
         let answered = ALWAYS.into_iter().chain(REFLECTION).chain([gateway_service_server::SERVICE_NAME]);
         let durable = state.intake.iter().flat_map(|_| [CALLS, DELIVERIES]);
         let services: Arc<[_]> = answered.chain(roles.services()).chain(durable).collect();
 
-        let node = Node { shutdown: draining.clone(), ..state.node.clone() };
+        let node = Node { shutdown: state.draining.clone(), ..state.node.clone() };
         let health = health::Health { state: state.clone(), roles: roles.clone(), own: services.clone() };
         let handshakes = handshake::Handshakes { state: state.clone(), own: services.clone() };
         let mut server = Server::new(&node, state.responder.role, &state.responder.node_id)
@@ -106,6 +106,9 @@ impl Own {
             }
         }
         self.prepare_body(&mut request).await?;
+        // tonic keeps the URI from a handler.
+        let uri = request.uri().clone();
+        request.extensions_mut().insert(uri);
         request.extensions_mut().insert(origin);
         Ok(self.serve(request).await)
     }

@@ -19,7 +19,9 @@ impl GatewayService for State {
             address: port.address().to_string(),
             connections: port.connections.used() as u32,
         });
-        let of_backends = table.backends().flat_map(|(backend, knowledge)| problems(backend, knowledge)).collect();
+        let mut all_problems = [table.problems(), watched::problems(), table.settings.providers.problems()].concat();
+        all_problems.extend(table.backends().flat_map(|(backend, knowledge)| problems(backend, knowledge)));
+        all_problems.extend(self.intake.iter().flat_map(|intake| intake.problems.current()));
         Ok(Response::new(GetStatusResponse {
             node_id: self.responder.node_id.clone(),
             cluster_name: self.node.cluster.clone(),
@@ -31,8 +33,7 @@ impl GatewayService for State {
             backends: table.backends().map(|(one, knowledge)| backend(&table, one, knowledge)).collect(),
             routes: table.settings.routes.iter().map(|one| route(one)).collect(),
             guarded: table.settings.is_guarded(),
-            problems: [table.problems(), of_backends, watched::problems(), table.settings.providers.problems()]
-                .concat(),
+            problems: all_problems,
             journal_addresses: self.flags.journal.iter().map(ToString::to_string).collect(),
             resource_manager_addresses: self.flags.resource_manager.iter().map(ToString::to_string).collect(),
             buffered_bytes: limits.buffered.used() as u64,

@@ -1,7 +1,7 @@
 //! What the gateway changes in a call's metadata, each way.
 
+use http::HeaderMap;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
-use http::{HeaderMap, HeaderValue};
 use tidegate_rpc::version::VERSION;
 
 use crate::config::RouteConfig;
@@ -28,7 +28,7 @@ pub(crate) fn clean(state: &State, headers: &mut HeaderMap, addressed: bool) {
     }
 }
 
-pub(crate) fn edit_request(headers: &mut HeaderMap, route: &RouteConfig, version: Option<&HeaderValue>) {
+pub(crate) fn edit_request(headers: &mut HeaderMap, route: &RouteConfig, version: Option<u32>) {
     for name in &route.remove_metadata {
         headers.remove(name.header());
     }
@@ -36,11 +36,11 @@ pub(crate) fn edit_request(headers: &mut HeaderMap, route: &RouteConfig, version
         headers.insert(name.header(), value.0.0.clone());
     }
     if let Some(version) = version {
-        headers.insert(VERSION, version.clone());
+        headers.insert(VERSION, version.into());
     }
 }
 
-pub(super) fn edit_response(headers: &mut HeaderMap, route: &RouteConfig, version: Option<HeaderValue>) {
+pub(super) fn edit_response(headers: &mut HeaderMap, route: &RouteConfig, version: Option<u32>) {
     for name in &route.remove_response_metadata {
         headers.remove(name.header());
     }
@@ -48,6 +48,6 @@ pub(super) fn edit_response(headers: &mut HeaderMap, route: &RouteConfig, versio
         headers.insert(name.header(), value.0.0.clone());
     }
     if let Some(version) = version {
-        headers.insert(VERSION, version);
+        headers.insert(VERSION, version.into());
     }
 }

@@ -22,8 +22,8 @@ use tonic::{Code, Status};
 use self::edits::edit_response;
 pub(crate) use self::edits::{clean, edit_request};
 use crate::body::Body;
-use crate::config::{Durability, Offer, Offers};
-use crate::durable::{Intake, Settled, Wish};
+use crate::config::{Offer, Offers};
+use crate::durable::{self, Matched, Routed, Wish};
 use crate::limits::Limits;
 use crate::observe::Watch;
 use crate::own::{self, Own};
@@ -103,6 +103,9 @@ impl Proxy {
             return own::error_page(&closed);
         }
         self.state.table.load().silent().for_each(|(backend, _)| backend.hurry());
+        if request.headers().contains_key(metadata::DURABLE) {
+            durable::until_schemas_are_loaded(&self.state).await;
+        }
         // The call takes it, if the request becomes one.
         let unused = Arc::new(Mutex::new(Some(self.state.observer.watch(&mut request, origin.peer))));
         let (proxy, offered) = (self.clone(), unused.clone());
@@ -145,14 +148,25 @@ impl Proxy {
         origin.require(Offer::Backends, path)?;
         let deadline = Deadline::from_headers(request.headers())?;
         let addressed = metadata::addresses_tidegate(request.headers());
-        let offered = if addressed { VersionRange::from_headers(request.headers())? } else { None };
+        let mut offered = None;
+        if addressed {
+            metadata::refuse_unknown(request.headers())?;
+            offered = VersionRange::from_headers(request.headers())?;
+        }
 
         let mut table = self.state.table.load_full();
         let mut plan = table.plan(path, service, method);
-        if table.starting || (table.has_silent() && !plan.is_certain_of(&request, offered)) {
+        let needs_saved_schemas = durable::is_loading_schemas(&self.state)
+            && (request.headers().contains_key(metadata::DURABLE) || plan.rule_for(&request).route.is_durable());
+        if table.starting || needs_saved_schemas || (table.has_silent() && !plan.is_certain_of(&request, offered)) {
             let conditions = Box::new(Request::from_parts(head_of(&request), ()));
             let certain = |table: &Table| table.plan(path, service, method).is_certain_of(&conditions, offered);
-            let discovery = Box::pin(self.state.discovered(certain));
+            let discovery = Box::pin(async {
+                if needs_saved_schemas {
+                    durable::until_schemas_are_loaded(&self.state).await;
+                }
+                self.state.discovered(certain).await
+            });
             table = match deadline {
                 Some(deadline) => tokio::time::timeout_at(deadline.at(), discovery)
                     .await
@@ -177,6 +191,7 @@ impl Proxy {
         let route = &rule.route;
         let service = tidegate_rpc::catalog::service_of(request.uri().path());
         let chosen = choose(&table, rule, offered, service).inspect(|(choice, _)| watch.routed(choice));
+        let matched = (addressed || route.is_durable()).then(|| Box::new(Matched::of(route, &request)));
         // Its refusal comes first, so that no error tells a stranger about the back ends.
         let caller = match route.guard.get() {
             Some(guard) => {
@@ -191,25 +206,26 @@ impl Proxy {
         }
 
         clean(&self.state, request.headers_mut(), addressed);
-        edit_request(request.headers_mut(), route, version.as_ref());
-        if let Some(caller) = caller {
-            request.headers_mut().insert(metadata::CALLER, caller.into());
-        }
 
         // Route and back end are settled, so this is where a durable call leaves the proxy path.
-        if (addressed || matches!(route.durable, Durability::Wait | Durability::Async))
+        if let Some(matched) = &matched
             && let Some(wish) = Wish::of(request.headers(), route.durable)?
         {
-            table.settings.providers.strip_credentials(request.headers_mut());
+            let settings = table.settings.clone();
             drop(table);
+            let routed =
+                Routed { route, matched, providers: &settings.providers, caller: caller.as_ref(), choice, version };
             let context = Context::from_headers(request.headers());
-            let journaled =
-                context.scope(Intake::call(&self.state, Settled { route, choice }, wish, request, deadline));
+            let journaled = context.scope(durable::call(&self.state, routed, wish, request, deadline));
             let mut response = Box::pin(journaled).await?;
             edit_response(response.headers_mut(), route, version);
             return Ok(response);
         }
 
+        edit_request(request.headers_mut(), route, version);
+        if let Some(caller) = caller {
+            request.headers_mut().insert(metadata::CALLER, caller.into());
+        }
         if let Some(limit) = route.timeout.map(|timeout| Deadline::after(timeout.get())) {
             deadline = deadline.filter(|deadline| deadline.at() < limit.at()).or(Some(limit));
         }
@@ -230,7 +246,7 @@ impl Proxy {
 struct Terms {
     deadline: Option<Deadline>,
     offered: Option<VersionRange>,
-    /// Some name starts with `tidegate-`.
+    /// Some name is meant for Tidegate.
     addressed: bool,
     peer: Option<SocketAddr>,
 }
@@ -247,14 +263,14 @@ pub(crate) fn choose<'a>(
     rule: &'a Rule,
     offered: Option<VersionRange>,
     service: &str,
-) -> Result<(&'a Choice, Option<HeaderValue>), Status> {
+) -> Result<(&'a Choice, Option<u32>), Status> {
     let choices = rule.choices.as_ref().map_err(|why| why.status(table, service, Code::Unimplemented))?;
     let Selection { choice, version } = Selection::among(choices.iter(), offered, service).map_err(|mismatch| {
         let pending = table.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
         if pending { Unclaimed::Undiscovered.status(table, service, Code::Unavailable) } else { mismatch }
     })?;
     // A back end that knows nothing of versions hears of them only if its caller began it.
-    Ok((choice, (offered.is_some() || choice.declares_versions).then(|| HeaderValue::from(version))))
+    Ok((choice, (offered.is_some() || choice.declares_versions).then_some(version)))
 }
 
 /// The answer to gRPC that is not an HTTP/2 POST.

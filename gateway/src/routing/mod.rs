@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 pub(crate) use self::claims::Unclaimed;
 use self::claims::{Claimant, Claims};
 pub(crate) use self::path::split_path;
-pub(crate) use self::plan::{Choice, Plan, Rule, Selection};
+pub(crate) use self::plan::{Choice, Plan, Rule, Selection, matches};
 use crate::config::{RouteConfig, Settings};
 use crate::schema::{Publication, Schema};
 use crate::upstream::{Backend, Knowledge};
@@ -70,6 +70,11 @@ impl Table {
 
     pub(crate) fn backend(&self, name: &str) -> Option<&Arc<Backend>> {
         self.backends.get(name)
+    }
+
+    /// What was known of the back end `name` when this table was made.
+    pub(crate) fn knowledge(&self, name: &str) -> Option<&Knowledge> {
+        self.claims.named(name).map(|claimant| &claimant.knowledge)
     }
 
     /// Each back end with what was known of it when this table was made.

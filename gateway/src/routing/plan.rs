@@ -23,7 +23,7 @@ pub(crate) struct Rule {
     pub(crate) route: Arc<RouteConfig>,
     pub(crate) choices: Result<Vec<Choice>, Unclaimed>,
     /// No route named the back ends, and none claimed the service, so a later discovery may change them.
-    by_default: bool,
+    pub(crate) by_default: bool,
 }
 
 /// A back end that may get the call, with what its schema says of the method.
@@ -65,7 +65,12 @@ impl Plan {
     }
 
     pub(crate) fn rule_for<B>(&self, request: &Request<B>) -> &Rule {
-        self.conditional.iter().find(|rule| matches(&rule.route, request)).unwrap_or(&self.otherwise)
+        self.first_rule(|route| matches(route, request))
+    }
+
+    /// The rule of a call that meets the conditions of the routes for which `is_met` holds.
+    pub(crate) fn first_rule(&self, is_met: impl Fn(&RouteConfig) -> bool) -> &Rule {
+        self.conditional.iter().find(|rule| is_met(&rule.route)).unwrap_or(&self.otherwise)
     }
 
     /// The routes that a call can take.
@@ -153,7 +158,7 @@ impl<'a> Selection<'a> {
             served.sort_by_key(|range| (range.min(), range.max()));
             served.dedup();
             let served = served.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
-            version::mismatch(service, offered.unwrap_or(version::OWN_VERSIONS), served)
+            version::mismatch(service, offered.unwrap_or(version::FIRST), served)
         })
     }
 }
@@ -161,13 +166,11 @@ impl<'a> Selection<'a> {
 /// Whether a route names the back ends for every call to its service.
 pub(super) fn directs_every_call(route: &RouteConfig) -> bool {
     let every = route.method.as_ref().is_none_or(|glob| glob.as_str() == "*");
-    every
-        && route.authority.is_none()
-        && route.metadata.is_empty()
-        && (route.backend.is_some() || !route.split.is_empty())
+    every && route.authority.is_none() && route.metadata.is_empty() && route.names_backends()
 }
 
-fn matches<B>(route: &RouteConfig, request: &Request<B>) -> bool {
+/// Whether a request has the authority and metadata that `route` asks for.
+pub(crate) fn matches<B>(route: &RouteConfig, request: &Request<B>) -> bool {
     let by_authority = route.authority.as_ref().is_none_or(|glob| {
         request.uri().authority().is_some_and(|authority| {
             [authority.host(), authority.as_str()].into_iter().any(|text| {

@@ -14,6 +14,7 @@ mod pool;
 mod published;
 pub(crate) mod reflection;
 mod router;
+mod saved;
 pub(crate) mod template;
 #[cfg(test)]
 mod tests;

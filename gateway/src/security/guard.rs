@@ -51,16 +51,27 @@ impl Guard {
         verified: impl FnOnce(&Caller),
     ) -> Result<Option<Caller>, Status> {
         let evidence = Evidence::of(request.headers(), request.extensions(), tokens);
-        let caller = if self.providers.is_empty() { None } else { Some(identify(&self.providers, evidence).await?) };
-        if let Some(caller) = &caller {
-            verified(caller);
-        }
+        let caller = self.authorize(evidence, request.uri().path(), verified).await?;
         let name = caller.as_ref().map(Caller::as_str);
-        self.judge(name, request.uri().path())?;
         // Last, so that strangers cannot use up the calls of those who may make them.
         self.limits.count(name.map_or(Who::at(peer.map(|peer| peer.ip())), Who::Named), Instant::now())?;
 
         self.providers.iter().for_each(|provider| provider.conceal(request.headers_mut()));
+        Ok(caller)
+    }
+
+    /// Verifies and judges whoever shows `evidence` as a caller of `path`, and counts nothing.
+    pub(crate) async fn authorize(
+        &self,
+        evidence: Evidence<'_>,
+        path: &str,
+        verified: impl FnOnce(&Caller),
+    ) -> Result<Option<Caller>, Status> {
+        let caller = if self.providers.is_empty() { None } else { Some(identify(&self.providers, evidence).await?) };
+        if let Some(caller) = &caller {
+            verified(caller);
+        }
+        self.judge(caller.as_ref().map(Caller::as_str), path)?;
         Ok(caller)
     }
 

@@ -12,7 +12,7 @@ mod rate;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use http::header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
+use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
 use tidegate_rpc::status;
 use tonic::{Code, Status};
@@ -53,25 +53,19 @@ impl Providers {
         }
     }
 
-    /// Removes what must never be stored.
-    pub(crate) fn strip_credentials(&self, headers: &mut HeaderMap) {
-        for name in self.credential_names() {
-            headers.remove(name);
-        }
+    /// Whether some provider takes its credential from the metadata `name`.
+    pub(crate) fn reads(&self, name: &HeaderName) -> bool {
+        self.0.values().any(|provider| provider.header() == Some(name))
     }
 
-    /// Gives a call in a job each credential of its submitter that it has none of its own for.
-    pub(crate) fn lend_credentials(&self, submitter: &HeaderMap, call: &mut HeaderMap) {
-        for name in self.credential_names() {
-            if !call.contains_key(&name) {
-                call.extend(submitter.get_all(&name).iter().map(|value| (name.clone(), value.clone())));
-            }
+    /// Gives a call in a job each credential of its submitter that it has none of its own for. Returns their names.
+    pub(crate) fn lend_credentials(&self, submitter: &HeaderMap, call: &mut HeaderMap) -> Vec<HeaderName> {
+        let is_lent = |name: &&HeaderName| (*name == AUTHORIZATION || self.reads(name)) && !call.contains_key(*name);
+        let lent: Vec<_> = submitter.keys().filter(is_lent).cloned().collect();
+        for name in &lent {
+            call.extend(submitter.get_all(name).iter().map(|value| (name.clone(), value.clone())));
         }
-    }
-
-    fn credential_names(&self) -> impl Iterator<Item = HeaderName> {
-        let configured = self.0.values().filter_map(|provider| provider.header().cloned());
-        configured.chain([AUTHORIZATION, PROXY_AUTHORIZATION, COOKIE])
+        lent
     }
 
     /// Refuses anyone but `owner`, which is the text of a [`Caller`], or empty for an anonymous one.

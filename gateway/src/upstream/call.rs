@@ -19,6 +19,7 @@ use super::backend::{Backend, Permit};
 use super::lease::{Lease, Wish};
 use super::reply::{self, Expiry, Terms};
 use super::retry::{Attempts, Failure, Policy, Pushback, Verdict};
+use super::unsent;
 use super::upload::Upload;
 use crate::body::Body;
 use crate::config::{BackendConfig, RouteConfig};
@@ -297,6 +298,7 @@ impl<'a> Call<'a> {
             (None, Next::Place(_)) => format!("a place in the queue of back end {name}"),
             (None, _) => format!("a connection to back end {name} ({})", self.backend.describe_replicas()),
         };
-        Err(expiry.deadline.expired(self.uri.path(), peer))
+        let expired = expiry.deadline.expired(self.uri.path(), peer);
+        Err(if self.accepted == 0 { unsent::mark(expired) } else { expired })
     }
 }

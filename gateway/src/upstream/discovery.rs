@@ -1,9 +1,11 @@
 //! Keeps a back end's schema fresh.
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tidegate_proto::internal::calls::v1::SavedSchema;
 use tidegate_rpc::Backoff;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -19,6 +21,7 @@ const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration
 /// Spaces the fetches when many replicas connect.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_REPLICAS_ASKED: usize = 3;
+const MAX_FORMER_METHODS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum SchemaSource {
@@ -38,6 +41,10 @@ pub(crate) struct Knowledge {
     pub(crate) source: SchemaSource,
     /// The last good one.
     pub(crate) schema: Option<Arc<Schema>>,
+    /// The paths of methods that an earlier schema had, and this one has not.
+    pub(crate) former_methods: Arc<BTreeSet<String>>,
+    /// It comes from before this process started, and the back end has not answered since.
+    pub(crate) is_loaded: bool,
     /// Why the last try gave no schema.
     pub(crate) error: Option<String>,
     /// The first try is over, however it went.
@@ -57,7 +64,30 @@ impl Knowledge {
             None if self.schema.is_some() => return self.source = SchemaSource::Reflection,
             None => return,
         };
-        (self.source, self.schema, self.error) = (source, loaded, None);
+        self.replace_schema(loaded);
+        (self.source, self.error, self.is_loaded) = (source, None, false);
+    }
+
+    /// Whether both would be saved alike.
+    pub(crate) fn says_the_same(&self, other: &Self) -> bool {
+        let schema = |knowledge: &Self| knowledge.schema.as_ref().map(Arc::as_ptr);
+        (self.source, schema(self)) == (other.source, schema(other))
+    }
+
+    pub(crate) fn to_saved(&self, source: String) -> SavedSchema {
+        SavedSchema {
+            source,
+            files: self.schema.as_ref().map(|schema| schema.packed_files()).unwrap_or_default(),
+            services: self.schema.iter().flat_map(|schema| schema.services()).map(str::to_owned).collect(),
+            former_methods: self.former_methods.iter().cloned().collect(),
+        }
+    }
+
+    fn replace_schema(&mut self, new: Option<Arc<Schema>>) {
+        let old = std::mem::replace(&mut self.schema, new);
+        let newest_first = old.iter().flat_map(|old| old.methods()).map(|it| &it.path).chain(&*self.former_methods);
+        let gone = newest_first.filter(|path| self.schema.as_ref().is_none_or(|new| new.method(path).is_none()));
+        self.former_methods = Arc::new(gone.take(MAX_FORMER_METHODS).cloned().collect());
     }
 
     fn take_in(&mut self, outcome: Result<Schema, FetchError>) {
@@ -65,24 +95,57 @@ impl Knowledge {
         self.error = outcome.as_ref().err().map(ToString::to_string);
         match outcome {
             Ok(schema) => {
+                self.is_loaded = false;
                 if self.schema.as_deref() != Some(&schema) {
-                    self.schema = Some(Arc::new(schema));
+                    self.replace_schema(Some(Arc::new(schema)));
                 }
                 if matches!(self.source, SchemaSource::Unknown | SchemaSource::None) {
                     self.source = SchemaSource::Reflection;
                 }
             }
-            Err(FetchError::NoReflection(_) | FetchError::Invalid(_)) if self.source == SchemaSource::Unknown => {
-                self.source = SchemaSource::None;
+            // What was loaded may be of another server that had this address.
+            Err(FetchError::NoReflection(_) | FetchError::Invalid(_))
+                if self.source == SchemaSource::Unknown || self.is_loaded =>
+            {
+                self.replace_schema(None);
+                (self.source, self.is_loaded) = (SchemaSource::None, false);
             }
             Err(_) => {}
         }
     }
 }
 
+impl SchemaConfig {
+    fn is_in_files(&self) -> bool {
+        self.descriptor_set.is_some() || !self.proto_files.is_empty()
+    }
+
+    pub(crate) fn is_by_reflection(&self) -> bool {
+        self.reflection && !self.is_in_files()
+    }
+}
+
 impl Backend {
     pub(crate) fn knowledge(&self) -> Knowledge {
         self.knowledge.lock().clone()
+    }
+
+    /// Takes in what was known before a restart, unless the back end has answered meanwhile.
+    pub(crate) fn load_saved(&self, saved: SavedSchema) {
+        let schema = match (!saved.files.is_empty()).then(|| Schema::from_packed_files(&saved.files, saved.services)) {
+            Some(Err(error)) => {
+                tracing::warn!(backend = self.name(), %error, "its saved schema cannot be read");
+                return;
+            }
+            schema => schema.and_then(Result::ok).map(Arc::new),
+        };
+        self.learn(|knowledge| {
+            if knowledge.source == SchemaSource::Unknown {
+                knowledge.source = if schema.is_some() { SchemaSource::Reflection } else { SchemaSource::None };
+                knowledge.former_methods = Arc::new(saved.former_methods.into_iter().collect());
+                (knowledge.schema, knowledge.is_loaded) = (schema, true);
+            }
+        });
     }
 
     fn learn(&self, change: impl FnOnce(&mut Knowledge)) {
@@ -113,12 +176,11 @@ impl Backend {
             let checked = || self.replicas().iter().all(|replica| replica.health().0 != Health::Unchecked);
             let _ = timeout(FIRST_CHECKS, self.until(|| !self.is_resolving() && checked())).await;
             let config = self.config();
-            let in_files = config.schema.descriptor_set.is_some() || !config.schema.proto_files.is_empty();
-            if !in_files && config.schema.reflection {
+            if config.schema.is_by_reflection() {
                 return self.follow_reflection(&config.schema).await;
             }
             self.learn(|knowledge| knowledge.tried = true);
-            if in_files {
+            if config.schema.is_in_files() {
                 self.follow_files(&config.schema).await;
             }
         };

@@ -54,6 +54,7 @@ impl Submission {
         drop(job);
         let digest = if has_key { digest(&encoded) } else { Bytes::new() };
         let job = SubmitJobRequest::decode(encoded).map_err(|error| invalid("JOB_INVALID", error.to_string()))?;
+        let destinations = destinations.iter().map(unpinned).collect::<Result<_, _>>()?;
         let header = JobHeader {
             job_id,
             name: job.name,
@@ -72,7 +73,16 @@ impl Submission {
 
     pub(crate) fn of_call(request: SubmitCallRequest) -> Result<Self, Status> {
         let SubmitCallRequest {
-            job_id, call, destination, caller, idempotency_key, delay, attempts, retention, ..
+            job_id,
+            call,
+            destination,
+            caller,
+            idempotency_key,
+            key_scope,
+            delay,
+            attempts,
+            retention,
+            ..
         } = request;
         // A repeat may differ in its metadata, which has trace ids and the like.
         let digest = call.as_ref().filter(|_| !idempotency_key.is_empty()).map(|call| digest(&call.body));
@@ -82,8 +92,14 @@ impl Submission {
         let mut submission = Self::of_job(job_id, job, caller, destination.into_iter().collect())?;
         submission.header.set_kind(JobKind::DurableCall);
         submission.header.digest = digest.unwrap_or_default();
+        submission.header.key_scope = key_scope.as_ref().map(unpinned).transpose()?;
         Ok(submission)
     }
+}
+
+/// A copy that shares no memory with the request that `message` came in.
+pub(crate) fn unpinned<M: Message + Default>(message: &M) -> Result<M, Status> {
+    M::decode(message.encode_to_vec().as_slice()).map_err(|error| invalid("JOB_INVALID", error.to_string()))
 }
 
 fn digest(bytes: &[u8]) -> Bytes {

@@ -10,6 +10,7 @@ mod body;
 pub mod catalog;
 mod class;
 mod client;
+pub mod credentials;
 mod data_dir;
 pub mod deadline;
 pub mod handshake;

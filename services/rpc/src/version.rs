@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use http::{HeaderMap, HeaderName};
+use tidegate_proto::internal::calls::v1::intake_service_server;
 use tonic::{Code, Status};
 
 use crate::status;
@@ -11,8 +12,13 @@ use crate::status;
 /// Carries the versions that a caller speaks and, in the reply, the one chosen.
 pub const VERSION: HeaderName = HeaderName::from_static("tidegate-version");
 
-/// The versions of Tidegate's own services that this release speaks.
-pub const OWN_VERSIONS: VersionRange = VersionRange { min: 1, max: 1 };
+/// The version of a service that has never changed.
+pub const FIRST: VersionRange = VersionRange { min: 1, max: 1 };
+
+/// The versions of one of Tidegate's own services that this release answers.
+pub fn served(service: &str) -> VersionRange {
+    if service == intake_service_server::SERVICE_NAME { VersionRange { min: 1, max: 2 } } else { FIRST }
+}
 
 /// Consecutive versions, written `2` or `1-3`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -96,7 +96,7 @@ impl Commands {
             outcome: Some(Outcome { end: Some(end), message, stdout_bytes, stderr_bytes, output_truncated }),
             run_time: began.elapsed().try_into().ok(),
             output: (printed <= INLINE_BYTES && !output_truncated).then_some(inline),
-            not_sent: false,
+            ..AssignmentResult::default()
         }
     }
 

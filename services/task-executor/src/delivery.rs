@@ -2,22 +2,22 @@
 
 use tidegate_proto::handshake::v1::Role;
 use tidegate_proto::internal::assignments::v1::AssignmentResult;
-use tidegate_proto::internal::calls::v1::DeliverRequest;
 use tidegate_proto::internal::calls::v1::deliver_response::Result as Answer;
 use tidegate_proto::internal::calls::v1::delivery_service_client::DeliveryServiceClient;
 use tidegate_proto::internal::calls::v1::delivery_service_server::SERVICE_NAME;
+use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome};
 use tidegate_rpc::trace::{Context, Kind, Span, Tracer};
 use tidegate_rpc::{Address, Channel, MAX_MESSAGE_BYTES, Node, status};
 use tokio::time::{Duration, Instant, sleep};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use crate::command::interrupted;
 use crate::holdings::Delivery;
 
-/// The errors that the shared stack gives before a gateway's handler has seen the call.
-const REFUSALS: [&str; 5] = ["UNREACHABLE", "OVERLOADED", "TOKEN_WRONG", "CLUSTER_TOKEN_NEEDED", "HANDSHAKE_REFUSED"];
+/// How long after a delivery's time limit its gateway is taken to be stuck. Only the gateway knows if the call was sent.
+const GATEWAY_SLACK: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub(crate) struct Gateways {
@@ -36,7 +36,8 @@ impl Gateways {
         let mut context = request.call.as_ref().map(|call| Context::from_metadata(&call.metadata)).unwrap_or_default();
         let mut span = self.tracer.span(Role::TaskExecutor, Kind::Consumer, "attempt", &mut context);
         if let Some(span) = &mut span {
-            span.text("tidegate.backend", &request.backend).number("tidegate.attempt", request.attempt);
+            let backend = request.destination.as_ref().map_or(&request.backend, |destination| &destination.backend);
+            span.text("tidegate.backend", backend).number("tidegate.attempt", request.attempt);
         }
         (context, span)
     }
@@ -45,18 +46,26 @@ impl Gateways {
     pub(crate) async fn deliver(mut self, delivery: Delivery, stopped: impl Future) -> AssignmentResult {
         let (began, limit) = (Instant::now(), delivery.timeout.unwrap_or(Duration::MAX));
         let (context, span) = self.trace(&delivery.request);
-        let (end, message, not_sent) = tokio::select! {
+        let answer = tokio::select! {
             biased;
-            () = sleep(limit) => (interrupted(Interruption::TimedOut), format!("no answer within {limit:?}"), false),
+            () = sleep(limit.saturating_add(GATEWAY_SLACK)) => Err(Interruption::TimedOut),
             answer = context.scope(self.client.deliver(delivery.request)) => {
-                match answer.map_or_else(|status| Some(failure(&status)), |answer| answer.into_inner().result) {
-                    Some(Answer::Reply(reply)) => (End::Reply(reply), String::new(), false),
-                    Some(Answer::NotSent(why)) => (interrupted(Interruption::Lost), why, true),
-                    Some(Answer::Unanswered(why)) => (interrupted(Interruption::Lost), why, false),
-                    None => (interrupted(Interruption::Lost), "the gateway's answer was empty".to_owned(), false),
-                }
+                Ok(answer.map_or_else(|status| failure(&status), tonic::Response::into_inner))
             }
-            _ = stopped => (interrupted(Interruption::Cancelled), String::new(), false),
+            _ = stopped => Err(Interruption::Cancelled),
+        };
+        let facts = answer.as_ref().ok().and_then(|answer| answer.facts.clone());
+        let timed_out = facts.as_ref().is_some_and(|facts| facts.timed_out);
+        let (end, message, not_sent) = match answer.map(|answer| answer.result) {
+            Ok(Some(Answer::Reply(reply))) => (End::Reply(reply), String::new(), false),
+            Ok(Some(Answer::NotSent(why))) => (interrupted(Interruption::Lost), why, true),
+            Ok(Some(Answer::Unanswered(why))) if timed_out => (interrupted(Interruption::TimedOut), why, false),
+            Ok(Some(Answer::Unanswered(why))) => (interrupted(Interruption::Lost), why, false),
+            Ok(None) => (interrupted(Interruption::Lost), "the gateway's answer was empty".to_owned(), false),
+            Err(Interruption::TimedOut) => {
+                (interrupted(Interruption::TimedOut), format!("no answer within {limit:?}"), false)
+            }
+            Err(cause) => (interrupted(cause), String::new(), false),
         };
         match (span, &end) {
             (Some(mut span), End::Reply(reply)) => _ = span.status(reply.code.into()),
@@ -69,15 +78,21 @@ impl Gateways {
             run_time: began.elapsed().try_into().ok(),
             output: None,
             not_sent,
+            facts,
         }
     }
 }
 
-fn failure(status: &Status) -> Answer {
+fn failure(status: &Status) -> DeliverResponse {
     let why = format!("the executor's --gateway failed: {}", status.message());
-    if status::reason(status).is_some_and(|reason| REFUSALS.contains(&reason)) {
-        Answer::NotSent(why)
-    } else {
-        Answer::Unanswered(why)
+    let result = if is_refusal(status) { Answer::NotSent(why) } else { Answer::Unanswered(why) };
+    DeliverResponse { result: Some(result), facts: None }
+}
+
+/// Whether an error came before the gateway began to deliver. Once it has, it only answers, stops, or is lost.
+fn is_refusal(status: &Status) -> bool {
+    match status.code() {
+        Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied | Code::FailedPrecondition => true,
+        _ => matches!(status::reason(status), Some("UNREACHABLE" | "OVERLOADED" | "TOO_MANY_CONNECTIONS")),
     }
 }

@@ -119,7 +119,8 @@ impl Router {
         let mut entry = Entry::default();
         if state.options.record {
             let (path, metadata) = (uri.path().to_owned(), joined(request.headers()));
-            entry = state.record.add(Call { path, metadata, connection, ..Call::default() });
+            let authority = uri.authority().map(ToString::to_string).unwrap_or_default();
+            entry = state.record.add(Call { path, metadata, connection, authority, ..Call::default() });
         }
         let running = Running(entry.clone());
         let request = request.map(|body| Watched(body, entry.clone()));

@@ -10,7 +10,7 @@ use super::{Api, Reply};
 use crate::errors::job_unknown;
 use crate::scheduler::Scheduler;
 use crate::state::job::Job;
-use crate::submission::Submission;
+use crate::submission::{Submission, unpinned};
 use crate::time::millis;
 use crate::views::View;
 
@@ -35,10 +35,7 @@ impl IntakeService for Api {
             _ => Err(job_unknown(&job_id)),
         };
         let mut is_over = patience(wait);
-        let report = move |view: View, job: &Job| {
-            is_over(view, job)
-                .then(|| Ok(FetchCallResponse { call: Some(view.call(job)), caller: job.header.caller.clone() }))
-        };
+        let report = move |view: View, job: &Job| is_over(view, job).then(|| Ok(view.call_with_context(job)));
         self.active()?.wait_for(find, report).await.map(Response::new)
     }
 
@@ -46,6 +43,36 @@ impl IntakeService for Api {
         let SubmitCheckedJobRequest { job_id, job, caller, destinations } = request.into_inner();
         let accepted = self.submit(Submission::of_job(job_id, job.unwrap_or_default(), caller, destinations)?).await?;
         Ok(Response::new(SubmitCheckedJobResponse { accepted: Some(accepted) }))
+    }
+
+    async fn fetch_keyed_body(&self, request: Request<FetchKeyedBodyRequest>) -> Reply<FetchKeyedBodyResponse> {
+        let request = request.into_inner();
+        let body = self.active()?.transact(move |scheduler| scheduler.keyed_body(&request)).await?;
+        Ok(Response::new(FetchKeyedBodyResponse { body }))
+    }
+
+    async fn set_limits(&self, request: Request<SetLimitsRequest>) -> Reply<SetLimitsResponse> {
+        let limits = request.into_inner().limits;
+        let set = |scheduler: &mut Scheduler| {
+            scheduler.set_limits(limits);
+            Ok(SetLimitsResponse {})
+        };
+        self.active()?.transact(set).await.map(Response::new)
+    }
+
+    async fn save_schema(&self, request: Request<SaveSchemaRequest>) -> Reply<SaveSchemaResponse> {
+        let schema = unpinned(&request.into_inner().schema.unwrap_or_default())?;
+        let save = |scheduler: &mut Scheduler| {
+            scheduler.save_schema(schema);
+            Ok(SaveSchemaResponse {})
+        };
+        self.active()?.transact(save).await.map(Response::new)
+    }
+
+    async fn load_schema(&self, request: Request<LoadSchemaRequest>) -> Reply<LoadSchemaResponse> {
+        let source = request.into_inner().source;
+        let schema = self.active()?.view(move |view| Ok(view.0.state.schema(&source).cloned())).await?;
+        Ok(Response::new(LoadSchemaResponse { schema }))
     }
 }
 

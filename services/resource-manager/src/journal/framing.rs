@@ -9,7 +9,8 @@ use tidegate_proto::internal::scheduler::v1::Entry;
 
 use crate::state::Unreadable;
 
-const FORMAT: u8 = 1;
+/// Format 2 only adds fields and kinds of change, so the same code reads format 1.
+const FORMAT: u8 = 2;
 const FIRST: u8 = 1;
 const LAST: u8 = 2;
 
@@ -29,7 +30,7 @@ pub(crate) struct Joiner {
 
 impl Joiner {
     pub(crate) fn push(&mut self, record: &[u8]) -> Result<Option<Entry>, Unreadable> {
-        let [FORMAT, flags, part @ ..] = record else {
+        let [1..=FORMAT, flags, part @ ..] = record else {
             return Err(Unreadable::Format(record.first().copied().unwrap_or(0)));
         };
         if flags & FIRST != 0 {
@@ -53,7 +54,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused() {
-        assert!(matches!(Joiner::default().push(&[2, FIRST | LAST]), Err(Unreadable::Format(2))));
+        assert!(matches!(Joiner::default().push(&[3, FIRST | LAST]), Err(Unreadable::Format(3))));
     }
 
     proptest! {

@@ -2,16 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use prost::Message;
 use tidegate_proto::internal::calls::v1::BackendLimits;
+use tidegate_proto::internal::scheduler::v1::JobImage;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tidegate_proto::internal::scheduler::v1::{BackendSettings, JobImage};
-use tidegate_proto::tasks::v1::JobKind;
 use tonic::Status;
 
 use super::Scheduler;
-use crate::errors::{exhausted, invalid};
-use crate::state::job::{Key, call_of, footprint, lanes_of};
+use crate::errors::exhausted;
+use crate::state::job::{call_bytes, call_of, footprint, lanes_of};
+use crate::state::key::salted;
 use crate::state::lane::Lane;
 use crate::submission::Submission;
 use crate::time::MINUTE;
@@ -37,14 +36,14 @@ impl Scheduler {
         }
         self.check_backlogs(&submission)?;
         self.check_lanes(&submission)?;
-        self.make_room(footprint(&submission.specs))?;
+        self.make_room(footprint(&submission.specs, &submission.destinations))?;
 
         let Submission { mut header, specs, mut destinations } = submission;
         for destination in &mut destinations {
-            let limits = destination.limits.take().filter(|limits| *limits != BackendLimits::default());
-            if self.state.backends.get(&destination.backend) != limits.as_ref() {
-                self.record(Kind::Backend(BackendSettings { name: destination.backend.clone(), limits }));
-            }
+            self.adopt_limits(destination);
+        }
+        if let Some(scope) = &mut header.key_scope {
+            scope.credentials = salted(&header.job_id, &scope.credentials);
         }
         let job = self.next_job;
         self.next_job += 1;
@@ -63,23 +62,6 @@ impl Scheduler {
         self.forget(self.evictions(self.state.index.bytes.saturating_sub(self.settings.job_memory)).0);
     }
 
-    fn repeat_of(&self, Submission { header, specs, .. }: &Submission) -> Result<Option<Accepted>, Status> {
-        if let Some(&job) = self.state.index.ids.get(&header.job_id) {
-            return Ok(Some(Accepted { job, duplicate: false }));
-        }
-        let key = specs.first().and_then(|first| Key::of(header, first));
-        let Some(&job) = key.and_then(|key| self.state.index.keys.get(&key)) else { return Ok(None) };
-        if self.state.jobs[&job].header.digest == header.digest {
-            return Ok(Some(Accepted { job, duplicate: true }));
-        }
-        let key = &header.key;
-        Err(if header.kind() == JobKind::DurableCall {
-            invalid("KEY_REUSED", format!("idempotency-key {key:?} was used with another request; use a new key"))
-        } else {
-            invalid("REQUEST_ID_REUSED", format!("request_id {key:?} was used for another job; use a new one"))
-        })
-    }
-
     fn check_backlogs(&self, submission: &Submission) -> Result<(), Status> {
         let mut backlogs = BTreeMap::new();
         for (call, destination) in submission.specs.iter().filter_map(call_of).zip(&submission.destinations) {
@@ -89,7 +71,7 @@ impl Scheduler {
                 line.map_or((0, 0), |line| (line.unfinished, line.call_bytes))
             });
             *calls += 1;
-            *bytes += call.encoded_len() as u64;
+            *bytes += call_bytes(call, destination);
             let BackendLimits { max_pending, max_pending_bytes, .. } = destination.limits.unwrap_or_default();
             let quota = match (*calls, *bytes) {
                 (calls, _) if (1..calls).contains(&max_pending) => format!("{max_pending} pending calls"),

@@ -67,16 +67,25 @@ fn describe(job: &Job, index: u32, grants: &[Grant]) -> Assignment {
         }),
         Work::Call(call) => {
             let destination = group.destination.clone().unwrap_or_default();
+            let timeout_is_fixed = timeout.is_some();
             timeout.get_or_insert(duration(millis(destination.attempt_timeout).unwrap_or(DEFAULT_CALL_TIMEOUT)));
-            assignment::Work::Delivery(DeliverRequest {
-                backend: destination.backend,
-                hidden_metadata: destination.hidden_metadata,
+            let delivery = DeliverRequest {
                 call: Some(call.clone()),
                 job_id: header.job_id.clone(),
                 index,
                 attempt,
                 caller: header.caller.clone(),
                 timeout,
+                timeout_is_fixed,
+                ..Default::default()
+            };
+            assignment::Work::Delivery(match destination.context {
+                Some(_) => DeliverRequest { destination: Some(destination), ..delivery },
+                None => DeliverRequest {
+                    backend: destination.backend,
+                    hidden_metadata: destination.hidden_metadata,
+                    ..delivery
+                },
             })
         }
     });

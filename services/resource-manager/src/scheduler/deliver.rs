@@ -1,52 +1,26 @@
-//! Chooses which calls are delivered next, within each back end's limits.
+//! Chooses which calls are delivered next, and gives up those that are out of time or attempts.
 
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 
+use tidegate_proto::internal::scheduler::v1::Settled;
+use tidegate_proto::internal::scheduler::v1::change::Kind;
+use tidegate_proto::tasks::v1::TaskState;
+
 use super::Scheduler;
+use super::settle::final_state;
 use crate::state::TaskId;
 use crate::state::lane::Lane;
+use crate::time::{DAY, millis};
 
-/// How much of its rate a back end can save up. It spans the time between two rounds, or the rate could not be reached.
-const BURST_MILLIS: f64 = 100.0;
-/// After this many deliveries in a row that were not sent, a back end only gets probes.
-const UNREACHABLE_AFTER: u32 = 3;
-const PROBE_INTERVAL: u64 = 250;
-
-/// How fast one back end may be called.
-#[derive(Default)]
-pub(super) struct Pace {
-    /// When the rate allows the next delivery, in milliseconds with their fractions.
-    next_at: f64,
-    last_at: u64,
-    not_sent: u32,
-}
-
-impl Pace {
-    /// Takes a turn if one is due.
-    fn admit(&mut self, rate: f64, at: u64) -> bool {
-        if rate > 0.0 {
-            // The rate may have been raised since the last turn.
-            self.next_at = self.next_at.min(self.last_at as f64 + 1000.0 / rate);
-        }
-        let probing = self.not_sent >= UNREACHABLE_AFTER;
-        if (probing && at < self.last_at + PROBE_INTERVAL) || (rate > 0.0 && self.next_at > at as f64) {
-            return false;
-        }
-        if rate > 0.0 {
-            self.next_at = self.next_at.max(at as f64 - BURST_MILLIS) + 1000.0 / rate;
-        }
-        self.last_at = at;
-        true
-    }
-}
+const DEFAULT_EXPIRY: u64 = DAY;
 
 impl Scheduler {
     /// Takes one call from each back end in turn, so that a backlog for one does not hold up the others.
     pub(super) fn deliver_calls(&mut self) {
         let lanes = self.state.index.lanes.iter();
         let mut lanes: Vec<_> = lanes
-            .filter(|(lane, line)| matches!(***lane, Lane::Calls { .. }) && line.ready.first().is_some())
+            .filter(|(lane, line)| matches!(***lane, Lane::Calls { .. }) && line.has_deliverable())
             .map(|(lane, line)| (line.assigned, lane.clone()))
             .collect();
         if lanes.is_empty() || self.replies_are_overflowing() {
@@ -56,15 +30,34 @@ impl Scheduler {
         let mut turns: VecDeque<_> = lanes.into_iter().map(|(_, lane)| lane).collect();
         let mut couriers = self.couriers();
         while let Some(lane) = turns.pop_front()
-            && let Some((trusted, free, executor_id)) = couriers.pop()
+            && let Some((trusted, mut free, executor_id)) = couriers.pop()
         {
-            let task = self.next_call(&lane);
-            if let Some(task) = task {
-                self.assign(task, &executor_id);
+            if let Some(task) = self.next_call(&lane) {
+                if self.is_out_of_attempts(task) {
+                    self.give_up(task);
+                } else {
+                    self.assign(task, &executor_id);
+                    free -= 1;
+                }
                 turns.push_back(lane);
             }
-            let free = free - u32::from(task.is_some());
             couriers.extend((free > 0).then_some((trusted, free, executor_id)));
+        }
+    }
+
+    pub(super) fn expire_calls(&mut self) {
+        let mut expired = Vec::new();
+        for (lane, line) in &self.state.index.lanes {
+            let Lane::Calls { backend } = &**lane else { continue };
+            let of_backend = millis(self.state.limits(backend).expiry);
+            let is_over = |&&(due_at, (job, index)): &&(u64, TaskId)| {
+                let of_call = || millis(self.state.jobs[&job].group(index).destination.as_ref()?.expiry);
+                due_at + of_backend.or_else(of_call).unwrap_or(DEFAULT_EXPIRY) <= self.now.at
+            };
+            expired.extend(line.expiring.iter().take_while(is_over).map(|(_, task)| *task));
+        }
+        for task in expired {
+            self.end_call(task, TaskState::Expired);
         }
     }
 
@@ -73,12 +66,10 @@ impl Scheduler {
         self.state.index.bytes / 2 > self.settings.job_memory
     }
 
-    pub(super) fn note_reach(&mut self, (job, index): TaskId, sent: bool) {
-        if let Lane::Calls { backend } = &*self.state.jobs[&job].group(index).lane
-            && let Some(pace) = self.paces.get_mut(backend)
-        {
-            pace.not_sent = if sent { 0 } else { pace.not_sent.saturating_add(1) };
-        }
+    /// The deliveries at once that a back end gets, if that is below its limit because it has said that it is busy.
+    pub(crate) fn throttled_to(&self, backend: &str) -> Option<u32> {
+        let limits = self.state.limits(backend);
+        Some(self.paces.get(backend)?.concurrency(&limits)).filter(|allowed| *allowed < limits.concurrency)
     }
 
     /// The executors with room for a call, the best first.
@@ -92,11 +83,22 @@ impl Scheduler {
 
     fn next_call(&mut self, lane: &Arc<Lane>) -> Option<TaskId> {
         let (Lane::Calls { backend }, line) = (&**lane, self.state.index.lanes.get(lane)?) else { return None };
-        let (rank, limits) = (line.ready.first()?, self.state.backends.get(backend).copied().unwrap_or_default());
-        if (1..=line.assigned).contains(&limits.concurrency) {
-            return None;
-        }
-        let pace = self.paces.entry(backend.clone()).or_default();
-        pace.admit(limits.rate, self.now.at).then_some((rank.job, rank.index))
+        self.paces.entry(backend.clone()).or_default().next(line, &self.state.limits(backend), self.now.at)
+    }
+
+    /// A reload may have lowered the limit since the call's last delivery.
+    fn is_out_of_attempts(&self, (job, index): TaskId) -> bool {
+        let job = &self.state.jobs[&job];
+        self.attempt_limit(job.group(index)).is_some_and(|limit| job.task(index).strikes.failures >= limit)
+    }
+
+    fn give_up(&mut self, (job, index): TaskId) {
+        let last = self.state.jobs[&job].task(index).history().attempts.pop().and_then(|attempt| attempt.outcome);
+        self.end_call((job, index), final_state(&last.unwrap_or_default()));
+    }
+
+    fn end_call(&mut self, (job, index): TaskId, state: TaskState) {
+        let moment = Some(self.now.moment());
+        self.record(Kind::Settled(Settled { job, index, moment, state: state.into(), ..Default::default() }));
     }
 }

@@ -225,19 +225,18 @@ impl Scheduler {
         if let Some(output) = result.output {
             self.outputs.keep(task, job.task(task.1).attempts + 1, output);
         }
+        let facts = result.facts.unwrap_or_default();
         match self.sessions.get_mut(id) {
             Some(session) if !is_call => session.command_ended(run_time, at),
-            Some(session) if result.not_sent => session.doubted_until = at + DOUBT,
+            Some(session) if result.not_sent && !facts.held => session.doubted_until = at + DOUBT,
             _ => {}
         }
-        if is_call {
-            self.note_reach(task, !result.not_sent);
-        }
-        let not_sent = is_call && result.not_sent;
-        self.settle(
-            task,
-            if not_sent { Report::NotSent(outcome.message) } else { Report::Ended { outcome, run_time } },
-        );
+        let report = if is_call && result.not_sent {
+            Report::NotSent { cause: outcome.message, facts }
+        } else {
+            Report::Ended { outcome, run_time, facts }
+        };
+        self.settle(task, report);
     }
 
     /// Notes that an executor is done with an assignment, and gives its task if that is still open.

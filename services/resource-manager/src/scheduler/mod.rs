@@ -6,11 +6,16 @@
 
 mod admit;
 mod assignment;
+mod backends;
+mod backoff;
 mod control;
 mod deliver;
 mod executors;
 mod outputs;
+mod pace;
 mod place;
+mod redelivery;
+mod repeats;
 pub(crate) mod room;
 mod session;
 mod settle;
@@ -26,8 +31,8 @@ use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{Change, Entry, JobEvent, Manager};
 
 pub(crate) use self::admit::Accepted;
-use self::deliver::Pace;
 use self::outputs::Outputs;
+use self::pace::Pace;
 pub(crate) use self::session::{Session, SessionId};
 use self::snapshot::Snapshots;
 use crate::state::State;

@@ -1,12 +1,15 @@
 //! What becomes of a task when an attempt at it ends.
 
+use tidegate_proto::internal::calls::v1::DeliveryFacts;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tidegate_proto::internal::scheduler::v1::{Settled, Strikes};
+use tidegate_proto::internal::scheduler::v1::{Setback, Setbacks, Settled, Strikes};
 use tidegate_proto::tasks::v1::outcome::End;
-use tidegate_proto::tasks::v1::{Attempt, Interruption, Outcome, TaskState};
+use tidegate_proto::tasks::v1::{Attempt, Interruption, Outcome, TaskSpec, TaskState};
 use tonic::Code;
 
 use super::Scheduler;
+use super::backoff::Backoff;
+use super::redelivery::{self, Reading};
 use crate::state::TaskId;
 use crate::state::job::Group;
 use crate::time::{SECOND, millis};
@@ -15,25 +18,18 @@ use crate::time::{SECOND, millis};
 const MAX_LOST_ATTEMPTS: u32 = 10;
 const MAX_MESSAGE_BYTES: usize = 1024;
 
-/// A pause that doubles with each strike.
-#[derive(Clone, Copy)]
-struct Backoff {
-    first: u64,
-    cap: u64,
-}
-
-/// After UNAVAILABLE, or no answer.
-const REDELIVERY: Backoff = Backoff { first: 250, cap: 30 * SECOND };
 /// Short, since it costs the back end nothing, and deliveries to one that is unreachable are paced anyway.
 const RESEND: Backoff = Backoff { first: 100, cap: 4 * SECOND };
+/// Calls that gateways hold back are not paced, so a backlog of them comes round no more often than this for each.
+const HELD_MILLIS_PER_CALL: u64 = 2;
 
 pub(super) enum Report {
     /// It never started.
     Returned,
-    /// A call that provably did not reach its back end, and why.
-    NotSent(String),
+    /// A call that provably did not reach its back end.
+    NotSent { cause: String, facts: DeliveryFacts },
     /// The executor's account of it.
-    Ended { outcome: Outcome, run_time: u64 },
+    Ended { outcome: Outcome, run_time: u64, facts: DeliveryFacts },
     /// There will be no account of it.
     Lost(String),
 }
@@ -47,50 +43,35 @@ impl Report {
 enum Verdict {
     End(TaskState),
     Again,
-    AgainAfter(Backoff, u32),
+    AgainAfter(u64),
 }
 
 impl Scheduler {
-    pub(super) fn settle(&mut self, (number, index): TaskId, report: Report) {
-        let (job, open) = (&self.state.jobs[&number], &self.state.open[&(number, index)]);
-        let (task, cancelled) = (job.task(index), job.header.cancelled);
-        let mut strikes = task.strikes;
-        let mut settled = Settled { job: number, index, moment: Some(self.now.moment()), ..Default::default() };
-        let mut ended = |outcome: Outcome, start_time| {
-            let outcome = tidy(outcome, cancelled);
-            let verdict = judge(job.group(index), &outcome, &mut strikes);
-            settled.attempt = Some(Attempt {
-                number: task.attempts + 1,
-                executor_id: open.executor_id.clone(),
-                start_time,
-                end_time: Some(self.now.timestamp()),
-                outcome: Some(outcome),
-            });
-            verdict
-        };
+    pub(super) fn settle(&mut self, task: TaskId, report: Report) {
+        let (job, start_time) = (&self.state.jobs[&task.0], self.state.open[&task].start_time);
+        let (strikes, cancelled) = (job.task(task.1).strikes, job.header.cancelled);
+        let moment = Some(self.now.moment());
+        let mut settled = Settled { job: task.0, index: task.1, moment, strikes: Some(strikes), ..Default::default() };
         let verdict = match report {
-            // News of a start can be slower than news of an end, which would make the attempt look too short.
-            Report::Ended { outcome, run_time } => {
-                let starts = open.start_time.into_iter().chain([self.now.before(run_time)]);
-                ended(outcome, starts.min_by_key(|time| (time.seconds, time.nanos)))
+            Report::Ended { outcome, run_time, facts } => {
+                // News of a start can be slower than news of an end, which would make the attempt look too short.
+                let starts = start_time.into_iter().chain([self.now.before(run_time)]);
+                let start_time = starts.min_by_key(|time| (time.seconds, time.nanos));
+                self.end_attempt(&mut settled, tidy(outcome, cancelled), start_time, &facts)
             }
-            Report::Lost(message) => ended(Outcome { message, ..Default::default() }, open.start_time),
+            Report::Lost(message) => {
+                let outcome = tidy(Outcome { message, ..Default::default() }, cancelled);
+                self.end_attempt(&mut settled, outcome, start_time, &DeliveryFacts::default())
+            }
             Report::Returned => Verdict::Again,
-            Report::NotSent(cause) => {
-                settled.not_sent = shortened(cause);
-                strikes.mishaps = strikes.mishaps.saturating_add(1);
-                Verdict::AgainAfter(RESEND, strikes.mishaps)
-            }
+            Report::NotSent { cause, facts } => self.resend(&mut settled, cause, facts),
         };
-        settled.strikes = Some(strikes);
         let state = match verdict {
             Verdict::End(state) => state,
             _ if cancelled => TaskState::Cancelled,
             Verdict::Again => TaskState::Waiting,
-            Verdict::AgainAfter(Backoff { first, cap }, strikes) => {
-                let pause = first.saturating_mul(1 << (strikes - 1).min(32)).min(cap);
-                // Tasks that failed together do not come back together.
-                settled.ready_at = self.now.at + pause + self.random.u64(..=pause / 5);
+            Verdict::AgainAfter(pause) => {
+                settled.ready_at = self.now.at + pause;
                 TaskState::Waiting
             }
         };
@@ -98,13 +79,84 @@ impl Scheduler {
         self.record(Kind::Settled(settled));
     }
 
-    pub(super) fn expire_calls(&mut self) {
-        while let Some(&(at, (job, index))) = self.state.index.expiries.first()
-            && at <= self.now.at
-        {
-            let (moment, state) = (Some(self.now.moment()), TaskState::Expired.into());
-            self.record(Kind::Settled(Settled { job, index, moment, state, ..Default::default() }));
+    /// The most deliveries of a call that may reach its back end. A caller can only lower the back end's limit.
+    pub(super) fn attempt_limit(&self, group: &Group) -> Option<u32> {
+        let of_caller = if group.spec.at_most_once { 1 } else { group.spec.attempts };
+        let of_backend = self.state.limits(&group.destination.as_ref()?.backend).attempts;
+        [of_caller, of_backend].into_iter().filter(|limit| *limit > 0).min()
+    }
+
+    fn end_attempt(
+        &mut self,
+        settled: &mut Settled,
+        outcome: Outcome,
+        start_time: Option<prost_types::Timestamp>,
+        facts: &DeliveryFacts,
+    ) -> Verdict {
+        let job = &self.state.jobs[&settled.job];
+        let (number, group) = (job.task(settled.index).attempts + 1, job.group(settled.index));
+        let verdict = if group.call().is_some() {
+            self.judge_call(settled, &outcome, facts)
+        } else {
+            judge_command(&group.spec, &outcome, settled.strikes.get_or_insert_default(), &mut self.random)
+        };
+        settled.attempt = Some(Attempt {
+            number,
+            executor_id: self.state.open[&(settled.job, settled.index)].executor_id.clone(),
+            start_time,
+            end_time: Some(self.now.timestamp()),
+            outcome: Some(outcome),
+        });
+        verdict
+    }
+
+    fn judge_call(&mut self, settled: &mut Settled, outcome: &Outcome, facts: &DeliveryFacts) -> Verdict {
+        let group = self.state.jobs[&settled.job].group(settled.index);
+        let (backend, attempt_limit) = (group.backend(), self.attempt_limit(group));
+        let (limits, at) = (self.state.limits(backend), self.now.at);
+        let pace = self.paces.entry(backend.to_owned()).or_default();
+        pace.note_sent(true);
+        let setback = match redelivery::read(outcome, facts) {
+            Reading::Failed(setback) => setback,
+            Reading::Served => {
+                pace.note_served(&group.setbacks, &limits, at);
+                return Verdict::End(final_state(outcome));
+            }
+            Reading::Stopped => return Verdict::End(final_state(outcome)),
+        };
+        let record = settled.setbacks.insert(group.setbacks);
+        let pause = redelivery::pause_after(setback, facts, record, pace.others, at, &mut self.random);
+        if setback == Setback::Busy {
+            pace.note_refused(&group.setbacks, &limits, self.state.index.lanes[&group.lane].assigned);
         }
+        let failures = settled.strikes.unwrap_or_default().failures.saturating_add(1);
+        settled.strikes = Some(Strikes { failures, mishaps: 0 });
+        match pause {
+            Some(pause) if attempt_limit.is_none_or(|limit| failures < limit) => Verdict::AgainAfter(pause),
+            _ => Verdict::End(final_state(outcome)),
+        }
+    }
+
+    fn resend(&mut self, settled: &mut Settled, cause: String, facts: DeliveryFacts) -> Verdict {
+        let group = self.state.jobs[&settled.job].group(settled.index);
+        let (pace, mut backoff) = (self.paces.entry(group.backend().to_owned()).or_default(), RESEND);
+        if facts.held {
+            pace.refund(&self.state.limits(group.backend()));
+            let backlog = u64::from(self.state.index.lanes[&group.lane].unfinished);
+            backoff.cap = backoff.cap.max(backlog * HELD_MILLIS_PER_CALL);
+        } else {
+            pace.note_sent(false);
+        }
+        settled.not_sent = shortened(cause);
+        settled.setbacks = group.setbacks.stalled.then_some(Setbacks { stalled: false, ..group.setbacks });
+        let strikes = settled.strikes.get_or_insert_default();
+        strikes.mishaps = strikes.mishaps.saturating_add(1);
+        let pause = backoff.pause(strikes.mishaps, &mut self.random);
+        settled.reroute = facts.reroute.map(|mut destination| {
+            self.adopt_limits(&mut destination);
+            destination
+        });
+        Verdict::AgainAfter(pause)
     }
 }
 
@@ -122,37 +174,34 @@ fn shortened(mut message: String) -> String {
     message
 }
 
-fn judge(group: &Group, outcome: &Outcome, strikes: &mut Strikes) -> Verdict {
-    let state = match &outcome.end {
-        Some(End::ExitCode(0)) => return Verdict::End(TaskState::Succeeded),
-        Some(End::Reply(reply)) => match Code::from(reply.code) {
-            Code::Ok => return Verdict::End(TaskState::Succeeded),
-            Code::Unavailable => TaskState::Failed,
-            _ => return Verdict::End(TaskState::Failed),
-        },
-        Some(End::ExitCode(_) | End::Signal(_)) => TaskState::Failed,
+/// The state of a task whose last attempt had this outcome.
+pub(super) fn final_state(outcome: &Outcome) -> TaskState {
+    match &outcome.end {
+        Some(End::ExitCode(0)) => TaskState::Succeeded,
+        Some(End::Reply(reply)) if reply.code == Code::Ok as i32 => TaskState::Succeeded,
+        Some(End::Reply(_) | End::ExitCode(_) | End::Signal(_)) => TaskState::Failed,
         Some(End::Interruption(cause)) => match Interruption::try_from(*cause) {
-            Ok(Interruption::Cancelled) => return Verdict::End(TaskState::Cancelled),
+            Ok(Interruption::Cancelled) => TaskState::Cancelled,
             Ok(Interruption::TimedOut) => TaskState::TimedOut,
             _ => TaskState::Lost,
         },
         None => TaskState::Lost,
-    };
-    let is_call = group.call().is_some();
-    if group.spec.at_most_once {
+    }
+}
+
+fn judge_command(spec: &TaskSpec, outcome: &Outcome, strikes: &mut Strikes, random: &mut fastrand::Rng) -> Verdict {
+    let state = final_state(outcome);
+    if matches!(state, TaskState::Succeeded | TaskState::Cancelled) || spec.at_most_once {
         return Verdict::End(state);
     }
-    if state == TaskState::Lost && !is_call {
+    if state == TaskState::Lost {
         strikes.mishaps += 1;
         return if strikes.mishaps < MAX_LOST_ATTEMPTS { Verdict::Again } else { Verdict::End(state) };
     }
     strikes.failures = strikes.failures.saturating_add(1);
-    match (is_call, group.spec.attempts) {
-        (true, limit) if limit == 0 || strikes.failures < limit => Verdict::AgainAfter(REDELIVERY, strikes.failures),
-        (false, limit) if strikes.failures < limit => {
-            let first = group.spec.backoff.map_or(SECOND, |backoff| millis(Some(backoff)).unwrap_or(0));
-            Verdict::AgainAfter(Backoff { first, cap: first * 64 }, strikes.failures)
-        }
-        _ => Verdict::End(state),
+    if strikes.failures >= spec.attempts {
+        return Verdict::End(state);
     }
+    let first = spec.backoff.map_or(SECOND, |backoff| millis(Some(backoff)).unwrap_or(0));
+    Verdict::AgainAfter(Backoff { first, cap: first * 64 }.pause(strikes.failures, random))
 }

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use tidegate_proto::internal::scheduler::v1::OpenAttempt;
-use tidegate_proto::tasks::v1::JobKind;
+use tidegate_proto::tasks::v1::JobState;
 
 use super::TaskId;
-use super::job::{Counts, Job, Key};
+use super::job::{Counts, Job};
+use super::key::Keys;
 use super::lane::{Lane, Line};
 use super::ready::Rank;
 
@@ -17,14 +18,12 @@ pub(crate) struct Index {
     /// The time up to which delayed tasks have been made ready.
     pub(crate) at: u64,
     pub(crate) ids: HashMap<String, u64>,
-    pub(crate) keys: HashMap<Key, u64>,
+    pub(crate) keys: Keys,
     pub(crate) lanes: BTreeMap<Arc<Lane>, Line>,
     pub(crate) delayed: BTreeSet<(u64, TaskId)>,
-    /// Calls that no executor has, by expiry.
-    pub(crate) expiries: BTreeSet<(u64, TaskId)>,
     /// Ended jobs, by the end of their retention.
     pub(crate) retained: BTreeSet<(u64, u64)>,
-    /// Those with no idempotency key to honour, by when they ended.
+    /// Those that may be forgotten early, by when they ended.
     pub(crate) evictable: BTreeSet<(u64, u64)>,
     pub(crate) loads: BTreeMap<String, Load>,
     pub(crate) counts: Counts,
@@ -59,7 +58,9 @@ impl Load {
 impl Index {
     pub(super) fn add_job(&mut self, job: &Job) {
         self.ids.insert(job.header.job_id.clone(), job.number());
-        self.keys.extend(job.key().map(|key| (key, job.number())));
+        if let Some(key) = job.key() {
+            self.keys.insert(key, job.number());
+        }
         self.bytes += job.bytes;
         job.indices().for_each(|index| self.add_task(job, index));
         self.add_ending(job);
@@ -81,7 +82,8 @@ impl Index {
     pub(super) fn add_ending(&mut self, job: &Job) {
         let Some(ended) = job.header.ended else { return };
         self.retained.insert((ended.at + job.header.retention_millis, job.number()));
-        if job.header.kind() != JobKind::DurableCall || job.header.key.is_empty() {
+        // Without its key a job could run twice, and a failed one could not be retried.
+        if job.header.key.is_empty() && job.state() != JobState::Failed {
             self.evictable.insert((ended.at, job.number()));
         }
     }
@@ -100,12 +102,17 @@ impl Index {
             line.assigned += 1;
             return;
         }
-        self.expiries.extend(job.expires_at(group).map(|at| (at, id)));
+        if group.call().is_some() && group.unmet == 0 {
+            line.expiring.insert((job.due_at(group), id));
+        }
         let ready_at = job.starts_at(group).max(task.ready_at);
         if group.unmet == 0 && ready_at > self.at {
             self.delayed.insert((ready_at, id));
+            if group.setbacks.stalled {
+                line.stalled.insert((group.setbacks.last_at, id));
+            }
         } else if group.unmet == 0 {
-            line.ready.insert(rank(job, index));
+            line.queue_for(&group.setbacks).insert(rank(job, index));
         }
     }
 
@@ -120,14 +127,13 @@ impl Index {
         line.unfinished -= 1;
         line.call_bytes -= group.call_bytes;
         line.assigned -= u32::from(task.assigned);
-        if !task.assigned && !line.ready.remove(rank(job, index)) {
+        if !task.assigned && !line.queue_for(&group.setbacks).remove(rank(job, index)) {
             self.delayed.remove(&(job.starts_at(group).max(task.ready_at), id));
+            line.stalled.remove(&(group.setbacks.last_at, id));
         }
+        line.expiring.remove(&(job.due_at(group), id));
         if line.unfinished == 0 {
             self.lanes.remove(&group.lane);
-        }
-        if let Some(at) = job.expires_at(group) {
-            self.expiries.remove(&(at, id));
         }
     }
 
@@ -138,8 +144,10 @@ impl Index {
         {
             self.delayed.pop_first();
             let job = &jobs[&number];
-            if let Some(line) = self.lanes.get_mut(&job.group(index).lane) {
-                line.ready.insert(rank(job, index));
+            let group = job.group(index);
+            if let Some(line) = self.lanes.get_mut(&group.lane) {
+                line.stalled.remove(&(group.setbacks.last_at, (number, index)));
+                line.queue_for(&group.setbacks).insert(rank(job, index));
             }
         }
     }
@@ -184,5 +192,7 @@ impl Index {
 }
 
 fn rank(job: &Job, index: u32) -> Rank {
-    Rank { priority: Reverse(job.header.priority), job: job.number(), index }
+    let group = job.group(index);
+    let since = if group.call().is_some() { job.due_at(group).max(job.task(index).ready_at) } else { 0 };
+    Rank { priority: Reverse(job.header.priority), since, job: job.number(), index }
 }

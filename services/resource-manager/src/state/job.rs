@@ -6,19 +6,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::{DecodeError, Message};
-use sha2::{Digest, Sha256};
 use tidegate_proto::internal::calls::v1::Destination;
-use tidegate_proto::internal::scheduler::v1::{History, JobHeader, JobImage, Strikes, TaskRecord, TaskRecords};
+use tidegate_proto::internal::scheduler::v1::{
+    History, JobHeader, JobImage, Setbacks, Strikes, TaskRecord, TaskRecords,
+};
 use tidegate_proto::tasks::v1::task_spec::Work;
-use tidegate_proto::tasks::v1::{Call, JobKind, JobState, TaskSpec, TaskState};
+use tidegate_proto::tasks::v1::{Call, JobState, TaskSpec, TaskState};
 
+use super::key::Key;
 use super::lane::{Lane, Needs};
-use crate::time::{DAY, millis};
+use crate::time::millis;
 
-const DEFAULT_EXPIRY: u64 = DAY;
 /// What a job, a spec, a task and an array's item take beyond their encoding, with their entries in the indexes.
 const JOB_OVERHEAD: u64 = 800;
-const SPEC_OVERHEAD: u64 = 800;
+const SPEC_OVERHEAD: u64 = 1000;
 const TASK_OVERHEAD: u64 = 100;
 const INPUT_OVERHEAD: u64 = 32;
 
@@ -39,6 +40,10 @@ pub(crate) struct Job {
 pub(crate) struct Group {
     pub(crate) spec: TaskSpec,
     pub(crate) destination: Option<Destination>,
+    /// A call is one task, so these are kept here, where they do not enlarge each task of an array.
+    pub(crate) setbacks: Setbacks,
+    /// When the last task that a call depends on succeeded.
+    pub(crate) released_at: u64,
     pub(crate) lane: Arc<Lane>,
     pub(crate) tasks: Range<u32>,
     /// What it counts for in its back end's quota.
@@ -106,6 +111,11 @@ impl Group {
         call_of(&self.spec)
     }
 
+    /// Where a call goes. Empty for a command.
+    pub(crate) fn backend(&self) -> &str {
+        self.destination.as_ref().map_or("", |destination| &destination.backend)
+    }
+
     /// The array's item for the task at `index` of the job.
     pub(crate) fn input(&self, index: u32) -> Option<Bytes> {
         let offset = index - self.tasks.start;
@@ -118,12 +128,16 @@ impl Job {
     /// Leaves the image's open attempts to the caller.
     pub(crate) fn from_image(image: JobImage) -> Result<Self, DecodeError> {
         let header = image.header.unwrap_or_default();
-        let mut bytes = footprint(&image.specs);
+        let mut bytes = footprint(&image.specs, &image.destinations);
         let mut groups = groups_of(image.specs, image.destinations, &header.queue);
         let mut tasks = vec![Task::NEW; groups.last().map_or(0, |group| group.tasks.end as usize)];
         for record in TaskRecords::decode(image.tasks.as_ref())?.tasks {
             let state = record.state();
-            let TaskRecord { index, attempts, strikes, ready_at, history, .. } = record;
+            let TaskRecord { index, attempts, strikes, ready_at, history, setbacks, released_at, .. } = record;
+            let position = position_of(&groups, index);
+            if let Some(group) = groups.get_mut(position) {
+                (group.setbacks, group.released_at) = (setbacks.unwrap_or_default(), released_at);
+            }
             bytes += history.len() as u64;
             if let Some(task) = tasks.get_mut(index as usize) {
                 *task =
@@ -148,7 +162,11 @@ impl Job {
     pub(super) fn image(&self) -> JobImage {
         // Concatenated messages merge, so the records need not all exist at once.
         let (mut tasks, mut one) = (Vec::new(), TaskRecords::default());
-        for (index, task) in (0..).zip(&self.tasks).filter(|(_, task)| **task != Task::NEW) {
+        for (index, task) in (0..).zip(&self.tasks) {
+            let Group { setbacks, released_at, .. } = *self.group(index);
+            if *task == Task::NEW && released_at == 0 && setbacks == Setbacks::default() {
+                continue;
+            }
             let Task { state, attempts, strikes, ready_at, history, .. } = task.clone();
             one.tasks.clear();
             one.tasks.push(TaskRecord {
@@ -158,6 +176,8 @@ impl Job {
                 strikes: Some(strikes),
                 ready_at,
                 history,
+                setbacks: Some(setbacks).filter(|setbacks| *setbacks != Setbacks::default()),
+                released_at,
             });
             tasks.extend(one.encode_to_vec());
         }
@@ -183,7 +203,7 @@ impl Job {
     }
 
     pub(super) fn group_position(&self, index: u32) -> usize {
-        self.groups.partition_point(|group| group.tasks.end <= index)
+        position_of(&self.groups, index)
     }
 
     pub(crate) fn group(&self, index: u32) -> &Group {
@@ -209,10 +229,9 @@ impl Job {
         self.header.submitted.unwrap_or_default().at + millis(group.spec.delay).unwrap_or(0)
     }
 
-    /// When a call is given up.
-    pub(crate) fn expires_at(&self, group: &Group) -> Option<u64> {
-        let expiry = millis(group.destination.as_ref()?.expiry).unwrap_or(DEFAULT_EXPIRY);
-        Some(self.starts_at(group).max(self.header.retried_at) + expiry)
+    /// When a call stopped waiting for its delay and for other tasks, or was retried. Its expiry counts from then.
+    pub(crate) fn due_at(&self, group: &Group) -> u64 {
+        self.starts_at(group).max(group.released_at).max(self.header.retried_at)
     }
 
     pub(super) fn key(&self) -> Option<Key> {
@@ -226,25 +245,6 @@ impl Job {
     }
 }
 
-/// A request id or an idempotency key, in the space of its caller and, for a durable call, its method.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Key([u8; 32]);
-
-impl Key {
-    pub(crate) fn of(header: &JobHeader, first: &TaskSpec) -> Option<Self> {
-        if header.key.is_empty() {
-            return None;
-        }
-        let call = call_of(first).filter(|_| header.kind() == JobKind::DurableCall);
-        let mut hash = Sha256::new();
-        for part in [header.caller.as_str(), call.map_or("", |call| &call.method), &header.key] {
-            hash.update((part.len() as u64).to_le_bytes());
-            hash.update(part);
-        }
-        Some(Self(hash.finalize().into()))
-    }
-}
-
 pub(crate) fn call_of(spec: &TaskSpec) -> Option<&Call> {
     match &spec.work {
         Some(Work::Call(call)) => Some(call),
@@ -252,17 +252,31 @@ pub(crate) fn call_of(spec: &TaskSpec) -> Option<&Call> {
     }
 }
 
+/// What a call counts for in its back end's quota.
+pub(crate) fn call_bytes(call: &Call, destination: &Destination) -> u64 {
+    call.encoded_len() as u64 + context_bytes(destination)
+}
+
+fn context_bytes(destination: &Destination) -> u64 {
+    destination.context.as_ref().map_or(0, |context| context.encoded_len() as u64)
+}
+
+/// The place of the group that has the task at `index`.
+fn position_of(groups: &[Group], index: u32) -> usize {
+    groups.partition_point(|group| group.tasks.end <= index)
+}
+
 pub(crate) fn task_count(spec: &TaskSpec) -> u64 {
     spec.array.as_ref().map_or(1, |array| (array.inputs.len() as u64).max(array.count.into()))
 }
 
 /// The memory that a job of these specs is reckoned to take before it has any results.
-pub(crate) fn footprint(specs: &[TaskSpec]) -> u64 {
+pub(crate) fn footprint(specs: &[TaskSpec], destinations: &[Destination]) -> u64 {
     let of_spec = |spec: &TaskSpec| {
         let inputs = spec.array.as_ref().map_or(0, |array| array.inputs.len() as u64);
         SPEC_OVERHEAD + spec.encoded_len() as u64 + task_count(spec) * TASK_OVERHEAD + inputs * INPUT_OVERHEAD
     };
-    JOB_OVERHEAD + specs.iter().map(of_spec).sum::<u64>()
+    JOB_OVERHEAD + specs.iter().map(of_spec).chain(destinations.iter().map(context_bytes)).sum::<u64>()
 }
 
 /// The lane of each spec, given the destinations of those that are calls.
@@ -284,9 +298,12 @@ fn groups_of(specs: Vec<TaskSpec>, destinations: Vec<Destination>, queue: &str) 
     let group = |(spec, lane): (TaskSpec, _)| {
         let start = end;
         end += task_count(&spec) as u32;
+        let destination = call_of(&spec).and_then(|_| destinations.next());
         Group {
-            destination: call_of(&spec).and_then(|_| destinations.next()),
-            call_bytes: call_of(&spec).map_or(0, |call| call.encoded_len() as u64),
+            call_bytes: call_of(&spec).zip(destination.as_ref()).map_or(0, |(call, to)| call_bytes(call, to)),
+            destination,
+            setbacks: Setbacks::default(),
+            released_at: 0,
             spec,
             lane,
             tasks: start..end,

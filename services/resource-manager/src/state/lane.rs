@@ -1,10 +1,12 @@
 //! Tasks that are alike to the scheduler wait in one lane, so that placing them costs nothing per waiting task.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use tidegate_proto::internal::scheduler::v1::{Setback, Setbacks};
 use tidegate_proto::task_executor::v1::ExecutorInfo;
 use tidegate_proto::tasks::v1::TaskSpec;
 
+use super::TaskId;
 use super::ready::Ready;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,7 +59,24 @@ impl Needs {
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Line {
     pub(crate) ready: Ready,
+    /// Calls that are ready, and were last answered RESOURCE_EXHAUSTED. They have a pace of their own.
+    pub(crate) refused: Ready,
+    /// Calls whose backoff ends when their back end recovers, by when they last failed.
+    pub(crate) stalled: BTreeSet<(u64, TaskId)>,
+    /// Calls that no executor has, by when their expiry starts to count.
+    pub(crate) expiring: BTreeSet<(u64, TaskId)>,
     pub(crate) unfinished: u32,
     pub(crate) assigned: u32,
     pub(crate) call_bytes: u64,
+}
+
+impl Line {
+    pub(crate) fn has_deliverable(&self) -> bool {
+        self.ready.first().is_some() || self.refused.first().is_some() || !self.stalled.is_empty()
+    }
+
+    /// Where a task with these setbacks waits once it is ready.
+    pub(super) fn queue_for(&mut self, setbacks: &Setbacks) -> &mut Ready {
+        if setbacks.last() == Setback::Busy { &mut self.refused } else { &mut self.ready }
+    }
 }

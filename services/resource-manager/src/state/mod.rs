@@ -5,13 +5,14 @@
 
 mod index;
 pub(crate) mod job;
+pub(crate) mod key;
 pub(crate) mod lane;
 pub(crate) mod ready;
 mod transition;
 
 use std::collections::BTreeMap;
 
-use tidegate_proto::internal::calls::v1::BackendLimits;
+use tidegate_proto::internal::calls::v1::{BackendLimits, SavedSchema};
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{
     BackendSettings, Entry, ExecutorRecord, JobImage, OpenAttempt, QueueSettings, Settled, Started,
@@ -35,6 +36,8 @@ pub(crate) struct State {
     pub(crate) executors: BTreeMap<String, ExecutorRecord>,
     pub(crate) queues: BTreeMap<String, QueueSettings>,
     pub(crate) backends: BTreeMap<String, BackendLimits>,
+    /// The one that was saved longest ago comes first.
+    pub(crate) schemas: Vec<SavedSchema>,
     pub(crate) index: Index,
 }
 
@@ -77,6 +80,11 @@ impl State {
             Kind::Queue(queue) => _ = self.queues.insert(queue.name.clone(), queue),
             Kind::Backend(BackendSettings { name, limits: Some(limits) }) => _ = self.backends.insert(name, limits),
             Kind::Backend(BackendSettings { name, limits: None }) => _ = self.backends.remove(&name),
+            Kind::Schema(schema) => {
+                self.schemas.retain(|saved| saved.source != schema.source);
+                self.schemas.push(schema);
+            }
+            Kind::SchemaForgotten(source) => self.schemas.retain(|saved| saved.source != source),
         }
         Ok(())
     }
@@ -87,6 +95,14 @@ impl State {
 
     pub(crate) fn executor(&self, executor_id: &str) -> Result<&ExecutorRecord, Status> {
         self.executors.get(executor_id).ok_or_else(|| errors::executor_unknown(executor_id))
+    }
+
+    pub(crate) fn limits(&self, backend: &str) -> BackendLimits {
+        self.backends.get(backend).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn schema(&self, source: &str) -> Option<&SavedSchema> {
+        self.schemas.iter().find(|saved| saved.source == source)
     }
 
     pub(crate) fn load(&self, executor_id: &str) -> &Load {
@@ -108,7 +124,8 @@ impl State {
         let backend = |(name, limits): (&String, &_)| BackendSettings { name: name.clone(), limits: Some(*limits) };
         let executors = self.executors.values().cloned().map(Kind::Executor);
         let queues = self.queues.values().cloned().map(Kind::Queue);
-        executors.chain(queues).chain(self.backends.iter().map(backend).map(Kind::Backend))
+        let schemas = self.schemas.iter().cloned().map(Kind::Schema);
+        executors.chain(queues).chain(schemas).chain(self.backends.iter().map(backend).map(Kind::Backend))
     }
 
     fn change(&mut self, job: u64, change: impl FnOnce(&mut Transition)) {

@@ -1,11 +1,14 @@
 //! What each change does to a job, with the indexes kept in step.
 
+use std::sync::Arc;
+
 use prost::Message;
-use tidegate_proto::internal::scheduler::v1::{Moment, Settled, Strikes};
+use tidegate_proto::internal::scheduler::v1::{Moment, Setbacks, Settled, Strikes};
 use tidegate_proto::tasks::v1::TaskState;
 
 use super::index::Index;
-use super::job::{Job, Task};
+use super::job::{Group, Job, Task};
+use super::lane::Lane;
 
 const COMMAND_ATTEMPTS_KEPT: usize = 100;
 /// A call can be tried thousands of times before it expires.
@@ -18,27 +21,38 @@ pub(super) struct Transition<'a> {
 
 impl Transition<'_> {
     pub(super) fn update(&mut self, index: u32, change: impl FnOnce(&mut Task)) {
+        self.update_with_group(index, |task, _| change(task));
+    }
+
+    /// Only a call's group may be changed, since it has no other task that the indexes would then have wrong.
+    fn update_with_group(&mut self, index: u32, change: impl FnOnce(&mut Task, &mut Group)) {
         self.index.remove_task(self.job, index);
+        let position = self.job.group_position(index);
         let task = &mut self.job.tasks[index as usize];
         self.job.counts.remove(task.state);
-        change(task);
+        change(task, &mut self.job.groups[position]);
         self.job.counts.add(task.state);
         self.index.add_task(self.job, index);
     }
 
-    pub(super) fn settle(&mut self, settled: Settled) {
+    pub(super) fn settle(&mut self, mut settled: Settled) {
         let (index, state, moment) = (settled.index, settled.state(), settled.moment);
         let attempts = settled.attempt.as_ref().map_or(self.job.task(index).attempts, |attempt| attempt.number);
-        self.update(index, |task| {
+        self.update_with_group(index, |task, group| {
             (task.state, task.assigned, task.attempts) = (state, false, attempts);
             (task.strikes, task.ready_at) = (settled.strikes.unwrap_or_default(), settled.ready_at);
+            group.setbacks = settled.setbacks.unwrap_or(group.setbacks);
+            if let (Some(destination), Some(new)) = (&mut group.destination, settled.reroute.take()) {
+                group.lane = Arc::new(Lane::Calls { backend: new.backend.clone() });
+                (destination.backend, destination.attempt_timeout) = (new.backend, new.attempt_timeout);
+            }
         });
         if settled.attempt.is_some() || !settled.not_sent.is_empty() {
             self.extend_history(settled);
         }
         match state {
             TaskState::Waiting => {}
-            TaskState::Succeeded => self.release_dependents(self.job.group_position(index)),
+            TaskState::Succeeded => self.release_dependents(self.job.group_position(index), moment),
             _ => self.fail_dependents(self.job.group_position(index)),
         }
         self.note_end(moment);
@@ -57,12 +71,15 @@ impl Transition<'_> {
 
     pub(super) fn retry(&mut self, moment: Option<Moment>) {
         self.index.remove_job(self.job);
-        let Job { header, tasks, counts, .. } = self.job;
+        let Job { header, groups, tasks, counts, .. } = self.job;
         (header.cancelled, header.ended, header.retried_at) = (false, None, moment.unwrap_or_default().at);
         for task in tasks.iter_mut().filter(|task| task.state != TaskState::Succeeded) {
             counts.remove(task.state);
             (task.state, task.strikes, task.ready_at) = (TaskState::Waiting, Strikes::default(), 0);
             counts.add(task.state);
+        }
+        for group in groups {
+            group.setbacks = Setbacks::default();
         }
         self.job.first_unfinished = 0;
         self.job.skip_ended();
@@ -83,7 +100,7 @@ impl Transition<'_> {
         self.index.bytes = self.index.bytes - before + after;
     }
 
-    fn release_dependents(&mut self, position: usize) {
+    fn release_dependents(&mut self, position: usize, moment: Option<Moment>) {
         let group = &mut self.job.groups[position];
         group.succeeded += 1;
         if (group.succeeded as usize) < group.tasks.len() {
@@ -93,7 +110,13 @@ impl Transition<'_> {
             self.job.groups[dependent].unmet -= 1;
             if self.job.groups[dependent].unmet == 0 {
                 // Indexed afresh, which puts them in line.
-                self.job.groups[dependent].tasks.clone().for_each(|index| self.update(index, |_| {}));
+                for index in self.job.groups[dependent].tasks.clone() {
+                    self.update_with_group(index, |_, group| {
+                        if group.call().is_some() {
+                            group.released_at = moment.unwrap_or_default().at;
+                        }
+                    });
+                }
             }
         }
     }

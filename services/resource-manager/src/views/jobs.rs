@@ -2,10 +2,11 @@
 
 use prost::Message;
 use tidegate_proto::calls::v1::DurableCall;
+use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{self as api, *};
-use tidegate_rpc::status;
+use tidegate_rpc::{credentials, status};
 use tonic::{Code, Status};
 
 use super::View;
@@ -65,8 +66,13 @@ impl View<'_> {
         Self::check_index(job, request.index)?;
         let TaskSpec { work, name, depends_on, requirements, attempts, backoff, timeout, delay, at_most_once, .. } =
             &job.group(request.index).spec;
+        let mut work = work.clone();
+        if let Some(Work::Call(call)) = &mut work {
+            // Calls of format 1 may have some among their metadata.
+            call.metadata.retain(|header| !credentials::is_well_known(&header.name));
+        }
         let spec = TaskSpec {
-            work: work.clone(),
+            work,
             name: name.clone(),
             array: None,
             depends_on: depends_on.clone(),
@@ -125,6 +131,18 @@ impl View<'_> {
             submit_time: job.header.submitted.and_then(|moment| moment.time),
             end_time: job.header.ended.and_then(|moment| moment.time),
             ..Default::default()
+        }
+    }
+
+    /// A call with what a gateway needs to decide who may see it.
+    pub(crate) fn call_with_context(self, job: &Job) -> FetchCallResponse {
+        let group = job.group(0);
+        let context = group.destination.as_ref().and_then(|destination| destination.context.clone());
+        FetchCallResponse {
+            call: Some(self.call(job)),
+            caller: job.header.caller.clone(),
+            context: context.map(|context| CallContext { credentials: Vec::new(), ..context }),
+            metadata: group.call().map(|call| call.metadata.clone()).unwrap_or_default(),
         }
     }
 

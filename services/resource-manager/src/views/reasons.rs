@@ -30,7 +30,9 @@ impl View<'_> {
             return format!("delayed until {}", wall_time(job, job.starts_at(group)));
         }
         if task.ready_at > at {
-            return format!("will be tried again at {}{}", wall_time(job, task.ready_at), Self::last_failure(task));
+            let sooner = if group.setbacks.stalled { ", or when its back end recovers" } else { "" };
+            let time = wall_time(job, task.ready_at);
+            return format!("will be tried again at {time}{sooner}{}", Self::last_failure(task));
         }
         match &*group.lane {
             Lane::Commands { queue, needs } => self.command_reason(queue, needs),
@@ -84,7 +86,7 @@ impl View<'_> {
 
     fn call_reason(self, backend: &str, lane: &Lane) -> String {
         let scheduler = self.0;
-        let limits = scheduler.state.backends.get(backend).copied().unwrap_or_default();
+        let limits = scheduler.state.limits(backend);
         let delivering = scheduler.state.index.lanes.get(lane).map_or(0, |line| line.assigned);
         if let Some(reason) = self.no_executor() {
             reason
@@ -92,6 +94,8 @@ impl View<'_> {
             "no executor delivers calls; start one with --gateway".to_owned()
         } else if scheduler.replies_are_overflowing() {
             "stored replies fill the resource manager's --job-memory".to_owned()
+        } else if let Some(allowed) = scheduler.throttled_to(backend).filter(|allowed| delivering >= *allowed) {
+            format!("back end {backend} has said that it is busy, so it gets {allowed} calls at once")
         } else if (1..=delivering).contains(&limits.concurrency) {
             format!("back end {backend} is at its concurrency of {}", limits.concurrency)
         } else if limits.rate > 0.0 {

@@ -6,7 +6,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http::HeaderValue;
 use http::header::AUTHORIZATION;
 use parking_lot::Mutex;
 use tokio::time::sleep_until;
@@ -17,7 +16,7 @@ use super::retry::{Call, Replicas};
 use crate::body::interruptible;
 use crate::deadline::{Deadline, INHERITED};
 use crate::trace;
-use crate::version::{OWN_VERSIONS, VERSION};
+use crate::version::{self, VERSION};
 use crate::{Address, Class, Peers, Request, Response};
 
 /// A request extension that allows a retry although the call may have run, because it carries a request id.
@@ -70,9 +69,8 @@ impl Channel {
         if let Some(token) = self.replicas.peers.token() {
             headers.insert(AUTHORIZATION, token.header());
         }
-        if let Ok(versions) = HeaderValue::try_from(OWN_VERSIONS.to_string()) {
-            headers.entry(VERSION).or_insert(versions);
-        }
+        // Only the newest, since an older peer would ignore the fields that it does not know.
+        headers.entry(VERSION).or_insert(version::served(self.replicas.service).max().into());
     }
 
     async fn send(self, mut request: Request) -> Result<Response, Status> {

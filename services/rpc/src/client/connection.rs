@@ -22,8 +22,7 @@ use tonic::{Code, Status};
 use crate::handshake::role_name;
 use crate::one_task::OneTask;
 use crate::status::{ERROR_MARK, NOT_LEADER};
-use crate::version::OWN_VERSIONS;
-use crate::{Address, Body, Request, Response, Stream, http2, status};
+use crate::{Address, Body, Request, Response, Stream, http2, status, version};
 
 /// For a dial, and again for a handshake.
 pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(3);
@@ -112,7 +111,9 @@ impl Connection {
                 }
             }
         });
-        let (min_version, max_version) = (OWN_VERSIONS.min(), OWN_VERSIONS.max());
+        // Any version will do here, since the connection may also carry calls that are forwarded for older peers.
+        let versions = version::served(service);
+        let (min_version, max_version) = (versions.min(), versions.max());
         let request = HandshakeRequest { service: service.to_owned(), min_version, max_version };
         let found = match HandshakeServiceClient::new(transport).handshake(request).await {
             Ok(answer) if answer.get_ref().cluster_name == cluster => return Ok(None),

@@ -23,7 +23,7 @@ const SEARCH: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_m
 /// The processes that serve one service, and what the calls to them have learnt.
 pub(super) struct Replicas {
     pub(super) peers: Peers,
-    service: &'static str,
+    pub(super) service: &'static str,
     addresses: Vec<Address>,
     /// The last to answer, or the hinted leader, which need not be among `addresses`.
     preferred: Mutex<Option<Address>>,

@@ -12,7 +12,7 @@ use super::Server;
 use super::outcome::text_page;
 use crate::auth::Access;
 use crate::handshake::{self, Responder};
-use crate::version::OWN_VERSIONS;
+use crate::version;
 use crate::{Body, catalog, metrics, status};
 
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
@@ -111,7 +111,8 @@ impl HandshakeService for Handshakes {
         if !self.services.contains(&service) {
             return Err(self.responder.not_served(Code::NotFound, service));
         }
-        let version = OWN_VERSIONS.negotiate(handshake::offer(&request)?, service)?;
-        Ok(tonic::Response::new(self.responder.agree(version, OWN_VERSIONS)))
+        let served = version::served(service);
+        let version = served.negotiate(handshake::offer(&request)?, service)?;
+        Ok(tonic::Response::new(self.responder.agree(version, served)))
     }
 }

@@ -7,7 +7,7 @@ use tonic::{Code, Status};
 use super::routes::Target;
 use crate::auth::{Access, Scope, Tokens};
 use crate::stage::{Next, Stage};
-use crate::version::{OWN_VERSIONS, VERSION, VersionRange};
+use crate::version::{self, VERSION, VersionRange};
 use crate::{Request, Response, status};
 
 #[derive(Clone)]
@@ -25,7 +25,7 @@ impl Stage for Guard {
             }
         }
         let Some(service) = target.service else { return next.call(request).await };
-        let version = OWN_VERSIONS.negotiate(VersionRange::from_headers(request.headers())?, service)?;
+        let version = version::served(service).negotiate(VersionRange::from_headers(request.headers())?, service)?;
         let mut response = next.call(request).await?;
         response.headers_mut().insert(VERSION, version.into());
         Ok(response)

@@ -4,16 +4,17 @@ use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::{BackendLimits, SubmitCallRequest};
 use tidegate_proto::tasks::v1::TaskState::*;
 use tidegate_proto::tasks::v1::outcome::End;
-use tidegate_proto::tasks::v1::{Header, Interruption, Reply};
+use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_proto::tasks::v1::{Interruption, Reply, SubmitJobRequest, TaskSpec};
 use tidegate_rpc::status::reason;
 use tonic::Code;
 
 use super::rig::{Rig, SETTINGS};
-use super::specs::{answer, array, call, job};
+use super::specs::{UNLIMITED, answer, array, call, job, named};
 use crate::scheduler::Settings;
+use crate::state::State;
+use crate::submission::Submission;
 use crate::time::{MINUTE, SECOND, duration};
-
-const UNLIMITED: BackendLimits = BackendLimits { concurrency: 0, rate: 0.0, max_pending: 0, max_pending_bytes: 0 };
 
 fn result(rig: &Rig, id: &str) -> DurableCall {
     rig.view().call(rig.scheduler.state.job(id).unwrap())
@@ -30,18 +31,6 @@ fn deliveries(rig: &mut Rig, millis: u64, end: Option<End>) -> usize {
         rig.wait(100);
     }
     count
-}
-
-#[test]
-fn only_unavailable_is_delivered_again() {
-    let mut rig = Rig::with_slots(0);
-    let id = rig.call(call(UNLIMITED));
-    assert!((3..=4).contains(&deliveries(&mut rig, 3 * SECOND, Some(answer(Code::Unavailable)))));
-    assert!(result(&rig, &id).detail.ends_with("its last attempt was answered UNAVAILABLE"));
-    assert_eq!(deliveries(&mut rig, MINUTE, Some(answer(Code::Internal))), 1);
-    rig.fail_over();
-    let stored = result(&rig, &id);
-    assert_eq!((stored.state(), End::Reply(stored.reply.unwrap())), (Failed, answer(Code::Internal)));
 }
 
 #[test]
@@ -68,30 +57,47 @@ fn a_call_expires_with_its_last_failure_and_can_be_retried() {
 }
 
 #[test]
-fn a_key_belongs_to_one_caller_method_and_body() {
-    let mut rig = Rig::with_slots(0);
-    let keyed = |change: fn(&mut SubmitCallRequest)| {
-        let mut request = SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) };
-        change(&mut request);
-        request
-    };
-    let id = rig.call(keyed(|_| ()));
-    rig.fail_over();
-    assert_eq!(rig.call(keyed(|it| it.call.as_mut().unwrap().metadata.push(Header::default()))), id);
-    assert_ne!(rig.call(keyed(|it| it.caller = "other".into())), id);
-    assert_ne!(rig.call(keyed(|it| it.call.as_mut().unwrap().method = "/shop.Orders/Delete".into())), id);
-    let refusal = rig.try_call(keyed(|it| it.call.as_mut().unwrap().body = "another".into())).unwrap_err();
-    assert_eq!((refusal.code(), reason(&refusal)), (Code::InvalidArgument, Some("KEY_REUSED")));
+fn work_that_has_a_key_or_has_failed_is_never_forgotten_early() {
+    let endings: [fn(&mut Rig); 3] = [
+        |rig| {
+            rig.call(SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) });
+            rig.finish(answer(Code::Ok));
+        },
+        |rig| {
+            rig.call(call(UNLIMITED));
+            rig.finish(answer(Code::NotFound));
+        },
+        |rig| {
+            rig.submit(SubmitJobRequest { request_id: "r".into(), ..job([array(1)]) });
+            rig.finish(End::ExitCode(0));
+        },
+    ];
+    for end in endings {
+        let mut rig = Rig::new(Settings { job_memory: 2500, ..SETTINGS });
+        rig.add("a", 1);
+        end(&mut rig);
+        rig.advance(10 * MINUTE);
+        assert_eq!(reason(&rig.try_call(call(UNLIMITED)).unwrap_err()), Some("JOB_MEMORY_FULL"));
+    }
 }
 
 #[test]
-fn a_reply_with_a_key_is_never_forgotten_early() {
-    let mut rig = Rig::new(Settings { job_memory: 2000, ..SETTINGS });
-    rig.add("a", 0);
-    rig.call(SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) });
-    rig.finish(answer(Code::Ok));
-    rig.advance(10 * MINUTE);
-    assert_eq!(reason(&rig.try_call(call(UNLIMITED)).unwrap_err()), Some("JOB_MEMORY_FULL"));
+fn a_call_does_not_expire_while_it_waits_for_another_task() {
+    let mut rig = Rig::with_slots(1);
+    let SubmitCallRequest { call, destination, .. } =
+        call(BackendLimits { expiry: Some(duration(MINUTE)), ..UNLIMITED });
+    let tasks = [named("first", &[]), TaskSpec { work: call.map(Work::Call), ..named("second", &["first"]) }];
+    let submission = Submission::of_job("j".into(), job(tasks), String::new(), destination.into_iter().collect());
+    rig.scheduler.submit(submission.unwrap()).unwrap();
+    rig.wait(2 * MINUTE);
+    rig.finish(End::ExitCode(0));
+    let mut from_snapshot = State::default();
+    from_snapshot.apply(rig.scheduler.state.image(rig.scheduler.state.job("j").unwrap())).unwrap();
+    assert_eq!(from_snapshot.jobs, rig.scheduler.state.jobs);
+    deliveries(&mut rig, 55 * SECOND, None);
+    assert!(!rig.scheduler.state.job("j").unwrap().has_ended());
+    deliveries(&mut rig, 6 * SECOND, None);
+    assert_eq!(rig.states("j"), [Succeeded, Expired]);
 }
 
 #[test]

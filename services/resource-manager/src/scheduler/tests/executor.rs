@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use tidegate_proto::internal::assignments::v1::assignment::Work;
 use tidegate_proto::internal::assignments::v1::*;
+use tidegate_proto::internal::calls::v1::DeliveryFacts;
 use tidegate_proto::task_executor::v1::{Capacity, ExecutorInfo};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome};
@@ -95,6 +96,16 @@ impl Executor {
 
     /// No `end` means that a call was not sent.
     pub(super) fn finish(&mut self, position: usize, end: Option<End>, run_time: u64) {
+        self.finish_with(position, end, run_time, None);
+    }
+
+    pub(super) fn finish_with(
+        &mut self,
+        position: usize,
+        end: Option<End>,
+        run_time: u64,
+        facts: Option<DeliveryFacts>,
+    ) {
         let assignment_id = self.running.remove(position).assignment_id;
         if end.is_none() {
             self.starts.retain(|it| it.assignment_id != assignment_id);
@@ -109,6 +120,7 @@ impl Executor {
             }),
             run_time: Some(duration(run_time)),
             output: None,
+            facts,
         };
         self.unacknowledged.insert(assignment_id, result.clone());
         self.news.results.push(result);

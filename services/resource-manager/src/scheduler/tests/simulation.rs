@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use prost::Message;
 use tidegate_proto::internal::assignments::v1::Hello;
-use tidegate_proto::internal::calls::v1::{BackendLimits, SubmitCallRequest};
+use tidegate_proto::internal::calls::v1::{BackendLimits, DeliveryFacts, Destination, SubmitCallRequest};
 use tidegate_proto::internal::scheduler::v1::{Entry, QueueSettings};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{
@@ -169,12 +169,21 @@ impl Simulation {
             (_, 0) => Some(End::Interruption(Interruption::TimedOut.into())),
             (_, 1) => Some(End::Interruption(Interruption::Lost.into())),
             (true, 2..5) => None,
-            (true, 5..8) => Some(answer(Code::Unavailable)),
+            (true, 5..7) => Some(answer(Code::Unavailable)),
+            (true, 7) => Some(answer(Code::ResourceExhausted)),
             (true, 8) => Some(answer(Code::NotFound)),
             (true, _) => Some(answer(Code::Ok)),
             (false, code) => Some(End::ExitCode((code < 4).into())),
         };
-        executor.finish(position, end, self.random.u64(..150));
+        let limits = Some(BackendLimits { concurrency: CONCURRENCY, ..Default::default() });
+        let reroute = Destination {
+            backend: self.random.choice(["shop", "store"]).unwrap().into(),
+            limits,
+            ..Default::default()
+        };
+        let held = end.is_none() && self.random.bool();
+        let facts = DeliveryFacts { held, reroute: held.then_some(reroute), ..Default::default() };
+        executor.finish_with(position, end, self.random.u64(..150), Some(facts));
     }
 
     fn commit(&mut self) {

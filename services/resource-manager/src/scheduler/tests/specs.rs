@@ -6,6 +6,9 @@ use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Command, Reply, Requirements, SubmitJobRequest, TaskArray, TaskSpec};
 use tonic::Code;
 
+pub(crate) const UNLIMITED: BackendLimits =
+    BackendLimits { concurrency: 0, rate: 0.0, max_pending: 0, max_pending_bytes: 0, attempts: 0, expiry: None };
+
 pub(crate) fn command() -> TaskSpec {
     let command = Command { argv: vec!["true".into()], ..Default::default() };
     TaskSpec { work: Some(Work::Command(command)), ..Default::default() }

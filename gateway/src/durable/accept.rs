@@ -1,0 +1,193 @@
+//! Journals a durable call, and answers its caller.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderValue, Request, Response};
+use tidegate_proto::calls::v1::DurableCall;
+use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, KeyScope, SubmitCallRequest};
+use tidegate_proto::tasks::v1::{Reply, TaskState};
+use tidegate_rpc::deadline::Deadline;
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, status};
+use tokio::time::{Instant, timeout_at};
+use tonic::{Code, Status};
+
+use super::intake::as_outage;
+use super::routed::Storable;
+use super::same_message::same_message;
+use super::{Intake, Routed, Wish, message, span, stored};
+use crate::body::Body;
+use crate::security::Caller;
+use crate::state::State;
+use crate::upstream::Backend;
+use crate::{edge, metadata};
+
+/// Most calls end within it, and so need one request. It is short, since it holds a place among ordinary calls.
+const FIRST_WAIT: Duration = Duration::from_millis(250);
+/// Time enough for an answer to reach a caller.
+const WAY_BACK: Duration = Duration::from_millis(250);
+
+/// A call that the journal has.
+struct Accepted {
+    call: DurableCall,
+    /// It was made by an earlier request with the same key.
+    replayed: bool,
+}
+
+/// Journals a call, and answers as its caller wishes.
+pub(crate) async fn call(
+    state: &State,
+    routed: Routed<'_>,
+    wish: Wish,
+    request: Request<Body>,
+    deadline: Option<Deadline>,
+) -> Result<Response<Body>, Status> {
+    let intake = Intake::of(state)?;
+    let (uri, waits, has_key) = (request.uri().clone(), wish.waits, !wish.key.is_empty());
+    let answer_by = deadline.map(|deadline| deadline.at() - head_start(deadline.remaining()));
+    // A call that comes while the gateway lingers for its load balancer is served as usual.
+    let stopping = if state.node.shutdown.is_cancelled() { &state.draining } else { &state.node.shutdown };
+
+    let submitting = pin!(submit(state, intake, routed, wish, request, answer_by));
+    let for_journal = |deadline: Deadline| deadline.expired(uri.path(), "the journal, which may yet take it");
+    let Accepted { mut call, replayed } = within(deadline.map(|it| (it.at(), it)), submitting, for_journal).await?;
+    let job_id = call.job_id.clone();
+    let mark = |headers: &mut HeaderMap| {
+        headers.extend(HeaderValue::try_from(&job_id).map(|id| (metadata::JOB, id)));
+        if replayed {
+            headers.insert(metadata::REPLAYED, HeaderValue::from_static("true"));
+        }
+    };
+    let marked = |mut error: Status| {
+        mark(error.metadata_mut().as_mut());
+        if !has_key {
+            // A client's own retry would make a second call.
+            error.metadata_mut().insert(metadata::PUSHBACK, (-1).into());
+        }
+        error
+    };
+
+    if waits && call.end_time.is_none() {
+        let mut waiting = Box::pin(async {
+            stopping.run_until_cancelled(intake.until_ended(&job_id)).await.unwrap_or_else(|| Err(stopped(&job_id)))
+        });
+        let for_job = |deadline: Deadline| deadline.expired(uri.path(), format!("job {job_id}, which goes on"));
+        call = within(answer_by.zip(deadline), waiting.as_mut(), for_job).await.map_err(marked)?;
+    }
+    let mut response = match call.reply.take() {
+        _ if !waits => acknowledgement(),
+        Some(reply) => stored::response(stored::without_retry_advice(reply)),
+        None => return Err(marked(unanswered(&call))),
+    };
+    mark(response.headers_mut());
+    Ok(response)
+}
+
+/// How long before its deadline a waiting caller is answered, so that it learns the job id before its own timer fires.
+/// Clients also round a long `grpc-timeout` up, by as much as 1%.
+fn head_start(time_left: Duration) -> Duration {
+    (time_left / 5).min(WAY_BACK) + time_left / 100
+}
+
+async fn submit(
+    state: &State,
+    intake: &Intake,
+    routed: Routed<'_>,
+    wish: Wish,
+    request: Request<Body>,
+    answer_by: Option<Instant>,
+) -> Result<Accepted, Status> {
+    let (head, body) = request.into_parts();
+    let (path, backend) = (head.uri.path(), routed.choice.backend.clone());
+    let (caller, route_values) = (routed.caller.map(Caller::as_str), routed.matched.hash_for_key(&wish.key));
+    let Storable { mut call, mut destination, credentials_hash } =
+        routed.storable(&state.flags, path, head.headers.clone())?;
+    let (body, _held) = message::read_request(state, &head.headers, body, MAX_CALL_BODY_BYTES).await?;
+    call.body = body;
+    // Read now, since a reload may have changed them while the body arrived.
+    let config = &backend.config().durable;
+    destination.limits = Some(config.limits());
+    let wait = answer_by.map_or(FIRST_WAIT, |by| FIRST_WAIT.min(by.saturating_duration_since(Instant::now()) / 2));
+    let mut request = SubmitCallRequest {
+        job_id: tidegate_rpc::random_id(),
+        call: Some(call),
+        destination: Some(destination),
+        caller: caller.unwrap_or_default().to_owned(),
+        key_scope: (!wish.key.is_empty()).then_some(KeyScope { route_values, credentials: credentials_hash }),
+        idempotency_key: wish.key,
+        delay: wish.delay.map(span),
+        attempts: wish.attempts,
+        retention: config.retention.map(|time| span(time.get())),
+        wait: wish.waits.then(|| span(wait)),
+    };
+    let mut outcome = intake.client().submit_call(request.clone()).await;
+    if outcome.as_ref().is_err_and(|refusal| status::reason(refusal) == Some("KEY_REUSED"))
+        && Box::pin(adopt_first_encoding(intake, &backend, &mut request)).await?
+    {
+        outcome = intake.client().submit_call(request.clone()).await;
+    }
+    let call = outcome.map_err(as_outage)?.into_inner().call.unwrap_or_default();
+    Ok(Accepted { replayed: call.job_id != request.job_id, call })
+}
+
+/// If the key was first used with the same message in other bytes, puts those bytes in `request`, so that it joins.
+async fn adopt_first_encoding(
+    intake: &Intake,
+    backend: &Arc<Backend>,
+    request: &mut SubmitCallRequest,
+) -> Result<bool, Status> {
+    let Some(call) = &mut request.call else { return Ok(false) };
+    let input =
+        |schema: Arc<crate::schema::Schema>| Some(schema.method(&call.method)?.types.as_ref().ok()?.input.clone());
+    let Some(input) = backend.knowledge().schema.and_then(input) else { return Ok(false) };
+    let key = FetchKeyedBodyRequest {
+        caller: request.caller.clone(),
+        method: call.method.clone(),
+        idempotency_key: request.idempotency_key.clone(),
+        key_scope: request.key_scope.clone(),
+    };
+    // A key that has just been forgotten is free again.
+    let Some(first) = intake.client().fetch_keyed_body(key).await.map_err(as_outage)?.into_inner().body else {
+        return Ok(true);
+    };
+    let bodies = [first.clone(), call.body.clone()];
+    let same = edge::convert(first.len() + call.body.len(), move || same_message(&input, bodies)).await;
+    call.body = first;
+    Ok(same)
+}
+
+/// Runs `step` until the instant in `limit`, which stands for the deadline beside it.
+async fn within<T>(
+    limit: Option<(Instant, Deadline)>,
+    step: Pin<&mut impl Future<Output = Result<T, Status>>>,
+    expired: impl FnOnce(Deadline) -> Status,
+) -> Result<T, Status> {
+    let Some((at, deadline)) = limit else { return step.await };
+    timeout_at(at, step).await.map_err(|_| expired(deadline))?
+}
+
+fn acknowledgement() -> Response<Body> {
+    let mut response = stored::response(Reply::default());
+    response.headers_mut().insert(metadata::DURABLE, HeaderValue::from_static("accepted"));
+    response
+}
+
+fn stopped(job_id: &str) -> Status {
+    let message = format!(
+        "the gateway is stopping, and the call goes on as job {job_id}; get its reply by that id, or by a repeat with \
+         the same idempotency-key"
+    );
+    status::error(Code::Unavailable, "SHUTTING_DOWN", message)
+}
+
+/// The error for a call that ended with no reply.
+fn unanswered(call: &DurableCall) -> Status {
+    let (code, reason, advice) = match call.state() {
+        TaskState::Expired => (Code::DeadlineExceeded, "CALL_EXPIRED", "check the back end, then"),
+        TaskState::Cancelled => (Code::Cancelled, "CALL_CANCELLED", "if that was a mistake,"),
+        _ => (Code::Unknown, "CALL_LOST", "it may have run; if it did not,"),
+    };
+    let DurableCall { method, job_id, detail, .. } = call;
+    status::error(code, reason, format!("{method} has no reply: {detail}; {advice} use `tidegate job retry {job_id}`"))
+}

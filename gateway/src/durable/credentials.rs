@@ -1,0 +1,105 @@
+//! Whether each credential of a durable call is stored, is dropped, or keeps the call out.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName};
+use sha2::{Digest, Sha256};
+use tidegate_proto::tasks::v1::Header;
+use tidegate_rpc::{catalog, credentials, status};
+use tonic::{Code, Status};
+
+use super::stored;
+use crate::Config;
+use crate::config::{BackendConfig, RouteConfig};
+use crate::security::Providers;
+
+pub(super) struct Rules<'a> {
+    pub(super) route: &'a RouteConfig,
+    pub(super) backend: &'a BackendConfig,
+    pub(super) providers: &'a Providers,
+    /// The route has verified the caller.
+    pub(super) verified: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Credentials {
+    pub(super) stored: Vec<Header>,
+    /// The names of those that are dropped, though a plain call would have carried them to the back end.
+    pub(super) dropped: Vec<String>,
+    /// Of them all. Empty if there are none, or the caller is verified.
+    pub(super) hash: Bytes,
+}
+
+impl Rules<'_> {
+    pub(super) fn is_credential(&self, name: &HeaderName) -> bool {
+        let durable = &self.backend.durable;
+        credentials::is_well_known(name.as_str())
+            || self.providers.reads(name)
+            || self.backend.credential.as_ref().is_some_and(|own| own.name() == name)
+            || durable.stores(name)
+            || durable.drops(name)
+    }
+
+    /// Takes every credential out of `headers`. The error has the names of those that no rule covers.
+    pub(super) fn take(&self, headers: &mut HeaderMap) -> Result<Credentials, Vec<String>> {
+        let names = headers.keys().filter(|name| self.is_credential(name));
+        let names: BTreeMap<_, _> = names.map(|name| (name.to_string(), name.clone())).collect();
+        let (mut taken, mut refused, mut hash) = (Credentials::default(), Vec::new(), None);
+        for (text, name) in names {
+            let values = headers.get_all(&name);
+            if !self.verified {
+                // HTTP/2 may split the cookies that HTTP/1 sends joined in this way.
+                let joined = values.iter().map(|value| value.as_bytes()).collect::<Vec<_>>().join(&b"; "[..]);
+                let hash = hash.get_or_insert_with(Sha256::new);
+                hash.update([text.as_bytes(), b":", &joined, b"\n"].concat());
+            }
+            let durable = &self.backend.durable;
+            if self.never_reaches_backend(&name) {
+                // Nothing is lost, so there is nothing to store or to report.
+            } else if durable.stores(&name) {
+                taken.stored.extend(values.iter().map(|value| stored::header(&name, value)));
+            } else if durable.drops(&name) || self.verified || self.backend.credential.is_some() {
+                taken.dropped.push(text);
+            } else {
+                refused.push(text);
+            }
+            headers.remove(name);
+        }
+        taken.hash = hash.map(|hash| Bytes::copy_from_slice(&hash.finalize())).unwrap_or_default();
+        if refused.is_empty() { Ok(taken) } else { Err(refused) }
+    }
+
+    /// Whether the configuration removes or replaces the caller's value in a plain call too.
+    fn never_reaches_backend(&self, name: &HeaderName) -> bool {
+        let Self { route, backend, .. } = self;
+        let mut edited =
+            route.remove_metadata.iter().chain(route.set_metadata.keys()).chain(backend.set_metadata.keys());
+        edited.any(|edited| edited.header() == name)
+            || backend.credential.as_ref().is_some_and(|own| own.name() == name)
+    }
+
+    /// The error for a call to `path` with the credentials `names`, which gives the lines that would let it in.
+    pub(super) fn refusal(&self, names: &[String], backend: &str, path: &str, flags: &Config) -> Status {
+        let (place, table) = if flags.named_backends().any(|(name, _)| name == backend) {
+            // The file may not use a flag's name, and pending calls follow their service to the new one.
+            let name = catalog::service_of(path).rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
+            let addresses: Vec<_> = self.backend.addresses.iter().map(|address| address.to_string()).collect();
+            ("a --config file, in place of its --backend flag", format!("[backends.{name}]\naddresses = {addresses:?}"))
+        } else {
+            ("its configuration", format!("[backends.{}]", toml_key(backend)))
+        };
+        let message = format!(
+            "this call has a credential ({}), and Tidegate neither stores nor drops one unasked, so nothing was \
+             stored. Leave it out, or have the gateway's operator add this to {place}:\n{table}\n\
+             durable.store_credentials = {names:?}\n\
+             # or, if the back end does not need it: durable.drop_credentials = {names:?}",
+            names.join(", ")
+        );
+        status::error(Code::FailedPrecondition, "CREDENTIAL_NOT_STORED", message)
+    }
+}
+
+fn toml_key(name: &str) -> String {
+    if name.contains('.') { format!("{name:?}") } else { name.to_owned() }
+}

@@ -1,0 +1,88 @@
+//! The gateway's client of the resource managers.
+
+use std::time::Duration;
+
+use tidegate_proto::calls::v1::DurableCall;
+use tidegate_proto::internal::calls::v1::intake_service_client::IntakeServiceClient;
+use tidegate_proto::internal::calls::v1::{FetchCallRequest, FetchCallResponse, intake_service_server};
+use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, status};
+use tokio::sync::SetOnce;
+use tonic::{Code, Status};
+
+use super::problems::Problems;
+use super::span;
+use crate::state::State;
+
+/// Covers a failover of the journal followed by one of the resource manager.
+pub(super) const MANAGER_PATIENCE: Duration = Duration::from_secs(12);
+/// A longer wait is made of several, so that a manager that has frozen is noticed.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Intake {
+    channel: Channel,
+    /// Set once the schemas that were saved before this gateway started are in force, or are past waiting for.
+    pub(super) schemas_loaded: SetOnce<()>,
+    pub(crate) problems: Problems,
+}
+
+impl Intake {
+    pub(crate) fn new(peers: &Peers, managers: &[Address]) -> Option<Self> {
+        (!managers.is_empty()).then(|| Self {
+            channel: peers.channel(intake_service_server::SERVICE_NAME, managers),
+            schemas_loaded: SetOnce::new(),
+            problems: Problems::default(),
+        })
+    }
+
+    pub(super) fn of(state: &State) -> Result<&Self, Status> {
+        state.intake.as_ref().ok_or_else(|| {
+            let message =
+                "this gateway cannot make calls durable; start it with --resource-manager, or use `tidegate up`";
+            status::error(Code::FailedPrecondition, "MANAGER_NOT_SET", message)
+        })
+    }
+
+    /// Outlasts any outage of the resource managers, since the call does.
+    pub(super) async fn until_ended(&self, job_id: &str) -> Result<DurableCall, Status> {
+        let mut backoff = Backoff::between_roles();
+        loop {
+            match self.fetch(job_id, LONGEST_WAIT).await.map(|fetched| fetched.call.unwrap_or_default()) {
+                Ok(call) if call.end_time.is_some() => return Ok(call),
+                Ok(_) => backoff.reset(),
+                Err(status) if matches!(status.code(), Code::Unavailable | Code::ResourceExhausted) => {
+                    backoff.wait().await;
+                }
+                Err(status) => return Err(status),
+            }
+        }
+    }
+
+    /// The call once it has ended, or after `wait`.
+    pub(super) async fn fetch(&self, job_id: &str, wait: Duration) -> Result<FetchCallResponse, Status> {
+        let request = FetchCallRequest { job_id: job_id.to_owned(), wait: Some(span(wait)) };
+        Ok(self.client_for(Class::Bulk, wait).fetch_call(request).await.map_err(as_outage)?.into_inner())
+    }
+
+    pub(super) fn client(&self) -> IntakeServiceClient<Channel> {
+        self.client_for(Class::Ordinary, Duration::ZERO)
+    }
+
+    fn client_for(&self, class: Class, wait: Duration) -> IntakeServiceClient<Channel> {
+        let channel = self.channel.clone().class(class).wait_for_ready().timeout(MANAGER_PATIENCE + wait);
+        IntakeServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+}
+
+/// Our own patience is not the caller's deadline, nor our version the caller's, so to a caller both are outages.
+pub(super) fn as_outage(status: Status) -> Status {
+    let cause = status.message();
+    if status.code() == Code::DeadlineExceeded {
+        let message = format!("no resource manager answered; repeat the call with the same key ({cause})");
+        status::error(Code::Unavailable, "MANAGER_UNREACHABLE", message)
+    } else if status::reason(&status) == Some("VERSION_MISMATCH") {
+        let message = format!("the resource manager is older than this gateway, so durable calls wait ({cause})");
+        status::error(Code::Unavailable, "UPGRADE_UNFINISHED", message)
+    } else {
+        status
+    }
+}

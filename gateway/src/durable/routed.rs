@@ -1,0 +1,69 @@
+//! What is stored of a call once its route and back end are settled.
+
+use bytes::Bytes;
+use http::HeaderMap;
+use tidegate_proto::internal::calls::v1::{CallContext, Destination};
+use tidegate_proto::tasks::v1::Call;
+use tidegate_rpc::version::VERSION;
+use tonic::Status;
+
+use super::credentials::Rules;
+use super::{Matched, message, span, stored};
+use crate::Config;
+use crate::config::RouteConfig;
+use crate::routing::Choice;
+use crate::security::{Caller, Providers};
+
+/// A call that has passed its route's guard.
+pub(crate) struct Routed<'a> {
+    pub(crate) route: &'a RouteConfig,
+    pub(crate) matched: &'a Matched,
+    pub(crate) providers: &'a Providers,
+    pub(crate) caller: Option<&'a Caller>,
+    pub(crate) choice: &'a Choice,
+    /// The version that the back end is told, if it is told one.
+    pub(crate) version: Option<u32>,
+}
+
+pub(super) struct Storable {
+    /// It has no body yet.
+    pub(super) call: Call,
+    pub(super) destination: Destination,
+    /// Tells one anonymous caller from another. Empty for a verified caller, or one with no credentials.
+    pub(super) credentials_hash: Bytes,
+}
+
+impl Routed<'_> {
+    /// Parts the `headers` of a call to `path` into what its deliveries need. The route's `set_metadata` is left to them.
+    pub(super) fn storable(&self, flags: &Config, path: &str, mut headers: HeaderMap) -> Result<Storable, Status> {
+        let Self { route, choice, .. } = *self;
+        if choice.streams.is_some_and(|(requests, replies)| requests || replies) {
+            return Err(message::not_unary(&format!("{path} is a streaming method")));
+        }
+        let (backend, config) = (choice.backend.name(), choice.backend.config());
+        let rules = Rules { route, backend: &config, providers: self.providers, verified: self.caller.is_some() };
+        let credentials = rules.take(&mut headers).map_err(|names| rules.refusal(&names, backend, path, flags))?;
+        for name in route.remove_metadata.iter().chain(route.set_metadata.keys()) {
+            headers.remove(name.header());
+        }
+        headers.extend(self.version.map(|version| (VERSION, version.into())));
+
+        let context = CallContext {
+            named_by_route: route.names_backends(),
+            version: self.version.unwrap_or(choice.versions.min()),
+            described: choice.streams.is_some(),
+            credentials: credentials.stored,
+            dropped_credentials: credentials.dropped,
+            ..self.matched.context(route, |name| rules.is_credential(name))
+        };
+        let destination = Destination {
+            backend: backend.to_owned(),
+            hidden_metadata: route.remove_response_metadata.iter().map(|name| name.header().to_string()).collect(),
+            attempt_timeout: Some(span(config.durable.attempt_timeout_on(route))),
+            expiry: Some(span(config.durable.expiry.get())),
+            limits: Some(config.durable.limits()),
+            context: Some(context),
+        };
+        Ok(Storable { call: stored::call(path, headers), destination, credentials_hash: credentials.hash })
+    }
+}

@@ -1,0 +1,116 @@
+//! Which back end gets a stored call, under routes and back ends that may have changed since it was accepted.
+
+use std::sync::Arc;
+
+use tidegate_proto::internal::calls::v1::CallContext;
+use tidegate_rpc::version::VersionRange;
+use tonic::Code;
+
+use super::matched::has_same_conditions;
+use crate::routing::{Rule, Selection, Table};
+use crate::upstream::{Backend, SchemaSource};
+
+pub(super) enum Target<'a> {
+    /// The back end that it was accepted for.
+    Own {
+        backend: &'a Arc<Backend>,
+        /// Its route still leads there, so the route's `set_metadata` is meant for this back end.
+        route_leads_here: bool,
+    },
+    Moved(&'a Arc<Backend>),
+    /// The named back ends have yet to say what they serve.
+    Undiscovered(String),
+    /// It has nowhere to go until the operator acts, for this reason.
+    Stranded(String),
+}
+
+/// What is known of whether a back end serves a service.
+#[derive(Clone, Copy, PartialEq)]
+enum Serves {
+    Yes,
+    No,
+    /// It has no reflection, and no `services`.
+    CannotSay,
+    NeverAnswered,
+}
+
+/// Where a call to `service` goes that was accepted for the back end `name`, and whose route is now that of `rule`.
+pub(super) fn find<'a>(
+    table: &'a Table,
+    rule: &'a Rule,
+    name: &str,
+    service: &str,
+    context: &CallContext,
+) -> Target<'a> {
+    let (route, version) = (&rule.route, VersionRange::new(context.version, context.version).ok());
+    let present = match &rule.choices {
+        Ok(choices) => Selection::among(choices.iter(), version, service).map(|chosen| &chosen.choice.backend),
+        Err(unclaimed) => Err(unclaimed.status(table, service, Code::Unimplemented)),
+    };
+    let own = table.backend(name).filter(|backend| backend.config().spoken_versions().choose(version).is_some());
+    if let Some(backend) = own {
+        // A share of 0 drains a back end, and its backlog is a part of that.
+        let is_named = route.backend.as_deref() == Some(name) || route.split.contains_key(name);
+        let is_owner = !route.names_backends() && present.as_ref().is_ok_and(|owner| owner.name() == name);
+        let stays = match serves(table, name, service) {
+            Serves::Yes => true,
+            Serves::No => false,
+            // One that once described the method, and now cannot, is another server under the same name.
+            Serves::CannotSay => context.named_by_route || (!context.described && present.is_ok()),
+            Serves::NeverAnswered => context.named_by_route,
+        };
+        if is_named || is_owner || stays {
+            return Target::Own { backend, route_leads_here: is_named || is_owner };
+        }
+    }
+
+    let fate = if table.backend(name).is_some() { "does not serve it at its version" } else { "is gone" };
+    if context.named_by_route && !(route.names_backends() && has_same_conditions(route, context)) {
+        return Target::Stranded(format!(
+            "a route sent {service} to back end {name}, which {fate}, and no route with the same `authority` and \
+             `metadata` names another; bring that back end or such a route back"
+        ));
+    }
+    let young: Vec<_> = table.silent().filter(|(_, known)| !known.overdue).map(|(backend, _)| backend.name()).collect();
+    match present {
+        _ if !young.is_empty() && !route.names_backends() => {
+            Target::Undiscovered(format!("back end {} has not yet said what it serves", young.join(", ")))
+        }
+        // A default back end must not get the backlog of one that is merely down.
+        Ok(_) if rule.by_default && table.has_silent() => {
+            let silent: Vec<_> = table.silent().map(|(backend, _)| backend.name()).collect();
+            Target::Undiscovered(format!("back end {} may serve {service}, but has never answered", silent.join(", ")))
+        }
+        Ok(backend) => Target::Moved(backend),
+        Err(refusal) if refusal.code() == Code::Unavailable => Target::Undiscovered(refusal.message().to_owned()),
+        Err(refusal) => {
+            Target::Stranded(format!("{service} went to back end {name}, which {fate}, and {}", refusal.message()))
+        }
+    }
+}
+
+/// The same for a call with no [`CallContext`]. Nothing says whether a route chose its back end, so it never moves.
+pub(super) fn find_by_name<'a>(table: &'a Table, name: &str, service: &str) -> Target<'a> {
+    let plan = table.plan_for_service(service);
+    let is_routed_here = plan.backends().any(|backend| backend.name() == name);
+    let fate = match (table.backend(name), serves(table, name, service)) {
+        (None, _) => "is gone",
+        (Some(_), Serves::No) if !is_routed_here => "does not serve it",
+        (Some(_), Serves::NeverAnswered) if !is_routed_here => {
+            return Target::Undiscovered(format!("back end {name} has never answered"));
+        }
+        (Some(backend), _) => return Target::Own { backend, route_leads_here: false },
+    };
+    Target::Stranded(format!("{service} went to back end {name}, which {fate}; give its server that name again"))
+}
+
+fn serves(table: &Table, name: &str, service: &str) -> Serves {
+    let Some((backend, knowledge)) = table.backend(name).zip(table.knowledge(name)) else { return Serves::No };
+    let has_service = match (&backend.config().services, &knowledge.schema) {
+        (Some(listed), _) => listed.iter().any(|glob| glob.matches(service)),
+        (None, Some(schema)) => schema.services().any(|described| described == service),
+        (None, None) if knowledge.source == SchemaSource::Unknown => return Serves::NeverAnswered,
+        (None, None) => return Serves::CannotSay,
+    };
+    if has_service { Serves::Yes } else { Serves::No }
+}

@@ -1,0 +1,52 @@
+//! What gateways say about back ends: their limits and their schemas.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use tidegate_proto::internal::calls::v1::{BackendLimits, Destination, SavedSchema};
+use tidegate_proto::internal::scheduler::v1::BackendSettings;
+use tidegate_proto::internal::scheduler::v1::change::Kind;
+
+use super::Scheduler;
+use crate::state::lane::Lane;
+
+/// Past either limit the oldest is forgotten. Most of those are of addresses that are no longer in use.
+const MAX_SCHEMAS: usize = 4096;
+const MAX_SCHEMA_BYTES: usize = 32 << 20;
+
+impl Scheduler {
+    /// Changes the limits of the back ends that have had calls. Any other's come with its first call.
+    pub(crate) fn set_limits(&mut self, limits: BTreeMap<String, BackendLimits>) {
+        for (backend, limits) in limits {
+            let lane = Lane::Calls { backend: backend.clone() };
+            if self.state.backends.contains_key(&backend) || self.state.index.lanes.contains_key(&lane) {
+                self.record_limits(&backend, limits);
+            }
+        }
+    }
+
+    /// Takes the limits out of a call's destination, and makes them those of all calls to that back end.
+    pub(super) fn adopt_limits(&mut self, destination: &mut Destination) {
+        self.record_limits(&destination.backend, destination.limits.take().unwrap_or_default());
+    }
+
+    fn record_limits(&mut self, backend: &str, limits: BackendLimits) {
+        if self.state.limits(backend) != limits {
+            let limits = Some(limits).filter(|limits| *limits != BackendLimits::default());
+            self.record(Kind::Backend(BackendSettings { name: backend.to_owned(), limits }));
+        }
+    }
+
+    pub(crate) fn save_schema(&mut self, schema: SavedSchema) {
+        if self.state.schema(&schema.source) == Some(&schema) {
+            return;
+        }
+        self.record(Kind::Schema(schema));
+        let mut bytes: usize = self.state.schemas.iter().map(Message::encoded_len).sum();
+        while self.state.schemas.len() > MAX_SCHEMAS || bytes > MAX_SCHEMA_BYTES {
+            let oldest = &self.state.schemas[0];
+            bytes -= oldest.encoded_len();
+            self.record(Kind::SchemaForgotten(oldest.source.clone()));
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! How fast one back end is given its calls: by its limits, and by how it has been answering.
+//!
+//! Each refusal takes one delivery off those that may run at once, and ten successes put one back. A saturated back end
+//! therefore refuses about one delivery in eleven, whatever its capacity. Below one at a time, the same rule widens and
+//! narrows a gap between deliveries. Calls that have been refused have their own gap, so that those which are simply too
+//! large slow no others.
+
+use tidegate_proto::internal::calls::v1::BackendLimits;
+use tidegate_proto::internal::scheduler::v1::{Setback, Setbacks};
+
+use super::redelivery::Others;
+use crate::state::TaskId;
+use crate::state::lane::Line;
+use crate::time::SECOND;
+
+/// How much of its rate a back end can save up. It spans the time between two rounds, or the rate could not be reached.
+const BURST_MILLIS: f64 = 100.0;
+/// After this many deliveries in a row that were not sent, a back end only gets probes.
+const UNREACHABLE_AFTER: u32 = 3;
+const UNREACHABLE_PROBE: u64 = 250;
+/// How often one stalled call is delivered early, to learn whether an outage is over.
+const OUTAGE_PROBE: u64 = 4 * SECOND;
+
+/// The share of a refusal that one success undoes.
+const RECOVERY: f64 = 0.1;
+const NARROWEST_GAP: f64 = 2.0;
+const WIDEST_GAP: f64 = 512.0;
+/// A call that has been refused this often while others succeeded says nothing about the back end's load.
+const SUSPECT_AFTER: u32 = 2;
+
+#[derive(Default)]
+pub(super) struct Pace {
+    pub(super) others: Others,
+    rate: Spacing,
+    last_at: u64,
+    not_sent: u32,
+    /// The deliveries at once that a busy back end gets. `None` while it is not busy.
+    window: Option<f64>,
+    unrefused: Throttle,
+    refused: Throttle,
+}
+
+/// Keeps events a gap apart, on average. Times are milliseconds with their fractions.
+#[derive(Default)]
+struct Spacing {
+    next_at: f64,
+    last_at: f64,
+}
+
+impl Spacing {
+    fn is_due(&self, gap: f64, at: u64) -> bool {
+        self.due_at(gap) <= at as f64
+    }
+
+    fn take(&mut self, gap: f64, at: u64) {
+        self.next_at = self.due_at(gap).max(at as f64 - BURST_MILLIS) + gap;
+        self.last_at = at as f64;
+    }
+
+    /// The gap may have narrowed since the last event.
+    fn due_at(&self, gap: f64) -> f64 {
+        self.next_at.min(self.last_at + gap)
+    }
+}
+
+#[derive(Default)]
+struct Throttle {
+    gap: f64,
+    spacing: Spacing,
+}
+
+impl Throttle {
+    fn is_open(&self, at: u64) -> bool {
+        self.spacing.is_due(self.gap, at)
+    }
+
+    fn widen(&mut self) {
+        self.gap = (self.gap * 2.0).clamp(2.0 * NARROWEST_GAP, WIDEST_GAP);
+    }
+
+    fn narrow(&mut self) {
+        self.gap /= RECOVERY.exp2();
+        if self.gap < NARROWEST_GAP {
+            self.gap = 0.0;
+        }
+    }
+}
+
+impl Pace {
+    /// Takes the call of `line` whose turn it is, if the back end may have one now.
+    pub(super) fn next(&mut self, line: &Line, limits: &BackendLimits, at: u64) -> Option<TaskId> {
+        let is_probing = self.not_sent >= UNREACHABLE_AFTER && at < self.last_at + UNREACHABLE_PROBE;
+        if is_probing || line.assigned >= self.concurrency(limits) || !self.rate.is_due(gap_of(limits), at) {
+            return None;
+        }
+        let unrefused = line.ready.first().filter(|_| self.unrefused.is_open(at));
+        let refused = line.refused.first().filter(|_| self.refused.is_open(at));
+        let (task, throttle) = match unrefused.into_iter().chain(refused).min() {
+            Some(rank) if Some(rank) == refused => ((rank.job, rank.index), &mut self.refused),
+            Some(rank) => ((rank.job, rank.index), &mut self.unrefused),
+            None => (self.stalled(line, at)?, &mut self.unrefused),
+        };
+        throttle.spacing.take(throttle.gap, at);
+        self.rate.take(gap_of(limits), at);
+        self.last_at = at;
+        Some(task)
+    }
+
+    /// A call to deliver ahead of its backoff: any once the back end has recovered, and before that one as a probe.
+    fn stalled(&self, line: &Line, at: u64) -> Option<TaskId> {
+        let &(failed_at, task) = line.stalled.first()?;
+        let is_due = self.others.served_at > failed_at || at >= self.last_at.max(failed_at) + OUTAGE_PROBE;
+        (is_due && self.unrefused.is_open(at)).then_some(task)
+    }
+
+    /// The deliveries that may run at once.
+    pub(super) fn concurrency(&self, limits: &BackendLimits) -> u32 {
+        let limit = if limits.concurrency == 0 { u32::MAX } else { limits.concurrency };
+        self.window.map_or(limit, |window| limit.min(window as u32))
+    }
+
+    pub(super) fn note_sent(&mut self, sent: bool) {
+        self.not_sent = if sent { 0 } else { self.not_sent.saturating_add(1) };
+    }
+
+    /// Gives back the turn of a delivery that its gateway held back.
+    pub(super) fn refund(&mut self, limits: &BackendLimits) {
+        self.rate.next_at -= gap_of(limits);
+    }
+
+    /// The back end did the work of a call that had these `setbacks`.
+    pub(super) fn note_served(&mut self, setbacks: &Setbacks, limits: &BackendLimits, at: u64) {
+        self.others.served_at = at;
+        if setbacks.last() != Setback::Busy {
+            self.others.served_unrefused_at = at;
+        }
+        self.unrefused.narrow();
+        self.refused.narrow();
+        if self.unrefused.gap == 0.0 {
+            let wider = self.window.map(|window| window + RECOVERY);
+            self.window = wider.filter(|window| limits.concurrency == 0 || *window < limits.concurrency.into());
+        }
+    }
+
+    /// The back end answered RESOURCE_EXHAUSTED to a call that had these `setbacks`, one of `running` deliveries.
+    pub(super) fn note_refused(&mut self, setbacks: &Setbacks, limits: &BackendLimits, running: u32) {
+        let window = self.window.unwrap_or(limits.concurrency.max(running).into());
+        let was_refused = setbacks.last() == Setback::Busy;
+        if !was_refused {
+            self.others.served_unrefused_at = 0;
+        }
+        if was_refused && (setbacks.refusals >= SUSPECT_AFTER || window < 2.0) {
+            self.refused.widen();
+        } else if window < 2.0 {
+            self.unrefused.widen();
+        } else {
+            // A limit far above what is running would otherwise take a refusal for each unused place.
+            self.window = Some(window.min((2 * running).max(64).into()) - 1.0);
+        }
+    }
+}
+
+fn gap_of(limits: &BackendLimits) -> f64 {
+    if limits.rate > 0.0 { 1000.0 / limits.rate } else { 0.0 }
+}

@@ -1,0 +1,78 @@
+//! What an idempotency key joins.
+
+use tidegate_proto::internal::calls::v1::{KeyScope, SubmitCallRequest};
+use tidegate_proto::tasks::v1::Header;
+use tidegate_rpc::status::reason;
+use tonic::Code;
+
+use super::rig::Rig;
+use super::specs::{UNLIMITED, call};
+
+fn unscoped() -> SubmitCallRequest {
+    SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) }
+}
+
+fn scoped(route_values: &'static str, credentials: &'static str) -> SubmitCallRequest {
+    let key_scope = Some(KeyScope { route_values: route_values.into(), credentials: credentials.into() });
+    SubmitCallRequest { key_scope, ..unscoped() }
+}
+
+#[test]
+fn a_key_belongs_to_one_caller_method_and_body() {
+    let mut rig = Rig::with_slots(0);
+    let keyed = |change: fn(&mut SubmitCallRequest)| {
+        let mut request = SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) };
+        change(&mut request);
+        request
+    };
+    let id = rig.call(keyed(|_| ()));
+    rig.fail_over();
+    assert_eq!(rig.call(keyed(|it| it.call.as_mut().unwrap().metadata.push(Header::default()))), id);
+    assert_ne!(rig.call(keyed(|it| it.caller = "other".into())), id);
+    assert_ne!(rig.call(keyed(|it| it.call.as_mut().unwrap().method = "/shop.Orders/Delete".into())), id);
+    let refusal = rig.try_call(keyed(|it| it.call.as_mut().unwrap().body = "another".into())).unwrap_err();
+    assert_eq!((refusal.code(), reason(&refusal)), (Code::InvalidArgument, Some("KEY_REUSED")));
+}
+
+#[test]
+fn a_key_belongs_to_what_its_route_matched() {
+    let mut rig = Rig::with_slots(0);
+    let submit = |rig: &mut Rig| ["staging", "prod", ""].map(|values| rig.call(scoped(values, "")));
+    let [staging, prod, other] = submit(&mut rig);
+    assert!(staging != prod && prod != other && other != staging);
+    rig.fail_over();
+    assert_eq!(submit(&mut rig), [staging, prod, other]);
+}
+
+#[test]
+fn other_credentials_learn_nothing_of_a_call_and_the_first_are_stored_salted() {
+    for (first, second) in [("alice's", "bob's"), ("alice's", ""), ("", "bob's")] {
+        let mut rig = Rig::with_slots(0);
+        let id = rig.call(scoped("", first));
+        rig.fail_over();
+        let mut other_body = scoped("", second);
+        other_body.call.as_mut().unwrap().body = "another".into();
+        for repeat in [scoped("", second), other_body] {
+            assert_eq!(rig.try_call(repeat).unwrap_err().code(), Code::PermissionDenied);
+        }
+        assert_eq!(rig.call(scoped("", first)), id);
+        assert!(!rig.journal.concat().windows(7).any(|bytes| bytes == b"alice's"));
+    }
+}
+
+#[test]
+fn gateways_of_two_releases_never_run_one_key_twice() {
+    let mut rig = Rig::with_slots(0);
+    let id = rig.call(unscoped());
+    assert_eq!(rig.call(scoped("prod", "alice's")), id);
+
+    let mut rig = Rig::with_slots(0);
+    let id = rig.call(scoped("", ""));
+    assert_eq!(rig.call(unscoped()), id);
+
+    for first in [scoped("prod", ""), scoped("", "alice's")] {
+        let mut rig = Rig::with_slots(0);
+        rig.call(first);
+        assert_eq!(rig.try_call(unscoped()).unwrap_err().code(), Code::Unavailable);
+    }
+}

@@ -1,0 +1,65 @@
+//! Request ids and idempotency keys, and the jobs that they name.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+use tidegate_proto::internal::calls::v1::KeyScope;
+use tidegate_proto::internal::scheduler::v1::JobHeader;
+use tidegate_proto::tasks::v1::{JobKind, TaskSpec};
+
+use super::job::call_of;
+
+/// A request id or an idempotency key, in the space of its caller and, for a durable call, its method and route.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key {
+    name: [u8; 32],
+    /// `None` if it has no [`KeyScope`].
+    route_values: Option<Bytes>,
+}
+
+impl Key {
+    pub(crate) fn new(caller: &str, method: &str, key: &str, scope: Option<&KeyScope>) -> Self {
+        let mut hash = Sha256::new();
+        for part in [caller, method, key] {
+            hash.update((part.len() as u64).to_le_bytes());
+            hash.update(part);
+        }
+        Self { name: hash.finalize().into(), route_values: scope.map(|scope| scope.route_values.clone()) }
+    }
+
+    pub(crate) fn of(header: &JobHeader, first: &TaskSpec) -> Option<Self> {
+        let call = call_of(first).filter(|_| header.kind() == JobKind::DurableCall);
+        let method = call.map_or("", |call| &call.method);
+        (!header.key.is_empty()).then(|| Self::new(&header.caller, method, &header.key, header.key_scope.as_ref()))
+    }
+}
+
+/// The number of each job that has a key.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Keys(BTreeMap<Key, u64>);
+
+impl Keys {
+    /// The job that `key` names. A key with no scope, stored or asked for, matches the same key in any scope.
+    pub(crate) fn find(&self, key: &Key) -> Option<u64> {
+        let unscoped = Key { route_values: None, ..*key };
+        let (first, job) = self.0.range(unscoped..).next().filter(|(first, _)| first.name == key.name)?;
+        if key.route_values.is_none() || first.route_values.is_none() { Some(*job) } else { self.0.get(key).copied() }
+    }
+
+    pub(super) fn insert(&mut self, key: Key, job: u64) {
+        self.0.insert(key, job);
+    }
+
+    pub(super) fn remove(&mut self, key: &Key) {
+        self.0.remove(key);
+    }
+}
+
+/// A [`KeyScope`]'s hash of credentials as the job `job_id` stores it.
+pub(crate) fn salted(job_id: &str, credentials: &[u8]) -> Bytes {
+    if credentials.is_empty() {
+        return Bytes::new();
+    }
+    Bytes::copy_from_slice(&Sha256::new().chain_update(job_id).chain_update(credentials).finalize())
+}

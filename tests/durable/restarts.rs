@@ -1,0 +1,52 @@
+//! What a gateway still knows of a back end that is down when it starts.
+
+use tidegate_proto::tasks::v1::TaskState;
+use tidegate_test_backend::{Options, Reflection};
+use tidegate_test_harness::Site;
+use tonic::Code;
+
+use crate::results::json;
+use crate::{ASYNC, Scene, WAIT, assert_refused, text};
+
+const KEY: (&str, &str) = ("idempotency-key", "k");
+
+#[tokio::test]
+async fn calls_are_accepted_and_keys_are_answered_while_the_back_end_is_still_down() {
+    for reflection in [Reflection::Both, Reflection::None] {
+        let mut scene = Scene::at(Site::new(env!("CARGO_BIN_EXE_tidegate")), "", &["--backend", "$0"]).await;
+        let options = Options { reflection, ..Options::default() };
+        let backend = scene.backend_at(0, options.clone()).await;
+        scene.status_shows(if reflection == Reflection::None { "every unclaimed path" } else { "test.echo.v1" }).await;
+        scene.echo(text("answered"), &[WAIT, KEY]).await.unwrap();
+        backend.kill().await;
+
+        scene.up.restart().await;
+        if reflection == Reflection::Both {
+            let post = http::Request::post("/v1/echo").header(ASYNC.0, ASYNC.1);
+            assert_eq!(json(&scene, post, "{}").await.0.status, 202);
+            scene.up.restart().await;
+        }
+        assert_eq!(scene.echo(text("answered"), &[WAIT, KEY]).await.unwrap().get_ref().text, "answered");
+        let job = scene.submit(text("later"), &[]).await;
+        let _backend = scene.backend_at(0, options).await;
+        assert_eq!(scene.ended(&job).await.state(), TaskState::Succeeded);
+    }
+}
+
+#[tokio::test]
+async fn a_saved_schema_belongs_to_its_addresses_and_yields_to_the_server_there() {
+    let mut scene = Scene::at(Site::new(env!("CARGO_BIN_EXE_tidegate")), "", &["--backend", "$0"]).await;
+    let backend = scene.backend().await;
+    scene.status_shows("test.echo.v1").await;
+    scene.echo(text(""), &[WAIT]).await.unwrap();
+    backend.kill().await;
+
+    scene.restart_as("", &["--backend", "$1"]).await;
+    assert_refused(scene.echo(text(""), &[ASYNC]).await, Code::Unavailable, "has never answered");
+
+    scene.restart_as("[backends.renamed]\naddresses = ['$0']", &[]).await;
+    scene.status_shows("test.echo.v1").await;
+    let _another = scene.backend_at(0, Options { reflection: Reflection::None, ..Options::default() }).await;
+    scene.status_shows("every unclaimed path").await;
+    assert!(!scene.site.stdout(&scene.up, &["status"]).await.contains("test.echo.v1"));
+}
