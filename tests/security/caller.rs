@@ -37,6 +37,7 @@ static ECHO_API: LazyLock<DescriptorPool> =
 #[derive(Clone)]
 pub(crate) struct Caller {
     address: String,
+    authority: String,
     connector: Option<Connector>,
     headers: HeaderMap,
 }
@@ -71,13 +72,23 @@ impl Answer {
 
 impl Caller {
     pub(crate) fn at(address: &str) -> Self {
-        Self { address: address.to_owned(), connector: None, headers: HeaderMap::new() }
+        Self {
+            address: address.to_owned(),
+            authority: "localhost".to_owned(),
+            connector: None,
+            headers: HeaderMap::new(),
+        }
     }
 
     pub(crate) fn with(&self, name: &'static str, value: &str) -> Self {
         let mut caller = self.clone();
         caller.headers.append(name, http::HeaderValue::from_bytes(value.as_bytes()).expect("a header value"));
         caller
+    }
+
+    /// Sends this as `:authority` or `host`.
+    pub(crate) fn naming(&self, authority: &str) -> Self {
+        Self { authority: authority.to_owned(), ..self.clone() }
     }
 
     pub(crate) fn bearing(&self, secret: &str) -> Self {
@@ -177,13 +188,13 @@ impl Caller {
         request.headers_mut().extend(self.headers.clone());
         let exchange = async {
             let response = if by_http2 {
-                *request.uri_mut() = format!("http://localhost{}", request.uri()).parse()?;
+                *request.uri_mut() = format!("http://{}{}", self.authority, request.uri()).parse()?;
                 let stream = TokioIo::new(self.connect(tls::Protocol::Http2).await?);
                 let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await?;
                 tokio::spawn(connection);
                 sender.send_request(request).await?
             } else {
-                request.headers_mut().insert("host", "localhost".parse()?);
+                request.headers_mut().insert("host", self.authority.parse()?);
                 let stream = TokioIo::new(self.connect(tls::Protocol::Http1).await?);
                 let (mut sender, connection) = http1::handshake(stream).await?;
                 tokio::spawn(connection);

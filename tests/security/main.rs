@@ -1,5 +1,6 @@
 //! Who gets in and who is refused, through real processes, in every protocol.
 
+mod any_configuration;
 mod caller;
 mod certificates;
 mod configuration;
