@@ -24,6 +24,7 @@ impl Scene {
         let gateway = site.serve("gateway", &site.address(), &["--config", "gateway.toml", "--threads", "2"]).await;
         let scene = Self { site, gateway };
         scene.sample("tidegate_gateway_healthy_replicas{backend=\"echo\"}", replicas.len()).await;
+        scene.sample("tidegate_gateway_unresolved_names{backend=\"echo\"}", 0).await;
         scene
     }
 

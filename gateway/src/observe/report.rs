@@ -64,6 +64,7 @@ fn backend(report: &mut Report, backend: &Backend) {
     let healthy = replicas.iter().filter(|replica| replica.health().0 == Health::Serving && !replica.is_ejected());
     for (name, help, count) in [
         ("tidegate_gateway_replicas", "The replicas of a back end.", replicas.len()),
+        ("tidegate_gateway_unresolved_names", "Its host names that cannot be resolved.", backend.unresolved().len()),
         ("tidegate_gateway_healthy_replicas", "Replicas that are serving and not ejected.", healthy.count()),
         ("tidegate_gateway_backend_calls", "Calls in flight to a back end.", backend.calls()),
         ("tidegate_gateway_backend_queued_calls", "Calls that wait for a place at a back end.", backend.queued()),
