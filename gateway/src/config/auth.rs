@@ -213,7 +213,7 @@ impl RouteConfig {
                 rule.check(&key.name(name).index(index), &self.auth)?;
             }
         }
-        if self.restricts() || self.rate_limit.is_some() || self.caller_rate_limit.is_some() {
+        if self.is_guarded() || self.rate_limit.is_some() || self.caller_rate_limit.is_some() {
             self.guard = Loaded::new(Arc::new(Guard::new(self, chosen)));
         }
         Ok(())
@@ -222,12 +222,7 @@ impl RouteConfig {
     /// Whether a service's or method's `name` fits its `glob`. Some servers find names in any case, so another case must
     /// be no way around a restriction.
     pub(crate) fn fits(&self, glob: &Glob, name: &str) -> bool {
-        if self.restricts() { glob.matches_any_case(name) } else { glob.matches(name) }
-    }
-
-    /// Whether some callers may be refused for who they are, or for what they call.
-    fn restricts(&self) -> bool {
-        !self.auth.is_empty() || self.allow.is_some() || !self.deny.is_empty()
+        if self.is_guarded() { glob.matches_any_case(name) } else { glob.matches(name) }
     }
 }
 

@@ -226,6 +226,8 @@ impl Shared {
                 close,
             };
             if is_admitted {
+                // A long connection must not keep an old configuration's certificate files followed.
+                drop(profile);
                 let answer = |mut request: Request<Body>| {
                     if let Some(client) = &client {
                         request.extensions_mut().insert(client.clone());

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use tidegate_rpc::Address;
 use tidegate_task_executor::{Account, Config, OutputLimits};
 
-use crate::{keeper, token, values};
+use crate::{keeper, values};
 
 const FALLBACK_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -99,9 +99,6 @@ impl Options {
         resource_managers: Vec<Address>,
         gateways: Vec<Address>,
     ) -> anyhow::Result<Config> {
-        if let Some(file) = token::files().find(|file| self.run_as.as_ref().is_some_and(|user| user.can_read(file))) {
-            anyhow::bail!("the user of --run-as can read {}; give it to root, with mode 0600", file.display());
-        }
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get) as u32;
         Ok(Config {
             // The same for `up` and `serve task-executor`, so that either can run on the other's data.
