@@ -80,6 +80,18 @@ async fn a_replica_that_holds_calls_with_no_deadline_is_ejected() {
 }
 
 #[tokio::test]
+async fn a_replica_whose_handler_throws_is_ejected() {
+    let scene = Scene::new(BALANCES[0]).await;
+    scene.replicas[0].fail_next(usize::MAX, Code::Unknown);
+    eventually("the ejection", async || {
+        scene.caller.call(ECHO, &text("a"), &[]).await;
+        if scene.ejected().await.is_empty() { Err(()) } else { Ok(()) }
+    })
+    .await;
+    assert_eq!(scene.ejected().await, [scene.replicas[0].address().to_string()]);
+}
+
+#[tokio::test]
 async fn bad_requests_eject_nobody_alone_or_in_turn_with_good_ones() {
     for balance in BALANCES {
         let scene = Scene::new(balance).await;

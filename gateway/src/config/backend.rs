@@ -178,8 +178,8 @@ impl Default for HealthConfig {
 pub(crate) struct EjectionConfig {
     /// The failures in a row that eject a replica; 0 turns ejection off. Default: 5.
     pub(crate) failures: u32,
-    /// The codes that count as failures. INTERNAL counts only when other replicas answer the same method, as does a
-    /// call that goes unanswered. Default: UNAVAILABLE, INTERNAL and DATA_LOSS.
+    /// The codes that count as failures. INTERNAL and UNKNOWN count only when other replicas answer the same method, as
+    /// does a call that goes unanswered. Default: UNAVAILABLE, INTERNAL, UNKNOWN and DATA_LOSS.
     pub(crate) codes: Codes,
     /// How long the first ejection lasts. Each further one lasts that much longer. Default: "10s".
     pub(crate) time: Period,
@@ -189,7 +189,7 @@ pub(crate) struct EjectionConfig {
 
 impl Default for EjectionConfig {
     fn default() -> Self {
-        let codes = Codes::of(&[Code::Unavailable, Code::Internal, Code::DataLoss]);
+        let codes = Codes::of(&[Code::Unavailable, Code::Internal, Code::Unknown, Code::DataLoss]);
         Self { failures: 5, codes, time: Period::seconds(10), max_time: Period::seconds(300) }
     }
 }

@@ -10,7 +10,7 @@ use tonic::Code;
 use super::backend::Backend;
 use super::balance::Candidate;
 use super::condition::{Condition, Standing};
-use super::outliers::{Action, Fate, Observation, Outliers};
+use super::outliers::{Action, Observation, Outliers};
 use super::replica::Replica;
 
 #[derive(Default)]
@@ -50,7 +50,7 @@ impl Backend {
             return;
         }
         let config = &self.context.config.load().ejection;
-        if config.failures == 0 || (seen.fate == Fate::Internal && !config.codes.contains(Code::Internal)) {
+        if config.failures == 0 {
             return;
         }
         let mut outliers = self.ejector.outliers.lock();

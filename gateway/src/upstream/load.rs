@@ -96,8 +96,10 @@ impl Load {
             }
             // These are also how a replica says that the call's time is up.
             Code::DeadlineExceeded | Code::Cancelled => self.report_wait(),
-            Code::Internal => {
-                if let Some(progress) = self.progress.take() {
+            // A handler that throws gives one of these, whether the fault is the replica's or the request's.
+            Code::Internal | Code::Unknown => {
+                let counts = self.backend.context.config.load().ejection.codes.contains(code);
+                if let Some(progress) = self.progress.take().filter(|_| counts) {
                     self.backend.observe(progress.observation(&self.replica, Fate::Internal));
                 }
             }

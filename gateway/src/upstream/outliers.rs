@@ -1,4 +1,4 @@
-//! Tells a replica that hangs, or answers INTERNAL, from a caller whose requests would fare so anywhere.
+//! Tells a replica that hangs, or answers INTERNAL or UNKNOWN, from a caller whose requests would fare so anywhere.
 //!
 //! Such a failure proves nothing alone: the request may be malformed or heavy, or its deadline too short. So it is only
 //! noted, and it is *confirmed* when another replica answers the same method, within the time that the failed call had.
