@@ -38,8 +38,8 @@ async fn a_number_is_not_rounded_on_its_way() {
     ] {
         assert_mirrored(&gateway, sent, back).await;
     }
-    // This is how JavaScript prints 2 to the 63rd.
-    let large = gateway.json("/v1/things", r#"{"anything":9223372036854776000}"#).ok().await;
+    // A double holds 2 to the 63rd exactly.
+    let large = gateway.json("/v1/things", r#"{"anything":9223372036854775808}"#).ok().await;
     assert_eq!(large["anything"].as_f64(), Some(2_f64.powi(63)));
 }
 
@@ -53,6 +53,7 @@ async fn a_value_that_would_change_is_refused() {
         (r#""doubleValue":1e-999"#, "doubleValue"),
         (r#""floatValue":1e-60"#, "floatValue"),
         (r#""extra":{"id":9007199254740993}"#, "extra.id: 9007199254740993 would be rounded"),
+        (r#""extra":{"id":196081270607038940}"#, "would be rounded"),
         (r#""duration":"0.0000000001s""#, "whole nanoseconds"),
         (r#""time":"2030-01-01T00:00:00.0000000001Z""#, "whole nanoseconds"),
         (r#""time":"2016-12-31T23:59:60Z""#, "leap second"),

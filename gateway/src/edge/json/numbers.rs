@@ -65,12 +65,7 @@ pub(super) fn untyped(text: &str) -> Result<f64, String> {
     let number: f64 = float(text).ok_or_else(|| out_of_range(text, "a number that fits a double"))?;
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let is_integer = !text.contains(['e', 'E']) && fraction.bytes().all(|digit| digit == b'0');
-    // JavaScript and Go print a large double as its shortest digits and then zeros. Others print all of its digits.
-    if is_integer
-        && whole.len() > f64::DIGITS as usize
-        && whole != number.to_string()
-        && whole != format!("{number:.0}")
-    {
+    if is_integer && whole.len() > f64::DIGITS as usize && whole != format!("{number:.0}") {
         return Err(format!("{} would be rounded, since a Value holds a double; send it as a string", excerpt(text)));
     }
     Ok(number)
