@@ -144,3 +144,18 @@ async fn a_wrong_endpoint_fails_at_once_and_is_named() {
         "{errors}"
     );
 }
+
+#[tokio::test]
+async fn a_redirected_file_reaches_the_command_and_a_loops_input_does_not() {
+    let tidegate = Tidegate::up(&[]).await;
+    tidegate.write("data", "b\na\n");
+    let run = format!("{} --endpoint {} run", env!("CARGO_BIN_EXE_tidegate"), tidegate.front.address);
+    let script = format!(
+        "{run} -- sort <data; while read line; do {run} -- sh -c \"echo $line; cat\"; done <data
+        cat data | {{ read first; {run} -- cat 2>&1; }}"
+    );
+    let mut shell = tokio::process::Command::new("sh");
+    shell.args(["-c", &script]).current_dir(tidegate.site.directory()).env("TIDEGATE_TOKEN", TOKEN);
+    let printed = String::from_utf8(shell.output().await.unwrap().stdout).unwrap();
+    assert!(printed.starts_with("a\nb\nb\na\ntidegate: the command gets none of the input"), "{printed}");
+}

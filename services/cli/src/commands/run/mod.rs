@@ -1,6 +1,7 @@
 //! `tidegate run`: a command as a task, or a task for each line of a list.
 
 mod list;
+mod stdin;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -59,7 +60,7 @@ pub(crate) struct Args {
     /// Add a variable to the clean environment; NAME alone passes on our value
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
-    /// Read our stdin to its end, and give it to the command
+    /// Read our stdin to its end, and give it to the command; a file that is redirected with < needs no flag
     #[arg(long)]
     stdin: bool,
     #[command(flatten)]
@@ -142,12 +143,16 @@ fn describe(args: Args) -> anyhow::Result<(SubmitJobRequest, Option<Vec<usize>>)
         })
     });
     let (inputs, lines) = list.transpose()?.map(|list| (list.items, list.lines)).unzip();
-    let input = args.stdin.then(|| read(stdin, MAX_STDIN).context("cannot pass on stdin")).transpose()?;
+    let input = match args.stdin {
+        true => read(stdin, MAX_STDIN).context("cannot pass on stdin")?,
+        false if args.each.is_none() => stdin::unasked(MAX_STDIN)?,
+        false => Default::default(),
+    };
     let env = args.env.iter().map(|setting| variable(setting)).collect::<anyhow::Result<BTreeMap<_, _>>>()?;
     let argv = args.command.into_iter().map(OsString::into_vec).collect();
     let cwd = settings::working_directory(args.cwd.as_deref(), "--cwd")?;
     let task = TaskSpec {
-        work: Some(Work::Command(settings::command(argv, env, cwd, input.unwrap_or_default()))),
+        work: Some(Work::Command(settings::command(argv, env, cwd, input))),
         array: inputs.map(|inputs| TaskArray { inputs, count: 0 }),
         ..args.settings.spec()?
     };
