@@ -25,6 +25,8 @@ use crate::{Config, Handle, StartError, durable};
 
 /// The file's content is compared, since watchers miss a swapped symbolic link.
 const FILE_POLL: Duration = Duration::from_millis(500);
+/// Secret files are replaced with no reload, and a new one may have a wider mode.
+const SECRETS_POLL: Duration = Duration::from_secs(5);
 /// Gathers what many back ends report at once into one new table.
 const PUBLISH_PAUSE: Duration = Duration::from_millis(5);
 
@@ -102,6 +104,8 @@ impl Control {
         let _upkeep = AbortOnDropHandle::new(tokio::spawn(durable::keep_up(state.clone())));
         let mut polls = interval_at(Instant::now() + FILE_POLL, FILE_POLL);
         polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut secret_polls = interval_at(Instant::now() + SECRETS_POLL, SECRETS_POLL);
+        secret_polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 () = &mut stop => break,
@@ -111,6 +115,7 @@ impl Control {
                 }
                 () = reload.notified() => self.reload(true).await,
                 _ = polls.tick(), if state.flags.file.is_some() => self.reload(false).await,
+                _ = secret_polls.tick(), if state.flags.secret_file_check.is_some() => self.recheck_secrets().await,
             }
         }
         let grace = state.table.load().settings.shutdown.grace.get();
@@ -135,6 +140,16 @@ impl Control {
                 tracing::error!("refused the configuration, and kept the old one: {error}");
                 self.state.report.lock().error = Some(error.to_string());
             }
+        }
+    }
+
+    async fn recheck_secrets(&self) {
+        let Config { secret_file_check: Some(check), file: Some(file), .. } = self.state.flags.clone() else { return };
+        let text = self.in_force.clone();
+        let exposed = off_the_runtime(move || check.recheck(&text, &file)).await;
+        let before = std::mem::replace(&mut self.state.report.lock().exposed_secret, exposed.clone());
+        if let Some(problem) = exposed.filter(|problem| before.as_ref() != Some(problem)) {
+            tracing::error!("{problem}");
         }
     }
 

@@ -47,6 +47,8 @@ pub(crate) struct Report {
     pub(crate) generation: u64,
     pub(crate) error: Option<String>,
     pub(crate) listeners: Vec<Arc<Port>>,
+    /// A secret file has failed its check since the configuration was put in force.
+    pub(crate) exposed_secret: Option<String>,
 }
 
 impl State {

@@ -235,3 +235,6 @@ def test_a_reload_that_adds_a_secret_file_that_commands_can_read_is_refused(site
     (shared / "credential").chmod(0o600)
     up.process.send_signal(signal.SIGHUP)
     eventually("the reload", lambda: "reloaded the configuration" in up.log.read_text())
+
+    (shared / "credential").chmod(0o644)
+    eventually("the problem", lambda: refusal in site.run(site.tidegate, "status", "--endpoint", up.address).stdout)

@@ -41,6 +41,7 @@ async fn a_route_that_does_not_say_who_passes_or_hides_a_guard_is_refused() {
         (format!("{guard}\nmethod = 'M'\n[[routes]]\nrate_limit = {{ calls = 1 }}"), "or `open = true`"),
         (format!("{guard}\n[[routes]]\nservice = 'a.B'\nallow = []"), "routes[1]: the guard for a.B/* would never run"),
         (format!("[[routes]]\nservice = 'a.*'\nopen = true\n{guard}\nservice = 'a.B'"), "move this route above"),
+        ("[[routes]]\nauth = []".to_owned(), "routes[0].auth: this names no provider"),
         (format!("{guard}\nopen = true"), "routes[0].open: give this, or auth"),
     ] {
         scene.configure(&format!("{PARTNERS}{routes}"));
@@ -113,7 +114,7 @@ async fn a_guard_that_fits_no_method_is_reported_and_status_shows_every_guard() 
 #[tokio::test]
 async fn a_file_that_is_emptied_or_cut_short_leaves_the_guards_in_force() {
     let scene = Scene::new().await;
-    let start = format!("{PARTNERS}[[routes]]\nmethod = 'Get'\nopen = true\n");
+    let start = format!("{PARTNERS}[[routes]]\nopen = true\nmethod = 'Get'\n");
     scene.write("gateway.toml", format!("{start}[[routes]]\nauth = ['partners']\n"));
     let backend = scene.backend.address().to_string();
     let gateway = scene.start(&["serve", "gateway", "--config", "gateway.toml", "--backend", &backend], |c| c).await;
@@ -122,15 +123,50 @@ async fn a_file_that_is_emptied_or_cut_short_leaves_the_guards_in_force() {
         ("", "has become empty"),
         (PARTNERS, "add `[[routes]]` with `open = true`"),
         ("\u{feff}# [[routes]]\r\n \n", "has become empty"),
-        (start.as_str(), "as if half written"),
+        (start.as_str(), "would remove every guard"),
+        (start.trim_end_matches("method = 'Get'\n"), "as if half written"),
         ("[[routes]]\ntimeout = '1s'", "would remove every guard"),
     ] {
         scene.write("gateway.toml", text);
         refuses_file(&gateway, words).await;
         nobody.assert_refused(ECHO, Unauthenticated, "CREDENTIALS_MISSING").await;
     }
-    scene.write("gateway.toml", "[[routes]]\nopen = true");
+    scene.write("gateway.toml", "[[routes]]\nmethod = 'Echo'\nopen = true");
     nobody.until(ECHO, Code::Ok).await;
+}
+
+#[tokio::test]
+async fn a_guard_whose_known_methods_all_take_earlier_routes_is_reported() {
+    let scene = Scene::new().await;
+    scene.write("api.binpb", tidegate_test_backend::FILE_DESCRIPTOR_SET);
+    let check = async |routes: &str| {
+        scene.configure(&format!("schema.descriptor_set = 'api.binpb'\n{routes}"));
+        let output = scene.site.command(&["check", "gateway.toml"]).output().await.expect("a program");
+        String::from_utf8_lossy(&output.stderr).into_owned()
+    };
+    let open = "[[routes]]\nservice = 'test.echo.*'\nopen = true\n";
+    for guarded in ["method = 'Collect'", "service = '*.EchoService'"] {
+        let said = check(&format!("{open}[[routes]]\n{guarded}\nauth = ['token']")).await;
+        assert!(said.contains("routes[1]: earlier routes take every known method"), "{said}");
+        assert_eq!(check(&format!("{open}authority = 'a.test'\n[[routes]]\n{guarded}\nauth = ['token']")).await, "");
+    }
+
+    // A back end with no schema might serve any name, but not one that is a slip of the pen away from a known one.
+    let opaque = "[backends.opaque]\naddresses = ['opaque:1']\n[[routes]]\nauth = ['token']\n";
+    assert!(check(&format!("{opaque}service = 'test.echo.v1.EchoServcie'")).await.contains("did you mean"));
+    for other in ["test.echo.v2.EchoService", "shop.v1.Orders"] {
+        assert_eq!(check(&format!("{opaque}service = '{other}'")).await, "");
+    }
+}
+
+#[tokio::test]
+async fn a_host_with_a_final_dot_meets_the_same_guard() {
+    let scene = Scene::new().await;
+    let gateway = scene.gateway("[[routes]]\nauthority = 'a.test'\nallow = []\n[[routes]]\nopen = true").await;
+    gateway.logged("learnt a schema").await;
+    for host in ["a.test.", "A.test.:80"] {
+        Caller::at(&gateway.address).naming(host).assert_refused(ECHO, PermissionDenied, "CALLER_DENIED").await;
+    }
 }
 
 #[tokio::test]

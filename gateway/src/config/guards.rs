@@ -92,11 +92,16 @@ impl RouteConfig {
     }
 
     /// Whether this route matches every call that `later` is written for.
-    fn shadows(&self, later: &Self) -> bool {
+    pub(super) fn shadows(&self, later: &Self) -> bool {
         let covers = |wide: &Option<Text<Glob>>, narrow: &Option<Text<Glob>>| {
             let narrow = narrow.as_ref().map_or("?*", |glob| glob.as_str());
             wide.as_ref().is_none_or(|wide| wide.covers(narrow, self.is_guarded()))
         };
+        covers(&self.service, &later.service) && covers(&self.method, &later.method) && self.covers_conditions_of(later)
+    }
+
+    /// The same for the authority and the metadata alone.
+    fn covers_conditions_of(&self, later: &Self) -> bool {
         let covers_authority = |wide: &Text<Glob>| {
             let narrow = later.authority.as_ref().map_or("?*", |glob| glob.as_str());
             let host = narrow.rsplit_once(':').filter(|(_, port)| !port.contains(']')).map(|(host, _)| host);
@@ -105,11 +110,14 @@ impl RouteConfig {
         let covers_entry = |(name, wide): (_, &Text<Glob>)| {
             later.metadata.get(name).is_some_and(|narrow| wide.covers(narrow.as_str(), false))
         };
-        covers(&self.service, &later.service)
-            && covers(&self.method, &later.method)
-            && self.authority.as_ref().is_none_or(covers_authority)
-            && self.metadata.iter().all(covers_entry)
+        self.authority.as_ref().is_none_or(covers_authority) && self.metadata.iter().all(covers_entry)
     }
+}
+
+/// Whether `written` is `known` with a letter or two wrong. Another version number is another service.
+fn is_slip(written: &str, known: &str) -> bool {
+    let digits = |name: &str| name.chars().filter(char::is_ascii_digit).collect::<String>();
+    strsim::damerau_levenshtein(written, known) <= 2 && digits(written) == digits(known)
 }
 
 fn is_any(glob: &Option<Text<Glob>>) -> bool {
@@ -135,7 +143,10 @@ impl Settings {
             let fits = |glob: &Option<Text<Glob>>, name: &str| glob.as_ref().is_none_or(|g| g.matches_any_case(name));
             let services = || schemas.iter().flat_map(|schema| schema.services().map(move |name| (*schema, name)));
             let fitting: Vec<_> = services().filter(|(_, name)| fits(&route.service, name)).collect();
-            let uncertain = undescribed.iter().any(|backend| self.may_serve(backend, route, !fitting.is_empty()));
+            let wanted = route.service.as_ref().and_then(|glob| glob.literal());
+            let is_misspelt =
+                fitting.is_empty() && services().any(|(_, known)| wanted.is_some_and(|it| is_slip(it, known)));
+            let uncertain = !is_misspelt && undescribed.iter().any(|it| self.may_serve(it, route, !fitting.is_empty()));
             if uncertain || fitting.iter().any(|(schema, service)| schema.method_names(service).next().is_none()) {
                 continue;
             }
@@ -167,8 +178,34 @@ impl Settings {
                     report(&format!("deny[{place}].method"), &rule.method, matched.clone());
                 }
             }
+            let mut paths =
+                fitting.iter().flat_map(|(schema, service)| schema.method_names(service).map(move |it| (*service, it)));
+            // A route for any call is a safety net, for the methods that are yet to come.
+            let is_specific = !is_any(&route.service) || !is_any(&route.method);
+            if is_specific
+                && paths.all(|(service, method)| {
+                    !fits(&route.method, method) || self.is_opened_before(index, service, method)
+                })
+            {
+                problems.push(format!(
+                    "routes[{index}]: earlier routes take every known method that this one fits, so it guards nothing; \
+                     move it above them"
+                ));
+            }
         }
         problems
+    }
+
+    /// Whether an open route above the one at `index` takes all the calls to a method that the latter is written for.
+    fn is_opened_before(&self, index: usize, service: &str, method: &str) -> bool {
+        let fits =
+            |route: &RouteConfig, glob: &Option<Text<Glob>>, name| glob.as_ref().is_none_or(|it| route.fits(it, name));
+        let first = self.routes[..index].iter().find(|earlier| {
+            fits(earlier, &earlier.service, service)
+                && fits(earlier, &earlier.method, method)
+                && earlier.covers_conditions_of(&self.routes[index])
+        });
+        first.is_some_and(|earlier| earlier.open)
     }
 
     /// Whether `backend`, which has no schema, may get calls by `route`. `described` says that a schema has its service.

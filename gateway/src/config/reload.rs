@@ -4,7 +4,7 @@ use std::path::Path;
 
 use toml::de::DeTable;
 
-use super::{ConfigError, Settings};
+use super::{ConfigError, RouteConfig, Settings};
 
 /// The file at one time, and what it says.
 #[derive(Clone, Copy)]
@@ -16,9 +16,11 @@ pub(crate) struct Version<'a> {
 /// `asked` says that an operator has sent SIGHUP, and so has finished writing.
 pub(crate) fn check_reload(file: Option<&Path>, old: Version, new: Version, asked: bool) -> Result<(), ConfigError> {
     let unguards = old.settings.is_guarded() && !new.settings.is_guarded();
-    let message = if is_empty(new.text) && !is_empty(old.text) {
+    let message = if is_empty(new.text) && !is_empty(old.text) && unguards {
+        "the file has become empty; restore it or, to let anyone call, write `[[routes]]` with `open = true`"
+    } else if is_empty(new.text) && !is_empty(old.text) {
         "the file has become empty; restore it or, to run with no settings, write `routes = []`"
-    } else if unguards && !new.settings.routes.iter().any(|route| route.open) {
+    } else if unguards && !opens_on_purpose(old.settings, new.settings) {
         "this would remove every guard, and let anyone call; if that is meant, add `[[routes]]` with `open = true`"
     } else if unguards && !asked && old.text.starts_with(new.text) {
         "the file now ends before its first guard, as if half written; if anyone is meant to call, send SIGHUP"
@@ -26,6 +28,12 @@ pub(crate) fn check_reload(file: Option<&Path>, old: Version, new: Version, aske
         return Ok(());
     };
     Err(ConfigError::new(file, new.text, None, String::new(), message.to_owned()))
+}
+
+/// A route that opened a few calls beside the guards says nothing about opening the rest.
+fn opens_on_purpose(old: &Settings, new: &Settings) -> bool {
+    let was_open = |route: &RouteConfig| old.routes.iter().any(|old| old.open && old.shadows(route));
+    new.routes.iter().any(|route| route.open && (route.shadows(&RouteConfig::default()) || !was_open(route)))
 }
 
 /// Comments and white space count for nothing.

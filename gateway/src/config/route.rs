@@ -51,6 +51,7 @@ pub(crate) struct RouteConfig {
     /// Lets anyone call. Once any route has `auth`, `allow` or `deny`, each of the others needs this. Default: false.
     pub(crate) open: bool,
     /// Callers must satisfy one of these: names of `auth` tables, "certificate" or "token". Default: none.
+    #[serde(deserialize_with = "some_providers")]
     pub(crate) auth: Vec<String>,
     /// Only calls that match one of these pass. Default: all.
     pub(crate) allow: Option<Vec<CallerRule>>,
@@ -201,6 +202,16 @@ impl RouteConfig {
         }
         key.name("hedge").require(self.hedge.as_ref().is_none_or(|h| h.max_attempts > 1), "max_attempts", ATTEMPTS)
     }
+}
+
+/// An empty list reads as "nobody", and would let anybody in.
+fn some_providers<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let names = Vec::deserialize(deserializer)?;
+    if names.is_empty() {
+        let message = "this names no provider; name one, or write `allow = []` for nobody or `open = true` for anyone";
+        return Err(serde::de::Error::custom(message));
+    }
+    Ok(names)
 }
 
 pub(super) fn is_name(glob: &Glob) -> bool {

@@ -32,6 +32,11 @@ impl SecretFileCheck {
         Self(Arc::new(check))
     }
 
+    /// What is wrong by now with the secret files of `text`, which once passed.
+    pub(crate) fn recheck(&self, text: &str, file: &Path) -> Option<String> {
+        self.apply(text, file).err().map(|Problem { key, message }| format!("{key}: {message}"))
+    }
+
     /// `text` is a valid configuration, from `file`.
     pub(super) fn apply(&self, text: &str, file: &Path) -> Result<(), Problem> {
         let root = DeValue::Table(Key::default().blame(DeTable::parse(text))?.into_inner());

@@ -38,7 +38,11 @@ impl Matched {
 
     /// A hash of the values that were matched, salted with `key`. Empty if there are none.
     pub(super) fn hash_for_key(&self, key: &str) -> Bytes {
-        let host = self.authority.as_ref().filter(|_| self.by_authority).map(|it| it.host().to_ascii_lowercase());
+        let host = self
+            .authority
+            .as_ref()
+            .filter(|_| self.by_authority)
+            .map(|it| it.host().trim_end_matches('.').to_ascii_lowercase());
         if host.is_none() && self.metadata.is_empty() {
             return Bytes::new();
         }

@@ -21,6 +21,7 @@ impl GatewayService for State {
         });
         let mut all_problems = [table.problems(), watched::problems(), table.settings.providers.problems()].concat();
         all_problems.extend(table.backends().flat_map(|(backend, knowledge)| problems(backend, knowledge)));
+        all_problems.extend(report.exposed_secret.clone());
         all_problems.extend(self.intake.iter().flat_map(|intake| intake.problems.current()));
         Ok(Response::new(GetStatusResponse {
             node_id: self.responder.node_id.clone(),

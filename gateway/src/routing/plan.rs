@@ -173,7 +173,10 @@ pub(super) fn directs_every_call(route: &RouteConfig) -> bool {
 pub(crate) fn matches<B>(route: &RouteConfig, request: &Request<B>) -> bool {
     let by_authority = route.authority.as_ref().is_none_or(|glob| {
         request.uri().authority().is_some_and(|authority| {
-            [authority.host(), authority.as_str()].into_iter().any(|text| {
+            // DNS takes a name with a final dot for the same host.
+            let host = authority.host().trim_end_matches('.');
+            let with_port = authority.port().filter(|_| host != authority.host()).map(|port| format!("{host}:{port}"));
+            [host, authority.host(), authority.as_str()].into_iter().chain(with_port.as_deref()).any(|text| {
                 let lower = text.contains(char::is_uppercase).then(|| text.to_ascii_lowercase());
                 glob.matches(lower.as_deref().unwrap_or(text))
             })
