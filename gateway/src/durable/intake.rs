@@ -5,7 +5,7 @@ use std::time::Duration;
 use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::intake_service_client::IntakeServiceClient;
 use tidegate_proto::internal::calls::v1::{FetchCallRequest, FetchCallResponse, intake_service_server};
-use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, status};
+use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, status, version};
 use tokio::sync::SetOnce;
 use tonic::{Code, Status};
 
@@ -74,15 +74,17 @@ impl Intake {
 }
 
 /// Our own patience is not the caller's deadline, nor our version the caller's, so to a caller both are outages.
-pub(super) fn as_outage(status: Status) -> Status {
+pub(super) fn as_outage(mut status: Status) -> Status {
     let cause = status.message();
     if status.code() == Code::DeadlineExceeded {
         let message = format!("no resource manager answered; repeat the call with the same key ({cause})");
         status::error(Code::Unavailable, "MANAGER_UNREACHABLE", message)
-    } else if status::reason(&status) == Some("VERSION_MISMATCH") {
+    } else if status::reason(&status) == Some(version::MISMATCH) {
         let message = format!("the resource manager is older than this gateway, so durable calls wait ({cause})");
         status::error(Code::Unavailable, "UPGRADE_UNFINISHED", message)
     } else {
+        // It is the version of the manager's service, which a caller would take for its own.
+        status.metadata_mut().as_mut().remove(version::VERSION);
         status
     }
 }

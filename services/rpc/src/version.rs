@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use http::{HeaderMap, HeaderName};
-use tidegate_proto::internal::calls::v1::intake_service_server;
+use tidegate_proto::internal::calls::v1::{delivery_service_server, intake_service_server};
 use tonic::{Code, Status};
 
 use crate::status;
@@ -12,12 +12,18 @@ use crate::status;
 /// Carries the versions that a caller speaks and, in the reply, the one chosen.
 pub const VERSION: HeaderName = HeaderName::from_static("tidegate-version");
 
+/// The reason of [`mismatch`].
+pub const MISMATCH: &str = "VERSION_MISMATCH";
+
 /// The version of a service that has never changed.
 pub const FIRST: VersionRange = VersionRange { min: 1, max: 1 };
 
 /// The versions of one of Tidegate's own services that this release answers.
 pub fn served(service: &str) -> VersionRange {
-    if service == intake_service_server::SERVICE_NAME { VersionRange { min: 1, max: 2 } } else { FIRST }
+    match service {
+        intake_service_server::SERVICE_NAME | delivery_service_server::SERVICE_NAME => VersionRange { min: 1, max: 2 },
+        _ => FIRST,
+    }
 }
 
 /// Consecutive versions, written `2` or `1-3`.
@@ -74,7 +80,7 @@ impl VersionRange {
 /// The error for a caller that shares no version with `service`.
 pub fn mismatch(service: &str, offered: VersionRange, served: impl fmt::Display) -> Status {
     let message = format!("the caller speaks version {offered}, but {service} speaks {served}; upgrade the older side");
-    status::error(Code::FailedPrecondition, "VERSION_MISMATCH", message)
+    status::error(Code::FailedPrecondition, MISMATCH, message)
 }
 
 impl FromStr for VersionRange {

@@ -17,7 +17,7 @@ use tidegate_rpc::deadline::{GRPC_TIMEOUT, parse_timeout};
 use tidegate_rpc::trace::Tracer;
 use tidegate_rpc::{
     Address, Body, Channel, Class, Idempotent, Identity, Leadership, Listener, Node, Peers, Request, Response, Server,
-    status,
+    status, version,
 };
 use tokio::sync::{mpsc, watch};
 use tokio_stream::StreamExt;
@@ -159,6 +159,14 @@ async fn a_peer_of_another_kind_or_cluster_never_gets_the_call() {
     let right = serve(server(&node("a"), echo())).await;
     assert_eq!(call(&member(&[foreign, closed_port(), right]), request("M", &[])).await.unwrap().1, "hello");
     assert_eq!(calls.load(Ordering::Relaxed), 0);
+}
+
+#[tokio::test]
+async fn a_call_passes_over_a_peer_that_is_too_old_for_it() {
+    let refusal = |_| async { status::response(&version::mismatch(SERVICE, version::FIRST, "none")) };
+    let (old, new) = (serve(server(&node("a"), script(refusal))).await, serve(server(&node("a"), echo())).await);
+    assert_eq!(call(&member(&[old.clone(), new]), request("Call", &[])).await.unwrap().1, "hello");
+    assert_fails(call(&member(&[old]), request("Call", &[])).await, Code::FailedPrecondition, &["upgrade the older"]);
 }
 
 #[tokio::test]

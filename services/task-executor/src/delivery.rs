@@ -9,7 +9,7 @@ use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome};
 use tidegate_rpc::trace::{Context, Kind, Span, Tracer};
-use tidegate_rpc::{Address, Channel, MAX_MESSAGE_BYTES, Node, status};
+use tidegate_rpc::{Address, Channel, MAX_MESSAGE_BYTES, Node, status, version};
 use tokio::time::{Duration, Instant, sleep};
 use tonic::{Code, Status};
 
@@ -49,7 +49,7 @@ impl Gateways {
         let answer = tokio::select! {
             biased;
             () = sleep(limit.saturating_add(GATEWAY_SLACK)) => Err(Interruption::TimedOut),
-            answer = context.scope(self.client.deliver(delivery.request)) => {
+            answer = context.scope(self.client.deliver(versioned(delivery.request))) => {
                 Ok(answer.map_or_else(|status| failure(&status), tonic::Response::into_inner))
             }
             _ = stopped => Err(Interruption::Cancelled),
@@ -81,6 +81,16 @@ impl Gateways {
             facts,
         }
     }
+}
+
+/// Only a call with a `destination` needs a gateway of version 2, which the channel asks for by default.
+fn versioned(delivery: DeliverRequest) -> tonic::Request<DeliverRequest> {
+    let suits_any = delivery.destination.is_none();
+    let mut request = tonic::Request::new(delivery);
+    if suits_any {
+        request.metadata_mut().as_mut().insert(version::VERSION, version::FIRST.max().into());
+    }
+    request
 }
 
 fn failure(status: &Status) -> DeliverResponse {

@@ -155,6 +155,12 @@ impl Connection {
         if response.headers().get(ERROR_MARK).is_some_and(|reason| reason == NOT_LEADER) {
             return Attempt::NotLeader(status::leader_hint(response.headers()));
         }
+        // During an upgrade, another replica may speak the version.
+        if response.headers().get(ERROR_MARK).is_some_and(|reason| reason == version::MISMATCH)
+            && let Some(mismatch) = status::read(response.headers())
+        {
+            return Attempt::Mismatched(mismatch);
+        }
         status::drop_malformed_details(response.headers_mut());
         let address = self.address.clone();
         Attempt::Answered(response.map(|body| {
