@@ -6,10 +6,11 @@
 //! large slow no others.
 
 use tidegate_proto::internal::calls::v1::BackendLimits;
-use tidegate_proto::internal::scheduler::v1::{Setback, Setbacks};
+use tidegate_proto::internal::scheduler::v1::Setback;
 
 use super::redelivery::Others;
 use crate::state::TaskId;
+use crate::state::job::Group;
 use crate::state::lane::Line;
 use crate::time::SECOND;
 
@@ -25,7 +26,9 @@ const OUTAGE_PROBE: u64 = 4 * SECOND;
 const RECOVERY: f64 = 0.1;
 const NARROWEST_GAP: f64 = 2.0;
 const WIDEST_GAP: f64 = 512.0;
-/// A call that has been refused this often while others succeeded says nothing about the back end's load.
+/// For this long after an answer to a call that had not been refused, only such calls measure the back end's load.
+const FRESH_FOR: u64 = 2 * SECOND;
+/// A call that has been refused this often while others succeeded never measures it.
 const SUSPECT_AFTER: u32 = 2;
 
 #[derive(Default)]
@@ -36,6 +39,10 @@ pub(super) struct Pace {
     not_sent: u32,
     /// The deliveries at once that a busy back end gets. `None` while it is not busy.
     window: Option<f64>,
+    /// When the back end last answered a call that it had not refused before.
+    fresh_at: u64,
+    /// The size of the largest call that it has served.
+    largest_served: Option<u64>,
     unrefused: Throttle,
     refused: Throttle,
 }
@@ -128,11 +135,12 @@ impl Pace {
         self.rate.next_at -= gap_of(limits);
     }
 
-    /// The back end did the work of a call that had these `setbacks`.
-    pub(super) fn note_served(&mut self, setbacks: &Setbacks, limits: &BackendLimits, at: u64) {
+    /// The back end did the work of `call`.
+    pub(super) fn note_served(&mut self, call: &Group, limits: &BackendLimits, at: u64) {
         self.others.served_at = at;
-        if setbacks.last() != Setback::Busy {
-            self.others.served_unrefused_at = at;
+        self.largest_served = self.largest_served.max(Some(call.call_bytes));
+        if call.setbacks.last() != Setback::Busy {
+            (self.others.served_unrefused_at, self.fresh_at) = (at, at);
         }
         self.unrefused.narrow();
         self.refused.narrow();
@@ -142,14 +150,19 @@ impl Pace {
         }
     }
 
-    /// The back end answered RESOURCE_EXHAUSTED to a call that had these `setbacks`, one of `running` deliveries.
-    pub(super) fn note_refused(&mut self, setbacks: &Setbacks, limits: &BackendLimits, running: u32) {
+    /// The back end answered RESOURCE_EXHAUSTED to `call`, one of `running` deliveries.
+    pub(super) fn note_refused(&mut self, call: &Group, limits: &BackendLimits, running: u32, at: u64) {
         let window = self.window.unwrap_or(limits.concurrency.max(running).into());
-        let was_refused = setbacks.last() == Setback::Busy;
-        if !was_refused {
-            self.others.served_unrefused_at = 0;
+        let was_refused = call.setbacks.last() == Setback::Busy;
+        let may_be_too_large = self.largest_served.is_some_and(|served| call.call_bytes > 2 * served);
+        if !was_refused && may_be_too_large {
+            return;
         }
-        if was_refused && (setbacks.refusals >= SUSPECT_AFTER || window < 2.0) {
+        if !was_refused {
+            (self.others.served_unrefused_at, self.fresh_at) = (0, at);
+        }
+        let says_little = call.setbacks.refusals >= SUSPECT_AFTER || at < self.fresh_at + FRESH_FOR;
+        if was_refused && (says_little || window < 2.0) {
             self.refused.widen();
         } else if window < 2.0 {
             self.unrefused.widen();

@@ -119,7 +119,7 @@ impl Scheduler {
         let setback = match redelivery::read(outcome, facts) {
             Reading::Failed(setback) => setback,
             Reading::Served => {
-                pace.note_served(&group.setbacks, &limits, at);
+                pace.note_served(group, &limits, at);
                 return Verdict::End(final_state(outcome));
             }
             Reading::Stopped => return Verdict::End(final_state(outcome)),
@@ -127,7 +127,7 @@ impl Scheduler {
         let record = settled.setbacks.insert(group.setbacks);
         let pause = redelivery::pause_after(setback, facts, record, pace.others, at, &mut self.random);
         if setback == Setback::Busy {
-            pace.note_refused(&group.setbacks, &limits, self.state.index.lanes[&group.lane].assigned);
+            pace.note_refused(group, &limits, self.state.index.lanes[&group.lane].assigned, at);
         }
         let failures = settled.strikes.unwrap_or_default().failures.saturating_add(1);
         settled.strikes = Some(Strikes { failures, mishaps: 0 });

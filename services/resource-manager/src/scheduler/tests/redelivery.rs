@@ -1,6 +1,6 @@
 //! Which answers are delivered again, how soon, and how many at once.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use tidegate_proto::internal::calls::v1::{BackendLimits, DeliveryFacts, Destination, SubmitCallRequest};
 use tidegate_proto::tasks::v1::outcome::End;
@@ -173,6 +173,24 @@ fn a_call_that_alone_is_refused_ends_with_that_answer_and_slows_nobody() {
     assert_eq!(scene.rig.states(&ids[0]), [TaskState::Failed]);
     assert!((20..=24).contains(&scene.deliveries[&ids[0]].len()), "{:?}", scene.deliveries[&ids[0]]);
     assert_eq!(scene.rig.scheduler.throttled_to("shop"), None);
+}
+
+#[test]
+fn a_batch_of_calls_that_are_always_refused_leaves_room_for_the_others() {
+    // Small ones, whose replies may be too large, cannot be told from a sign of load until they come round again.
+    for (count, body_bytes, least_at_once) in [(500, 5000, 64), (40, 5, 24)] {
+        let (mut scene, _) = Scene::with_backlog(1);
+        scene.run(SECOND, |_, _, _| plain(Code::Ok));
+        let mut request = call(DEFAULTS);
+        request.call.as_mut().unwrap().body = vec![0; body_bytes].into();
+        let batch: HashSet<_> = (0..count).map(|_| scene.rig.try_call(request.clone()).unwrap()).collect();
+        for _ in 0..60 {
+            let good = scene.rig.call(call(DEFAULTS));
+            scene.run(SECOND, |id, _, _| plain(if batch.contains(id) { Code::ResourceExhausted } else { Code::Ok }));
+            assert_eq!(scene.rig.states(&good), [TaskState::Succeeded]);
+            assert!(scene.rig.scheduler.throttled_to("shop").unwrap_or(64) >= least_at_once, "{count} of {body_bytes}");
+        }
+    }
 }
 
 #[test]
