@@ -66,13 +66,6 @@ pub struct Config {
     pub secret_file_check: Option<SecretFileCheck>,
 }
 
-impl Config {
-    /// The back ends of the flags, each with its name.
-    fn named_backends(&self) -> impl Iterator<Item = (String, &Vec<Address>)> {
-        self.backends.iter().enumerate().map(|(index, replicas)| (format!("backend-{}", index + 1), replicas))
-    }
-}
-
 /// Why the gateway cannot start, or cannot take a new configuration.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {

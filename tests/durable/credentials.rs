@@ -42,12 +42,12 @@ async fn a_credential_that_no_rule_covers_keeps_its_call_out() {
 
 #[tokio::test]
 async fn the_lines_that_a_refusal_gives_let_the_call_in() {
-    let mut scene = Scene::at(Site::new(env!("CARGO_BIN_EXE_tidegate")), "", &["--backend", "$0"]).await;
+    let scene = Scene::at(Site::new(env!("CARGO_BIN_EXE_tidegate")), "", &["--backend", "$0"]).await;
     let backend = scene.backend().await;
     scene.status_shows("test.echo.v1.EchoService").await;
     let sent = [WAIT, ("authorization", "Bearer callers-secret"), ("x-api-key", "other-secret")];
     let refusal = scene.echo(text(""), &sent).await.unwrap_err();
-    scene.restart_as(refusal.message().split_once('\n').unwrap().1, &[]).await;
+    scene.reload(refusal.message().split_once('\n').unwrap().1).await;
 
     let job = job_id(scene.echo(text(""), &sent).await.unwrap().metadata());
     let seen = &backend.calls()[0].metadata;

@@ -6,7 +6,9 @@ use tidegate_proto::tasks::v1::TaskState;
 use tidegate_test_backend::{FILE_DESCRIPTOR_SET, Options, Reflection};
 use tidegate_test_harness::Site;
 
-use crate::{ASYNC, Scene, job_id, text, with_echo};
+use tonic::Code;
+
+use crate::{ASYNC, Scene, WAIT, assert_refused, job_id, text, with_echo};
 
 /// A back end whose reflection has the mirror service alone.
 fn without_echo() -> Options {
@@ -34,6 +36,31 @@ async fn a_call_follows_its_service_when_its_back_end_gets_another_name() {
         assert_eq!(scene.ended(&job).await.state(), TaskState::Succeeded, "{config} {flags:?}");
         assert_eq!((backend.calls().len(), other.calls().len()), (1, 0));
     }
+}
+
+#[tokio::test]
+async fn keys_are_answered_and_calls_wait_while_a_build_lacks_their_service() {
+    let scene = Scene::configured("[backends.echo]\naddresses = ['$0']").await;
+    let first = scene.backend().await;
+    scene.status_shows("test.echo.v1").await;
+    let [answered, pending, new] = ["answered", "pending", "new"].map(|key| ("idempotency-key", key));
+    scene.echo(text("a"), &[WAIT, answered]).await.unwrap();
+    first.kill().await;
+    let job = scene.submit(text("b"), &[pending, ("tidegate-delay", "2s")]).await;
+
+    // The test server answers the echo service whatever its reflection says.
+    let lacking = scene.backend_at(0, without_echo()).await;
+    lacking.fail_next(usize::MAX, Code::Unimplemented);
+    scene.waits_for(&job, "does not serve it").await;
+    assert_eq!(scene.echo(text("a"), &[WAIT, answered]).await.unwrap().get_ref().text, "a");
+    assert_eq!(scene.submit(text("b"), &[pending]).await, job);
+    for metadata in [&[ASYNC, new][..], &[ASYNC], &[("tidegate-version", "1")]] {
+        assert_refused(scene.echo(text("c"), metadata).await, Code::Unimplemented, "no back end");
+    }
+
+    lacking.kill().await;
+    let _whole = scene.backend().await;
+    assert_eq!(scene.ended(&job).await.state(), TaskState::Succeeded);
 }
 
 #[tokio::test]

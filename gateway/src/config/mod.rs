@@ -181,10 +181,13 @@ impl Settings {
 
 impl File {
     fn settle(mut self, flags: &crate::Config) -> Result<Settings, Problem> {
-        for (name, replicas) in flags.named_backends() {
-            let backend = BackendConfig { addresses: replicas.iter().cloned().map(Text).collect(), ..<_>::default() };
-            let free = self.backends.insert(name.clone(), backend).is_none();
-            Key::of("backends").require(free, &name, "a --backend flag has this name; choose another")?;
+        for (index, replicas) in flags.backends.iter().enumerate() {
+            let name = format!("backend-{}", index + 1);
+            let backend = self.backends.entry(name.clone()).or_default();
+            let advice =
+                "a --backend flag has this name; choose another, or leave out `addresses` to configure that one";
+            Key::of("backends").require(backend.addresses.is_empty(), &name, advice)?;
+            backend.addresses = replicas.iter().cloned().map(Text).collect();
         }
         self.check_backends()?;
         for (index, route) in self.routes.iter().enumerate() {

@@ -4,6 +4,7 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, KeyScope, SubmitCallRequest};
@@ -101,8 +102,7 @@ async fn submit(
     let (head, body) = request.into_parts();
     let (path, backend) = (head.uri.path(), routed.choice.backend.clone());
     let (caller, route_values) = (routed.caller.map(Caller::as_str), routed.matched.hash_for_key(&wish.key));
-    let Storable { mut call, mut destination, credentials_hash } =
-        routed.storable(&state.flags, path, head.headers.clone())?;
+    let Storable { mut call, mut destination, credentials_hash } = routed.storable(path, head.headers.clone())?;
     let (body, _held) = message::read_request(state, &head.headers, body, MAX_CALL_BODY_BYTES).await?;
     call.body = body;
     // Read now, since a reload may have changed them while the body arrived.
@@ -121,6 +121,11 @@ async fn submit(
         retention: config.retention.map(|time| span(time.get())),
         wait: wish.waits.then(|| span(wait)),
     };
+    if let Some(refusal) = routed.unserved
+        && Box::pin(first_body(intake, &request)).await?.is_none()
+    {
+        return Err(refusal.clone());
+    }
     let mut outcome = intake.client().submit_call(request.clone()).await;
     if outcome.as_ref().is_err_and(|refusal| status::reason(refusal) == Some("KEY_REUSED"))
         && Box::pin(adopt_first_encoding(intake, &backend, &mut request)).await?
@@ -137,24 +142,26 @@ async fn adopt_first_encoding(
     backend: &Arc<Backend>,
     request: &mut SubmitCallRequest,
 ) -> Result<bool, Status> {
-    let Some(call) = &mut request.call else { return Ok(false) };
-    let input =
-        |schema: Arc<crate::schema::Schema>| Some(schema.method(&call.method)?.types.as_ref().ok()?.input.clone());
-    let Some(input) = backend.knowledge().schema.and_then(input) else { return Ok(false) };
+    let schema = backend.knowledge().schema;
+    let method = request.call.as_ref().and_then(|call| schema.as_ref()?.method(&call.method));
+    let Some(input) = method.and_then(|method| Some(method.types.as_ref().ok()?.input.clone())) else {
+        return Ok(false);
+    };
+    // A key that has just been forgotten is free again.
+    let (Some(first), Some(call)) = (first_body(intake, request).await?, &mut request.call) else { return Ok(true) };
+    let bodies = [std::mem::replace(&mut call.body, first.clone()), first];
+    Ok(edge::convert(bodies[0].len() + bodies[1].len(), move || same_message(&input, bodies)).await)
+}
+
+/// The request that the key of `request` was first used with, if it has been used.
+async fn first_body(intake: &Intake, request: &SubmitCallRequest) -> Result<Option<Bytes>, Status> {
     let key = FetchKeyedBodyRequest {
         caller: request.caller.clone(),
-        method: call.method.clone(),
+        method: request.call.as_ref().map(|call| call.method.clone()).unwrap_or_default(),
         idempotency_key: request.idempotency_key.clone(),
         key_scope: request.key_scope.clone(),
     };
-    // A key that has just been forgotten is free again.
-    let Some(first) = intake.client().fetch_keyed_body(key).await.map_err(as_outage)?.into_inner().body else {
-        return Ok(true);
-    };
-    let bodies = [first.clone(), call.body.clone()];
-    let same = edge::convert(first.len() + call.body.len(), move || same_message(&input, bodies)).await;
-    call.body = first;
-    Ok(same)
+    Ok(intake.client().fetch_keyed_body(key).await.map_err(as_outage)?.into_inner().body)
 }
 
 /// Runs `step` until the instant in `limit`, which stands for the deadline beside it.

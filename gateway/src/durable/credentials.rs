@@ -6,11 +6,10 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
 use tidegate_proto::tasks::v1::Header;
-use tidegate_rpc::{catalog, credentials, status};
+use tidegate_rpc::{credentials, status};
 use tonic::{Code, Status};
 
 use super::stored;
-use crate::Config;
 use crate::config::{BackendConfig, RouteConfig};
 use crate::security::Providers;
 
@@ -78,26 +77,20 @@ impl Rules<'_> {
         edited.any(|edited| edited.header() == name)
             || backend.credential.as_ref().is_some_and(|own| own.name() == name)
     }
+}
 
-    /// The error for a call to `path` with the credentials `names`, which gives the lines that would let it in.
-    pub(super) fn refusal(&self, names: &[String], backend: &str, path: &str, flags: &Config) -> Status {
-        let (place, table) = if flags.named_backends().any(|(name, _)| name == backend) {
-            // The file may not use a flag's name, and pending calls follow their service to the new one.
-            let name = catalog::service_of(path).rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
-            let addresses: Vec<_> = self.backend.addresses.iter().map(|address| address.to_string()).collect();
-            ("a --config file, in place of its --backend flag", format!("[backends.{name}]\naddresses = {addresses:?}"))
-        } else {
-            ("its configuration", format!("[backends.{}]", toml_key(backend)))
-        };
-        let message = format!(
-            "this call has a credential ({}), and Tidegate neither stores nor drops one unasked, so nothing was \
-             stored. Leave it out, or have the gateway's operator add this to {place}:\n{table}\n\
-             durable.store_credentials = {names:?}\n\
-             # or, if the back end does not need it: durable.drop_credentials = {names:?}",
-            names.join(", ")
-        );
-        status::error(Code::FailedPrecondition, "CREDENTIAL_NOT_STORED", message)
-    }
+/// The error for a call to `backend` with the credentials `names`, which gives the lines that would let it in.
+pub(super) fn refusal(names: &[String], backend: &str) -> Status {
+    let message = format!(
+        "this call has a credential ({}), and Tidegate neither stores nor drops one unasked, so nothing was stored. \
+         Leave it out, or have the gateway's operator put this in its --config file:\n\
+         [backends.{}]\n\
+         durable.store_credentials = {names:?}\n\
+         # or, if the back end does not need it: durable.drop_credentials = {names:?}",
+        names.join(", "),
+        toml_key(backend)
+    );
+    status::error(Code::FailedPrecondition, "CREDENTIAL_NOT_STORED", message)
 }
 
 fn toml_key(name: &str) -> String {

@@ -145,8 +145,9 @@ async fn check(
         return Err(wish::forbidden());
     }
     proxy::clean(state, request.headers_mut(), true);
-    let routed = Routed { route, matched: &matched, providers, caller: caller.as_ref(), choice, version };
-    let storable = routed.storable(&state.flags, uri.path(), request.into_parts().0.headers)?;
+    let routed =
+        Routed { route, matched: &matched, providers, caller: caller.as_ref(), choice, version, unserved: None };
+    let storable = routed.storable(uri.path(), request.into_parts().0.headers)?;
     *call = Call { body: std::mem::take(&mut call.body), ..storable.call };
     Ok(storable.destination)
 }

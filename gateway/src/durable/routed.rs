@@ -7,9 +7,8 @@ use tidegate_proto::tasks::v1::Call;
 use tidegate_rpc::version::VERSION;
 use tonic::Status;
 
-use super::credentials::Rules;
+use super::credentials::{self, Rules};
 use super::{Matched, message, span, stored};
-use crate::Config;
 use crate::config::RouteConfig;
 use crate::routing::Choice;
 use crate::security::{Caller, Providers};
@@ -23,6 +22,8 @@ pub(crate) struct Routed<'a> {
     pub(crate) choice: &'a Choice,
     /// The version that the back end is told, if it is told one.
     pub(crate) version: Option<u32>,
+    /// No back end serves the method now, though `choice` did. Only a repeat may pass, and any other call gets this.
+    pub(crate) unserved: Option<&'a Status>,
 }
 
 pub(super) struct Storable {
@@ -35,14 +36,14 @@ pub(super) struct Storable {
 
 impl Routed<'_> {
     /// Parts the `headers` of a call to `path` into what its deliveries need. The route's `set_metadata` is left to them.
-    pub(super) fn storable(&self, flags: &Config, path: &str, mut headers: HeaderMap) -> Result<Storable, Status> {
+    pub(super) fn storable(&self, path: &str, mut headers: HeaderMap) -> Result<Storable, Status> {
         let Self { route, choice, .. } = *self;
         if choice.streams.is_some_and(|(requests, replies)| requests || replies) {
             return Err(message::not_unary(&format!("{path} is a streaming method")));
         }
         let (backend, config) = (choice.backend.name(), choice.backend.config());
         let rules = Rules { route, backend: &config, providers: self.providers, verified: self.caller.is_some() };
-        let credentials = rules.take(&mut headers).map_err(|names| rules.refusal(&names, backend, path, flags))?;
+        let credentials = rules.take(&mut headers).map_err(|names| credentials::refusal(&names, backend))?;
         for name in route.remove_metadata.iter().chain(route.set_metadata.keys()) {
             headers.remove(name.header());
         }

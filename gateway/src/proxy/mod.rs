@@ -200,7 +200,11 @@ impl Proxy {
             }
             None => None,
         };
-        let (choice, version) = chosen?;
+        let ((choice, version), unserved) = match (chosen, &rule.former_owner) {
+            // Its key may be that of a call which has been answered, or is yet to run.
+            (Err(refusal), Some(former)) if matched.is_some() => ((former, None), Some(refusal)),
+            (chosen, _) => (chosen?, None),
+        };
         if request.body().is_deferred() {
             request.body_mut().resolve().await?;
         }
@@ -213,13 +217,16 @@ impl Proxy {
         {
             let settings = table.settings.clone();
             drop(table);
-            let routed =
-                Routed { route, matched, providers: &settings.providers, caller: caller.as_ref(), choice, version };
+            let (providers, caller, unserved) = (&settings.providers, caller.as_ref(), unserved.as_ref());
+            let routed = Routed { route, matched, providers, caller, choice, version, unserved };
             let context = Context::from_headers(request.headers());
             let journaled = context.scope(durable::call(&self.state, routed, wish, request, deadline));
             let mut response = Box::pin(journaled).await?;
             edit_response(response.headers_mut(), route, version);
             return Ok(response);
+        }
+        if let Some(refusal) = unserved {
+            return Err(refusal);
         }
 
         edit_request(request.headers_mut(), route, version);

@@ -24,6 +24,8 @@ pub(crate) struct Rule {
     pub(crate) choices: Result<Vec<Choice>, Unclaimed>,
     /// No route named the back ends, and none claimed the service, so a later discovery may change them.
     pub(crate) by_default: bool,
+    /// If nobody serves the method, a back end that did, as before a deploy that is under way.
+    pub(crate) former_owner: Option<Choice>,
 }
 
 /// A back end that may get the call, with what its schema says of the method.
@@ -127,13 +129,16 @@ impl Rule {
         let named: Vec<_> =
             named.filter_map(|(name, weight)| Some(choice(table.claims.named(name)?, weight))).collect();
         if !named.is_empty() {
-            return Self { route: route.clone(), choices: Ok(named), by_default: false };
+            return Self { route: route.clone(), choices: Ok(named), by_default: false, former_owner: None };
         }
         let owners = table.claims.of(service);
         let by_default = owners.is_empty();
         let owners = if by_default { table.claims.fallback() } else { Ok(owners) };
         let choices = owners.map(|owners| owners.into_iter().map(|owner| choice(owner, None)).collect());
-        Self { route: route.clone(), choices, by_default }
+        let had_method =
+            |claimant: &&Claimant| path.is_some_and(|path| claimant.knowledge.former_methods.contains(path));
+        let former_owner = choices.is_err().then(|| table.claims.all().iter().find(had_method)).flatten();
+        Self { route: route.clone(), choices, by_default, former_owner: former_owner.map(|owner| choice(owner, None)) }
     }
 }
 
