@@ -178,10 +178,16 @@ fn a_changed_byte_is_never_served() {
 }
 
 #[test]
-fn output_from_before_checksums_is_still_read() {
-    let directory = TempDir::new().unwrap();
-    fs::write(directory.path().join("a"), b"TGOUTPT\x01\x01\x02\0\0\0hi\x02\x01\0\0\0!\x03\0\0\0\0").unwrap();
-    let found = read(&open(&directory, 100, 1 << 20), "a", 1);
-    assert!(found.error.is_none());
-    assert_eq!(found.bytes, [(Stdout, b'i'), (Stderr, b'!')]);
+fn output_of_every_format_is_still_read() {
+    let formats: [&[u8]; 2] = [
+        b"TGOUTPT\x01\x01\x02\0\0\0hi\x02\x01\0\0\0!\x03\0\0\0\0",
+        b"TGOUTPT\x02\x01\x02\0\0\0hi\x76\x8b\xc9\x67\x02\x01\0\0\0!\x23\x60\x86\x3f\x03\0\0\0\0\x37\xbe\x0b\x4b",
+    ];
+    for file in formats {
+        let directory = TempDir::new().unwrap();
+        fs::write(directory.path().join("a"), file).unwrap();
+        let found = read(&open(&directory, 100, 1 << 20), "a", 1);
+        assert!(found.error.is_none());
+        assert_eq!(found.bytes, [(Stdout, b'i'), (Stderr, b'!')]);
+    }
 }
