@@ -29,6 +29,7 @@ async fn busy_is_no_failure_and_other_errors_are_repeated_only_where_that_is_saf
         (Code::ResourceExhausted, Code::Ok),
         (Code::Unimplemented, Code::Ok),
         (Code::Aborted, Code::Aborted),
+        (Code::Cancelled, Code::Cancelled),
         (Code::NotFound, Code::NotFound),
     ] {
         assert_eq!(code_of(&scene, failing_twice(code, &[]), &[]).await, ending, "{code:?}");
@@ -36,6 +37,20 @@ async fn busy_is_no_failure_and_other_errors_are_repeated_only_where_that_is_saf
     let mut client = echo_client(&scene.up);
     let idempotent = client.put(request(failing_twice(Code::Aborted, &[]), &[WAIT]));
     within_patience("an answer", idempotent).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_call_that_a_stopping_server_cancels_is_delivered_again() {
+    let scene = Scene::new("").await;
+    let stopping = scene.backend().await;
+    stopping.set_delay(Duration::from_secs(3));
+    stopping.fail_next(1, Code::Cancelled);
+    let job = scene.submit(text("in a deploy"), &[]).await;
+    stopping.wait_for_calls(|calls| calls.iter().any(|call| !call.texts.is_empty())).await;
+    stopping.drain().await;
+    let _next = scene.backend().await;
+    let ended = scene.ended(&job).await;
+    assert_eq!((ended.state(), ended.attempt_count), (TaskState::Succeeded, 2));
 }
 
 #[tokio::test]

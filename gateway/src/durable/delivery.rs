@@ -22,7 +22,7 @@ use crate::config::RouteConfig;
 use crate::replies::{self, Next};
 use crate::routing::Table;
 use crate::state::State;
-use crate::upstream::{Backend, Options, unsent};
+use crate::upstream::{Backend, Cancellation, Options, unsent};
 use crate::{envelope, metadata, proxy};
 
 /// A back end's timer may fire this much before ours.
@@ -125,10 +125,16 @@ impl Delivery {
         let deadline = self.timeout.map(Deadline::after);
         // Only the resource manager repeats a delivery, since only it can count the attempts.
         let options = Options { route: &Arc::default(), deadline, idempotent: false, single_reply: false };
-        let (headers, mut chunks) = match self.backend.send(request, options).await {
-            Ok(response) => replies::split(response),
+        let mut response = match self.backend.send(request, options).await {
+            Ok(response) => response,
             Err(failure) => return own_error(&failure),
         };
+        if let Some(cancellation) = response.extensions_mut().remove::<Cancellation>()
+            && cancellation.is_by_shutdown().await
+        {
+            return unanswered("its replica cancelled it while stopping", false);
+        }
+        let (headers, mut chunks) = replies::split(response);
         let mut unary = Unary::new("reply", MAX_CALL_BODY_BYTES);
         let ending = loop {
             match chunks.next().await {

@@ -236,6 +236,11 @@ impl Slot {
         self.shared.max_header_list_size.load(Relaxed) as usize
     }
 
+    /// Cancelled once its connection takes no more calls, as after GOAWAY.
+    pub(crate) fn retirement(&self) -> CancellationToken {
+        self.shared.retired.clone()
+    }
+
     /// Starts the call. After an error nothing has been sent.
     pub(crate) fn send(&mut self, head: Request<()>) -> Result<Outgoing, Fault> {
         // A clone, because one sender lets only one stream wait for the back end's limit.

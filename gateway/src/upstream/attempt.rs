@@ -15,6 +15,7 @@ use tidegate_rpc::status;
 use tokio::time::{Sleep, sleep};
 use tonic::{Code, Status};
 
+use super::cancellation::Cancellation;
 use super::lease::Lease;
 use super::replica::Replica;
 use super::retry::{Failure, Pushback};
@@ -198,7 +199,10 @@ impl Attempt {
         Ok(None)
     }
 
-    fn trailers_only(&mut self, head: Parts, code: Code) -> Outcome {
+    fn trailers_only(&mut self, mut head: Parts, code: Code) -> Outcome {
+        if code == Code::Cancelled {
+            head.extensions.insert(Cancellation(self.lease.slot.retirement()));
+        }
         self.lease.ended(code);
         let failure = Failure { code, never_ran: false, pushback: Pushback::from_trailers(&head.headers) };
         Outcome::Ended(Response::from_parts(head, Body::empty()), failure)

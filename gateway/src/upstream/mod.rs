@@ -9,6 +9,7 @@ mod backend;
 mod balance;
 mod budget;
 mod call;
+mod cancellation;
 mod condition;
 mod discovery;
 mod ejection;
@@ -32,6 +33,7 @@ use tokio::sync::Notify;
 
 pub(crate) use self::backend::{Backend, Supervised};
 pub(crate) use self::call::Options;
+pub(crate) use self::cancellation::Cancellation;
 pub(crate) use self::condition::Health;
 pub(crate) use self::discovery::{Knowledge, SchemaSource};
 pub(crate) use self::replica::Replica;
