@@ -1,9 +1,9 @@
 //! Files that are not what was written.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use tidegate_test_harness::eventually;
+use tidegate_test_harness::{Site, eventually};
 use tonic::Code;
 
 use crate::support::*;
@@ -94,7 +94,71 @@ async fn a_single_node_drops_a_torn_tail_but_does_not_start_past_damage() {
     flip_a_bit_in_the_middle(&log);
     let output = site.run(&node, &["serve", "journal", "--listen", &node.address, "--data-dir", "data"]).await;
     assert_fails(output.clone(), &format!("{} is damaged at offset", log.display()));
-    assert_fails(output, "with --peers if it is one of a cluster, or else restore a backup");
+    assert_fails(output, "with --peers if it is one of a cluster, or else run `tidegate journal repair`");
     assert_fails(run(&site, None, "verify --data-dir typo", b"").await, "holds no journal");
     assert!(!site.directory().join("typo").exists());
+}
+
+#[tokio::test]
+async fn a_repair_of_a_single_node_keeps_all_that_it_does_not_name() {
+    let segment = |site: &Site| files_in(site.path("data/journal/segments")).remove(0);
+    let log = |site: &Site| {
+        files_in(site.path("data/journal/log")).into_iter().rfind(|file| file.extension().is_some()).unwrap()
+    };
+    let checkpoint = |site: &Site| site.path("data/journal/checkpoint").into();
+    let identity = |site: &Site| site.path("data/journal/identity").into();
+    let cases: [(&dyn Fn(&Site) -> PathBuf, _); 4] = [
+        (&checkpoint, "replaced by its copy"),
+        (&identity, "written anew"),
+        (&segment, "of journal \"j\" become empty"),
+        (&log, "later ones (journal \"j\")"),
+    ];
+    for (file, remedy) in cases {
+        let site = site();
+        let mut node = single(&site, "data").await;
+        create(&journals(&node), "j", 0).await;
+        for tens in 0..20 {
+            append(&journals(&node), "j", 0, &numbered(tens * 10..tens * 10 + 10)).await;
+            if tens == 9 {
+                node.stop().await;
+                node.restart().await;
+            }
+        }
+        node.kill().await;
+        assert!(printed(run(&site, None, "repair --data-dir data", b"").await).contains("nothing to repair"));
+        let (file, mut expected) = (file(&site), numbered(0..200));
+        // A log ends with zeros.
+        let mut bytes = fs::read(&file).unwrap();
+        let middle = bytes.iter().rposition(|byte| *byte != 0).unwrap() / 2;
+        bytes[middle] ^= 4;
+        fs::write(&file, bytes).unwrap();
+
+        let output = run(&site, None, "repair --data-dir data", b"").await;
+        let said = String::from_utf8_lossy(&output.stdout).into_owned();
+        assert!(said.contains(remedy), "{said}");
+        assert_fails(output, "nothing was changed");
+        printed(run(&site, None, "repair --yes --data-dir data", b"").await);
+        printed(run(&site, None, "verify --data-dir data", b"").await);
+        node.restart().await;
+        let found = texts(&journals(&node), "j").await;
+        let number_after = |words: &str| said.split_once(words)?.1.split(' ').next()?.parse::<usize>().ok();
+        if let Some(first) = number_after("  records ") {
+            expected[first - 1..number_after(" to ").unwrap()].fill(String::new());
+        } else if let Some(later) = number_after("damaged part, and ") {
+            expected.truncate(200 - 10 * (later + 1));
+        }
+        assert!(found == expected, "{said}");
+        append(&journals(&node), "j", 0, &numbered(0..1)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_node_of_several_is_not_repaired_and_a_majority_that_has_moved_is_told_why_it_waits() {
+    let nodes = stopped_cluster().await;
+    assert_fails(run(&nodes.site, None, "repair --yes --data-dir 0", b"").await, "one node of several");
+    let mut moved = Vec::new();
+    for data_dir in ["0", "1"] {
+        moved.push(nodes.site.serve("journal", &nodes.site.address(), &["--data-dir", data_dir]).await);
+    }
+    moved[0].logged("give those their old --advertise back").await;
 }

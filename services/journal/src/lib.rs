@@ -1,9 +1,11 @@
 //! Internal to Tidegate: the replicated journal. It offers no stable Rust API.
 //!
 //! An append is checked in `api`, batched by `cluster::proposer`, agreed on in `raft`, synced by `store::log`, and then
-//! applied to the pure `state`, which says what `store::segments` must add to the files that `records` reads.
+//! applied to the pure `state`, which says what `store::segments` must add to the files that `records` reads. The
+//! `archive` is built on hidden journals.
 
 mod api;
+mod archive;
 mod cluster;
 mod disk;
 mod limits;

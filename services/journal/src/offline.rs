@@ -5,12 +5,17 @@ use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::TryStreamExt;
+use tidegate_proto::internal::archive::v1::Totals;
 use tidegate_rpc::DataDir;
 
+use crate::archive;
 use crate::disk::{RealDisk, Volume};
+use crate::state::{Owner, State};
+pub use crate::store::repair::Finding;
 pub use crate::store::verify::Report;
-use crate::store::{backup, verify};
+use crate::store::{Segments, backup, repair, verify};
 
 /// Checks every byte that the node would rely on.
 pub fn verify(data_dir: &Path) -> io::Result<Report> {
@@ -35,11 +40,63 @@ pub async fn back_up(data_dir: &Path, mut backup: impl Write) -> io::Result<()> 
     Ok(())
 }
 
-/// Makes an empty directory that of the only node of a new cluster, and returns how many journals users have in it.
-/// `name` stands for the backup in errors.
-pub async fn restore(data_dir: &Path, backup: impl Read, name: &Path) -> io::Result<usize> {
+/// What a backup held.
+pub struct Restored {
+    /// Users' journals.
+    pub journals: usize,
+    /// The ended jobs in the archive.
+    pub archived_jobs: u64,
+    /// The ended calls in the archive.
+    pub archived_calls: u64,
+    state: State,
+    segments: Segments,
+}
+
+impl Restored {
+    /// Gives `visit` each record of one of the roles' own journals.
+    pub fn read_system_journal(&self, name: &str, mut visit: impl FnMut(Bytes) -> io::Result<()>) -> io::Result<()> {
+        for extent in self.state.get(Owner::System, name).iter().flat_map(|journal| journal.extents(0)) {
+            let mut offset = 0;
+            while offset < extent.end.file_offset {
+                let blocks = self.segments.read_file(extent.id, offset, extent.end.file_offset)?;
+                offset += blocks.file_bytes();
+                blocks.placed_records().try_for_each(|(_, record)| visit(record))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Makes an empty directory that of the only node of a new cluster. `name` stands for the backup in errors.
+pub async fn restore(data_dir: &Path, backup: impl Read, name: &Path) -> io::Result<Restored> {
     let (_lock, volume) = lock(data_dir)?;
-    backup::restore(&volume, backup, name).await
+    let ((state, cluster_id), segments) = (backup::restore(&volume, backup, name).await?, Segments::new(volume));
+    let Totals { jobs, calls, .. } = archive::offline::build_index(&segments, &state, cluster_id)?;
+    Ok(Restored { journals: state.list_after("").count(), archived_jobs: jobs, archived_calls: calls, state, segments })
+}
+
+/// What it would take for the only node of a cluster to run again. Its directory is locked until this is dropped.
+pub struct Repair {
+    plan: repair::Plan,
+    _lock: DataDir,
+}
+
+impl Repair {
+    /// Reads every file, and changes none of the journal's.
+    pub fn plan(data_dir: &Path) -> io::Result<Self> {
+        let (_lock, volume) = lock_existing(data_dir)?;
+        Ok(Self { plan: repair::Plan::of(volume)?, _lock })
+    }
+
+    /// Each piece of damage, with what the repair does about it.
+    pub fn findings(&self) -> &[Finding] {
+        &self.plan.findings
+    }
+
+    /// Makes the repair.
+    pub async fn apply(self) -> io::Result<()> {
+        self.plan.apply().await
+    }
 }
 
 fn lock(data_dir: &Path) -> io::Result<(DataDir, Volume)> {

@@ -1,15 +1,18 @@
 //! Reads segments, and fetches from other nodes the blocks that are damaged or missing here.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use tidegate_proto::internal::journal::v1::FetchBlocksRequest;
 use tidegate_rpc::{Address, Class, status};
 use tokio::time::sleep;
 use tonic::{Code, Status};
 
+use crate::archive;
 use crate::cluster::{PeerClients, other_addresses};
 use crate::disk::{Damage, blocking};
 use crate::raft::Consensus;
@@ -19,6 +22,8 @@ use crate::store::Store;
 use crate::store::checkpoint::{self, Held};
 
 const FETCH_LIMIT: Duration = Duration::from_secs(10);
+/// Slows the leader's tries at a node that has no room, and lets a write that was waiting for some go on.
+pub(crate) const FULL_PAUSE: Duration = Duration::from_secs(1);
 const PARALLEL_SEGMENTS: usize = 4;
 /// The scrub reads this much a second, so that it takes little from callers.
 const SCRUB_RATE: f64 = (16 << 20) as f64;
@@ -31,15 +36,44 @@ pub(crate) struct Records {
     store: Arc<Store>,
     consensus: Consensus,
     clients: PeerClients,
+    /// The segments of which no node gave a sound copy when one was last wanted.
+    damaged: Mutex<HashSet<SegmentId>>,
 }
 
 pub(crate) fn unreadable(error: &io::Error) -> Status {
     status::error(Code::Unavailable, "DISK_FAILED", format!("{error}; call another node, and check this one's disk"))
 }
 
+fn purged() -> Status {
+    let message = "the segment was purged while it was being read; read from the oldest record kept";
+    status::error(Code::OutOfRange, "RECORDS_PURGED", message)
+}
+
 impl Records {
     pub(crate) fn new(store: Arc<Store>, consensus: Consensus, clients: PeerClients) -> Self {
-        Self { store, consensus, clients }
+        Self { store, consensus, clients, damaged: Mutex::default() }
+    }
+
+    pub(crate) fn damaged(&self) -> Vec<SegmentId> {
+        let mut damaged = self.damaged.lock();
+        damaged.retain(|id| self.store.machine.with_state(|state| state.extent(*id).is_some()));
+        damaged.iter().copied().collect()
+    }
+
+    pub(crate) fn is_in_archive(&self, id: SegmentId) -> bool {
+        self.store.machine.with_state(|state| {
+            state.system_journals().any(|(name, journal)| journal.id() == id.journal && archive::is_partition(name))
+        })
+    }
+
+    /// Checks the block that has the byte at `offset`, and repairs it if it can be.
+    pub(crate) async fn mend(&self, id: SegmentId, offset: u64) -> Result<(), Status> {
+        let (extent, block) = self.store.machine.with_state(|state| state.seek(id, offset)).ok_or_else(purged)?;
+        let mut start = block.file_offset;
+        while start <= offset && start < extent.end.file_offset {
+            start += self.read(id, start, extent.end.file_offset).await?.file_bytes();
+        }
+        Ok(())
     }
 
     /// The block at `start`, and others up to `end`. Damage is repaired on the way, or else it is the error.
@@ -50,21 +84,34 @@ impl Records {
         };
         let damage = Damage::of(&error).ok_or_else(|| unreadable(&error))?;
         if !self.store.is_needed(id) {
-            let message = "the segment was purged while it was being read; read from the oldest record kept";
-            return Err(status::error(Code::OutOfRange, "RECORDS_PURGED", message));
+            return Err(purged());
         }
         let mut sources = other_addresses(&self.consensus.view(), self.consensus.node_id());
         if let Some(blocks) = self.fetch(&mut sources, id, start, end).await? {
             self.store.sync_segments().await.map_err(|error| unreadable(&error))?;
             tracing::warn!("{damage}; it was repaired from {}", sources[0]);
+            self.damaged.lock().remove(&id);
             return Ok(blocks);
         }
-        let remedy = match sources[..] {
-            [] => "restore a backup, or read and purge past this segment",
-            _ => "no other node gave a sound copy, so start those that are down, or restore a backup",
+        let (reason, remedy) = match sources[..] {
+            [] if self.is_in_archive(id) => (
+                "ARCHIVE_DAMAGED",
+                "the jobs and calls that were stored there are lost, and the node moves the rest of the file within \
+                 seconds; if this lasts, stop it and run `tidegate journal repair`",
+            ),
+            [] => (
+                "SEGMENT_DAMAGED",
+                "stop the node and run `tidegate journal repair`, which says what it would drop, or restore a backup",
+            ),
+            _ => (
+                "SEGMENT_DAMAGED",
+                "no other node gave a sound copy, so start those that are down, or restore a backup",
+            ),
         };
-        tracing::error!("{damage}; {remedy}");
-        Err(status::error(Code::DataLoss, "SEGMENT_DAMAGED", format!("{damage}; {remedy}")))
+        if self.damaged.lock().insert(id) {
+            tracing::error!("{damage}; {remedy}");
+        }
+        Err(status::error(Code::DataLoss, reason, format!("{damage}; {remedy}")))
     }
 
     /// Gets all that `checkpoint` has and this node lacks, so a node that was away fetches only what it missed.
@@ -76,6 +123,7 @@ impl Records {
             .map(|extent| (extent, durable.get(&extent.id).copied().unwrap_or_default()))
             .filter(|(extent, start)| *start < extent.end.file_offset)
             .collect();
+        self.make_room(checkpoint, wanted.iter().map(|(extent, start)| extent.end.file_offset - start).sum()).await?;
         // The leader is the one node that is sure to have it all, but may have joined after the checkpoint was made.
         let (view, own_id) = (self.consensus.view(), self.consensus.node_id());
         let mut sources = other_addresses(&view, own_id);
@@ -89,6 +137,20 @@ impl Records {
         tracing::info!(segments = wanted.len(), "catching up from the leader's checkpoint");
         let fetches = stream::iter(wanted).map(|(extent, start)| self.complete(sources.clone(), extent, start));
         fetches.buffer_unordered(PARALLEL_SEGMENTS).try_collect().await
+    }
+
+    /// A node whose disk is full could never apply the deletion that would free it, so it takes the leader's word.
+    async fn make_room(&self, checkpoint: &Held, bytes: u64) -> Result<(), Status> {
+        // They are written once, and not to the log.
+        if self.store.can_take(bytes / 2) {
+            return Ok(());
+        }
+        self.store.remove_dropped_by(checkpoint.clone()).await.map_err(|error| unreadable(&error))?;
+        sleep(FULL_PAUSE).await;
+        if self.store.can_take(bytes / 2) {
+            return Ok(());
+        }
+        Err(status::error(Code::ResourceExhausted, "DISK_FULL", "this node has no room for what it has missed"))
     }
 
     async fn complete(&self, mut sources: Vec<Address>, extent: Extent, mut offset: u64) -> Result<(), Status> {

@@ -7,6 +7,14 @@ use std::path::{Path, PathBuf};
 
 const LOCK: &str = "lock";
 
+/// The default reserve of a large disk.
+pub const LARGEST_DISK_RESERVE: u64 = 256 << 20;
+
+/// The free bytes at which a disk of `total` bytes counts as full, unless `--disk-reserve` says otherwise.
+pub fn default_disk_reserve(total: u64) -> u64 {
+    LARGEST_DISK_RESERVE.min(total / 8)
+}
+
 /// A locked directory. The lock ends with this value or with the process.
 #[derive(Debug)]
 pub struct DataDir {

@@ -31,7 +31,7 @@ pub use address::{Address, AddressError};
 pub use backoff::Backoff;
 pub use class::Class;
 pub use client::{Channel, Idempotent, Identity, Peers};
-pub use data_dir::{DataDir, DataDirError};
+pub use data_dir::{DataDir, DataDirError, LARGEST_DISK_RESERVE, default_disk_reserve};
 pub use listener::{ListenError, Listener, Stream};
 pub use node::{Node, Running, random_id};
 pub use server::{Leadership, Server, error_page, is_grpc};

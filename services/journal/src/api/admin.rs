@@ -9,6 +9,7 @@ use tidegate_proto::journal::v1::journal_admin_service_client::JournalAdminServi
 use tidegate_proto::journal::v1::journal_admin_service_server::{JournalAdminService, SERVICE_NAME};
 use tidegate_proto::journal::v1::*;
 use tidegate_rpc::{Leadership, Peers};
+use tokio::time::{sleep, timeout};
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Response, Result};
 
@@ -18,6 +19,9 @@ use crate::store::backup;
 /// Marks a `ListNodes` that was passed on, so that it is not passed on again.
 const ASKED_BY_PEER: &str = "tidegate-asked-by-peer";
 const ASK_LIMIT: Duration = Duration::from_secs(1);
+/// How long a backup waits for the sound records of a damaged partition to be moved.
+const MENDING_WAIT: Duration = Duration::from_secs(30);
+const MENDING_POLL: Duration = Duration::from_millis(100);
 
 pub(crate) struct AdminService {
     pub(crate) cluster: Arc<Cluster>,
@@ -79,6 +83,12 @@ impl JournalAdminService for AdminService {
     async fn backup(&self, _: Request<BackupRequest>) -> Result<Response<Self::BackupStream>> {
         self.cluster.catch_up_with_leader().await?;
         let records = self.cluster.records.clone();
+        let mended = async {
+            while self.cluster.is_alone() && records.damaged().into_iter().any(|id| records.is_in_archive(id)) {
+                sleep(MENDING_POLL).await;
+            }
+        };
+        _ = timeout(MENDING_WAIT, mended).await;
         let read = move |id, start, end| {
             let records = records.clone();
             async move { records.read(id, start, end).await }

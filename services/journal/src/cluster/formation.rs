@@ -117,6 +117,7 @@ impl Cluster {
             return Ok(());
         }
 
+        let moved_from = listed.map(|member| member.address.clone()).filter(|listed| *listed != own.address);
         let (node_id, cluster_id) = (own.node_id, identity.cluster_id);
         let request = JoinRequest { node_id, address: own.address, cluster_id, empty: is_blank || identity.rejoining };
         let joined = if self.leads() {
@@ -132,6 +133,12 @@ impl Cluster {
         };
         joined.map_err(|status| match status.code() {
             Code::FailedPrecondition | Code::Unauthenticated | Code::PermissionDenied => status.message().to_owned(),
+            _ if let Some(old) = moved_from.filter(|_| view.members.len() > 1) => format!(
+                "the cluster knows this node as {old}, not as {}, and only a leader can note the change; there is none \
+                 while a majority has moved, so give those their old --advertise back and move one at a time, or go on \
+                 from `tidegate journal backup --offline`",
+                self.advertise
+            ),
             _ => {
                 "waiting for a leader of the journal's cluster; a majority of its nodes must be up and reach each other"
                     .into()

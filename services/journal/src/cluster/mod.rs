@@ -127,6 +127,11 @@ impl Cluster {
         self.ready.subscribe()
     }
 
+    /// Whether the cluster has no other node.
+    pub(crate) fn is_alone(&self) -> bool {
+        self.consensus.view().members.len() == 1
+    }
+
     fn leads(&self) -> bool {
         *self.leadership.borrow() == Leadership::Here
     }

@@ -48,6 +48,10 @@ impl Proposer {
         (Self { queue, queue_bytes: Semaphore::new(QUEUE_BYTES), peers_are_full: AtomicBool::new(false) }, submissions)
     }
 
+    pub(crate) fn peers_are_full(&self) -> bool {
+        self.peers_are_full.load(Ordering::Relaxed)
+    }
+
     /// One answer for each write, once they are committed and applied.
     pub(crate) async fn submit(&self, writes: Vec<Write>) -> Result<Vec<Answer>, Status> {
         let (answers, answered) = oneshot::channel();
@@ -107,7 +111,7 @@ impl Cluster {
     fn admit(&self, submissions: Vec<Submission>, committing_bytes: usize) -> Vec<Submission> {
         // A record is in the log and in its segment until the next checkpoint.
         let cost = |bytes: usize| 2 * bytes as u64;
-        let peers_are_full = self.proposer.peers_are_full.load(Ordering::Relaxed);
+        let peers_are_full = self.proposer.peers_are_full();
         let mut room = if peers_are_full { 0 } else { self.store.room().saturating_sub(cost(committing_bytes)) };
         let mut admitted = Vec::with_capacity(submissions.len());
         for submission in submissions.into_iter().filter(|submission| !submission.answers.is_closed()) {

@@ -91,6 +91,12 @@ impl Cluster {
                 self.consensus.checkpoint().await;
                 sleep(Duration::from_millis(10)).await;
             }
+            // What is no longer needed can do no harm by being damaged. Other nodes may still want the log.
+            while self.is_alone() && self.store.log.purged().map(|id| id.index) < applied {
+                self.consensus.purge_log(applied.map_or(0, |index| index + 1)).await;
+                sleep(Duration::from_millis(2)).await;
+            }
+            _ = self.store.sweep().await;
         };
         if self.store.room() > 0 {
             let _ = timeout(LAST_CHECKPOINT_LIMIT, saved).await;

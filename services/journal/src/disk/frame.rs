@@ -51,6 +51,17 @@ pub(crate) fn payload(bytes: &[u8], offset: u64) -> Result<&[u8], Flaw> {
     if bytes[4..8] == crc32fast::hash(payload).to_be_bytes() { Ok(payload) } else { Err(Flaw::Payload) }
 }
 
+/// Each sound frame of a file that may be damaged anywhere, as its offset and its payload.
+pub(crate) fn salvage(file: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        let sound = |at: usize| Some((at, payload(&file[at..], at as u64).ok().filter(|payload| !payload.is_empty())?));
+        let (at, payload) = (offset..file.len()).find_map(sound)?;
+        offset = at + HEADER_BYTES + payload.len();
+        Some((at, payload))
+    })
+}
+
 /// A message of any size, as frames and then an empty one.
 pub(crate) fn encode_document(document: &[u8], offset: u64) -> Vec<u8> {
     let mut frames = Vec::with_capacity(document.len() + 64 * HEADER_BYTES);

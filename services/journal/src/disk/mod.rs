@@ -13,7 +13,7 @@ use std::path::Path;
 
 pub use self::damage::Damage;
 pub(crate) use self::real::RealDisk;
-pub(crate) use self::volume::{File, Volume};
+pub(crate) use self::volume::{File, Volume, is_shortage};
 
 /// A file system. Nothing is durable until it is synced: a file's bytes by the file, its name by its directory.
 pub(crate) trait Disk: Send + Sync + 'static {

@@ -37,6 +37,12 @@ impl Volume {
         Self(Arc::new(Shared { disk, root: root.to_owned(), patient, waiting_writes, failure }))
     }
 
+    /// Makes a directory in this one, as a volume of its own.
+    pub(crate) fn below(&self, name: &str) -> io::Result<Self> {
+        self.create_directory(name)?;
+        Ok(Self::new(self.0.disk.clone(), &self.0.root.join(name)))
+    }
+
     /// Whether a write that lacks space or a file descriptor waits for it, as a serving node's must, or fails.
     pub(crate) fn set_patient(&self, patient: bool) {
         self.0.patient.store(patient, Ordering::Relaxed);
@@ -228,7 +234,7 @@ impl File {
     }
 }
 
-fn is_shortage(error: &io::Error) -> bool {
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge)
         || lacks_descriptor(error)
 }

@@ -4,16 +4,17 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt, future};
+use futures_util::{StreamExt, TryStreamExt};
 use openraft::raft::{AppendEntriesRequest, StreamAppendError, TransferLeaderRequest, VoteRequest};
 use prost::Message;
 use tidegate_proto::internal::journal::v1::{self as pb, consensus_service_server};
 use tidegate_rpc::status;
+use tokio::time::sleep;
 use tonic::{Code, Request, Response, Result, Status, Streaming};
 
 use super::codec::{self, Types};
 use super::{Consensus, storage};
-use crate::records::Records;
+use crate::records::{FULL_PAUSE, Records};
 
 /// Far above a checkpoint of as many segments and request ids as the limits allow.
 const MAX_CHECKPOINT_BYTES: usize = 1 << 30;
@@ -75,7 +76,19 @@ impl consensus_service_server::ConsensusService for ConsensusService {
         let first = requests.message().await?.unwrap_or_default();
         self.admit(first.recipient).await?;
         let requests = stream::iter([Ok(first)]).chain(requests);
-        let requests = requests.scan((), |(), request| future::ready(request.ok().and_then(decode)));
+        let store = self.consensus.store.clone();
+        let requests = Box::pin(async_stream::stream! {
+            for await request in requests {
+                let Ok(request) = request else { break };
+                // Entries that filled the last byte would leave this node unable to take any that free some.
+                if !request.entries.is_empty() && !store.can_take(request.encoded_len() as u64) {
+                    sleep(FULL_PAUSE).await;
+                    break;
+                }
+                let Some(request) = decode(request) else { break };
+                yield request;
+            }
+        });
 
         let (contact, node_id) = (self.consensus.contact.clone(), self.consensus.node_id());
         let responses = self.consensus.raft.stream_append(requests).map_err(failed).map_ok(move |outcome| {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_proto::handshake::v1::Role;
+use tidegate_proto::internal::archive::v1::archive_service_server::{self, ArchiveServiceServer};
 use tidegate_proto::internal::journal::v1::consensus_service_server::{self, ConsensusServiceServer};
 use tidegate_proto::internal::journal::v1::peer_service_server::PeerServiceServer;
 use tidegate_proto::internal::journal::v1::system_journal_service_server::SystemJournalServiceServer;
@@ -21,6 +22,7 @@ use tidegate_rpc::{
 use tokio::task::JoinSet;
 
 use crate::api::{AdminService, Journals, leader_only_methods, segment_page};
+use crate::archive::Archive;
 use crate::cluster::{Cluster, PeerService, format_id};
 use crate::disk::{Damage, Disk, RealDisk, Volume, blocking};
 use crate::limits::MAX_NODES;
@@ -68,7 +70,7 @@ pub enum StartError {
     DataDir(#[from] DataDirError),
     /// A file that the node cannot do without is damaged, and it knows no other node.
     #[error(
-        "{0}; this node knows no other, so start it with --peers if it is one of a cluster, or else restore a backup into an empty directory with `tidegate journal restore`"
+        "{0}; this node knows no other, so start it with --peers if it is one of a cluster, or else run `tidegate journal repair`, which says what it would drop"
     )]
     Damaged(Damage),
     /// A file cannot be used.
@@ -102,10 +104,11 @@ async fn start_on(disk: Arc<dyn Disk>, config: Config, node: Node, listener: Lis
         store.map_err(|error| Damage::of(&error).cloned().map_or(StartError::Disk(error), StartError::Damaged))?;
     let consensus = Consensus::start(store.clone(), node.peers.clone(), config.heartbeat_interval).await?;
     store.volume.set_patient(true);
-    let (cluster, tasks) = Cluster::start(store, consensus, &node, config.peers);
+    let (cluster, mut tasks) = Cluster::start(store, consensus, &node, config.peers);
+    let archive = Archive::start(cluster.clone(), &mut tasks);
     let measured = Arc::downgrade(&cluster);
     node.metrics.add(move |report| measured.upgrade().into_iter().for_each(|cluster| cluster.report(report)));
-    Ok(Running::spawn(run(cluster, tasks, node, listener)))
+    Ok(Running::spawn(run(cluster, archive, tasks, node, listener)))
 }
 
 /// A node that has lost part of its log may have promised what it no longer knows, so it can only come back as another.
@@ -124,10 +127,16 @@ pub(crate) fn open(volume: Volume, reserve: Option<u64>, has_peers: bool) -> io:
     }
 }
 
-async fn run(cluster: Arc<Cluster>, mut tasks: JoinSet<()>, node: Node, listener: Listener) -> Result<(), BoxError> {
+async fn run(
+    cluster: Arc<Cluster>,
+    archive: Archive,
+    mut tasks: JoinSet<()>,
+    node: Node,
+    listener: Listener,
+) -> Result<(), BoxError> {
     // The server has a token of its own, since it must still answer while the lead is handed over.
     let serving = node.sibling(node.advertise.clone());
-    let server = tokio::spawn(server(&cluster, &serving).serve(listener));
+    let server = tokio::spawn(server(&cluster, archive.clone(), &serving).serve(listener));
     let store = &cluster.store;
     let failure = tokio::select! {
         biased;
@@ -145,13 +154,14 @@ async fn run(cluster: Arc<Cluster>, mut tasks: JoinSet<()>, node: Node, listener
     store.volume.set_patient(false);
     if failure.is_none() {
         cluster.last_checkpoint().await;
+        archive.close().await;
     }
     cluster.consensus.stop().await;
     let closed = store.log.close().await;
     failure.map_or(closed.map_err(Into::into), |failure| Err(failure.into()))
 }
 
-fn server(cluster: &Arc<Cluster>, node: &Node) -> Server {
+fn server(cluster: &Arc<Cluster>, archive: Archive, node: &Node) -> Server {
     let journals = |owner| Journals { cluster: cluster.clone(), owner };
     let consensus = ConsensusService::new(cluster.consensus.clone(), cluster.records.clone());
     let pages = cluster.clone();
@@ -160,11 +170,16 @@ fn server(cluster: &Arc<Cluster>, node: &Node) -> Server {
         .service(SystemJournalServiceServer::new(journals(Owner::System)).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .service(JournalAdminServiceServer::new(AdminService { cluster: cluster.clone(), peers: node.peers.clone() }))
         .service(ConsensusServiceServer::new(consensus).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .service(ArchiveServiceServer::new(archive).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .service(PeerServiceServer::new(PeerService(cluster.clone())))
         .page(segment_page::PREFIX, Access::User, move |request| segment_page::serve(pages.clone(), request))
         // A flood of users' appends must not keep out votes, or the records of the resource manager.
         .class(consensus_service_server::SERVICE_NAME, Class::Control)
         .class("tidegate.internal.journal.v1.SystemJournalService", Class::Control)
-        .leader_only(cluster.leadership(), leader_only_methods())
+        .class(archive_service_server::SERVICE_NAME, Class::Control)
+        .leader_only(
+            cluster.leadership(),
+            leader_only_methods().into_iter().chain([archive_service_server::SERVICE_NAME]),
+        )
         .ready(cluster.ready())
 }

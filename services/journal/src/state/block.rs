@@ -11,7 +11,9 @@ use crate::disk::frame::{self, Flaw};
 /// A block ends with the record that takes it to this size, which bounds what is read to check one record.
 const BLOCK_BYTES: usize = 64 << 10;
 const SEQUENCE_BYTES: usize = 8;
-const LENGTH_BYTES: usize = 4;
+pub(crate) const LENGTH_BYTES: usize = 4;
+/// What a block takes beyond its records and their lengths.
+pub(crate) const HEAD_BYTES: usize = frame::HEADER_BYTES + SEQUENCE_BYTES;
 
 /// Adds one block of the first `records` to `buffer`, moves `end` past it, and returns the records that are left.
 pub(super) fn push<'a>(buffer: &mut Vec<u8>, end: &mut Position, records: &'a [Bytes]) -> &'a [Bytes] {
@@ -20,7 +22,7 @@ pub(super) fn push<'a>(buffer: &mut Vec<u8>, end: &mut Position, records: &'a [B
         body_bytes += LENGTH_BYTES + records[count].len();
         count += 1;
     }
-    let file_bytes = frame::HEADER_BYTES + SEQUENCE_BYTES + body_bytes;
+    let file_bytes = HEAD_BYTES + body_bytes;
     buffer.reserve(file_bytes);
     frame::push(buffer, end.file_offset, |payload| {
         payload.extend(end.sequence.to_be_bytes());
@@ -67,6 +69,26 @@ impl Blocks {
         Ok(Self { bytes, payloads })
     }
 
+    /// The block that `bytes` start with, whatever its payload's checksum says, if its records fill it exactly.
+    pub(crate) fn unchecked(mut bytes: Bytes, offset: u64) -> Option<Self> {
+        let length = frame::length(&bytes, offset).ok().filter(|length| *length <= bytes.len())?;
+        bytes.truncate(length);
+        let payloads = Vec::from_iter((length > HEAD_BYTES).then_some(frame::HEADER_BYTES..length));
+        let block = Self { bytes, payloads };
+        let end = block.placed_records().last().map(|(place, record)| place + record.len());
+        (end == Some(length)).then_some(block)
+    }
+
+    /// Each record, with its offset from the start of the first block.
+    pub(crate) fn placed_records(&self) -> impl Iterator<Item = (usize, Bytes)> {
+        self.payloads.iter().zip(self.iter()).flat_map(|(payload, block)| {
+            block.records().scan(payload.start + SEQUENCE_BYTES, |end, Record { data, .. }| {
+                *end += LENGTH_BYTES + data.len();
+                Some((*end - data.len(), data))
+            })
+        })
+    }
+
     pub(crate) fn bytes(&self) -> &Bytes {
         &self.bytes
     }
@@ -86,7 +108,8 @@ impl Blocks {
 impl Block {
     pub(crate) fn records(self) -> impl Iterator<Item = Record> {
         let mut body = self.body;
-        (self.first_sequence..).map_while(move |sequence| {
+        (0..).map_while(move |position| {
+            let sequence = self.first_sequence.wrapping_add(position);
             let length = body.try_get_u32().ok()? as usize;
             (length <= body.len()).then(|| Record { sequence, data: body.split_to(length) })
         })

@@ -33,6 +33,10 @@ impl Journal {
         self.stored.id
     }
 
+    pub(crate) fn epoch(&self) -> u64 {
+        self.stored.epoch
+    }
+
     pub(crate) fn first_sequence(&self) -> u64 {
         self.stored.segments.first().map_or(self.last_sequence() + 1, |oldest| oldest.first_sequence)
     }

@@ -4,7 +4,7 @@ pub(crate) mod block;
 mod journal;
 mod refusal;
 mod requests;
-mod segment;
+pub(crate) mod segment;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use tidegate_proto::internal::journal::v1::write::Change;
-use tidegate_proto::internal::journal::v1::{Batch, Checkpoint, StoredJournal, Write};
+use tidegate_proto::internal::journal::v1::{Batch, Checkpoint, Position, StoredJournal, Write};
 use tidegate_proto::journal::v1::{AppendResponse, CreateJournalRequest, JournalInfo, NewEpochResponse};
 
 pub(crate) use self::journal::Journal;
@@ -90,6 +90,16 @@ impl State {
     pub(crate) fn list_after(&self, name: &str) -> impl Iterator<Item = &Journal> {
         let names = (Bound::Excluded(name), Bound::Unbounded);
         self.journals[Owner::User as usize].range::<str, _>(names).map(|(_, journal)| journal)
+    }
+
+    pub(crate) fn system_journals(&self) -> impl Iterator<Item = (&str, &Journal)> {
+        self.journals[Owner::System as usize].iter().map(|(name, journal)| (name.as_str(), journal))
+    }
+
+    /// The start of a block in a segment, at or a little before `file_offset`.
+    pub(crate) fn seek(&self, id: SegmentId, file_offset: u64) -> Option<(Extent, Position)> {
+        let journal = self.all().find(|journal| journal.id() == id.journal)?;
+        journal.seek(id.first_sequence, |block| block.file_offset <= file_offset)
     }
 
     pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> {

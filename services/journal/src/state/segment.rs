@@ -37,7 +37,7 @@ impl Extent {
     }
 }
 
-pub(super) fn start(first_sequence: u64, time: u64) -> StoredSegment {
+pub(crate) fn start(first_sequence: u64, time: u64) -> StoredSegment {
     let end = Some(Position { sequence: first_sequence, ..Position::default() });
     StoredSegment { first_sequence, end, first_time: time, ..StoredSegment::default() }
 }
@@ -46,7 +46,7 @@ pub(super) fn end(segment: &StoredSegment) -> Position {
     segment.end.unwrap_or_default()
 }
 
-pub(super) fn extend(journal: u64, segment: &mut StoredSegment, mut records: &[Bytes], time: u64) -> Addition {
+pub(crate) fn extend(journal: u64, segment: &mut StoredSegment, mut records: &[Bytes], time: u64) -> Addition {
     let Extent { id, mut end, .. } = Extent::of(journal, segment);
     let mut addition = Addition { segment: id, offset: end.file_offset, blocks: Vec::new() };
     while !records.is_empty() {

@@ -15,8 +15,8 @@ use super::segments::{self, Segments};
 use super::verify::Report;
 use super::{Store, check_version, identity};
 use crate::disk::{Volume, frame};
-use crate::state::SegmentId;
 use crate::state::block::Blocks;
+use crate::state::{SegmentId, State};
 
 /// Well within what any gRPC client accepts.
 const PART_BYTES: usize = 1 << 20;
@@ -82,8 +82,8 @@ pub(crate) fn verify(backup: impl Read, name: &Path) -> io::Result<Report> {
     reader.end().map(|()| report)
 }
 
-/// Makes an empty directory that of the only node of a new cluster, and returns how many journals users have in it.
-pub(crate) async fn restore(volume: &Volume, backup: impl Read, name: &Path) -> io::Result<usize> {
+/// Makes an empty directory that of the only node of a new cluster, and returns the journals and that cluster's id.
+pub(crate) async fn restore(volume: &Volume, backup: impl Read, name: &Path) -> io::Result<(State, u64)> {
     if let Some(found) = volume.list("")?.iter().find(|name| !["lock", "lost+found"].contains(&name.as_str())) {
         let message = format!("{} already holds {found:?}; restore into an empty directory", volume.root().display());
         return Err(io::Error::new(io::ErrorKind::AlreadyExists, message));
@@ -91,7 +91,6 @@ pub(crate) async fn restore(volume: &Volume, backup: impl Read, name: &Path) -> 
     let mut reader = frame::Reader::new(backup, name);
     let journals: Checkpoint = reader.document()?;
     check_version(journals.format_version, name)?;
-    let count = journals.journals.iter().filter(|journal| !journal.system).count();
 
     volume.create_directory(segments::DIRECTORY)?;
     let segments = Segments::new(volume.clone());
@@ -118,10 +117,10 @@ pub(crate) async fn restore(volume: &Volume, backup: impl Read, name: &Path) -> 
     let membership =
         Membership { voters: vec![Voters { node_ids: vec![node] }], addresses: [(node, String::new())].into() };
     let checkpoint = Checkpoint { applied, membership_id: applied, membership: Some(membership), ..journals };
-    volume.save(checkpoint::FILE, &checkpoint.encode_to_vec())?;
+    checkpoint::write(volume, &checkpoint)?;
     let log = Log::start(volume, Default::default())?;
     log.save_vote(Vote { term: 1, candidate: node, committed: false }).await?;
     log.close().await?;
     // Last, so that a restore that was cut short is never taken for a node.
-    identity::save(volume, &identity).map(|()| count)
+    identity::save(volume, &identity).map(|()| (State::load(&checkpoint), identity.cluster_id))
 }

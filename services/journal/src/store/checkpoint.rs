@@ -10,10 +10,12 @@ use prost::Message;
 use tidegate_proto::internal::journal::v1::Checkpoint;
 
 use super::{FORMAT_VERSION, Store};
-use crate::disk::blocking;
-use crate::state::{Extent, SegmentId};
+use crate::disk::{Volume, blocking};
+use crate::state::{Extent, SegmentId, State};
 
 pub(super) const FILE: &str = "checkpoint";
+/// For `journal repair`, since no segment can be used without the checkpoint.
+pub(super) const COPY: &str = "checkpoint.copy";
 
 /// A checkpoint whose segments are not deleted while it is held.
 pub(crate) type Held = Arc<Checkpoint>;
@@ -32,6 +34,12 @@ pub(crate) fn extents(checkpoint: &Checkpoint) -> impl Iterator<Item = Extent> {
         .journals
         .iter()
         .flat_map(|journal| journal.segments.iter().map(|segment| Extent::of(journal.id, segment)))
+}
+
+pub(super) fn write(volume: &Volume, checkpoint: &Checkpoint) -> io::Result<()> {
+    let encoded = checkpoint.encode_to_vec();
+    volume.save(FILE, &encoded)?;
+    volume.save(COPY, &encoded)
 }
 
 impl Checkpoints {
@@ -91,7 +99,7 @@ impl Store {
             let index = |checkpoint: &Checkpoint| checkpoint.applied.map(|id| id.index);
             if store.checkpoint().is_none_or(|saved| index(&saved) <= index(&checkpoint)) {
                 store.segments.sync()?;
-                store.volume.save(FILE, &checkpoint.encode_to_vec())?;
+                write(&store.volume, &checkpoint)?;
                 *store.checkpoints.saved.lock() = Some(checkpoint);
                 store.checkpoints.sweep_due.store(true, Ordering::Relaxed);
             }
@@ -120,6 +128,16 @@ impl Store {
         blocking(move || {
             let _files = store.checkpoints.files.lock();
             store.segments.sync()
+        })
+        .await
+    }
+
+    /// Deletes the segments that a later checkpoint of the leader's has dropped, though this node's state has them.
+    pub(crate) async fn remove_dropped_by(self: &Arc<Self>, later: Held) -> io::Result<()> {
+        let store = self.clone();
+        blocking(move || {
+            let dropped = State::load(&later).dropped(store.segments.list()?);
+            dropped.into_iter().try_for_each(|id| store.segments.remove(id))
         })
         .await
     }

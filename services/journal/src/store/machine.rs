@@ -57,6 +57,10 @@ impl Machine {
         *self.backlog.lock()
     }
 
+    pub(crate) fn watch_applied(&self) -> watch::Receiver<Option<LogId>> {
+        self.applied.subscribe()
+    }
+
     pub(crate) async fn wait_for_index(&self, index: u64) {
         let _ = self.applied.subscribe().wait_for(|applied| applied.is_some_and(|id| id.index >= index)).await;
     }

@@ -5,6 +5,7 @@ pub(crate) mod checkpoint;
 pub(crate) mod identity;
 pub(crate) mod log;
 mod machine;
+pub(crate) mod repair;
 mod segments;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -15,6 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tidegate_proto::internal::journal::v1::{Checkpoint, Identity};
+use tidegate_rpc::{LARGEST_DISK_RESERVE, default_disk_reserve};
 
 use self::checkpoint::Checkpoints;
 use self::identity::IdentityFile;
@@ -22,13 +24,12 @@ use self::log::Log;
 use self::log::recovery::{Recovered, recover};
 pub(crate) use self::machine::Backlog;
 use self::machine::Machine;
-use self::segments::Segments;
+pub(crate) use self::segments::Segments;
 use crate::disk::{Volume, blocking};
 
 /// Of every file in a data directory, and of a backup.
 pub(crate) const FORMAT_VERSION: u32 = 1;
-/// The reserve of a large disk. That of a small one is an eighth of it.
-const DEFAULT_RESERVE: u64 = 256 << 20;
+const SMALL_WRITE: u64 = 64 << 10;
 
 pub(crate) struct Store {
     pub(crate) volume: Volume,
@@ -91,7 +92,7 @@ impl Store {
         };
         let segments = Segments::new(volume.clone());
         Ok(Arc::new(Self {
-            reserve: reserve.unwrap_or(DEFAULT_RESERVE.min(volume.space()?.total / 8)),
+            reserve: reserve.unwrap_or(default_disk_reserve(volume.space()?.total)),
             identity: IdentityFile::new(volume.clone(), identity),
             machine: Machine::new(segments.clone(), checkpoint.as_ref()),
             checkpoints: Checkpoints::new(checkpoint),
@@ -113,8 +114,9 @@ impl Store {
         let aside = format!("damaged-{:016x}", new.node_id);
         volume.create_directory(&aside)?;
         // The segments of the same cluster stay: what is sound in them need not be fetched again.
-        let unwanted =
-            [checkpoint::FILE, log::DIRECTORY].into_iter().chain((cluster_id == 0).then_some(segments::DIRECTORY));
+        let unwanted = [checkpoint::FILE, checkpoint::COPY, log::DIRECTORY]
+            .into_iter()
+            .chain((cluster_id == 0).then_some(segments::DIRECTORY));
         // The new id comes first, since the old one must never run without the old log.
         identity::save(volume, &new)?;
         let present = volume.list("")?;
@@ -135,17 +137,29 @@ impl Store {
 
     /// Whether `room` is too little for the largest append, on a disk of the usual size.
     pub(crate) fn is_nearly_full(&self, room: u64) -> bool {
-        room <= self.reserve.min(DEFAULT_RESERVE) / 16
+        room <= self.reserve.min(LARGEST_DISK_RESERVE) / 16
+    }
+
+    pub(crate) fn reserve(&self) -> u64 {
+        self.reserve
+    }
+
+    /// The bytes that can still be written, the reserve included.
+    pub(crate) fn free(&self) -> u64 {
+        let free = self.volume.space().map_or(u64::MAX, |space| space.free);
+        if self.volume.is_stalled() { 0 } else { free.saturating_sub(self.segments.unwritten_bytes()) }
     }
 
     /// The bytes that users may still fill before the reserve.
     pub(crate) fn room(&self) -> u64 {
-        let free = self.volume.space().map_or(u64::MAX, |space| space.free);
-        if self.volume.is_stalled() {
-            0
-        } else {
-            free.saturating_sub(self.reserve.saturating_add(self.segments.unwritten_bytes()))
-        }
+        self.free().saturating_sub(self.reserve)
+    }
+
+    /// Whether a follower can write `bytes` of records to the log and to their segments, and still make a checkpoint.
+    pub(crate) fn can_take(&self, bytes: u64) -> bool {
+        // A deletion is small, and must get in while anything can.
+        let margin = if bytes <= SMALL_WRITE { 0 } else { self.reserve.min(LARGEST_DISK_RESERVE) / 4 };
+        self.free() > margin + 2 * bytes
     }
 }
 

@@ -52,7 +52,7 @@ fn parse_name(name: &str) -> Option<SegmentId> {
 }
 
 impl Segments {
-    pub(super) fn new(volume: Volume) -> Self {
+    pub(crate) fn new(volume: Volume) -> Self {
         Self { volume, pending: Arc::default() }
     }
 
@@ -74,7 +74,29 @@ impl Segments {
         blocking(move || segments.read_file(id, start, end)).await
     }
 
-    pub(super) fn read_file(&self, id: SegmentId, start: u64, end: u64) -> io::Result<Blocks> {
+    /// Up to `length` bytes, for a reader that has checksums of its own. A missing file has none.
+    pub(crate) fn read_unchecked(&self, id: SegmentId, offset: u64, length: usize) -> io::Result<Bytes> {
+        if let Some(tail) = self.pending.lock().tails.get(&id).filter(|tail| tail.offset <= offset) {
+            let rest = tail.blocks.get((offset - tail.offset) as usize..).unwrap_or_default();
+            return Ok(Bytes::copy_from_slice(&rest[..rest.len().min(length)]));
+        }
+        match self.volume.open(&file_name(id))?.map(|file| file.read_at(offset, length)) {
+            Some(Err(error)) if Damage::of(&error).is_some() => Ok(Bytes::new()),
+            bytes => bytes.unwrap_or(Ok(Bytes::new())),
+        }
+    }
+
+    /// The damaged block at `offset`, if its records can still be told apart.
+    pub(crate) fn read_damaged(&self, id: SegmentId, offset: u64) -> io::Result<Option<Blocks>> {
+        let Some(file) = self.volume.open(&file_name(id))? else { return Ok(None) };
+        Ok(Blocks::unchecked(file.read_frames(offset, crate::disk::frame::HEADER_BYTES)?, offset))
+    }
+
+    pub(crate) fn volume(&self) -> &Volume {
+        &self.volume
+    }
+
+    pub(crate) fn read_file(&self, id: SegmentId, start: u64, end: u64) -> io::Result<Blocks> {
         let name = file_name(id);
         let file = self.volume.open(&name)?.ok_or_else(|| self.volume.damage(&name, start, "the file is missing"))?;
         self.check(id, file.read_frames(start, end.saturating_sub(start).min(READ_BYTES) as usize)?, start)

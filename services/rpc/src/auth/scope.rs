@@ -48,7 +48,7 @@ impl Scope {
             ("JournalService", "CreateJournal" | "SetRetention" | "DeleteJournal" | "NewEpoch")
             | ("JournalService", "Append" | "AppendStream" | "FinalizeSegment" | "Purge") => Self::JournalWrite,
             ("TaskService", "SubmitJob" | "UploadJob" | "CancelJob" | "RetryJob")
-            | ("TaskService", "BatchCancelJobs" | "BatchRetryJobs") => Self::SubmitCommands,
+            | ("TaskService", "BatchCancelJobs" | "BatchRetryJobs" | "CancelCalls") => Self::SubmitCommands,
             _ => Self::Admin,
         }
     }

@@ -1,0 +1,47 @@
+//! The archive of a node that is not running.
+
+use std::io;
+
+use tidegate_proto::internal::archive::v1::Totals;
+
+use super::index::{Index, Stretch};
+use super::indexer::MEMTABLE_BYTES;
+use super::partition::{self, Layout};
+use crate::state::State;
+use crate::store::Segments;
+
+/// Builds the index of a directory that has none, so that its node answers as soon as it starts.
+pub(crate) fn build_index(segments: &Segments, state: &State, cluster_id: u64) -> io::Result<Totals> {
+    let (layout, mut index) = (Layout::of(state), Index::new(segments.volume().root()));
+    let save = |index: &mut Index| {
+        let Some(tree) = index.seal() else { return Ok(()) };
+        tree.flush()?;
+        while tree.compact()? {}
+        io::Result::Ok(())
+    };
+    for partition in &layout.partitions {
+        while index.end_of(partition.id) < partition.file_bytes {
+            let offset = index.end_of(partition.id);
+            let blocks = segments.read_file(partition::segment(partition.id), offset, partition.file_bytes)?;
+            let stretch = Stretch::of(partition.id, offset, &blocks).map_err(io::Error::other)?;
+            index.advance(&layout, vec![stretch], cluster_id)?;
+            if index.tree.as_ref().is_some_and(|tree| tree.memtable_bytes() >= MEMTABLE_BYTES) {
+                save(&mut index)?;
+            }
+        }
+    }
+    save(&mut index).map(|()| index.totals())
+}
+
+/// For each partition, the offset up to which the saved index knows its records. Empty if there is no sound index.
+pub(crate) fn indexed(segments: &Segments, cluster_id: u64) -> std::collections::BTreeMap<u64, u64> {
+    let root = segments.volume().root();
+    let index = root.join(super::index::DIRECTORY).exists().then(|| Index::open(root, cluster_id).ok()).flatten();
+    index.iter().flat_map(|index| &index.state.partitions).map(|(id, partition)| (*id, partition.end)).collect()
+}
+
+/// Whether the index can take in the records of a damaged block all the same.
+pub(crate) fn heads_are_sound(segments: &Segments, partition: u64, offset: u64, end: u64) -> bool {
+    let block = segments.read_damaged(partition::segment(partition), offset).ok().flatten();
+    block.is_some_and(|block| Stretch::of(partition, offset, &block).is_ok_and(|stretch| stretch.end == end))
+}
