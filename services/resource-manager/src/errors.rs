@@ -12,11 +12,17 @@ pub(crate) fn exhausted(reason: &'static str, message: impl Into<String>) -> Sta
 }
 
 pub(crate) fn job_unknown(job_id: &str) -> Status {
-    let message = format!("there is no job {job_id:?}; check the id, or its retention may have passed");
+    let message = format!("there is no job {job_id:?}; check the id, or it was deleted, or its retention has passed");
     status::error(Code::NotFound, "JOB_UNKNOWN", message)
 }
 
 pub(crate) fn executor_unknown(executor_id: &str) -> Status {
     let message = format!("there is no executor {executor_id:?}; `tidegate executor list` shows the ids");
     status::error(Code::NotFound, "EXECUTOR_UNKNOWN", message)
+}
+
+pub(crate) fn deposed() -> Status {
+    let message = "the resource manager stood down during this call, which may have taken effect; \
+                   call again, with the same request_id if it has one";
+    status::error(Code::Unavailable, "MANAGER_CHANGED", message)
 }

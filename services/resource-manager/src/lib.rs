@@ -7,10 +7,13 @@
 //! ```
 //!
 //! `state` and `scheduler` are pure. A process is a `standby`, which replays the journal, until the lease runs out. It
-//! then takes a new epoch and is `active` until the journal refuses it.
+//! then takes a new epoch and is `active` until the journal refuses it. The state has only what is about to run, and the
+//! rest is in the `archive`.
 
 mod active;
 mod api;
+mod archive;
+mod census;
 mod command;
 mod dependencies;
 mod errors;
@@ -31,6 +34,7 @@ use tidegate_rpc::{Address, BoxError, Leadership, Listener, Node, Running, rando
 use tokio::sync::watch;
 
 use crate::active::{Active, Ending, Handle};
+pub use crate::census::Census;
 use crate::journal::Journal;
 use crate::scheduler::Settings;
 use crate::standby::{Claim, Standby};
@@ -47,7 +51,9 @@ pub struct Config {
     pub executor_timeout: Duration,
     /// How long an ended job is kept, unless it says otherwise.
     pub retention: Duration,
-    /// The most bytes that jobs and their results may take.
+    /// The same for one that has failed.
+    pub failed_retention: Duration,
+    /// The most memory that unfinished jobs may take. Pending calls and deliveries each get half as much.
     pub job_memory: u64,
     /// How many bytes the journal may have beyond twice the jobs' before a snapshot replaces them.
     pub snapshot_after: u64,
@@ -65,22 +71,33 @@ pub enum StartError {
 }
 
 /// Starts as a standby, which answers at once and becomes active when no other manager is.
-pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Running, StartError> {
+/// Also gives whether it is ready.
+pub async fn start(
+    config: Config,
+    node: Node,
+    listener: Listener,
+) -> Result<(watch::Receiver<bool>, Running), StartError> {
     if config.journal.is_empty() {
         return Err(StartError::NoJournal);
     }
-    let times =
-        [("--lease", config.lease), ("--executor-timeout", config.executor_timeout), ("--retention", config.retention)];
+    let times = [
+        ("--lease", config.lease),
+        ("--executor-timeout", config.executor_timeout),
+        ("--retention", config.retention),
+        ("--failed-retention", config.failed_retention),
+    ];
     if let Some((flag, _)) = times.into_iter().find(|(_, time)| *time < Duration::from_secs(1)) {
         return Err(StartError::TooShort(flag));
     }
     let role = Role {
+        archive: archive::client(&node.peers, config.journal.clone()),
         journal: Journal::new(&node.peers, config.journal),
         me: Manager { address: node.advertise.to_string(), node_id: random_id() },
         lease: Duration::from_millis(whole_millis(config.lease)),
         settings: Settings {
             executor_timeout: whole_millis(config.executor_timeout),
             retention: whole_millis(config.retention),
+            failed_retention: whole_millis(config.failed_retention),
             job_memory: config.job_memory,
             snapshot_after: config.snapshot_after,
         },
@@ -92,19 +109,22 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
     };
     metrics::add(&role);
     let server = api::server(&role);
-    Ok(Running::spawn(async move {
+    let ready = role.ready.subscribe();
+    let running = Running::spawn(async move {
         let lead = async {
             let _stops_the_server = role.node.shutdown.clone().drop_guard();
             role.run().await
         };
         tokio::join!(lead, server.serve(listener)).0
-    }))
+    });
+    Ok((ready, running))
 }
 
 /// What lasts while this process goes between standby and active.
 struct Role {
     node: Node,
     journal: Journal,
+    archive: archive::Client,
     me: Manager,
     lease: Duration,
     settings: Settings,

@@ -26,8 +26,22 @@ fn report_totals(report: &mut Report, cluster: &GetClusterResponse) {
         ("tidegate_manager_slots", "Their slots.", cluster.slots.into()),
         ("tidegate_manager_used_slots", "Slots that commands hold.", cluster.used_slots.into()),
         ("tidegate_manager_jobs", "Jobs and durable calls that are kept.", cluster.jobs.into()),
-        ("tidegate_manager_job_memory_bytes", "The memory that they are reckoned to take.", cluster.job_memory_bytes),
+        (
+            "tidegate_manager_job_memory_bytes",
+            "The memory that unfinished jobs are reckoned to take.",
+            cluster.job_memory_bytes,
+        ),
         ("tidegate_manager_job_memory_limit_bytes", "The most that they may take.", cluster.job_memory_limit_bytes),
+        (
+            "tidegate_manager_refusing",
+            "1 if work was refused or held at a limit in the last minute.",
+            cluster.refusing.into(),
+        ),
+        (
+            "tidegate_manager_lost_records",
+            "Stored jobs and calls that were lost to damage.",
+            cluster.lost_records.into(),
+        ),
     ] {
         report.gauge(name, help, &[], value);
     }
@@ -54,6 +68,14 @@ fn report_backlogs(report: &mut Report, cluster: &GetClusterResponse) {
             ("tidegate_manager_queue_assigned_commands", "A queue's commands that executors have.", queue.assigned),
         ] {
             report.gauge(name, help, &[("queue", &queue.name)], value);
+        }
+    }
+    for quota in &cluster.quotas {
+        for (name, help, value) in [
+            ("tidegate_manager_quota_used", "The calls or bytes that count toward a quota.", quota.used),
+            ("tidegate_manager_quota_limit", "The calls or bytes at which new calls are refused.", quota.limit),
+        ] {
+            report.gauge(name, help, &[("quota", &quota.name), ("backend", &quota.backend)], value);
         }
     }
     for backlog in &cluster.backlogs {

@@ -15,6 +15,7 @@ use tonic::Status;
 
 use crate::errors::{exhausted, invalid};
 use crate::state::job::{call_of, task_count};
+use crate::state::key::Key;
 use crate::time::{LONGEST, SECOND, millis};
 use crate::{command, dependencies};
 
@@ -33,6 +34,7 @@ const MAX_ATTEMPTS: u32 = 100;
 #[derive(Clone)]
 pub(crate) struct Submission {
     pub(crate) header: JobHeader,
+    pub(crate) key: Option<Key>,
     pub(crate) specs: Vec<TaskSpec>,
     pub(crate) destinations: Vec<Destination>,
 }
@@ -41,9 +43,23 @@ impl Submission {
     /// `destinations` are what a gateway settled for the job's calls.
     pub(crate) fn of_job(
         job_id: String,
+        job: SubmitJobRequest,
+        caller: String,
+        destinations: Vec<Destination>,
+    ) -> Result<Self, Status> {
+        Self::checked(job_id, job, caller, destinations, true).map(Self::with_key)
+    }
+
+    fn with_key(self) -> Self {
+        Self { key: Key::of(&self.header, &self.specs[0]), ..self }
+    }
+
+    fn checked(
+        job_id: String,
         mut job: SubmitJobRequest,
         caller: String,
         destinations: Vec<Destination>,
+        with_digest: bool,
     ) -> Result<Self, Status> {
         if job.queue.is_empty() {
             DEFAULT_QUEUE.clone_into(&mut job.queue);
@@ -52,7 +68,7 @@ impl Submission {
         // Decoded afresh, so that a job kept for a day does not pin the connection buffers that it arrived in.
         let (encoded, has_key) = (Bytes::from(job.encode_to_vec()), !job.request_id.is_empty());
         drop(job);
-        let digest = if has_key { digest(&encoded) } else { Bytes::new() };
+        let digest = if has_key && with_digest { digest(&encoded) } else { Bytes::new() };
         let job = SubmitJobRequest::decode(encoded).map_err(|error| invalid("JOB_INVALID", error.to_string()))?;
         let destinations = destinations.iter().map(unpinned).collect::<Result<_, _>>()?;
         let header = JobHeader {
@@ -64,11 +80,11 @@ impl Submission {
             kind: JobKind::Submitted.into(),
             key: job.request_id,
             digest,
-            // Long enough for those who wait to hear how it ended.
-            retention_millis: job.retention.map_or(0, |retention| millis(Some(retention)).unwrap_or(0).max(SECOND)),
+            retention_millis: retention_millis(job.retention),
+            failed_retention_millis: retention_millis(job.failed_retention.or(job.retention)),
             ..Default::default()
         };
-        Ok(Self { header, specs: job.tasks, destinations })
+        Ok(Self { header, key: None, specs: job.tasks, destinations })
     }
 
     pub(crate) fn of_call(request: SubmitCallRequest) -> Result<Self, Status> {
@@ -82,19 +98,31 @@ impl Submission {
             delay,
             attempts,
             retention,
+            failed_retention,
             ..
         } = request;
         // A repeat may differ in its metadata, which has trace ids and the like.
         let digest = call.as_ref().filter(|_| !idempotency_key.is_empty()).map(|call| digest(&call.body));
         let spec =
             TaskSpec { work: call.map(Work::Call), delay, attempts, at_most_once: attempts == 1, ..Default::default() };
-        let job = SubmitJobRequest { request_id: idempotency_key, tasks: vec![spec], retention, ..Default::default() };
-        let mut submission = Self::of_job(job_id, job, caller, destination.into_iter().collect())?;
+        let job = SubmitJobRequest {
+            request_id: idempotency_key,
+            tasks: vec![spec],
+            retention,
+            failed_retention,
+            ..Default::default()
+        };
+        let mut submission = Self::checked(job_id, job, caller, destination.into_iter().collect(), false)?;
         submission.header.set_kind(JobKind::DurableCall);
         submission.header.digest = digest.unwrap_or_default();
         submission.header.key_scope = key_scope.as_ref().map(unpinned).transpose()?;
-        Ok(submission)
+        Ok(submission.with_key())
     }
+}
+
+/// 0 if it is not set, and otherwise long enough for those who wait to hear how the job ended.
+fn retention_millis(retention: Option<Duration>) -> u64 {
+    retention.map_or(0, |retention| millis(Some(retention)).unwrap_or(0).max(SECOND))
 }
 
 /// A copy that shares no memory with the request that `message` came in.
@@ -102,7 +130,7 @@ pub(crate) fn unpinned<M: Message + Default>(message: &M) -> Result<M, Status> {
     M::decode(message.encode_to_vec().as_slice()).map_err(|error| invalid("JOB_INVALID", error.to_string()))
 }
 
-fn digest(bytes: &[u8]) -> Bytes {
+pub(crate) fn digest(bytes: &[u8]) -> Bytes {
     Bytes::copy_from_slice(&Sha256::digest(bytes))
 }
 
@@ -129,6 +157,7 @@ fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination])
     check_size("name", job.name.len(), MAX_NAME_BYTES).map_err(refuse)?;
     check_size("request id or idempotency key", job.request_id.len(), MAX_KEY_BYTES).map_err(refuse)?;
     check_duration("retention", job.retention).map_err(refuse)?;
+    check_duration("failed_retention", job.failed_retention).map_err(refuse)?;
     if job.tasks.is_empty() {
         return Err(refuse("it has no tasks".into()));
     }

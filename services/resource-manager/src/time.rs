@@ -29,8 +29,7 @@ impl Now {
     }
 
     pub(crate) fn before(self, millis: u64) -> Timestamp {
-        let wall = self.wall.saturating_sub_unsigned(millis);
-        Timestamp { seconds: wall.div_euclid(1000), nanos: wall.rem_euclid(1000) as i32 * 1_000_000 }
+        timestamp(self.wall.saturating_sub_unsigned(millis))
     }
 
     pub(crate) fn moment(self) -> Moment {
@@ -71,6 +70,14 @@ impl Clock {
 
 fn wall_time() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+pub(crate) fn timestamp(unix_millis: i64) -> Timestamp {
+    Timestamp { seconds: unix_millis.div_euclid(1000), nanos: unix_millis.rem_euclid(1000) as i32 * 1_000_000 }
+}
+
+pub(crate) fn unix_millis(time: Timestamp) -> i64 {
+    time.seconds.saturating_mul(1000).saturating_add((time.nanos / 1_000_000).into())
 }
 
 pub(crate) fn whole_millis(duration: std::time::Duration) -> u64 {

@@ -88,6 +88,10 @@ impl Executor {
             }
         }
         self.find_thread(&mut state);
+        if !orders.deleted_jobs.is_empty() {
+            let store = self.store.clone();
+            tokio::task::spawn_blocking(move || store.delete_jobs(&orders.deleted_jobs));
+        }
     }
 
     /// Takes no more work, and stops what runs.

@@ -4,14 +4,14 @@ use tidegate_proto::internal::assignments::v1::{AttachResponse, Hello};
 use tidegate_proto::task_executor::v1::ExecutorInfo;
 use tidegate_rpc::status;
 use tidegate_rpc::trace::Context;
-use tokio::sync::{mpsc, oneshot};
-use tonic::{Code, Status};
+use tokio::sync::{mpsc, oneshot, watch};
+use tonic::Status;
 
 use super::desk::{Answer, Desk};
 use super::mailbox::Mailbox;
-use crate::errors::job_unknown;
+use crate::archive::Archive;
+use crate::errors::deposed;
 use crate::scheduler::{Scheduler, SessionId};
-use crate::state::job::Job;
 use crate::views::View;
 
 const UNREAD_ORDERS: usize = 4096;
@@ -24,11 +24,15 @@ pub(crate) struct Handle {
     executors: mpsc::Sender<Request>,
     callers: mpsc::Sender<Request>,
     trace: Option<Context>,
+    pub(crate) archive: Archive,
+    /// True while new work should wait for the archive.
+    pub(super) congested: watch::Sender<bool>,
 }
 
 impl Handle {
-    pub(super) fn new(mailbox: &Mailbox<Request>) -> Self {
-        Self { executors: mailbox.executors.sender.clone(), callers: mailbox.callers.sender.clone(), trace: None }
+    pub(super) fn new(mailbox: &Mailbox<Request>, archive: Archive) -> Self {
+        let (executors, callers) = (mailbox.executors.sender.clone(), mailbox.callers.sender.clone());
+        Self { executors, callers, trace: None, archive, congested: watch::Sender::new(false) }
     }
 
     /// Makes the commit that follows a request a part of the current call's trace.
@@ -51,30 +55,17 @@ impl Handle {
         self.transact(|scheduler| look(View(scheduler))).await
     }
 
-    /// Shows `look` the job that `find` names, at each change and each tick, until it gives a result.
-    pub(crate) async fn wait_for<T: Send + 'static>(
+    /// Like [`Self::transact`], ahead of callers.
+    pub(super) async fn upkeep<T: Send + 'static>(
         &self,
-        find: impl FnOnce(&mut Scheduler) -> Result<u64, Status> + Send + 'static,
-        mut look: impl FnMut(View, &Job) -> Option<Result<T, Status>> + Send + 'static,
+        act: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        let (sender, receiver) = oneshot::channel();
-        let request = move |desk: &mut Desk| {
-            let number = match find(&mut desk.scheduler) {
-                Ok(number) => number,
-                Err(status) => return desk.answers.push(answer(sender, Err(status))),
-            };
-            let (mut sender, job_id) = (Some(sender), desk.scheduler.state.jobs[&number].header.job_id.clone());
-            let waiter = move |scheduler: &Scheduler| {
-                let result = match scheduler.state.jobs.get(&number) {
-                    Some(job) if !sender.as_ref()?.is_closed() => look(View(scheduler), job)?,
-                    _ => Err(job_unknown(&job_id)),
-                };
-                Some(answer(sender.take()?, result))
-            };
-            desk.wait(number, Box::new(waiter));
-        };
-        self.send(&self.callers, Box::new(request)).await?;
-        receiver.await.map_err(|_| deposed())?
+        self.ask(&self.executors, |desk| Ok(act(&mut desk.scheduler))).await
+    }
+
+    /// Hands a caller's `request` to the active task, which is to answer it.
+    pub(super) async fn hand_in(&self, request: Request) -> Result<(), Status> {
+        self.send(&self.callers, request).await
     }
 
     /// Runs `act` for an executor, and waits for nothing but a place in the mailbox.
@@ -124,12 +115,6 @@ impl Handle {
     }
 }
 
-fn answer<T: Send + 'static>(sender: oneshot::Sender<T>, value: T) -> Answer {
+pub(super) fn answer<T: Send + 'static>(sender: oneshot::Sender<T>, value: T) -> Answer {
     Box::new(move || _ = sender.send(value))
-}
-
-fn deposed() -> Status {
-    let message = "the resource manager stood down during this call, which may have taken effect; \
-                   call again, with the same request_id if it has one";
-    status::error(Code::Unavailable, "MANAGER_CHANGED", message)
 }

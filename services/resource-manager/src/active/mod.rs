@@ -5,8 +5,11 @@
 
 mod desk;
 mod handle;
+mod jobs;
 mod mailbox;
+mod paging;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -16,22 +19,26 @@ use tidegate_proto::handshake::v1::Role::ResourceManager;
 use tidegate_proto::internal::scheduler::v1::Manager;
 use tidegate_rpc::trace::Kind;
 use tidegate_rpc::{Address, Leadership};
-use tokio::time::{MissedTickBehavior, interval, timeout};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use tonic::Status;
 
 use self::desk::{Desk, Effects};
 pub(crate) use self::handle::Handle;
 use self::mailbox::Mailbox;
 use crate::Role;
+use crate::archive::Archive;
 use crate::journal::Writer;
 use crate::scheduler::{Batch, Scheduler};
 use crate::standby::Takeover;
-use crate::time::{Clock, Now, SECOND, whole_millis};
+use crate::time::{Clock, MINUTE, Now, SECOND, whole_millis};
 use crate::views::View;
 
 /// How often timers are looked at.
 const TICK: Duration = Duration::from_millis(100);
 const RENEWALS_PER_LEASE: u64 = 6;
+/// How long a stop waits for ended jobs to leave the journal, where no standby waits for it.
+const WIND_DOWN_LIMIT: Duration = Duration::from_secs(1);
 const RESIGN_LIMIT: Duration = Duration::from_secs(1);
 
 pub(crate) enum Ending {
@@ -48,13 +55,16 @@ pub(crate) struct Active<'a> {
     clock: Clock,
     /// When the last entry was sealed.
     written: Now,
+    /// Those that the log has been told of, and when each was last seen.
+    problems: BTreeMap<String, u64>,
 }
 
 impl<'a> Active<'a> {
     pub(crate) async fn run(role: &'a Role, Takeover { state, journal_bytes, clock, writer }: Takeover) -> Ending {
         let now = clock.now();
         let scheduler = Scheduler::new(state, journal_bytes, role.settings, writer.epoch, now, fastrand::u64(..));
-        let mut active = Self { role, written: scheduler.now, desk: Desk::new(scheduler), clock };
+        let mut active =
+            Self { role, written: scheduler.now, desk: Desk::new(scheduler), clock, problems: BTreeMap::new() };
         match active.serve(writer).await {
             Ok(()) => Ending::Stopped,
             Err(status) if is_fenced(&status) => Ending::Fenced,
@@ -67,8 +77,11 @@ impl<'a> Active<'a> {
         let first = self.commit(writer, Some(role.me.clone()));
         let Some(first) = role.node.shutdown.run_until_cancelled(first).await else { return Ok(()) };
         let (writer, _) = first?;
-        let mut mailbox = Mailbox::new();
-        role.active.send_replace(Some(Handle::new(&mailbox)));
+        let (mut mailbox, mut tasks) = (Mailbox::new(), JoinSet::new());
+        let handle = Handle::new(&mailbox, Archive::start(role.archive.clone(), writer.epoch, self.clock, &mut tasks));
+        tasks.spawn(handle.clone().store_jobs().map(drop));
+        tasks.spawn(handle.clone().load_calls().map(drop));
+        role.active.send_replace(Some(handle));
         self.publish_overview();
         self.set_leadership(Leadership::Here);
         tracing::info!(epoch = writer.epoch, jobs = self.desk.scheduler.state.jobs.len(), "now the active manager");
@@ -76,10 +89,14 @@ impl<'a> Active<'a> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut idle, mut commit, mut ticked) = (Some(writer), never(), false);
+        let mut stop_by = None;
         loop {
             tokio::select! {
                 biased;
-                () = role.node.shutdown.cancelled() => break,
+                () = role.node.shutdown.cancelled(), if stop_by.is_none() => {
+                    stop_by = Some(Instant::now() + if self.can_have_standby() { Duration::ZERO } else { WIND_DOWN_LIMIT });
+                }
+                Some(Err(panic)) = tasks.join_next() => return Err(Status::internal(panic.to_string())),
                 committed = &mut commit => {
                     let (writer, effects) = committed?;
                     (idle, commit) = (Some(writer), never());
@@ -89,9 +106,13 @@ impl<'a> Active<'a> {
                 _ = ticks.tick() => ticked = true,
                 () = mailbox.arrival() => {}
             }
+            if stop_by.is_some_and(|by| by <= Instant::now() || self.desk.scheduler.wind_down()) {
+                break;
+            }
             self.desk.scheduler.advance(self.clock.now());
             // A report that has arrived must count before anybody is judged silent.
             mailbox.serve(|request| request(&mut self.desk));
+            self.publish_readiness(idle.is_some());
             let Some(writer) = idle.take() else {
                 self.step_aside_if_overdue();
                 continue;
@@ -129,16 +150,33 @@ impl<'a> Active<'a> {
         }
     }
 
-    fn publish_overview(&self) {
-        self.role.overview.send_replace(View(&self.desk.scheduler).cluster());
+    fn publish_overview(&mut self) {
+        let (view, at) = (View(&self.desk.scheduler), self.desk.scheduler.now.at);
+        self.role.overview.send_replace(view.cluster());
+        for (name, problem) in view.problems(&view.0.quotas()) {
+            if self.problems.insert(name, at).is_none() {
+                tracing::warn!("{problem}");
+            }
+        }
+        // One that comes and goes is not logged each time.
+        self.problems.retain(|_, seen_at| at < *seen_at + MINUTE);
+    }
+
+    /// Ready means that work is being taken, or refused for a stated reason, and not left hanging.
+    fn publish_readiness(&self, is_idle: bool) {
+        let scheduler = &self.desk.scheduler;
+        let is_stuck = !is_idle && scheduler.now.at - self.written.at > whole_millis(self.role.lease);
+        let archive_answers = scheduler.disk.is_known() && scheduler.disk.trouble.is_none();
+        let is_ready = *self.role.leadership.borrow() == Leadership::Here && !is_stuck && archive_answers;
+        self.role.ready.send_if_modified(|ready| std::mem::replace(ready, is_ready) != is_ready);
     }
 
     /// Says whether that is news.
     fn set_leadership(&self, leadership: Leadership) -> bool {
         let is_news = *self.role.leadership.borrow() != leadership;
         if is_news {
-            self.role.ready.send_replace(leadership == Leadership::Here);
             self.role.leadership.send_replace(leadership);
+            self.publish_readiness(true);
         }
         is_news
     }

@@ -88,7 +88,7 @@ fn messages(mut orders: mpsc::Receiver<AttachResponse>) -> BoxStream<'static, Re
                 interval = millis(welcome.heartbeat_interval).unwrap_or(interval);
                 yield Ok(AttachResponse { welcome: Some(welcome), ..Default::default() });
             }
-            let AttachResponse { acknowledged, assignments, revoke, stop, .. } = next;
+            let AttachResponse { acknowledged, assignments, revoke, stop, deleted_jobs, .. } = next;
             let (mut message, mut bytes) = (AttachResponse { acknowledged, ..Default::default() }, 0);
             for assignment in assignments {
                 if bytes >= MESSAGE_BYTES {
@@ -98,7 +98,7 @@ fn messages(mut orders: mpsc::Receiver<AttachResponse>) -> BoxStream<'static, Re
                 bytes += assignment.encoded_len();
                 message.assignments.push(assignment);
             }
-            yield Ok(AttachResponse { revoke, stop, ..message });
+            yield Ok(AttachResponse { revoke, stop, deleted_jobs, ..message });
         }
         yield Err(session_over());
     })

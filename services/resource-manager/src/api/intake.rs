@@ -7,9 +7,11 @@ use tidegate_proto::tasks::v1::JobKind;
 use tonic::{Request, Response};
 
 use super::{Api, Reply};
+use crate::archive::stored;
 use crate::errors::job_unknown;
 use crate::scheduler::Scheduler;
 use crate::state::job::Job;
+use crate::state::key::Key;
 use crate::submission::{Submission, unpinned};
 use crate::time::millis;
 use crate::views::View;
@@ -19,24 +21,21 @@ impl IntakeService for Api {
     async fn submit_call(&self, request: Request<SubmitCallRequest>) -> Reply<SubmitCallResponse> {
         let mut is_over = patience(request.get_ref().wait);
         let submission = Submission::of_call(request.into_inner())?;
-        let submit = |scheduler: &mut Scheduler| Ok(scheduler.submit(submission)?.job);
-        let call = self
-            .active()?
-            .traced()
-            .wait_for(submit, move |view, job| is_over(view, job).then(|| Ok(view.call(job))))
-            .await?;
+        let report = move |view: View, job: &Job| is_over(view, job).then(|| Ok(view.call(job)));
+        let call = self.active()?.traced().submit(submission, report).await?;
         Ok(Response::new(SubmitCallResponse { call: Some(call) }))
     }
 
     async fn fetch_call(&self, request: Request<FetchCallRequest>) -> Reply<FetchCallResponse> {
         let FetchCallRequest { job_id, wait } = request.into_inner();
-        let find = move |scheduler: &mut Scheduler| match scheduler.state.job(&job_id)? {
-            job if job.header.kind() == JobKind::DurableCall => Ok(job.number()),
-            _ => Err(job_unknown(&job_id)),
-        };
         let mut is_over = patience(wait);
-        let report = move |view: View, job: &Job| is_over(view, job).then(|| Ok(view.call_with_context(job)));
-        self.active()?.wait_for(find, report).await.map(Response::new)
+        let report = move |view: View, job: &Job| {
+            if !job.is_durable_call() {
+                return Some(Err(job_unknown(&job.header.job_id)));
+            }
+            is_over(view, job).then(|| Ok(view.call_with_context(job)))
+        };
+        self.active()?.wait_for(job_id, report).await.map(Response::new)
     }
 
     async fn submit_checked_job(&self, request: Request<SubmitCheckedJobRequest>) -> Reply<SubmitCheckedJobResponse> {
@@ -46,8 +45,11 @@ impl IntakeService for Api {
     }
 
     async fn fetch_keyed_body(&self, request: Request<FetchKeyedBodyRequest>) -> Reply<FetchKeyedBodyResponse> {
-        let request = request.into_inner();
-        let body = self.active()?.transact(move |scheduler| scheduler.keyed_body(&request)).await?;
+        let FetchKeyedBodyRequest { caller, method, idempotency_key, key_scope } = request.into_inner();
+        let (active, key) = (self.active()?, Key::new(&caller, &method, &idempotency_key, key_scope.as_ref()));
+        let read = active.archive.find(stored::by_key(&key, JobKind::DurableCall)).await?;
+        let body =
+            active.transact(move |scheduler| scheduler.keyed_body(&key, key_scope.as_ref(), read.found())).await?;
         Ok(Response::new(FetchKeyedBodyResponse { body }))
     }
 

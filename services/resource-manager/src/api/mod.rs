@@ -1,6 +1,7 @@
 //! The manager's services.
 
 mod assignments;
+mod bulk;
 mod cluster;
 mod dial_back;
 mod intake;
@@ -23,7 +24,6 @@ use tonic::{Response, Status};
 
 use crate::Role;
 use crate::active::Handle;
-use crate::scheduler::Scheduler;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -66,9 +66,4 @@ impl Api {
 
 fn executor_client(channel: Channel) -> TaskExecutorServiceClient<Channel> {
     TaskExecutorServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
-}
-
-/// Names a job for [`Handle::wait_for`].
-fn by_id(job_id: String) -> impl FnOnce(&mut Scheduler) -> Result<u64, Status> {
-    move |scheduler| Ok(scheduler.state.job(&job_id)?.number())
 }

@@ -10,7 +10,7 @@ use tidegate_rpc::{Address, Class, status};
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
-use super::{Api, by_id, executor_client};
+use super::{Api, executor_client};
 use crate::errors::invalid;
 use crate::state::job::Job;
 use crate::views::View;
@@ -34,7 +34,7 @@ impl Api {
     ) -> Result<BoxStream<'static, Result<ReadOutputResponse, Status>>, Status> {
         let ReadOutputRequest { job_id, index, offset, follow, .. } = request.clone();
         let located = move |view: View, job: &Job| locate(view, job, &request).transpose();
-        let Some(source) = self.active()?.wait_for(by_id(job_id.clone()), located).await? else {
+        let Some(source) = self.active()?.wait_for(job_id.clone(), located).await? else {
             return Ok(stream::empty().boxed());
         };
         let Source { attempt, executor_id, address, is_lost } = source;

@@ -1,21 +1,27 @@
 //! `TaskService`.
 
-use futures_util::stream::BoxStream;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 use tidegate_proto::tasks::v1::task_service_server::TaskService;
 use tidegate_proto::tasks::v1::*;
 use tidegate_rpc::random_id;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::{Api, Reply, by_id};
+use super::{Api, Reply, bulk};
+use crate::archive::stored::Stored;
 use crate::errors::{exhausted, invalid};
-use crate::scheduler::{Accepted, Scheduler};
+use crate::scheduler::Scheduler;
+use crate::state::job;
 use crate::submission::{MAX_JOB_BYTES, MAX_SPECS, MAX_TASKS, Submission};
-use crate::views::View;
+use crate::views::{View, scan_for};
 
 const MAX_BATCH: usize = 1000;
+/// Bounds the memory that the jobs of one batch take while they are read from the archive.
+const JOBS_AT_ONCE: usize = 32;
 
-type JobAction = fn(&mut Scheduler, &str) -> Result<(), Status>;
+/// Acts on the job with an id, given what the archive has under it, and shows the job if it is still kept.
+type JobAction = fn(&mut Scheduler, &str, &[Stored]) -> Result<Option<Job>, Status>;
 
 #[tonic::async_trait]
 impl TaskService for Api {
@@ -35,20 +41,20 @@ impl TaskService for Api {
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<GetJobResponse> {
         let job_id = request.into_inner().job_id;
-        let job = self.active()?.view(move |view| view.job_by_id(&job_id)).await?;
+        let job = self.active()?.view_job(&job_id, |view, job| Ok(view.job(job))).await?;
         Ok(Response::new(GetJobResponse { job: Some(job) }))
     }
 
     async fn wait_job(&self, request: Request<WaitJobRequest>) -> Reply<WaitJobResponse> {
-        let job = by_id(request.into_inner().job_id);
-        let job = self.active()?.wait_for(job, |view, job| job.has_ended().then(|| Ok(view.job(job)))).await?;
+        let job_id = request.into_inner().job_id;
+        let job = self.active()?.wait_for(job_id, |view, job| job.has_ended().then(|| Ok(view.job(job)))).await?;
         Ok(Response::new(WaitJobResponse { job: Some(job) }))
     }
 
     async fn watch_job(&self, request: Request<WatchJobRequest>) -> Reply<Self::WatchJobStream> {
         let (active, mut request) = (self.active()?, request.into_inner());
         let next = move |request: WatchJobRequest, told: WatchJobResponse| {
-            let (active, job) = (active.clone(), by_id(request.job_id.clone()));
+            let (active, job) = (active.clone(), request.job_id.clone());
             async move {
                 active
                     .wait_for(job, move |view, job| Some(view.news(job, &request)).filter(|it| *it != told).map(Ok))
@@ -72,38 +78,53 @@ impl TaskService for Api {
     }
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
-        let request = request.into_inner();
-        self.active()?.view(move |view| view.list_jobs(&request)).await.map(Response::new)
+        let (active, request) = (self.active()?, request.into_inner());
+        let read = active.archive.scan(scan_for(&request)?).await?;
+        active.view(move |view| view.list_jobs(&request, read.found())).await.map(Response::new)
     }
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
-        let request = request.into_inner();
-        self.active()?.view(move |view| view.list_tasks(&request)).await.map(Response::new)
+        let (job_id, request) = (request.get_ref().job_id.clone(), request.into_inner());
+        self.active()?.view_job(&job_id, move |view, job| view.list_tasks(job, &request)).await.map(Response::new)
     }
 
     async fn get_task(&self, request: Request<GetTaskRequest>) -> Reply<GetTaskResponse> {
-        let request = request.into_inner();
-        self.active()?.view(move |view| view.task_with_spec(&request)).await.map(Response::new)
+        let (job_id, request) = (request.get_ref().job_id.clone(), request.into_inner());
+        self.active()?.view_job(&job_id, move |view, job| view.task_with_spec(job, &request)).await.map(Response::new)
     }
 
     async fn cancel_job(&self, request: Request<CancelJobRequest>) -> Reply<CancelJobResponse> {
-        let job = self.act_on_one(request.into_inner().job_id, Scheduler::cancel).await?;
-        Ok(Response::new(CancelJobResponse { job: Some(job) }))
+        let job = self.active()?.with_stored(&request.get_ref().job_id, cancel).await?;
+        Ok(Response::new(CancelJobResponse { job }))
     }
 
     async fn retry_job(&self, request: Request<RetryJobRequest>) -> Reply<RetryJobResponse> {
-        let job = self.act_on_one(request.into_inner().job_id, Scheduler::retry).await?;
-        Ok(Response::new(RetryJobResponse { job: Some(job) }))
+        let job = self.active()?.with_stored(&request.get_ref().job_id, retry).await?;
+        Ok(Response::new(RetryJobResponse { job }))
     }
 
     async fn batch_cancel_jobs(&self, request: Request<BatchCancelJobsRequest>) -> Reply<BatchCancelJobsResponse> {
-        let results = self.act_on_each(request.into_inner().job_ids, Scheduler::cancel).await?;
+        let results = self.act_on_each(request.into_inner().job_ids, cancel).await?;
         Ok(Response::new(BatchCancelJobsResponse { results }))
     }
 
     async fn batch_retry_jobs(&self, request: Request<BatchRetryJobsRequest>) -> Reply<BatchRetryJobsResponse> {
-        let results = self.act_on_each(request.into_inner().job_ids, Scheduler::retry).await?;
+        let results = self.act_on_each(request.into_inner().job_ids, retry).await?;
         Ok(Response::new(BatchRetryJobsResponse { results }))
+    }
+
+    async fn batch_delete_jobs(&self, request: Request<BatchDeleteJobsRequest>) -> Reply<BatchDeleteJobsResponse> {
+        let delete: JobAction = |scheduler, job_id, stored| scheduler.delete(job_id, stored).map(|()| None);
+        let results = self.act_on_each(request.into_inner().job_ids, delete).await?;
+        Ok(Response::new(BatchDeleteJobsResponse { results }))
+    }
+
+    async fn cancel_calls(&self, request: Request<CancelCallsRequest>) -> Reply<CancelCallsResponse> {
+        bulk::cancel(&self.active()?, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn delete_calls(&self, request: Request<DeleteCallsRequest>) -> Reply<DeleteCallsResponse> {
+        bulk::delete(&self.active()?, request.into_inner()).await.map(Response::new)
     }
 
     async fn read_output(&self, request: Request<ReadOutputRequest>) -> Reply<Self::ReadOutputStream> {
@@ -113,15 +134,11 @@ impl TaskService for Api {
 
 impl Api {
     pub(super) async fn submit(&self, submission: Submission) -> Result<SubmitJobResponse, Status> {
-        let submit = |scheduler: &mut Scheduler| {
-            let Accepted { job, duplicate } = scheduler.submit(submission)?;
-            Ok(SubmitJobResponse { job_id: scheduler.state.jobs[&job].header.job_id.clone(), duplicate })
+        let own_id = submission.header.job_id.clone();
+        let accepted = move |_: View, job: &job::Job| {
+            Some(Ok(SubmitJobResponse { job_id: job.header.job_id.clone(), duplicate: job.header.job_id != own_id }))
         };
-        self.active()?.traced().transact(submit).await
-    }
-
-    async fn act_on_one(&self, job_id: String, action: JobAction) -> Result<Job, Status> {
-        self.active()?.transact(move |scheduler| act(scheduler, &job_id, action)).await
+        self.active()?.traced().submit(submission, accepted).await
     }
 
     async fn act_on_each(&self, job_ids: Vec<String>, action: JobAction) -> Result<Vec<JobResult>, Status> {
@@ -129,22 +146,31 @@ impl Api {
             let message = format!("a batch may name {MAX_BATCH} jobs, not {}; split it", job_ids.len());
             return Err(invalid("BATCH_TOO_LARGE", message));
         }
-        let act_on_each = move |scheduler: &mut Scheduler| {
-            let result = |job_id: String| match act(scheduler, &job_id, action) {
-                Ok(job) => JobResult { job_id, job: Some(job), ..Default::default() },
-                Err(error) => {
-                    JobResult { job_id, code: error.code().into(), message: error.message().into(), job: None }
+        let active = self.active()?;
+        let act = |job_id: String| {
+            let active = active.clone();
+            async move {
+                match active.with_stored(&job_id, action).await {
+                    Ok(job) => Ok(JobResult { job_id, job, ..Default::default() }),
+                    Err(outage) if outage.code() == Code::Unavailable => Err(outage),
+                    Err(error) => {
+                        Ok(JobResult { job_id, code: error.code().into(), message: error.message().into(), job: None })
+                    }
                 }
-            };
-            Ok(job_ids.into_iter().map(result).collect())
+            }
         };
-        self.active()?.transact(act_on_each).await
+        stream::iter(job_ids).map(act).buffered(JOBS_AT_ONCE).try_collect().await
     }
 }
 
-fn act(scheduler: &mut Scheduler, job_id: &str, action: JobAction) -> Result<Job, Status> {
-    action(scheduler, job_id)?;
-    View(scheduler).job_by_id(job_id)
+fn cancel(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<Option<Job>, Status> {
+    let located = scheduler.cancel(scheduler.locate(job_id, stored)?)?;
+    Ok(Some(View(scheduler).job(scheduler.job(&located))))
+}
+
+fn retry(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<Option<Job>, Status> {
+    let located = scheduler.retry(scheduler.locate(job_id, stored)?)?;
+    Ok(Some(View(scheduler).job(scheduler.job(&located))))
 }
 
 async fn assemble(mut parts: Streaming<UploadJobRequest>) -> Result<SubmitJobRequest, Status> {

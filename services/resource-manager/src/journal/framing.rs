@@ -30,6 +30,11 @@ pub(crate) struct Joiner {
 
 impl Joiner {
     pub(crate) fn push(&mut self, record: &[u8]) -> Result<Option<Entry>, Unreadable> {
+        // `journal repair` leaves an empty record in the place of a damaged one.
+        if record.is_empty() {
+            self.parts = None;
+            return Ok(None);
+        }
         let [1..=FORMAT, flags, part @ ..] = record else {
             return Err(Unreadable::Format(record.first().copied().unwrap_or(0)));
         };

@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 
 pub(crate) use self::framing::Joiner;
 
-const NAME: &str = "resource-manager";
+pub(crate) const NAME: &str = "resource-manager";
 const RECORD_BYTES: usize = 1 << 20;
 const RECORDS_PER_APPEND: usize = 4;
 /// After this, a node is taken to be frozen and another is tried.

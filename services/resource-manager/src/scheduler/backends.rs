@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use tidegate_proto::internal::calls::v1::{BackendLimits, Destination, SavedSchema};
-use tidegate_proto::internal::scheduler::v1::BackendSettings;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
+use tidegate_proto::internal::scheduler::v1::{BackendSettings, Counters};
 
 use super::Scheduler;
-use crate::state::lane::Lane;
 
 /// Past either limit the oldest is forgotten. Most of those are of addresses that are no longer in use.
 const MAX_SCHEMAS: usize = 4096;
@@ -17,9 +16,11 @@ const MAX_SCHEMA_BYTES: usize = 32 << 20;
 impl Scheduler {
     /// Changes the limits of the back ends that have had calls. Any other's come with its first call.
     pub(crate) fn set_limits(&mut self, limits: BTreeMap<String, BackendLimits>) {
+        if self.state.counters.backends != limits.len() as u32 {
+            self.record(Kind::Counters(Counters { backends: limits.len() as u32, ..self.state.counters }));
+        }
         for (backend, limits) in limits {
-            let lane = Lane::Calls { backend: backend.clone() };
-            if self.state.backends.contains_key(&backend) || self.state.index.lanes.contains_key(&lane) {
+            if self.state.backends.contains_key(&backend) || self.state.line(&backend).is_some() {
                 self.record_limits(&backend, limits);
             }
         }
@@ -27,6 +28,7 @@ impl Scheduler {
 
     /// Takes the limits out of a call's destination, and makes them those of all calls to that back end.
     pub(super) fn adopt_limits(&mut self, destination: &mut Destination) {
+        destination.others_are_verified = false;
         self.record_limits(&destination.backend, destination.limits.take().unwrap_or_default());
     }
 

@@ -7,6 +7,7 @@ use tidegate_rpc::status;
 use tonic::{Code, Status};
 
 use super::Scheduler;
+use super::locate::Located;
 use crate::errors::{exhausted, invalid};
 use crate::submission::check_queue_name;
 
@@ -14,30 +15,35 @@ pub(super) const MAX_WEIGHT: u32 = 1000;
 const MAX_QUEUES: usize = 4096;
 
 impl Scheduler {
-    pub(crate) fn cancel(&mut self, job_id: &str) -> Result<(), Status> {
-        let job = self.state.job(job_id)?;
+    /// Gives where the job is afterwards, as [`Self::retry`] does.
+    pub(crate) fn cancel(&mut self, located: Located) -> Result<Located, Status> {
+        let job = self.job(&located);
         if job.has_ended() || job.header.cancelled {
-            return Ok(());
+            return Ok(located);
         }
-        let number = job.number();
+        let number = self.revive(&located);
         self.record(Kind::Cancelled(self.event(number)));
         for attempt in self.state.open_attempts(number).cloned().collect::<Vec<_>>() {
             self.stop(&attempt.executor_id, [attempt.assignment_id]);
         }
-        Ok(())
+        Ok(Located::InMemory(number))
     }
 
-    pub(crate) fn retry(&mut self, job_id: &str) -> Result<(), Status> {
-        let job = self.state.job(job_id)?;
+    pub(crate) fn retry(&mut self, located: Located) -> Result<Located, Status> {
+        let job = self.job(&located);
         let (reason, problem) = match job.state() {
             JobState::Failed | JobState::Cancelled => {
-                self.record(Kind::Retried(self.event(job.number())));
-                return Ok(());
+                if let Located::InArchive(job) = &located {
+                    self.check_room(job.is_durable_call(), job.bytes)?;
+                }
+                let number = self.revive(&located);
+                self.record(Kind::Retried(self.event(number)));
+                return Ok(Located::InMemory(number));
             }
             JobState::Succeeded => ("JOB_SUCCEEDED", "succeeded, so it has nothing to retry; submit it anew"),
             _ => ("JOB_UNFINISHED", "has not ended; wait for it or cancel it, then retry"),
         };
-        Err(status::error(Code::FailedPrecondition, reason, format!("job {job_id} {problem}")))
+        Err(status::error(Code::FailedPrecondition, reason, format!("job {} {problem}", job.header.job_id)))
     }
 
     pub(crate) fn drain(&mut self, executor_id: &str, grace: Option<u64>) -> Result<(), Status> {
@@ -49,6 +55,7 @@ impl Scheduler {
 
     pub(crate) fn block(&mut self, executor_id: &str) -> Result<(), Status> {
         self.update_executor(executor_id, |record| record.blocked = true)?;
+        self.take_large_results_of(executor_id);
         let assignments = self.assignments_of(executor_id);
         self.lose_attempts(executor_id, &assignments, "was blocked");
         self.disown(executor_id, assignments);

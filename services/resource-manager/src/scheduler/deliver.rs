@@ -1,69 +1,89 @@
-//! Chooses which calls are delivered next, and gives up those that are out of time or attempts.
+//! Chooses which calls are delivered next, and gives up those that are out of attempts.
 
 use std::collections::{BinaryHeap, VecDeque};
-use std::sync::Arc;
 
 use tidegate_proto::internal::scheduler::v1::Settled;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::tasks::v1::TaskState;
 
 use super::Scheduler;
+use super::budget::Budget;
+use super::disk::Floor;
+use super::pace::Pace;
 use super::settle::final_state;
 use crate::state::TaskId;
-use crate::state::lane::Lane;
-use crate::time::{DAY, millis};
+use crate::state::lane::{Lane, Line};
+use crate::time::SECOND;
 
-const DEFAULT_EXPIRY: u64 = DAY;
+/// A reply goes to the manager's journal and to the archive, and each time to the log as well.
+const COPIES_ON_DISK: u64 = 4;
+const CROWDED_PAUSE: u64 = 10 * SECOND;
+
+/// An executor that delivers calls: whether it is trusted to reach a gateway, its free places, and its id.
+type Courier = (bool, i64, String);
 
 impl Scheduler {
     /// Takes one call from each back end in turn, so that a backlog for one does not hold up the others.
     pub(super) fn deliver_calls(&mut self) {
-        let lanes = self.state.index.lanes.iter();
-        let mut lanes: Vec<_> = lanes
-            .filter(|(lane, line)| matches!(***lane, Lane::Calls { .. }) && line.has_deliverable())
-            .map(|(lane, line)| (line.assigned, lane.clone()))
-            .collect();
-        if lanes.is_empty() || self.replies_are_overflowing() {
+        let lines =
+            self.state.index.call_lines().filter(|(backend, line)| line.has_deliverable() && !self.is_held(backend));
+        let mut backends: Vec<_> = lines.map(|(backend, line)| (line.assigned, Lane::of_calls(backend))).collect();
+        // Replies that the archive has not taken yet are in memory too.
+        if backends.is_empty() || self.state.index.memory.ended_calls >= self.flight_bytes() {
             return;
         }
-        lanes.sort();
-        let mut turns: VecDeque<_> = lanes.into_iter().map(|(_, lane)| lane).collect();
-        let mut couriers = self.couriers();
+        backends.sort();
+        let mut turns: VecDeque<_> = backends.into_iter().map(|(_, lane)| lane).collect();
+        let (mut couriers, mut places) = self.couriers();
+        let mut bytes = self.byte_budget();
         while let Some(lane) = turns.pop_front()
-            && let Some((trusted, mut free, executor_id)) = couriers.pop()
+            && let Lane::Calls { backend } = &lane
+            && let Some(mut courier) = couriers.peek_mut()
         {
-            if let Some(task) = self.next_call(&lane) {
-                if self.is_out_of_attempts(task) {
-                    self.give_up(task);
-                } else {
-                    self.assign(task, &executor_id);
-                    free -= 1;
-                }
-                turns.push_back(lane);
+            let Some(line) = self.state.index.lanes.get(&lane) else { continue };
+            if !self.paces.contains_key(backend) {
+                self.paces.insert(backend.clone(), Pace::default());
             }
-            couriers.extend((free > 0).then_some((trusted, free, executor_id)));
+            let Some(pace) = self.paces.get_mut(backend) else { continue };
+            let (reply, is_answering) = (pace.expected_reply(), pace.is_answering(self.now.at));
+            let fits = places.admits(1, line.assigned.into(), is_answering)
+                && bytes.admits(reply, in_flight(line, reply), is_answering);
+            // Every back end can have one, so that no set of others that hang can shut it out.
+            if !fits && line.assigned > 0 {
+                continue;
+            }
+            let Some(task) = pace.next(line, &self.state.limits(backend), self.now.at) else { continue };
+            if self.is_out_of_attempts(task) {
+                self.give_up(task);
+            } else if self.is_crowded_out(task) {
+                self.postpone(task);
+            } else {
+                places.take(1);
+                bytes.take(reply + self.state.jobs[&task.0].group(task.1).call_bytes);
+                self.assign(task, &courier.2);
+                courier.1 -= 1;
+                courier.0 &= courier.1 > 0;
+            }
+            turns.push_back(lane);
         }
     }
 
-    pub(super) fn expire_calls(&mut self) {
-        let mut expired = Vec::new();
-        for (lane, line) in &self.state.index.lanes {
-            let Lane::Calls { backend } = &**lane else { continue };
-            let of_backend = millis(self.state.limits(backend).expiry);
-            let is_over = |&&(due_at, (job, index)): &&(u64, TaskId)| {
-                let of_call = || millis(self.state.jobs[&job].group(index).destination.as_ref()?.expiry);
-                due_at + of_backend.or_else(of_call).unwrap_or(DEFAULT_EXPIRY) <= self.now.at
-            };
-            expired.extend(line.expiring.iter().take_while(is_over).map(|(_, task)| *task));
-        }
-        for task in expired {
-            self.end_call(task, TaskState::Expired);
-        }
+    /// The memory for requests and replies that are on their way.
+    pub(super) fn flight_bytes(&self) -> u64 {
+        self.settings.job_memory / 2
     }
 
-    /// Replies come after their calls were admitted, so only holding back deliveries can bound them.
-    pub(crate) fn replies_are_overflowing(&self) -> bool {
-        self.state.index.bytes / 2 > self.settings.job_memory
+    pub(super) fn has_room_for_a_reply(&self, backend: &str) -> bool {
+        self.room(Floor::Deliveries) >= 2 * self.expected_reply(backend)
+    }
+
+    /// Whether a back end gets no more calls at once because of the others' deliveries, or the size of its replies.
+    pub(crate) fn is_out_of_budget(&self, backend: &str, line: &Line) -> bool {
+        let is_answering = self.paces.get(backend).is_some_and(|pace| pace.is_answering(self.now.at));
+        let reply = self.expected_reply(backend);
+        let fits = self.couriers().1.admits(1, line.assigned.into(), is_answering)
+            && self.byte_budget().admits(reply, in_flight(line, reply), is_answering);
+        !fits && line.assigned > 0
     }
 
     /// The deliveries at once that a back end gets, if that is below its limit because it has said that it is busy.
@@ -72,18 +92,48 @@ impl Scheduler {
         Some(self.paces.get(backend)?.concurrency(&limits)).filter(|allowed| *allowed < limits.concurrency)
     }
 
-    /// The executors with room for a call, the best first.
-    fn couriers(&self) -> BinaryHeap<(bool, u32, String)> {
-        let couriers = self.takers().map(|(id, session)| {
-            let free = session.max_calls().saturating_sub(self.state.load(id).calls);
-            (session.doubted_until <= self.now.at, free, id.clone())
-        });
-        couriers.filter(|(_, free, _)| *free > 0).collect()
+    fn expected_reply(&self, backend: &str) -> u64 {
+        self.paces.get(backend).map_or_else(|| Pace::default().expected_reply(), Pace::expected_reply)
     }
 
-    fn next_call(&mut self, lane: &Arc<Lane>) -> Option<TaskId> {
-        let (Lane::Calls { backend }, line) = (&**lane, self.state.index.lanes.get(lane)?) else { return None };
-        self.paces.entry(backend.clone()).or_default().next(line, &self.state.limits(backend), self.now.at)
+    /// The executors that deliver calls, the best first, and all their places.
+    fn couriers(&self) -> (BinaryHeap<Courier>, Budget) {
+        let (mut couriers, mut capacity, mut used) = (BinaryHeap::new(), 0, 0);
+        for (id, session) in self.takers().filter(|(_, session)| session.max_calls() > 0) {
+            let (places, calls) = (session.max_calls(), self.state.load(id).calls);
+            couriers.push((
+                session.doubted_until <= self.now.at && calls < places,
+                i64::from(places) - i64::from(calls),
+                id.clone(),
+            ));
+            (capacity, used) = (capacity + u64::from(places), used + u64::from(calls));
+        }
+        (couriers, Budget::new(capacity, used))
+    }
+
+    fn byte_budget(&self) -> Budget {
+        let lines = self.state.index.call_lines().filter(|(_, line)| line.assigned > 0);
+        let used: u64 = lines.map(|(backend, line)| in_flight(line, self.expected_reply(backend))).sum();
+        let capacity = self.flight_bytes().min(self.room(Floor::Deliveries) / COPIES_ON_DISK);
+        Budget::new(capacity, used + self.state.index.memory.ended_calls)
+    }
+
+    /// The replies to a job's calls stay in memory until the job ends, so only holding its calls back can bound them.
+    fn is_crowded_out(&self, (job, _): TaskId) -> bool {
+        !self.state.jobs[&job].is_durable_call() && self.state.index.memory.jobs / 2 > self.settings.job_memory
+    }
+
+    fn postpone(&mut self, (job, index): TaskId) {
+        self.record(Kind::Settled(Settled {
+            job,
+            index,
+            moment: Some(self.now.moment()),
+            not_sent: "the replies of unfinished jobs fill the resource manager's --job-memory".into(),
+            state: TaskState::Waiting.into(),
+            strikes: Some(self.state.jobs[&job].task(index).strikes),
+            ready_at: self.now.at + CROWDED_PAUSE,
+            ..Settled::default()
+        }));
     }
 
     /// A reload may have lowered the limit since the call's last delivery.
@@ -97,8 +147,13 @@ impl Scheduler {
         self.end_call((job, index), final_state(&last.unwrap_or_default()));
     }
 
-    fn end_call(&mut self, (job, index): TaskId, state: TaskState) {
+    pub(super) fn end_call(&mut self, (job, index): TaskId, state: TaskState) {
         let moment = Some(self.now.moment());
         self.record(Kind::Settled(Settled { job, index, moment, state: state.into(), ..Default::default() }));
     }
+}
+
+/// The bytes that a back end's deliveries count for.
+fn in_flight(line: &Line, expected_reply: u64) -> u64 {
+    line.assigned_bytes + u64::from(line.assigned) * expected_reply
 }

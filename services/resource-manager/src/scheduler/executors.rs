@@ -36,6 +36,9 @@ impl Scheduler {
         }
 
         let known = self.state.executors.get(&id).cloned().unwrap_or_default();
+        if known.info.as_ref().is_some_and(|known| known.incarnation != info.incarnation) {
+            self.take_large_results_of(&id);
+        }
         let record = ExecutorRecord { info: Some(info.clone()), lost_at: 0, hello_sequence: hello.sequence, ..known };
         self.record(Kind::Executor(record));
         self.heard.insert(id.clone(), self.now.at);
@@ -69,7 +72,7 @@ impl Scheduler {
         session.leaving |= message.leaving;
         self.heard.insert(id.to_owned(), self.now.at);
         message.started.into_iter().for_each(|assignment| self.started(id, assignment));
-        message.results.into_iter().for_each(|result| self.finished(id, result));
+        message.results.into_iter().for_each(|result| self.take_result(id, result));
         for assignment in message.returned {
             if let Some(task) = self.release(id, assignment) {
                 self.settle(task, Report::Returned);
@@ -213,7 +216,7 @@ impl Scheduler {
         }
     }
 
-    fn finished(&mut self, id: &str, result: AssignmentResult) {
+    pub(super) fn finished(&mut self, id: &str, result: AssignmentResult) {
         if let Some(orders) = self.orders(id) {
             orders.acknowledged.push(result.assignment_id);
         }
@@ -262,6 +265,7 @@ impl Scheduler {
     }
 
     fn remove_executor(&mut self, id: &str, cause: &str) {
+        self.take_large_results_of(id);
         self.lose_attempts(id, &self.assignments_of(id), cause);
         self.close_session(id);
         self.heard.remove(id);

@@ -8,13 +8,23 @@ mod admit;
 mod assignment;
 mod backends;
 mod backoff;
+mod budget;
+mod bulk;
 mod control;
+mod deletion;
 mod deliver;
+pub(crate) mod disk;
 mod executors;
+mod expiry;
+mod large_results;
+mod locate;
 mod outputs;
 mod pace;
+pub(crate) mod paging;
 mod place;
+pub(crate) mod quotas;
 mod redelivery;
+mod refusals;
 mod repeats;
 pub(crate) mod room;
 mod session;
@@ -23,16 +33,18 @@ mod snapshot;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use prost::Message;
-use tidegate_proto::internal::assignments::v1::AttachResponse;
+use tidegate_proto::internal::assignments::v1::{AssignmentResult, AttachResponse};
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{Change, Entry, JobEvent, Manager};
 
-pub(crate) use self::admit::Accepted;
+use self::disk::Disk;
+pub(crate) use self::locate::Located;
 use self::outputs::Outputs;
 use self::pace::Pace;
+use self::refusals::Refusals;
 pub(crate) use self::session::{Session, SessionId};
 use self::snapshot::Snapshots;
 use crate::state::State;
@@ -47,6 +59,7 @@ const HEADER_BYTES: usize = 512;
 pub(crate) struct Settings {
     pub(crate) executor_timeout: u64,
     pub(crate) retention: u64,
+    pub(crate) failed_retention: u64,
     pub(crate) job_memory: u64,
     pub(crate) snapshot_after: u64,
 }
@@ -71,7 +84,14 @@ pub(crate) struct Scheduler {
     served: BTreeMap<String, u64>,
     paces: BTreeMap<String, Pace>,
     snapshots: Snapshots,
-    next_job: u64,
+    pub(crate) disk: Disk,
+    pub(crate) refusals: Refusals,
+    /// The jobs that are being written to the archive, and have not changed since.
+    departing: BTreeSet<u64>,
+    /// The back ends whose calls wait for room on the disk, and from when that has yet to be journaled.
+    held_since: BTreeMap<String, u64>,
+    /// With the id of the executor of each.
+    large_results: VecDeque<(String, AssignmentResult)>,
     next_assignment: u64,
     random: fastrand::Rng,
     batch: Batch,
@@ -114,7 +134,11 @@ impl Scheduler {
         let mut scheduler = Self {
             // Executors get a whole timeout to find the new manager.
             heard: alive.map(|(id, _)| (id.clone(), now.at)).collect(),
-            next_job: state.jobs.last_key_value().map_or(1, |(number, _)| number + 1),
+            disk: Disk::default(),
+            refusals: Refusals::default(),
+            departing: BTreeSet::new(),
+            held_since: BTreeMap::new(),
+            large_results: VecDeque::new(),
             // At random, so that ids differ even from those of a journal that was wiped.
             next_assignment: random.u64(1..u64::MAX / 2),
             snapshots: Snapshots::after(journal_bytes),
@@ -146,8 +170,8 @@ impl Scheduler {
     /// Does all that time and the inputs so far call for.
     pub(crate) fn decide(&mut self) {
         self.watch_executors();
+        self.take_large_results();
         self.expire_calls();
-        self.forget_old_jobs();
         self.place_commands();
         self.deliver_calls();
     }
@@ -167,14 +191,22 @@ impl Scheduler {
     }
 
     fn record(&mut self, change: Kind) {
-        self.batch.urgent |= !matches!(change, Kind::Started(_) | Kind::Forgotten(_));
-        self.batch.touched.extend(match &change {
+        self.batch.urgent |=
+            !matches!(change, Kind::Started(_) | Kind::Released(_) | Kind::Parked(_) | Kind::Removed(_));
+        let touched = match &change {
             Kind::Assigned(attempt) => Some(attempt.job),
             Kind::Started(started) => Some(started.job),
             Kind::Settled(settled) => Some(settled.job),
-            Kind::Cancelled(event) | Kind::Retried(event) | Kind::Forgotten(event) => Some(event.job),
+            Kind::Cancelled(event) | Kind::Retried(event) => Some(event.job),
             _ => None,
-        });
+        };
+        if let Some(job) = touched {
+            self.batch.touched.insert(job);
+            self.departing.remove(&job);
+        }
+        if matches!(change, Kind::Released(_) | Kind::Parked(_)) {
+            self.snapshots.note_released(self.now.at);
+        }
         let change = self.batch.write(change);
         self.state.apply(change).expect("only an image from the journal can be unreadable");
     }

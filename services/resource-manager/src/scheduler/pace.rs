@@ -3,10 +3,15 @@
 //! Each refusal takes one delivery off those that may run at once, and ten successes put one back. A saturated back end
 //! therefore refuses about one delivery in eleven, whatever its capacity. Below one at a time, the same rule widens and
 //! narrows a gap between deliveries. Calls that have been refused have their own gap, so that those which are simply too
-//! large slow no others.
+//! large slow no others. So have retries: while nearly all of them fail, they are spaced out and cost little.
+
+use std::ops::RangeInclusive;
 
 use tidegate_proto::internal::calls::v1::BackendLimits;
 use tidegate_proto::internal::scheduler::v1::Setback;
+use tidegate_proto::tasks::v1::Reply;
+use tidegate_rpc::MAX_CALL_BODY_BYTES;
+use tonic::Code;
 
 use super::redelivery::Others;
 use crate::state::TaskId;
@@ -31,6 +36,13 @@ const FRESH_FOR: u64 = 2 * SECOND;
 /// A call that has been refused this often while others succeeded never measures it.
 const SUSPECT_AFTER: u32 = 2;
 
+/// Each retry that fails widens the gap between retries by this factor, and each that is served halves it.
+const RETRY_SLOWDOWN: f64 = 1.1;
+const RETRY_GAPS: RangeInclusive<f64> = 0.02..=5.0;
+/// A back end counts as answering for this long after an answer, and for twice as long as that took.
+const ANSWERING_FOR: u64 = 2 * SECOND;
+const SMALLEST_REPLY: u64 = 4 << 10;
+
 #[derive(Default)]
 pub(super) struct Pace {
     pub(super) others: Others,
@@ -45,6 +57,11 @@ pub(super) struct Pace {
     largest_served: Option<u64>,
     unrefused: Throttle,
     refused: Throttle,
+    retried: Throttle,
+    /// About the size of its largest recent reply.
+    largest_reply: Option<u64>,
+    /// Until then it counts as answering.
+    answering_until: u64,
 }
 
 /// Keeps events a gap apart, on average. Times are milliseconds with their fractions.
@@ -81,6 +98,10 @@ impl Throttle {
         self.spacing.is_due(self.gap, at)
     }
 
+    fn take(&mut self, at: u64) {
+        self.spacing.take(self.gap, at);
+    }
+
     fn widen(&mut self) {
         self.gap = (self.gap * 2.0).clamp(2.0 * NARROWEST_GAP, WIDEST_GAP);
     }
@@ -102,12 +123,19 @@ impl Pace {
         }
         let unrefused = line.ready.first().filter(|_| self.unrefused.is_open(at));
         let refused = line.refused.first().filter(|_| self.refused.is_open(at));
-        let (task, throttle) = match unrefused.into_iter().chain(refused).min() {
-            Some(rank) if Some(rank) == refused => ((rank.job, rank.index), &mut self.refused),
-            Some(rank) => ((rank.job, rank.index), &mut self.unrefused),
-            None => (self.stalled(line, at)?, &mut self.unrefused),
-        };
-        throttle.spacing.take(throttle.gap, at);
+        let retries_are_open = self.unrefused.is_open(at) && self.retried.is_open(at);
+        let retried = line.retried.first().filter(|_| retries_are_open);
+        let first = [unrefused, refused, retried].into_iter().flatten().min();
+        let task =
+            first.map(|rank| (rank.job, rank.index)).or_else(|| self.stalled(line, at).filter(|_| retries_are_open))?;
+        if first.is_some() && first == refused {
+            self.refused.take(at);
+        } else {
+            self.unrefused.take(at);
+        }
+        if first.is_none() || first == retried {
+            self.retried.take(at);
+        }
         self.rate.take(gap_of(limits), at);
         self.last_at = at;
         Some(task)
@@ -117,13 +145,38 @@ impl Pace {
     fn stalled(&self, line: &Line, at: u64) -> Option<TaskId> {
         let &(failed_at, task) = line.stalled.first()?;
         let is_due = self.others.served_at > failed_at || at >= self.last_at.max(failed_at) + OUTAGE_PROBE;
-        (is_due && self.unrefused.is_open(at)).then_some(task)
+        is_due.then_some(task)
     }
 
     /// The deliveries that may run at once.
     pub(super) fn concurrency(&self, limits: &BackendLimits) -> u32 {
         let limit = if limits.concurrency == 0 { u32::MAX } else { limits.concurrency };
         self.window.map_or(limit, |window| limit.min(window as u32))
+    }
+
+    /// What a delivery counts for in the budget of bytes. Until a reply has been seen, the largest is expected.
+    pub(super) fn expected_reply(&self) -> u64 {
+        self.largest_reply.map_or(u64::MAX, |largest| 2 * largest).clamp(SMALLEST_REPLY, MAX_CALL_BODY_BYTES as u64)
+    }
+
+    pub(super) fn is_answering(&self, at: u64) -> bool {
+        at < self.answering_until
+    }
+
+    /// The back end answered after `run_time`, with anything.
+    pub(super) fn note_answer(&mut self, reply: &Reply, run_time: u64, at: u64) {
+        self.answering_until = self.answering_until.max(at + ANSWERING_FOR + 2 * run_time);
+        if reply.code == Code::Ok as i32 {
+            let faded = self.largest_reply.map_or(0, |largest| largest - largest / 64);
+            self.largest_reply = Some(faded.max(reply.body.len() as u64));
+        }
+    }
+
+    /// A delivery of `call` failed, and not because the back end was busy.
+    pub(super) fn note_failed(&mut self, call: &Group) {
+        if is_retry(call) {
+            self.retried.gap = (self.retried.gap * RETRY_SLOWDOWN).clamp(*RETRY_GAPS.start(), *RETRY_GAPS.end());
+        }
     }
 
     pub(super) fn note_sent(&mut self, sent: bool) {
@@ -141,6 +194,9 @@ impl Pace {
         self.largest_served = self.largest_served.max(Some(call.call_bytes));
         if call.setbacks.last() != Setback::Busy {
             (self.others.served_unrefused_at, self.fresh_at) = (at, at);
+        }
+        if is_retry(call) {
+            self.retried.gap = Some(self.retried.gap / 2.0).filter(|gap| RETRY_GAPS.contains(gap)).unwrap_or(0.0);
         }
         self.unrefused.narrow();
         self.refused.narrow();
@@ -171,6 +227,10 @@ impl Pace {
             self.window = Some(window.min((2 * running).max(64).into()) - 1.0);
         }
     }
+}
+
+fn is_retry(call: &Group) -> bool {
+    !matches!(call.setbacks.last(), Setback::Unspecified | Setback::Busy)
 }
 
 fn gap_of(limits: &BackendLimits) -> f64 {

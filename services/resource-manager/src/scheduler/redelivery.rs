@@ -84,7 +84,7 @@ pub(super) fn pause_after(
         record.set_last(setback);
     }
     record.streak = record.streak.saturating_add(1);
-    record.stalled = false;
+    (record.stalled, record.held) = (false, false);
 
     let is_excused = facts.code_is_retried || facts.pushback_millis.is_some();
     if setback == Setback::Busy && !is_excused && others.served_unrefused_at > previous_at {

@@ -1,26 +1,28 @@
 //! Whether a submission repeats an earlier one, and may join it.
 
 use bytes::Bytes;
-use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, KeyScope};
+use tidegate_proto::internal::calls::v1::KeyScope;
 use tidegate_proto::tasks::v1::JobKind;
 use tidegate_rpc::status;
 use tonic::{Code, Status};
 
-use super::{Accepted, Scheduler};
+use super::Scheduler;
+use super::locate::Located;
+use crate::archive::stored::Stored;
 use crate::errors::invalid;
-use crate::state::job::Job;
 use crate::state::key::{Key, salted};
 use crate::submission::Submission;
 
 impl Scheduler {
-    pub(super) fn repeat_of(&self, Submission { header, specs, .. }: &Submission) -> Result<Option<Accepted>, Status> {
-        if let Some(&job) = self.state.index.ids.get(&header.job_id) {
-            return Ok(Some(Accepted { job, duplicate: false }));
+    pub(super) fn repeat_of(&self, submission: &Submission, stored: &[Stored]) -> Result<Option<Located>, Status> {
+        let Submission { header, key, .. } = submission;
+        if let Some(job) = self.state.job(&header.job_id) {
+            return Ok(Some(Located::InMemory(job.number())));
         }
-        let Some(key) = specs.first().and_then(|first| Key::of(header, first)) else { return Ok(None) };
-        let Some(job) = self.keyed(&key, header.key_scope.as_ref())? else { return Ok(None) };
-        if job.header.digest == header.digest {
-            return Ok(Some(Accepted { job: job.number(), duplicate: true }));
+        let Some(key) = key else { return self.among(stored, |job| job.header.job_id == header.job_id) };
+        let Some(earlier) = self.keyed(key, header.key_scope.as_ref(), stored)? else { return Ok(None) };
+        if self.job(&earlier).header.digest == header.digest {
+            return Ok(Some(earlier));
         }
         let key = &header.key;
         Err(if header.kind() == JobKind::DurableCall {
@@ -30,17 +32,26 @@ impl Scheduler {
         })
     }
 
-    pub(crate) fn keyed_body(&self, request: &FetchKeyedBodyRequest) -> Result<Option<Bytes>, Status> {
-        let scope = request.key_scope.as_ref();
-        let job = self.keyed(&Key::new(&request.caller, &request.method, &request.idempotency_key, scope), scope)?;
-        Ok(job.and_then(|job| job.group(0).call()).map(|call| call.body.clone()))
+    /// The request that `key` was first used with.
+    pub(crate) fn keyed_body(
+        &self,
+        key: &Key,
+        scope: Option<&KeyScope>,
+        stored: &[Stored],
+    ) -> Result<Option<Bytes>, Status> {
+        let earlier = self.keyed(key, scope, stored)?;
+        Ok(earlier.and_then(|earlier| Some(self.job(&earlier).group(0).call()?.body.clone())))
     }
 
     /// The job that has `key`, for a caller who shows the credentials in `scope`.
-    fn keyed(&self, key: &Key, scope: Option<&KeyScope>) -> Result<Option<&Job>, Status> {
-        let Some(job) = self.state.index.keys.find(key).map(|job| &*self.state.jobs[&job]) else { return Ok(None) };
-        match (&job.header.key_scope, scope) {
-            (Some(first), Some(scope)) if first.credentials != salted(&job.header.job_id, &scope.credentials) => {
+    fn keyed(&self, key: &Key, scope: Option<&KeyScope>, stored: &[Stored]) -> Result<Option<Located>, Status> {
+        let earlier = match self.state.index.keys.find(key) {
+            Some(number) => Some(Located::InMemory(number)),
+            None => self.among(stored, |job| job.key().is_some_and(|own| own.matches(key)))?,
+        };
+        let Some(header) = earlier.as_ref().map(|earlier| &self.job(earlier).header) else { return Ok(None) };
+        match (&header.key_scope, scope) {
+            (Some(first), Some(scope)) if first.credentials != salted(&header.job_id, &scope.credentials) => {
                 let message = "this idempotency-key was first sent with other credentials; repeat the call with those";
                 Err(status::error(Code::PermissionDenied, "NOT_THE_CALLER", message))
             }
@@ -49,7 +60,7 @@ impl Scheduler {
                                finish the upgrade of the gateways";
                 Err(status::error(Code::Unavailable, "UPGRADE_UNFINISHED", message))
             }
-            _ => Ok(Some(job)),
+            _ => Ok(earlier),
         }
     }
 }

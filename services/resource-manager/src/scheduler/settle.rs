@@ -57,6 +57,11 @@ impl Scheduler {
                 // News of a start can be slower than news of an end, which would make the attempt look too short.
                 let starts = start_time.into_iter().chain([self.now.before(run_time)]);
                 let start_time = starts.min_by_key(|time| (time.seconds, time.nanos));
+                if let (Some(End::Reply(reply)), Some(pace)) =
+                    (&outcome.end, self.paces.get_mut(job.group(task.1).backend()))
+                {
+                    pace.note_answer(reply, run_time, self.now.at);
+                }
                 self.end_attempt(&mut settled, tidy(outcome, cancelled), start_time, &facts)
             }
             Report::Lost(message) => {
@@ -128,6 +133,8 @@ impl Scheduler {
         let pause = redelivery::pause_after(setback, facts, record, pace.others, at, &mut self.random);
         if setback == Setback::Busy {
             pace.note_refused(group, &limits, self.state.index.lanes[&group.lane].assigned, at);
+        } else {
+            pace.note_failed(group);
         }
         let failures = settled.strikes.unwrap_or_default().failures.saturating_add(1);
         settled.strikes = Some(Strikes { failures, mishaps: 0 });
@@ -148,7 +155,8 @@ impl Scheduler {
             pace.note_sent(false);
         }
         settled.not_sent = shortened(cause);
-        settled.setbacks = group.setbacks.stalled.then_some(Setbacks { stalled: false, ..group.setbacks });
+        let setbacks = Setbacks { stalled: false, held: facts.held, ..group.setbacks };
+        settled.setbacks = (setbacks != group.setbacks).then_some(setbacks);
         let strikes = settled.strikes.get_or_insert_default();
         strikes.mishaps = strikes.mishaps.saturating_add(1);
         let pause = backoff.pause(strikes.mishaps, &mut self.random);

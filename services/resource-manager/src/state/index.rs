@@ -1,17 +1,19 @@
-//! Everything that can be worked out from the jobs, kept up to date as they change.
+//! The parked calls, and everything that can be worked out from them and the jobs, kept up to date as they change.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use tidegate_proto::internal::scheduler::v1::OpenAttempt;
-use tidegate_proto::tasks::v1::JobState;
+use tidegate_proto::internal::scheduler::v1::{OpenAttempt, ParkedCall};
 
 use super::TaskId;
-use super::job::{Counts, Job};
+use super::backlog::turn_of;
+use super::job::{Counts, Group, Job};
 use super::key::Keys;
 use super::lane::{Lane, Line};
+use super::pending::Charge;
 use super::ready::Rank;
+use crate::time::SECOND;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Index {
@@ -21,13 +23,32 @@ pub(crate) struct Index {
     pub(crate) keys: Keys,
     pub(crate) lanes: BTreeMap<Arc<Lane>, Line>,
     pub(crate) delayed: BTreeSet<(u64, TaskId)>,
-    /// Ended jobs, by the end of their retention.
-    pub(crate) retained: BTreeSet<(u64, u64)>,
-    /// Those that may be forgotten early, by when they ended.
-    pub(crate) evictable: BTreeSet<(u64, u64)>,
+    /// The jobs that have ended, and wait to go to the archive.
+    pub(crate) ended: BTreeSet<u64>,
     pub(crate) loads: BTreeMap<String, Load>,
     pub(crate) counts: Counts,
-    pub(crate) bytes: u64,
+    pub(crate) memory: Memory,
+    /// How many calls are parked.
+    pub(crate) parked: u64,
+}
+
+/// What the jobs in memory are reckoned to take.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Memory {
+    pub(crate) jobs: u64,
+    pub(crate) durable_calls: u64,
+    /// The part of `durable_calls` that has ended.
+    pub(crate) ended_calls: u64,
+}
+
+impl Memory {
+    pub(crate) fn total(&self) -> u64 {
+        self.jobs + self.durable_calls
+    }
+
+    pub(super) fn of_kind(&mut self, job: &Job) -> &mut u64 {
+        if job.is_durable_call() { &mut self.durable_calls } else { &mut self.jobs }
+    }
 }
 
 /// What one executor has been given.
@@ -61,7 +82,7 @@ impl Index {
         if let Some(key) = job.key() {
             self.keys.insert(key, job.number());
         }
-        self.bytes += job.bytes;
+        *self.memory.of_kind(job) += job.bytes;
         job.indices().for_each(|index| self.add_task(job, index));
         self.add_ending(job);
     }
@@ -71,20 +92,44 @@ impl Index {
         if let Some(key) = job.key() {
             self.keys.remove(&key);
         }
-        self.bytes -= job.bytes;
+        *self.memory.of_kind(job) -= job.bytes;
         job.indices().for_each(|index| self.remove_task(job, index));
-        if let Some(ended) = job.header.ended {
-            self.retained.remove(&(ended.at + job.header.retention_millis, job.number()));
-            self.evictable.remove(&(ended.at, job.number()));
+        if self.ended.remove(&job.number()) && job.is_durable_call() {
+            self.memory.ended_calls -= job.bytes;
         }
     }
 
     pub(super) fn add_ending(&mut self, job: &Job) {
-        let Some(ended) = job.header.ended else { return };
-        self.retained.insert((ended.at + job.header.retention_millis, job.number()));
-        // Without its key a job could run twice, and a failed one could not be retried.
-        if job.header.key.is_empty() && job.state() != JobState::Failed {
-            self.evictable.insert((ended.at, job.number()));
+        if job.header.ended.is_some() && self.ended.insert(job.number()) && job.is_durable_call() {
+            self.memory.ended_calls += job.bytes;
+        }
+    }
+
+    /// The back ends that have pending calls.
+    pub(crate) fn call_lines(&self) -> impl Iterator<Item = (&String, &Line)> {
+        self.lanes.range(Lane::of_calls("")..).filter_map(|(lane, line)| match &**lane {
+            Lane::Calls { backend } => Some((backend, line)),
+            Lane::Commands { .. } => None,
+        })
+    }
+
+    /// It must not be parked already.
+    pub(super) fn park(&mut self, lane: &Arc<Lane>, call: ParkedCall) {
+        let line = self.lanes.entry(lane.clone()).or_default();
+        line.unfinished += 1;
+        line.pending.add(charge_of_parked(&call), self.at);
+        line.parked.insert(call);
+        self.parked += 1;
+    }
+
+    pub(super) fn unpark(&mut self, lane: &Lane, number: u64) {
+        let Some(line) = self.lanes.get_mut(lane) else { return };
+        let Some(call) = line.parked.remove(number) else { return };
+        line.unfinished -= 1;
+        line.pending.remove(charge_of_parked(&call), self.at);
+        self.parked -= 1;
+        if line.unfinished == 0 {
+            self.lanes.remove(lane);
         }
     }
 
@@ -97,10 +142,17 @@ impl Index {
         let (group, id) = (job.group(index), (job.number(), index));
         let line = self.lanes.entry(group.lane.clone()).or_default();
         line.unfinished += 1;
-        line.call_bytes += group.call_bytes;
+        if group.call().is_some() {
+            line.pending.add(charge_of(job, group), self.at);
+        }
         if task.assigned {
             line.assigned += 1;
+            line.assigned_bytes += group.call_bytes;
             return;
+        }
+        if job.is_durable_call() {
+            let call = job.as_parked();
+            line.parkable[call.queue() as usize].insert(turn_of(&call), call.bytes);
         }
         if group.call().is_some() && group.unmet == 0 {
             line.expiring.insert((job.due_at(group), id));
@@ -125,19 +177,32 @@ impl Index {
         let (group, id) = (job.group(index), (job.number(), index));
         let Some(line) = self.lanes.get_mut(&group.lane) else { return };
         line.unfinished -= 1;
-        line.call_bytes -= group.call_bytes;
-        line.assigned -= u32::from(task.assigned);
-        if !task.assigned && !line.queue_for(&group.setbacks).remove(rank(job, index)) {
-            self.delayed.remove(&(job.starts_at(group).max(task.ready_at), id));
-            line.stalled.remove(&(group.setbacks.last_at, id));
+        if group.call().is_some() {
+            line.pending.remove(charge_of(job, group), self.at);
         }
-        line.expiring.remove(&(job.due_at(group), id));
+        if task.assigned {
+            line.assigned -= 1;
+            line.assigned_bytes -= group.call_bytes;
+        } else {
+            if !line.queue_for(&group.setbacks).remove(rank(job, index)) {
+                self.delayed.remove(&(job.starts_at(group).max(task.ready_at), id));
+                line.stalled.remove(&(group.setbacks.last_at, id));
+            }
+            line.expiring.remove(&(job.due_at(group), id));
+            if job.is_durable_call() {
+                let call = job.as_parked();
+                line.parkable[call.queue() as usize].remove(&turn_of(&call));
+            }
+        }
         if line.unfinished == 0 {
             self.lanes.remove(&group.lane);
         }
     }
 
     pub(super) fn advance(&mut self, at: u64, jobs: &BTreeMap<u64, Box<Job>>) {
+        if at / SECOND > self.at / SECOND {
+            self.lanes.values_mut().for_each(|line| line.pending.advance(at));
+        }
         self.at = self.at.max(at);
         while let Some(&(ready_at, (number, index))) = self.delayed.first()
             && ready_at <= self.at
@@ -189,6 +254,14 @@ impl Index {
             self.loads.remove(&attempt.executor_id);
         }
     }
+}
+
+fn charge_of(job: &Job, call: &Group) -> Charge {
+    Charge { bytes: call.call_bytes, anonymous: job.header.caller.is_empty(), due_at: job.starts_at(call) }
+}
+
+fn charge_of_parked(call: &ParkedCall) -> Charge {
+    Charge { bytes: call.bytes.into(), anonymous: call.anonymous, due_at: call.due_at }
 }
 
 fn rank(job: &Job, index: u32) -> Rank {

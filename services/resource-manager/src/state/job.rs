@@ -8,10 +8,10 @@ use bytes::Bytes;
 use prost::{DecodeError, Message};
 use tidegate_proto::internal::calls::v1::Destination;
 use tidegate_proto::internal::scheduler::v1::{
-    History, JobHeader, JobImage, Setbacks, Strikes, TaskRecord, TaskRecords,
+    CallQueue, History, JobHeader, JobImage, ParkedCall, Setback, Setbacks, Strikes, TaskRecord, TaskRecords,
 };
 use tidegate_proto::tasks::v1::task_spec::Work;
-use tidegate_proto::tasks::v1::{Call, JobState, TaskSpec, TaskState};
+use tidegate_proto::tasks::v1::{Call, JobKind, JobState, TaskSpec, TaskState};
 
 use super::key::Key;
 use super::lane::{Lane, Needs};
@@ -22,6 +22,8 @@ const JOB_OVERHEAD: u64 = 800;
 const SPEC_OVERHEAD: u64 = 1000;
 const TASK_OVERHEAD: u64 = 100;
 const INPUT_OVERHEAD: u64 = 32;
+/// The same for a durable call.
+pub(crate) const CALL_OVERHEAD: u64 = JOB_OVERHEAD + SPEC_OVERHEAD + TASK_OVERHEAD;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Job {
@@ -75,7 +77,20 @@ impl Counts {
     }
 
     pub(crate) fn total(&self) -> u32 {
-        self.0.iter().sum()
+        self.0.iter().copied().fold(0, u32::saturating_add)
+    }
+
+    /// By the number of each state, without the zeros at the end.
+    pub(crate) fn to_vec(self) -> Vec<u32> {
+        self.0[..self.0.iter().rposition(|count| *count > 0).map_or(0, |last| last + 1)].to_vec()
+    }
+
+    /// Adds counts that are by the number of each state.
+    pub(crate) fn plus(mut self, counts: impl IntoIterator<Item = u64>) -> Self {
+        for (own, more) in self.0.iter_mut().zip(counts) {
+            *own = u32::try_from(more).map_or(u32::MAX, |more| own.saturating_add(more));
+        }
+        self
     }
 
     pub(super) fn add(&mut self, state: TaskState) {
@@ -159,7 +174,7 @@ impl Job {
     }
 
     /// Leaves the open attempts to the caller.
-    pub(super) fn image(&self) -> JobImage {
+    pub(crate) fn image(&self) -> JobImage {
         // Concatenated messages merge, so the records need not all exist at once.
         let (mut tasks, mut one) = (Vec::new(), TaskRecords::default());
         for (index, task) in (0..).zip(&self.tasks) {
@@ -234,7 +249,34 @@ impl Job {
         self.starts_at(group).max(group.released_at).max(self.header.retried_at)
     }
 
-    pub(super) fn key(&self) -> Option<Key> {
+    pub(crate) fn is_durable_call(&self) -> bool {
+        self.header.kind() == JobKind::DurableCall
+    }
+
+    /// The end of its retention, once it has ended.
+    pub(crate) fn expires_at(&self) -> Option<u64> {
+        let JobHeader { ended, retention_millis, failed_retention_millis, .. } = self.header;
+        let has_failed = self.state() == JobState::Failed && failed_retention_millis > 0;
+        Some(ended?.at + if has_failed { failed_retention_millis } else { retention_millis })
+    }
+
+    /// What stands for a waiting durable call while it is parked.
+    pub(crate) fn as_parked(&self) -> ParkedCall {
+        let (group, ready_at) = (&self.groups[0], self.task(0).ready_at);
+        let (queue, turn_at) = match group.setbacks {
+            Setbacks { stalled: true, last_at, .. } => (CallQueue::Stalled, last_at),
+            Setbacks { held: true, .. } => (CallQueue::Unspecified, ready_at),
+            // One that could not be sent keeps its place, or every probe of a back end that is away would park a call.
+            setbacks if setbacks.last() == Setback::Unspecified => (CallQueue::Unspecified, 0),
+            setbacks if setbacks.last() == Setback::Busy => (CallQueue::Refused, ready_at),
+            _ => (CallQueue::Retried, ready_at),
+        };
+        let (due_at, anonymous) = (self.due_at(group), self.header.caller.is_empty());
+        let (later_by, bytes) = (turn_at.saturating_sub(due_at), group.call_bytes as u32);
+        ParkedCall { number: self.number(), due_at, later_by, bytes, queue: queue.into(), anonymous }
+    }
+
+    pub(crate) fn key(&self) -> Option<Key> {
         Key::of(&self.header, &self.groups.first()?.spec)
     }
 

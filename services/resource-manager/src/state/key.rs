@@ -10,10 +10,15 @@ use tidegate_proto::tasks::v1::{JobKind, TaskSpec};
 
 use super::job::call_of;
 
+const TEXT_BYTES: usize = 4;
+const NAME_BYTES: usize = 8;
+
 /// A request id or an idempotency key, in the space of its caller and, for a durable call, its method and route.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key {
     name: [u8; 32],
+    /// A hash of the key alone, so that the archive can find it with no caller or method.
+    text: [u8; TEXT_BYTES],
     /// `None` if it has no [`KeyScope`].
     route_values: Option<Bytes>,
 }
@@ -25,13 +30,36 @@ impl Key {
             hash.update((part.len() as u64).to_le_bytes());
             hash.update(part);
         }
-        Self { name: hash.finalize().into(), route_values: scope.map(|scope| scope.route_values.clone()) }
+        let mut text = [0; TEXT_BYTES];
+        text.copy_from_slice(&Sha256::digest(key)[..TEXT_BYTES]);
+        Self { name: hash.finalize().into(), text, route_values: scope.map(|scope| scope.route_values.clone()) }
     }
 
     pub(crate) fn of(header: &JobHeader, first: &TaskSpec) -> Option<Self> {
         let call = call_of(first).filter(|_| header.kind() == JobKind::DurableCall);
         let method = call.map_or("", |call| &call.method);
         (!header.key.is_empty()).then(|| Self::new(&header.caller, method, &header.key, header.key_scope.as_ref()))
+    }
+
+    /// A key with no scope, stored or asked for, matches the same key in any scope.
+    pub(crate) fn matches(&self, other: &Self) -> bool {
+        self.name == other.name
+            && self.route_values.as_ref().zip(other.route_values.as_ref()).is_none_or(|(a, b)| a == b)
+    }
+
+    pub(crate) fn has_scope(&self) -> bool {
+        self.route_values.is_some()
+    }
+
+    /// What the archive files it under. A job that is found by this still has to [match](Self::matches).
+    pub(crate) fn in_archive(&self) -> Bytes {
+        let values = self.route_values.iter().filter(|values| !values.is_empty()).map(Sha256::digest);
+        self.in_any_scope().into_iter().chain(values.flat_map(|hash| hash.into_iter().take(NAME_BYTES))).collect()
+    }
+
+    /// The part of that which does not depend on its route.
+    pub(crate) fn in_any_scope(&self) -> Bytes {
+        [&self.text[..], &self.name[..NAME_BYTES]].concat().into()
     }
 }
 
@@ -40,11 +68,11 @@ impl Key {
 pub(crate) struct Keys(BTreeMap<Key, u64>);
 
 impl Keys {
-    /// The job that `key` names. A key with no scope, stored or asked for, matches the same key in any scope.
+    /// The job whose key [matches](Key::matches) `key`.
     pub(crate) fn find(&self, key: &Key) -> Option<u64> {
         let unscoped = Key { route_values: None, ..*key };
         let (first, job) = self.0.range(unscoped..).next().filter(|(first, _)| first.name == key.name)?;
-        if key.route_values.is_none() || first.route_values.is_none() { Some(*job) } else { self.0.get(key).copied() }
+        if first.matches(key) { Some(*job) } else { self.0.get(key).copied() }
     }
 
     pub(super) fn insert(&mut self, key: Key, job: u64) {

@@ -7,12 +7,20 @@ use tidegate_proto::task_executor::v1::ExecutorInfo;
 use tidegate_proto::tasks::v1::TaskSpec;
 
 use super::TaskId;
+use super::backlog::{Backlog, QUEUES, Turn};
+use super::pending::Pending;
 use super::ready::Ready;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Lane {
     Commands { queue: String, needs: Needs },
     Calls { backend: String },
+}
+
+impl Lane {
+    pub(crate) fn of_calls(backend: &str) -> Self {
+        Self::Calls { backend: backend.to_owned() }
+    }
 }
 
 /// What a command asks of an executor.
@@ -61,22 +69,35 @@ pub(crate) struct Line {
     pub(crate) ready: Ready,
     /// Calls that are ready, and were last answered RESOURCE_EXHAUSTED. They have a pace of their own.
     pub(crate) refused: Ready,
+    /// Calls that are ready, and have failed in another way. So have they.
+    pub(crate) retried: Ready,
     /// Calls whose backoff ends when their back end recovers, by when they last failed.
     pub(crate) stalled: BTreeSet<(u64, TaskId)>,
     /// Calls that no executor has, by when their expiry starts to count.
     pub(crate) expiring: BTreeSet<(u64, TaskId)>,
+    /// The durable calls in memory that no executor has, with their sizes, by `CallQueue`.
+    pub(crate) parkable: [BTreeMap<Turn, u32>; QUEUES.len()],
+    /// These count in `unfinished` and `pending`, and are in none of the sets above.
+    pub(crate) parked: Backlog,
+    pub(crate) pending: Pending,
     pub(crate) unfinished: u32,
     pub(crate) assigned: u32,
-    pub(crate) call_bytes: u64,
+    /// The size of the calls that are assigned.
+    pub(crate) assigned_bytes: u64,
 }
 
 impl Line {
     pub(crate) fn has_deliverable(&self) -> bool {
-        self.ready.first().is_some() || self.refused.first().is_some() || !self.stalled.is_empty()
+        [&self.ready, &self.refused, &self.retried].iter().any(|queue| queue.first().is_some())
+            || !self.stalled.is_empty()
     }
 
     /// Where a task with these setbacks waits once it is ready.
     pub(super) fn queue_for(&mut self, setbacks: &Setbacks) -> &mut Ready {
-        if setbacks.last() == Setback::Busy { &mut self.refused } else { &mut self.ready }
+        match setbacks.last() {
+            Setback::Unspecified => &mut self.ready,
+            Setback::Busy => &mut self.refused,
+            _ => &mut self.retried,
+        }
     }
 }

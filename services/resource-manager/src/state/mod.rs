@@ -3,26 +3,34 @@
 //! Nothing here decides anything, so a release with other policies still reads an old journal alike. Each change
 //! concerns one job, executor or setting, which lets a snapshot copy them one at a time while work goes on.
 
+pub(crate) mod backlog;
+mod holds;
 mod index;
 pub(crate) mod job;
 pub(crate) mod key;
 pub(crate) mod lane;
+pub(crate) mod pending;
 pub(crate) mod ready;
 mod transition;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use tidegate_proto::internal::archive::v1::Removal;
 use tidegate_proto::internal::calls::v1::{BackendLimits, SavedSchema};
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{
-    BackendSettings, Entry, ExecutorRecord, JobImage, OpenAttempt, QueueSettings, Settled, Started,
+    BackendSettings, Counters, Entry, ExecutorRecord, Hold, JobImage, OpenAttempt, ParkedCall, ParkedCalls,
+    QueueSettings, Removals, Settled, Started,
 };
 use tidegate_proto::tasks::v1::TaskState;
 use tonic::Status;
 
+use self::holds::Holds;
 use self::index::Index;
 pub(crate) use self::index::Load;
 use self::job::Job;
+use self::lane::{Lane, Line};
 use self::transition::Transition;
 use crate::errors;
 
@@ -31,7 +39,13 @@ pub(crate) type TaskId = (u64, u32);
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct State {
+    /// Those in memory. Where the archive has one of them too, that copy does not count.
     pub(crate) jobs: BTreeMap<u64, Box<Job>>,
+    /// Nor does its copy of these, which it has yet to remove. The value says whether a user deleted the job.
+    pub(crate) discarded: BTreeMap<u64, bool>,
+    pub(crate) counters: Counters,
+    /// By back end.
+    pub(crate) holds: BTreeMap<String, Holds>,
     pub(crate) open: BTreeMap<TaskId, OpenAttempt>,
     pub(crate) executors: BTreeMap<String, ExecutorRecord>,
     pub(crate) queues: BTreeMap<String, QueueSettings>,
@@ -70,7 +84,16 @@ impl State {
             Kind::Settled(settled) => self.settle(settled),
             Kind::Cancelled(event) => self.change(event.job, |job| job.cancel(event.moment)),
             Kind::Retried(event) => self.change(event.job, |job| job.retry(event.moment)),
-            Kind::Forgotten(event) => self.jobs.remove(&event.job).iter().for_each(|job| self.index.remove_job(job)),
+            Kind::Forgotten(event) => self.release(event.job),
+            Kind::Released(jobs) => jobs.numbers.into_iter().for_each(|number| self.release(number)),
+            Kind::Parked(parked) => self.park(parked),
+            Kind::Discarded(Removals { removals }) => {
+                removals.into_iter().for_each(|it| *self.discarded.entry(it.number).or_default() |= it.erase);
+            }
+            Kind::Removed(jobs) => jobs.numbers.iter().for_each(|number| _ = self.discarded.remove(number)),
+            Kind::Counters(counters) => self.counters = counters,
+            Kind::Held(Hold { backend, to_at: 0, .. }) => _ = self.holds.remove(&backend),
+            Kind::Held(Hold { backend, from_at, to_at }) => self.holds.entry(backend).or_default().add(from_at..to_at),
             Kind::Executor(record) => {
                 let id = record.info.as_ref().map(|info| info.executor_id.clone());
                 self.executors.insert(id.unwrap_or_default(), record);
@@ -89,8 +112,18 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn job(&self, job_id: &str) -> Result<&Job, Status> {
-        self.index.ids.get(job_id).map(|number| &*self.jobs[number]).ok_or_else(|| errors::job_unknown(job_id))
+    /// A job that is in memory.
+    pub(crate) fn job(&self, job_id: &str) -> Option<&Job> {
+        self.index.ids.get(job_id).map(|number| &*self.jobs[number])
+    }
+
+    /// The pending calls of a back end.
+    pub(crate) fn line(&self, backend: &str) -> Option<&Line> {
+        self.index.lanes.get(&Lane::of_calls(backend))
+    }
+
+    pub(crate) fn parked(&self, backend: &str, number: u64) -> Option<ParkedCall> {
+        self.line(backend)?.parked.get(number)
     }
 
     pub(crate) fn executor(&self, executor_id: &str) -> Result<&ExecutorRecord, Status> {
@@ -119,13 +152,51 @@ impl State {
         Kind::Job(JobImage { open: self.open_attempts(job.number()).cloned().collect(), ..job.image() })
     }
 
-    /// The changes that make everything but the jobs what it is now.
+    /// The changes that make everything but the jobs and the parked calls what it is now.
     pub(crate) fn settings(&self) -> impl Iterator<Item = Kind> {
         let backend = |(name, limits): (&String, &_)| BackendSettings { name: name.clone(), limits: Some(*limits) };
         let executors = self.executors.values().cloned().map(Kind::Executor);
         let queues = self.queues.values().cloned().map(Kind::Queue);
         let schemas = self.schemas.iter().cloned().map(Kind::Schema);
-        executors.chain(queues).chain(schemas).chain(self.backends.iter().map(backend).map(Kind::Backend))
+        let backends = self.backends.iter().map(backend).map(Kind::Backend);
+        let holds = self.holds.iter().flat_map(|(backend, holds)| {
+            holds.iter().map(|hold| Kind::Held(Hold { backend: backend.clone(), from_at: hold.start, to_at: hold.end }))
+        });
+        let rest = [Kind::Counters(self.counters), Kind::Discarded(Removals { removals: self.removals().collect() })];
+        executors.chain(queues).chain(schemas).chain(backends).chain(holds).chain(rest)
+    }
+
+    pub(crate) fn removals(&self) -> impl Iterator<Item = Removal> {
+        self.discarded.iter().map(|(number, erase)| Removal { number: *number, erase: *erase })
+    }
+
+    fn release(&mut self, number: u64) {
+        if !self.remove(number) {
+            let lanes = self.index.call_lines().filter(|(_, line)| line.parked.get(number).is_some());
+            if let Some(lane) = lanes.map(|(backend, _)| Lane::of_calls(backend)).last() {
+                self.index.unpark(&lane, number);
+            }
+        }
+    }
+
+    /// Says whether the job was in memory.
+    fn remove(&mut self, number: u64) -> bool {
+        let Some(job) = self.jobs.remove(&number) else { return false };
+        // It has none, unless `journal repair` has dropped their ends.
+        for (_, attempt) in self.open.extract_if((number, 0)..=(number, u32::MAX), |_, _| true) {
+            self.index.remove_attempt(&job, &attempt);
+        }
+        self.index.remove_job(&job);
+        true
+    }
+
+    fn park(&mut self, ParkedCalls { backend, calls }: ParkedCalls) {
+        let lane = Arc::new(Lane::Calls { backend });
+        for call in calls {
+            self.remove(call.number);
+            self.index.unpark(&lane, call.number);
+            self.index.park(&lane, call);
+        }
     }
 
     fn change(&mut self, job: u64, change: impl FnOnce(&mut Transition)) {
@@ -141,14 +212,22 @@ impl State {
         }
         let open = std::mem::take(&mut image.open);
         let job = Box::new(Job::from_image(image)?);
+        self.counters.last_job = self.counters.last_job.max(job.number());
         self.index.add_job(&job);
+        if self.index.parked > 0 && job.is_durable_call() {
+            self.index.unpark(&job.group(0).lane, job.number());
+        }
         self.jobs.insert(job.number(), job);
         open.into_iter().for_each(|attempt| self.assign(attempt));
         Ok(())
     }
 
     fn assign(&mut self, attempt: OpenAttempt) {
-        let Some(job) = self.jobs.get_mut(&attempt.job) else { return };
+        // After `journal repair`, the end of the attempt before this one may be missing, and so may a retry.
+        self.close((attempt.job, attempt.index));
+        let Some(job) = self.jobs.get_mut(&attempt.job).filter(|job| !job.task(attempt.index).has_ended()) else {
+            return;
+        };
         let state = if attempt.start_time.is_some() { TaskState::Running } else { TaskState::Waiting };
         self.index.add_attempt(job, &attempt);
         Transition { job, index: &mut self.index }
@@ -164,9 +243,17 @@ impl State {
     }
 
     fn settle(&mut self, settled: Settled) {
-        if let Some(attempt) = self.open.remove(&(settled.job, settled.index)) {
-            self.index.remove_attempt(&self.jobs[&settled.job], &attempt);
+        self.close((settled.job, settled.index));
+        self.change(settled.job, |job| {
+            if !job.job.task(settled.index).has_ended() {
+                job.settle(settled);
+            }
+        });
+    }
+
+    fn close(&mut self, task: TaskId) {
+        if let Some(attempt) = self.open.remove(&task) {
+            self.index.remove_attempt(&self.jobs[&task.0], &attempt);
         }
-        self.change(settled.job, |job| job.settle(settled));
     }
 }

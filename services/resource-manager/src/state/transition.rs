@@ -97,7 +97,8 @@ impl Transition<'_> {
         let before = std::mem::replace(&mut task.history, history.encode_to_vec().into()).len() as u64;
         let after = task.history.len() as u64;
         self.job.bytes = self.job.bytes - before + after;
-        self.index.bytes = self.index.bytes - before + after;
+        let memory = self.index.memory.of_kind(self.job);
+        *memory = *memory - before + after;
     }
 
     fn release_dependents(&mut self, position: usize, moment: Option<Moment>) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use tidegate_proto::resource_manager::v1::{CallBacklog, Executor, ExecutorState, GetClusterResponse, Queue};
 use tidegate_proto::task_executor::v1::Capacity;
+use tidegate_proto::tasks::v1::TaskState;
 use tonic::Status;
 
 use super::View;
@@ -56,13 +57,20 @@ impl View<'_> {
     /// Leaves the cluster's name and the manager's address to the caller.
     pub(crate) fn cluster(self) -> GetClusterResponse {
         let (scheduler, state) = (self.0, &self.0.state);
+        let (totals, quotas) = (scheduler.disk.totals().cloned().unwrap_or_default(), scheduler.quotas());
+        let parked = (0..TaskState::Waiting as usize).map(|_| 0).chain([state.index.parked]);
+        let jobs = state.jobs.len() as u64 + state.index.parked + totals.jobs + totals.calls;
         let mut cluster = GetClusterResponse {
             epoch: scheduler.epoch,
             executors: scheduler.sessions.len() as u32,
-            jobs: state.jobs.len() as u32,
-            tasks: Some(task_counts(&state.index.counts)),
-            job_memory_bytes: state.index.bytes,
+            jobs: jobs.try_into().unwrap_or(u32::MAX),
+            tasks: Some(task_counts(&state.index.counts.plus(parked).plus(totals.tasks))),
+            job_memory_bytes: state.index.memory.jobs,
             job_memory_limit_bytes: scheduler.settings.job_memory,
+            problems: self.problems(&quotas).into_values().collect(),
+            quotas: quotas.into_iter().map(|(_, quota)| quota).collect(),
+            refusing: self.is_refusing(),
+            lost_records: totals.lost_records.try_into().unwrap_or(u32::MAX),
             ..Default::default()
         };
         for (id, session) in &scheduler.sessions {
@@ -77,7 +85,7 @@ impl View<'_> {
                 Lane::Calls { backend } => cluster.backlogs.push(CallBacklog {
                     backend: backend.clone(),
                     pending: line.unfinished,
-                    pending_bytes: line.call_bytes,
+                    pending_bytes: line.pending.all.bytes,
                     delivering: line.assigned,
                 }),
             }

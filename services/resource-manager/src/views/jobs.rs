@@ -15,12 +15,9 @@ use crate::errors::invalid;
 use crate::state::job::{Counts, Job};
 
 const DEFAULT_PAGE: u32 = 100;
-const MAX_JOBS_PAGE: u32 = 1000;
 const MAX_TASKS_PAGE: u32 = 10_000;
 /// A page ends once it is this large, which keeps it under the 4 MiB that most clients accept.
 const PAGE_BYTES: usize = 1 << 20;
-/// Bounds the time that one filtered page takes.
-const JOBS_SCANNED: usize = 100_000;
 const NAME_CHARACTERS: usize = 100;
 
 impl View<'_> {
@@ -28,7 +25,7 @@ impl View<'_> {
         let (header, state) = (&job.header, job.state());
         api::Job {
             job_id: header.job_id.clone(),
-            name: if header.name.is_empty() { default_name(job) } else { header.name.clone() },
+            name: listed_name(job),
             state: state.into(),
             counts: Some(task_counts(&job.counts)),
             queue: header.queue.clone(),
@@ -44,10 +41,6 @@ impl View<'_> {
         }
     }
 
-    pub(crate) fn job_by_id(self, job_id: &str) -> Result<api::Job, Status> {
-        Ok(self.job(self.0.state.job(job_id)?))
-    }
-
     pub(crate) fn task(self, job: &Job, index: u32) -> Task {
         let (task, group) = (job.task(index), job.group(index));
         Task {
@@ -61,8 +54,7 @@ impl View<'_> {
         }
     }
 
-    pub(crate) fn task_with_spec(self, request: &GetTaskRequest) -> Result<GetTaskResponse, Status> {
-        let job = self.0.state.job(&request.job_id)?;
+    pub(crate) fn task_with_spec(self, job: &Job, request: &GetTaskRequest) -> Result<GetTaskResponse, Status> {
         Self::check_index(job, request.index)?;
         let TaskSpec { work, name, depends_on, requirements, attempts, backoff, timeout, delay, at_most_once, .. } =
             &job.group(request.index).spec;
@@ -146,27 +138,7 @@ impl View<'_> {
         }
     }
 
-    pub(crate) fn list_jobs(self, request: &ListJobsRequest) -> Result<ListJobsResponse, Status> {
-        let size = page_size(request.page_size, MAX_JOBS_PAGE);
-        let wanted = |job: &Job| {
-            (request.states.is_empty() || request.states.contains(&job.state().into()))
-                && (request.queue.is_empty() || request.queue == job.header.queue)
-                && (request.kind() == JobKind::Unspecified || request.kind == job.header.kind)
-        };
-        let mut page = ListJobsResponse::default();
-        let newest_first = self.0.state.jobs.range(..=page_token(&request.page_token, u64::MAX)?).rev();
-        for (scanned, (number, job)) in newest_first.enumerate() {
-            if page.jobs.len() == size || scanned == JOBS_SCANNED {
-                page.next_page_token = number.to_string();
-                break;
-            }
-            page.jobs.extend(wanted(job).then(|| self.job(job)));
-        }
-        Ok(page)
-    }
-
-    pub(crate) fn list_tasks(self, request: &ListTasksRequest) -> Result<ListTasksResponse, Status> {
-        let job = self.0.state.job(&request.job_id)?;
+    pub(crate) fn list_tasks(self, job: &Job, request: &ListTasksRequest) -> Result<ListTasksResponse, Status> {
         let wanted = |index: &u32| request.states.is_empty() || request.states.contains(&job.task(*index).state.into());
         let mut indices = (page_token(&request.page_token, 0)?..job.indices().end).filter(wanted);
         let tasks = indices.by_ref().map(|index| self.task(job, index));
@@ -218,7 +190,11 @@ pub(super) fn task_counts(counts: &Counts) -> TaskCounts {
     }
 }
 
-fn default_name(job: &Job) -> String {
+/// The name that a job was given, or else its first command or method.
+pub(crate) fn listed_name(job: &Job) -> String {
+    if !job.header.name.is_empty() {
+        return job.header.name.clone();
+    }
     match &job.group(0).spec.work {
         Some(Work::Command(command)) => {
             let words = command::arguments(command).flat_map(|word| b" ".iter().chain(word));
@@ -230,11 +206,11 @@ fn default_name(job: &Job) -> String {
     }
 }
 
-fn page_size(asked: u32, most: u32) -> usize {
+pub(super) fn page_size(asked: u32, most: u32) -> usize {
     (if asked == 0 { DEFAULT_PAGE } else { asked.min(most) }) as usize
 }
 
-fn page_token<T: std::str::FromStr>(token: &str, first: T) -> Result<T, Status> {
+pub(crate) fn page_token<T: std::str::FromStr>(token: &str, first: T) -> Result<T, Status> {
     let refuse = |_| invalid("PAGE_TOKEN_INVALID", format!("{token:?} is no page token; give a next_page_token"));
     if token.is_empty() { Ok(first) } else { token.parse().map_err(refuse) }
 }

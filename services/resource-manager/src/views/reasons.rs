@@ -1,13 +1,16 @@
 //! Says why a task waits.
 
 use prost_types::Timestamp;
+use tidegate_proto::internal::scheduler::v1::{CallQueue, ParkedCall};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, TaskState};
 
 use super::View;
 use crate::scheduler::room::Room;
+use crate::state::backlog::turn_of;
 use crate::state::job::{Job, Task};
 use crate::state::lane::{Lane, Needs};
+use crate::time::{Now, SECOND, timestamp};
 
 const DEPENDENCIES_NAMED: usize = 5;
 
@@ -36,7 +39,7 @@ impl View<'_> {
         }
         match &*group.lane {
             Lane::Commands { queue, needs } => self.command_reason(queue, needs),
-            Lane::Calls { backend } => self.call_reason(backend, &group.lane) + &Self::last_failure(task),
+            Lane::Calls { backend } => self.call_reason(backend) + &Self::last_failure(task),
         }
     }
 
@@ -84,20 +87,34 @@ impl View<'_> {
         }
     }
 
-    fn call_reason(self, backend: &str, lane: &Lane) -> String {
+    /// As much as can be said of a parked call without reading it.
+    pub(super) fn parked_reason(self, backend: &str, call: &ParkedCall) -> String {
+        let Now { at, wall } = self.0.now;
+        let time = |later: u64| Timestamp { nanos: 0, ..timestamp(wall.saturating_add_unsigned(later - at + SECOND)) };
+        match turn_of(call).0 {
+            _ if call.due_at > at => format!("delayed until {}", time(call.due_at)),
+            _ if call.queue() == CallQueue::Stalled => "will be tried again when its back end recovers".to_owned(),
+            turn_at if turn_at > at => format!("will be tried again at {}", time(turn_at)),
+            _ => self.call_reason(backend),
+        }
+    }
+
+    fn call_reason(self, backend: &str) -> String {
         let scheduler = self.0;
-        let limits = scheduler.state.limits(backend);
-        let delivering = scheduler.state.index.lanes.get(lane).map_or(0, |line| line.assigned);
+        let (limits, line) = (scheduler.state.limits(backend), scheduler.state.line(backend));
+        let delivering = line.map_or(0, |line| line.assigned);
         if let Some(reason) = self.no_executor() {
             reason
         } else if scheduler.takers().all(|(_, session)| session.max_calls() == 0) {
             "no executor delivers calls; start one with --gateway".to_owned()
-        } else if scheduler.replies_are_overflowing() {
-            "stored replies fill the resource manager's --job-memory".to_owned()
+        } else if scheduler.is_held(backend) && scheduler.disk.is_known() {
+            "the journal's disk has no room for its reply; this time does not count toward its expiry".to_owned()
         } else if let Some(allowed) = scheduler.throttled_to(backend).filter(|allowed| delivering >= *allowed) {
             format!("back end {backend} has said that it is busy, so it gets {allowed} calls at once")
         } else if (1..=delivering).contains(&limits.concurrency) {
             format!("back end {backend} is at its concurrency of {}", limits.concurrency)
+        } else if line.is_some_and(|line| scheduler.is_out_of_budget(backend, line)) {
+            format!("back end {backend} has {delivering} deliveries, and there is no room for more at once")
         } else if limits.rate > 0.0 {
             format!("back end {backend} takes {} calls a second", limits.rate)
         } else {

@@ -9,7 +9,7 @@ mod reader;
 mod tests;
 mod writer;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -18,6 +18,7 @@ use std::{fs, io};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tidegate_proto::tasks::v1::{OutputChunk, OutputStream};
+use tidegate_rpc::default_disk_reserve;
 use tokio::sync::watch;
 
 pub(crate) use self::reader::ReadError;
@@ -32,6 +33,8 @@ const CHECKSUM_BYTES: usize = 4;
 /// Even a tiny file takes a block, so the total counts whole blocks.
 const BLOCK_BYTES: u64 = 4096;
 const MAX_FILES: usize = 1_000_000;
+/// Output stops at this many reserves of free space, so before the journal refuses calls, which it does at two.
+const RESERVES_LEFT_FREE: u64 = 3;
 
 /// How much output an executor keeps.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +45,8 @@ pub struct OutputLimits {
     pub total_bytes: u64,
     /// Older output is deleted.
     pub retention: Duration,
+    /// The journal's `--disk-reserve`, if that is given and the two share a disk.
+    pub disk_reserve: Option<u64>,
 }
 
 /// Clones share the files.
@@ -102,6 +107,29 @@ impl Store {
         while self.delete_oldest_if(|ledger| ledger.finished.front().is_some_and(is_old)) {}
     }
 
+    /// Deletes the output of jobs that have ended. It blocks.
+    pub(crate) fn delete_jobs(&self, job_ids: &[String]) {
+        let jobs: HashSet<String> = job_ids.iter().map(|job_id| job_name(job_id)).collect();
+        let mut ledger = self.0.ledger.lock();
+        let is_deleted = |file: &Finished| file.name.split_once('.').is_some_and(|(job, _)| jobs.contains(job));
+        let (deleted, kept): (VecDeque<_>, _) = std::mem::take(&mut ledger.finished).into_iter().partition(is_deleted);
+        ledger.finished = kept;
+        ledger.used_bytes -= deleted.iter().map(|file| file.bytes).sum::<u64>();
+        drop(ledger);
+        deleted.iter().for_each(|file| self.remove(&file.name));
+    }
+
+    /// Whether the disk can take `bytes` more, and still has room for calls and jobs.
+    fn disk_has_room(&self, bytes: u64) -> bool {
+        // A file system that keeps no count reports a size of 0.
+        let Some(disk) = rustix::fs::statvfs(&self.0.directory).ok().filter(|disk| disk.f_blocks > 0) else {
+            return true;
+        };
+        let reserve =
+            self.0.limits.disk_reserve.unwrap_or(default_disk_reserve(disk.f_blocks.saturating_mul(disk.f_frsize)));
+        disk.f_bavail.saturating_mul(disk.f_frsize) >= reserve.saturating_mul(RESERVES_LEFT_FREE).saturating_add(bytes)
+    }
+
     /// What counts against the total.
     pub(crate) fn used_bytes(&self) -> u64 {
         self.0.ledger.lock().used_bytes
@@ -125,12 +153,16 @@ impl Store {
         let Some(oldest) = condition(&ledger).then(|| ledger.finished.pop_front()).flatten() else { return false };
         ledger.used_bytes -= oldest.bytes;
         drop(ledger);
-        if let Err(error) = fs::remove_file(self.path(&oldest.name))
+        self.remove(&oldest.name);
+        true
+    }
+
+    fn remove(&self, name: &str) {
+        if let Err(error) = fs::remove_file(self.path(name))
             && error.kind() != io::ErrorKind::NotFound
         {
-            tracing::warn!(file = %self.path(&oldest.name).display(), %error, "cannot delete old output");
+            tracing::warn!(file = %self.path(name).display(), %error, "cannot delete output");
         }
-        true
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -138,10 +170,14 @@ impl Store {
     }
 }
 
-/// The name of an attempt's output. A job id is from outside, so only its letters and digits are kept as they are.
+/// The name of an attempt's output.
 pub(crate) fn name(job_id: &str, index: u32, attempt: u32) -> String {
-    let job: String = job_id.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-    format!("{job}.{index}.{attempt}")
+    format!("{}.{index}.{attempt}", job_name(job_id))
+}
+
+/// A job id is from outside, so only its letters and digits are kept as they are.
+fn job_name(job_id: &str) -> String {
+    job_id.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect()
 }
 
 fn checksum(kind: Kind, payload: &[u8]) -> [u8; CHECKSUM_BYTES] {

@@ -11,7 +11,11 @@ use crate::frame::Kind::{Stderr, Stdout};
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn open(directory: &TempDir, task_bytes: u64, total_bytes: u64) -> Store {
-    Store::open(directory.path().to_owned(), OutputLimits { task_bytes, total_bytes, retention: HOUR }).unwrap()
+    Store::open(
+        directory.path().to_owned(),
+        OutputLimits { task_bytes, total_bytes, retention: HOUR, disk_reserve: Some(0) },
+    )
+    .unwrap()
 }
 
 fn put(store: &Store, name: &str, bytes: usize) -> Written {

@@ -92,6 +92,12 @@ impl Writer {
         let needed =
             self.progress.borrow().length + (HEADER_BYTES + kept.len() + CHECKSUM_BYTES) as u64 + CLOSING_BYTES;
         let more = needed.next_multiple_of(BLOCK_BYTES).saturating_sub(self.reserved);
+        if more > 0 && !self.store.disk_has_room(more) {
+            return Err(
+                "the executor's disk is nearly full; free some space, or forget ended jobs with `tidegate job delete`"
+                    .into(),
+            );
+        }
         if more > 0 && !self.store.reserve(more) {
             return Err(format!(
                 "running tasks filled the executor's --max-total-output of {}",

@@ -5,13 +5,12 @@ use tidegate_proto::internal::calls::v1::{BackendLimits, SubmitCallRequest};
 use tidegate_proto::tasks::v1::TaskState::*;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
-use tidegate_proto::tasks::v1::{Interruption, Reply, SubmitJobRequest, TaskSpec};
+use tidegate_proto::tasks::v1::{Interruption, TaskSpec};
 use tidegate_rpc::status::reason;
 use tonic::Code;
 
 use super::rig::{Rig, SETTINGS};
 use super::specs::{UNLIMITED, answer, array, call, job, named};
-use crate::scheduler::Settings;
 use crate::state::State;
 use crate::submission::Submission;
 use crate::time::{MINUTE, SECOND, duration};
@@ -51,34 +50,9 @@ fn a_call_expires_with_its_last_failure_and_can_be_retried() {
     assert_eq!(deliveries(&mut rig, 5 * SECOND, None), 0);
     deliveries(&mut rig, 2100, None);
     assert_eq!(result(&rig, &id).detail, "it expired with no final answer; it could not be sent: refused");
-    rig.scheduler.retry(&id).unwrap();
+    rig.retry(&id).unwrap();
     deliveries(&mut rig, SECOND, Some(answer(Code::Ok)));
     assert_eq!(result(&rig, &id).state(), Succeeded);
-}
-
-#[test]
-fn work_that_has_a_key_or_has_failed_is_never_forgotten_early() {
-    let endings: [fn(&mut Rig); 3] = [
-        |rig| {
-            rig.call(SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) });
-            rig.finish(answer(Code::Ok));
-        },
-        |rig| {
-            rig.call(call(UNLIMITED));
-            rig.finish(answer(Code::NotFound));
-        },
-        |rig| {
-            rig.submit(SubmitJobRequest { request_id: "r".into(), ..job([array(1)]) });
-            rig.finish(End::ExitCode(0));
-        },
-    ];
-    for end in endings {
-        let mut rig = Rig::new(Settings { job_memory: 2500, ..SETTINGS });
-        rig.add("a", 1);
-        end(&mut rig);
-        rig.advance(10 * MINUTE);
-        assert_eq!(reason(&rig.try_call(call(UNLIMITED)).unwrap_err()), Some("JOB_MEMORY_FULL"));
-    }
 }
 
 #[test]
@@ -88,7 +62,7 @@ fn a_call_does_not_expire_while_it_waits_for_another_task() {
         call(BackendLimits { expiry: Some(duration(MINUTE)), ..UNLIMITED });
     let tasks = [named("first", &[]), TaskSpec { work: call.map(Work::Call), ..named("second", &["first"]) }];
     let submission = Submission::of_job("j".into(), job(tasks), String::new(), destination.into_iter().collect());
-    rig.scheduler.submit(submission.unwrap()).unwrap();
+    rig.admit(submission.unwrap()).unwrap();
     rig.wait(2 * MINUTE);
     rig.finish(End::ExitCode(0));
     let mut from_snapshot = State::default();
@@ -98,18 +72,6 @@ fn a_call_does_not_expire_while_it_waits_for_another_task() {
     assert!(!rig.scheduler.state.job("j").unwrap().has_ended());
     deliveries(&mut rig, 6 * SECOND, None);
     assert_eq!(rig.states("j"), [Succeeded, Expired]);
-}
-
-#[test]
-fn large_replies_hold_back_deliveries() {
-    let mut rig = Rig::new(Settings { job_memory: 10_000, ..SETTINGS });
-    rig.add("a", 0);
-    let ids = [(); 2].map(|()| rig.call(call(BackendLimits { concurrency: 1, ..UNLIMITED })));
-    rig.finish(End::Reply(Reply { body: vec![0; 20_000].into(), ..Default::default() }));
-    assert_eq!(rig.reason(&ids[1]), "stored replies fill the resource manager's --job-memory");
-    rig.advance(MINUTE);
-    rig.settle();
-    assert_eq!(rig.states(&ids[1]), [Running]);
 }
 
 #[test]

@@ -28,16 +28,16 @@ fn a_retry_runs_only_what_did_not_succeed() {
     let mut rig = Rig::with_slots(1);
     let id = rig.submit(job([named("a", &[]), named("b", &[]), named("c", &["a", "b"]), named("d", &["c"])]));
     rig.finish(ExitCode(0));
-    assert_eq!(reason(&rig.scheduler.retry(&id).unwrap_err()), Some("JOB_UNFINISHED"));
+    assert_eq!(reason(&rig.retry(&id).unwrap_err()), Some("JOB_UNFINISHED"));
     rig.finish(ExitCode(1));
     assert_eq!(rig.states(&id), [Succeeded, Failed, DependencyFailed, DependencyFailed]);
 
-    rig.scheduler.retry(&id).unwrap();
+    rig.retry(&id).unwrap();
     rig.settle();
     (0..3).for_each(|_| _ = rig.finish(ExitCode(0)));
     let starts: Vec<_> = rig.executor("a").starts.iter().map(|it| (it.index, it.attempt)).collect();
     assert_eq!(starts, [(0, 1), (1, 1), (1, 2), (2, 1), (3, 1)]);
-    assert_eq!(reason(&rig.scheduler.retry(&id).unwrap_err()), Some("JOB_SUCCEEDED"));
+    assert_eq!(reason(&rig.retry(&id).unwrap_err()), Some("JOB_SUCCEEDED"));
 }
 
 #[test]
@@ -64,11 +64,11 @@ fn a_cancel_reaches_an_executor_that_was_away() {
     let mut rig = Rig::with_slots(1);
     let id = rig.submit(job([array(2)]));
     rig.crash();
-    rig.scheduler.cancel(&id).unwrap();
+    rig.cancel(&id).unwrap();
     rig.settle();
     assert_eq!(rig.states(&id), [Running, Cancelled]);
     rig.fail_over();
-    assert_eq!(rig.view().job_by_id(&id).unwrap().state(), JobState::Cancelled);
+    assert_eq!(rig.job(&id).unwrap().state(), JobState::Cancelled);
     assert!(rig.executor("a").held().is_empty());
 }
 
@@ -78,27 +78,27 @@ fn a_request_id_holds_for_as_long_as_its_job_is_kept() {
     let request = SubmitJobRequest { request_id: "r".into(), retention: Some(duration(SECOND)), ..job([command()]) };
     let id = rig.submit(request.clone());
     rig.finish(ExitCode(0));
+    rig.page();
     rig.fail_over();
     assert_eq!(rig.submit(request.clone()), id);
     let refusal = rig.try_submit(SubmitJobRequest { priority: 1, ..request.clone() }).unwrap_err();
     assert_eq!(reason(&refusal), Some("REQUEST_ID_REUSED"));
     rig.wait(SECOND);
-    assert_eq!(reason(&rig.view().job_by_id(&id).unwrap_err()), Some("JOB_UNKNOWN"));
+    assert_eq!(reason(&rig.job(&id).unwrap_err()), Some("JOB_UNKNOWN"));
     assert_ne!(rig.submit(request), id);
 }
 
 #[test]
-fn full_memory_forgets_old_jobs_before_it_refuses_new_ones() {
+fn only_unfinished_jobs_take_memory() {
     let mut rig = Rig::new(Settings { job_memory: 150_000, ..SETTINGS });
     let first = rig.submit(job([array(1000)]));
     let refusal = rig.try_submit(job([array(1000)])).unwrap_err();
     assert!(refusal.message().contains("limit of 150000") && refusal.message().contains("--job-memory"));
-    rig.scheduler.cancel(&first).unwrap();
-    assert_eq!(reason(&rig.try_submit(job([array(1000)])).unwrap_err()), Some("JOB_MEMORY_FULL"));
-    rig.advance(MINUTE);
-    assert!(rig.try_submit(job([array(2000)])).is_err() && rig.view().job_by_id(&first).is_ok());
+    rig.cancel(&first).unwrap();
+    rig.page();
     rig.submit(job([array(1000)]));
-    assert!(rig.view().job_by_id(&first).is_err());
+    assert_eq!(rig.job(&first).unwrap().counts.unwrap().cancelled, 1000);
+    assert_eq!(reason(&rig.retry(&first).unwrap_err()), Some("JOB_MEMORY_FULL"));
 }
 
 #[test]
@@ -120,22 +120,23 @@ fn pages_cover_everything_once() {
     let mut rig = Rig::with_slots(2);
     let ids: Vec<_> = (0..5).map(|_| rig.submit(job([array(7)]))).collect();
     let mut request = ListJobsRequest { page_size: 3, states: vec![JobState::Waiting.into()], ..Default::default() };
-    let first = rig.view().list_jobs(&request).unwrap();
+    let first = rig.list(&request);
     request.page_token = first.next_page_token;
-    let second = rig.view().list_jobs(&request).unwrap();
+    let second = rig.list(&request);
     assert!(first.jobs.iter().chain(&second.jobs).map(|job| &job.job_id).eq(ids[1..].iter().rev()));
     assert_eq!(second.next_page_token, "");
 
     let states = vec![Waiting.into()];
     let mut request = ListTasksRequest { job_id: ids[0].clone(), page_size: 3, states, page_token: String::new() };
+    let list_tasks = |request: &_| rig.look(&ids[0], |view, job| view.list_tasks(job, request)).unwrap();
     for (indices, token) in [(&[2, 3, 4][..], "5"), (&[5, 6], "")] {
-        let page = rig.view().list_tasks(&request).unwrap();
+        let page = list_tasks(&request).unwrap();
         assert_eq!(page.tasks.iter().map(|task| task.index).collect::<Vec<_>>(), indices);
         assert_eq!(page.next_page_token, token);
         request.page_token = page.next_page_token;
     }
     request.page_token = "x".into();
-    assert_eq!(reason(&rig.view().list_tasks(&request).unwrap_err()), Some("PAGE_TOKEN_INVALID"));
+    assert_eq!(reason(&list_tasks(&request).unwrap_err()), Some("PAGE_TOKEN_INVALID"));
 }
 
 #[test]
@@ -146,7 +147,7 @@ fn snapshots_keep_the_journal_in_proportion_to_the_state() {
     for _ in 0..500 {
         rig.submit(job([command()]));
         rig.finish(ExitCode(0));
-        rig.advance(SECOND);
+        rig.page();
         assert!(rig.journal[rig.purged..].iter().map(Vec::len).sum::<usize>() < 25_000);
     }
     rig.fail_over();

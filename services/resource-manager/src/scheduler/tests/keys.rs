@@ -17,62 +17,81 @@ fn scoped(route_values: &'static str, credentials: &'static str) -> SubmitCallRe
     SubmitCallRequest { key_scope, ..unscoped() }
 }
 
+/// Ends a call, so that its key is only in the archive.
+fn archived(rig: &mut Rig, request: SubmitCallRequest) -> String {
+    let id = rig.call(request);
+    rig.cancel(&id).unwrap();
+    rig.page();
+    assert!(rig.scheduler.state.jobs.is_empty());
+    id
+}
+
+const PLACES: [fn(&mut Rig, SubmitCallRequest) -> String; 2] = [Rig::call, archived];
+
 #[test]
 fn a_key_belongs_to_one_caller_method_and_body() {
-    let mut rig = Rig::with_slots(0);
-    let keyed = |change: fn(&mut SubmitCallRequest)| {
-        let mut request = SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) };
-        change(&mut request);
-        request
-    };
-    let id = rig.call(keyed(|_| ()));
-    rig.fail_over();
-    assert_eq!(rig.call(keyed(|it| it.call.as_mut().unwrap().metadata.push(Header::default()))), id);
-    assert_ne!(rig.call(keyed(|it| it.caller = "other".into())), id);
-    assert_ne!(rig.call(keyed(|it| it.call.as_mut().unwrap().method = "/shop.Orders/Delete".into())), id);
-    let refusal = rig.try_call(keyed(|it| it.call.as_mut().unwrap().body = "another".into())).unwrap_err();
-    assert_eq!((refusal.code(), reason(&refusal)), (Code::InvalidArgument, Some("KEY_REUSED")));
+    for first_call in PLACES {
+        let mut rig = Rig::with_slots(0);
+        let keyed = |change: fn(&mut SubmitCallRequest)| {
+            let mut request = SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) };
+            change(&mut request);
+            request
+        };
+        let id = first_call(&mut rig, keyed(|_| ()));
+        rig.fail_over();
+        assert_eq!(rig.call(keyed(|it| it.call.as_mut().unwrap().metadata.push(Header::default()))), id);
+        assert_ne!(rig.call(keyed(|it| it.caller = "other".into())), id);
+        assert_ne!(rig.call(keyed(|it| it.call.as_mut().unwrap().method = "/shop.Orders/Delete".into())), id);
+        let refusal = rig.try_call(keyed(|it| it.call.as_mut().unwrap().body = "another".into())).unwrap_err();
+        assert_eq!((refusal.code(), reason(&refusal)), (Code::InvalidArgument, Some("KEY_REUSED")));
+    }
 }
 
 #[test]
 fn a_key_belongs_to_what_its_route_matched() {
-    let mut rig = Rig::with_slots(0);
-    let submit = |rig: &mut Rig| ["staging", "prod", ""].map(|values| rig.call(scoped(values, "")));
-    let [staging, prod, other] = submit(&mut rig);
-    assert!(staging != prod && prod != other && other != staging);
-    rig.fail_over();
-    assert_eq!(submit(&mut rig), [staging, prod, other]);
+    for first_call in PLACES {
+        let mut rig = Rig::with_slots(0);
+        let submit = |rig: &mut Rig| ["staging", "prod", ""].map(|values| first_call(rig, scoped(values, "")));
+        let [staging, prod, other] = submit(&mut rig);
+        assert!(staging != prod && prod != other && other != staging);
+        rig.fail_over();
+        assert_eq!(submit(&mut rig), [staging, prod, other]);
+    }
 }
 
 #[test]
 fn other_credentials_learn_nothing_of_a_call_and_the_first_are_stored_salted() {
-    for (first, second) in [("alice's", "bob's"), ("alice's", ""), ("", "bob's")] {
-        let mut rig = Rig::with_slots(0);
-        let id = rig.call(scoped("", first));
-        rig.fail_over();
-        let mut other_body = scoped("", second);
-        other_body.call.as_mut().unwrap().body = "another".into();
-        for repeat in [scoped("", second), other_body] {
-            assert_eq!(rig.try_call(repeat).unwrap_err().code(), Code::PermissionDenied);
+    for first_call in PLACES {
+        for (first, second) in [("alice's", "bob's"), ("alice's", ""), ("", "bob's")] {
+            let mut rig = Rig::with_slots(0);
+            let id = first_call(&mut rig, scoped("", first));
+            rig.fail_over();
+            let mut other_body = scoped("", second);
+            other_body.call.as_mut().unwrap().body = "another".into();
+            for repeat in [scoped("", second), other_body] {
+                assert_eq!(rig.try_call(repeat).unwrap_err().code(), Code::PermissionDenied);
+            }
+            assert_eq!(rig.call(scoped("", first)), id);
+            assert!(!rig.journal.concat().windows(7).any(|bytes| bytes == b"alice's"));
         }
-        assert_eq!(rig.call(scoped("", first)), id);
-        assert!(!rig.journal.concat().windows(7).any(|bytes| bytes == b"alice's"));
     }
 }
 
 #[test]
 fn gateways_of_two_releases_never_run_one_key_twice() {
-    let mut rig = Rig::with_slots(0);
-    let id = rig.call(unscoped());
-    assert_eq!(rig.call(scoped("prod", "alice's")), id);
-
-    let mut rig = Rig::with_slots(0);
-    let id = rig.call(scoped("", ""));
-    assert_eq!(rig.call(unscoped()), id);
-
-    for first in [scoped("prod", ""), scoped("", "alice's")] {
+    for first_call in PLACES {
         let mut rig = Rig::with_slots(0);
-        rig.call(first);
-        assert_eq!(rig.try_call(unscoped()).unwrap_err().code(), Code::Unavailable);
+        let id = first_call(&mut rig, unscoped());
+        assert_eq!(rig.call(scoped("prod", "alice's")), id);
+
+        let mut rig = Rig::with_slots(0);
+        let id = first_call(&mut rig, scoped("", ""));
+        assert_eq!(rig.call(unscoped()), id);
+
+        for first in [scoped("prod", ""), scoped("", "alice's")] {
+            let mut rig = Rig::with_slots(0);
+            first_call(&mut rig, first);
+            assert_eq!(rig.try_call(unscoped()).unwrap_err().code(), Code::Unavailable);
+        }
     }
 }

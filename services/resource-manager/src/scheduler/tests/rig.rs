@@ -1,4 +1,4 @@
-//! Joins a scheduler to a journal and to executors.
+//! Joins a scheduler to a journal, an archive and executors. Jobs move to the archive only in [`Rig::page`].
 
 use std::collections::BTreeMap;
 
@@ -6,24 +6,35 @@ use prost::Message;
 use tidegate_proto::internal::calls::v1::SubmitCallRequest;
 use tidegate_proto::internal::scheduler::v1::Entry;
 use tidegate_proto::tasks::v1::outcome::End;
-use tidegate_proto::tasks::v1::{SubmitJobRequest, Task, TaskState};
+use tidegate_proto::tasks::v1::{self as api, ListJobsRequest, ListJobsResponse, SubmitJobRequest, Task, TaskState};
 use tonic::Status;
 
+use super::archive::Archive;
 use super::executor::{Executor, offering};
-use crate::scheduler::{Scheduler, SessionId, Settings};
+use crate::archive::stored::{Stored, by_id, by_submission};
+use crate::scheduler::paging::Departures;
+use crate::scheduler::{Located, Scheduler, SessionId, Settings};
 use crate::state::State;
+use crate::state::job::Job;
 use crate::submission::Submission;
 use crate::time::{DAY, Now, SECOND};
-use crate::views::View;
+use crate::views::{View, scan_for};
+use tidegate_proto::internal::archive::v1::Query;
 
-pub(super) const SETTINGS: Settings =
-    Settings { executor_timeout: 8 * SECOND, retention: DAY, job_memory: 1 << 30, snapshot_after: 16 << 20 };
+pub(super) const SETTINGS: Settings = Settings {
+    executor_timeout: 8 * SECOND,
+    retention: DAY,
+    failed_retention: 7 * DAY,
+    job_memory: 1 << 30,
+    snapshot_after: 16 << 20,
+};
 const TICK: u64 = 100;
 
 pub(super) struct Rig {
     pub(super) scheduler: Scheduler,
     pub(super) executors: BTreeMap<String, Executor>,
     pub(super) journal: Vec<Vec<u8>>,
+    pub(super) archive: Archive,
     /// Where the journal would start after its purges.
     pub(super) purged: usize,
     snapshot_start: usize,
@@ -33,7 +44,10 @@ pub(super) struct Rig {
 impl Rig {
     pub(super) fn new(settings: Settings) -> Self {
         let scheduler = Scheduler::new(State::default(), 0, settings, 1, Now { at: 1, wall: 0 }, 1);
-        Self { scheduler, executors: BTreeMap::new(), journal: Vec::new(), purged: 0, snapshot_start: 0, next_id: 0 }
+        let (executors, journal, archive) = (BTreeMap::new(), Vec::new(), Archive::new());
+        let mut rig = Self { scheduler, executors, journal, archive, purged: 0, snapshot_start: 0, next_id: 0 };
+        rig.report_usage();
+        rig
     }
 
     /// With an executor "a".
@@ -159,6 +173,7 @@ impl Rig {
         let bytes = self.journal[self.purged..].iter().map(|entry| entry.len() as u64).sum();
         self.scheduler = Scheduler::new(self.replay(self.purged), bytes, settings, epoch + 1, now, epoch + 1);
         self.executors.values_mut().for_each(|executor| executor.session = None);
+        self.report_usage();
     }
 
     pub(super) fn fail_over(&mut self) {
@@ -171,20 +186,77 @@ impl Rig {
         View(&self.scheduler)
     }
 
+    pub(super) fn report_usage(&mut self) {
+        let written = self.scheduler.journaled_bytes();
+        self.scheduler.note_usage(self.archive.usage(), written);
+    }
+
+    /// Moves jobs to the archive and back until there are no more to move.
+    pub(super) fn page(&mut self) {
+        loop {
+            let Departures { jobs, removals, .. } = self.scheduler.departures();
+            let is_idle = jobs.is_empty() && removals.is_empty();
+            self.commit();
+            self.archive.store(jobs, &removals);
+            self.report_usage();
+            self.scheduler.departed(&removals);
+            let wanted = self.scheduler.arrivals();
+            let stored = self.archive.load(wanted.iter().map(|(_, number)| *number));
+            let arrived = self.scheduler.unpark(wanted, stored);
+            self.settle();
+            if is_idle && arrived.is_empty() {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn stored(&self, queries: &[Query]) -> Vec<Stored> {
+        self.archive.find(queries, self.scheduler.now.at)
+    }
+
+    pub(super) fn locate(&self, job_id: &str) -> Result<Located, Status> {
+        self.scheduler.locate(job_id, &self.stored(&by_id(job_id)))
+    }
+
+    pub(super) fn look<T>(&self, job_id: &str, look: impl FnOnce(View, &Job) -> T) -> Result<T, Status> {
+        Ok(look(self.view(), self.scheduler.job(&self.locate(job_id)?)))
+    }
+
+    pub(super) fn cancel(&mut self, job_id: &str) -> Result<Located, Status> {
+        self.scheduler.cancel(self.locate(job_id)?)
+    }
+
+    pub(super) fn retry(&mut self, job_id: &str) -> Result<Located, Status> {
+        self.scheduler.retry(self.locate(job_id)?)
+    }
+
+    pub(super) fn delete(&mut self, job_id: &str) -> Result<(), Status> {
+        self.scheduler.delete(job_id, &self.stored(&by_id(job_id)))
+    }
+
+    pub(super) fn job(&self, job_id: &str) -> Result<api::Job, Status> {
+        self.look(job_id, |view, job| view.job(job))
+    }
+
+    pub(super) fn list(&self, request: &ListJobsRequest) -> ListJobsResponse {
+        self.view().list_jobs(request, &self.archive.scan(&scan_for(request).unwrap(), self.scheduler.now.at)).unwrap()
+    }
+
     pub(super) fn task(&self, job_id: &str, index: u32) -> Task {
-        self.view().task(self.scheduler.state.job(job_id).unwrap(), index)
+        self.look(job_id, |view, job| view.task(job, index)).unwrap()
     }
 
     pub(super) fn states(&self, job_id: &str) -> Vec<TaskState> {
-        self.scheduler.state.job(job_id).unwrap().tasks.iter().map(|task| task.state).collect()
+        self.look(job_id, |_, job| job.tasks.iter().map(|task| task.state).collect()).unwrap()
     }
 
     pub(super) fn reason(&self, job_id: &str) -> String {
-        self.view().job_by_id(job_id).unwrap().waiting_reason
+        self.job(job_id).unwrap().waiting_reason
     }
 
-    fn admit(&mut self, submission: Submission) -> Result<String, Status> {
-        let number = self.scheduler.submit(submission)?.job;
-        Ok(self.scheduler.state.jobs[&number].header.job_id.clone())
+    pub(super) fn admit(&mut self, submission: Submission) -> Result<String, Status> {
+        let stored = self.stored(&by_submission(&submission));
+        let located = self.scheduler.submit(submission, &stored)?;
+        Ok(self.scheduler.job(&located).header.job_id.clone())
     }
 }

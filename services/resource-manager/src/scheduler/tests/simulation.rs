@@ -2,25 +2,30 @@
 //!
 //! `SIMULATION_SEEDS=100000` makes a long run. A failure names its seed.
 
+mod store;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 use prost::Message;
 use tidegate_proto::internal::assignments::v1::Hello;
 use tidegate_proto::internal::calls::v1::{BackendLimits, DeliveryFacts, Destination, SubmitCallRequest};
-use tidegate_proto::internal::scheduler::v1::{Entry, QueueSettings};
+use tidegate_proto::internal::scheduler::v1::change::Kind;
+use tidegate_proto::internal::scheduler::v1::{Entry, ParkedCalls, QueueSettings};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{
     Attempt, Interruption, Requirements, SubmitJobRequest, TaskArray, TaskSpec, TaskState,
 };
 use tonic::Code;
 
+use self::store::{Accepted, Store};
 use super::executor::{QUEUE, slots_of};
 use super::rig::{Rig, SETTINGS};
 use super::specs::{answer, call, command, gpus, job};
 use crate::scheduler::Settings;
 use crate::state::State;
 use crate::state::lane::Lane;
+use crate::submission::Submission;
 use crate::time::{SECOND, duration};
 
 const DEFAULT_SEEDS: u64 = 100;
@@ -32,13 +37,15 @@ const CONCURRENCY: u32 = 3;
 #[test]
 fn promises_hold_under_any_faults() {
     let seeds = std::env::var("SIMULATION_SEEDS").map_or(DEFAULT_SEEDS, |seeds| seeds.parse().unwrap());
-    let (mut endings, mut purges) = (BTreeSet::new(), 0);
+    let (mut endings, mut purges, mut seen) = (BTreeSet::new(), 0, BTreeSet::new());
     for seed in 0..seeds {
         let simulation = std::panic::catch_unwind(|| Simulation::run(seed)).unwrap_or_else(|_| panic!("seed {seed}"));
         endings.extend(simulation.ended.values().map(|(state, ..)| *state));
+        seen.extend(simulation.store.seen);
         purges += u64::from(simulation.rig.purged > 0);
     }
     assert_eq!(endings.len(), 7, "the runs should reach every way to end, not only {endings:?}");
+    assert_eq!(seen.len(), 7, "the runs should meet all that the archive brings, not only {seen:?}");
     assert!(purges > seeds / 2, "only {purges} runs had a snapshot");
 }
 
@@ -53,19 +60,20 @@ struct Simulation {
     /// Follows the whole journal, as a standby does.
     standby: State,
     /// Jobs that are not yet committed, and those that are.
-    submitted: Vec<String>,
+    submitted: Vec<Accepted>,
     acknowledged: Vec<String>,
     /// How each task ended, and in which run of its job.
     ended: BTreeMap<(String, u32), (TaskState, Vec<Attempt>, u64)>,
     at_most_once: BTreeSet<(String, u32)>,
     retried: BTreeSet<String>,
     late_hello: Option<Hello>,
+    store: Store,
 }
 
 impl Simulation {
     fn run(seed: u64) -> Self {
         let mut simulation = Self {
-            rig: Rig::new(Settings { snapshot_after: 2000, ..SETTINGS }),
+            rig: Rig::new(Settings { snapshot_after: 2000, job_memory: 1 << 18, ..SETTINGS }),
             random: Rng::with_seed(seed),
             standby: State::default(),
             submitted: Vec::new(),
@@ -74,6 +82,7 @@ impl Simulation {
             at_most_once: BTreeSet::new(),
             retried: BTreeSet::new(),
             late_hello: None,
+            store: Store::default(),
         };
         EXECUTORS.iter().for_each(|id| simulation.rig.add(id, SLOTS));
         simulation.rig.scheduler.set_queue(QueueSettings { name: "narrow".into(), weight: 3, concurrency: 2 }).unwrap();
@@ -87,7 +96,7 @@ impl Simulation {
     fn step(&mut self) {
         let id = self.random.choice(EXECUTORS).unwrap();
         let job_id = self.random.choice(&self.acknowledged).cloned().unwrap_or_default();
-        match self.random.u32(..200) {
+        match self.random.u32(..260) {
             0..8 => self.submit_job(),
             8..16 => self.submit_call(),
             16..52 => self.commit(),
@@ -106,17 +115,22 @@ impl Simulation {
             188 => {
                 self.rig.crash();
                 self.submitted.clear();
+                self.store.crash();
             }
-            189 => _ = self.rig.scheduler.cancel(&job_id),
+            189 => _ = self.rig.cancel(&job_id),
             190 => {
                 self.rig.advance(1);
-                self.retried.extend(self.rig.scheduler.retry(&job_id).ok().map(|()| job_id));
+                self.retried.extend(self.rig.retry(&job_id).ok().map(|_| job_id));
             }
             191 => self.rig.scheduler.drain(id, self.random.bool().then_some(500)).unwrap(),
             192 => self.rig.scheduler.block(id).unwrap(),
             193..197 => self.rig.scheduler.resume(id).unwrap(),
             197 => self.rig.scheduler.journaled(1 << 20),
-            _ => {}
+            198..200 => self.delete(job_id),
+            200..230 => self.store_step(),
+            230..245 => self.load_step(),
+            245..250 => self.submit_call(),
+            _ => self.finish_lookup(),
         }
     }
 
@@ -149,17 +163,20 @@ impl Simulation {
             retention: self.random.bool().then(|| duration(5 * SECOND)),
             ..job(tasks)
         };
-        self.submitted.push(self.rig.try_submit(request).unwrap());
+        let job_id = self.rig.next_id().to_string();
+        self.begin_lookup(Submission::of_job(job_id, request, String::new(), Vec::new()).unwrap());
     }
 
     fn submit_call(&mut self) {
         let mut request = SubmitCallRequest {
+            job_id: self.rig.next_id().to_string(),
+            retention: self.random.bool().then(|| duration(3 * SECOND)),
             attempts: self.random.u32(..3),
             idempotency_key: if self.random.bool() { self.random.u8(..8).to_string() } else { String::new() },
             ..call(BackendLimits { concurrency: CONCURRENCY, rate: 20.0, ..Default::default() })
         };
         request.destination.as_mut().unwrap().expiry = Some(duration(self.random.u64(1..20 * SECOND)));
-        self.submitted.push(self.rig.try_call(request).unwrap());
+        self.begin_lookup(Submission::of_call(request).unwrap());
     }
 
     fn finish(&mut self, id: &str) {
@@ -190,17 +207,18 @@ impl Simulation {
         self.rig.commit();
         self.standby.replay(Entry::decode(&self.rig.journal.last().unwrap()[..]).unwrap()).unwrap();
         assert!(self.standby == self.rig.scheduler.state, "a standby differs from the active manager");
-        for job_id in self.submitted.drain(..) {
-            let job = self.standby.job(&job_id).unwrap();
-            let once = job.indices().filter(|index| job.group(*index).spec.at_most_once);
-            self.at_most_once.extend(once.map(|index| (job_id.clone(), index)));
+        for Accepted { job_id, key, at_most_once } in std::mem::take(&mut self.submitted) {
+            self.at_most_once.extend(at_most_once.into_iter().map(|index| (job_id.clone(), index)));
+            self.store.keys.extend(key.map(|key| (key, job_id.clone())));
             self.acknowledged.push(job_id);
         }
+        self.store.commit(&self.standby);
         self.check_results_are_final();
         self.check_open_attempts();
         self.check_limits();
         if self.random.u8(..32) == 0 {
             self.check_snapshots();
+            self.check_nothing_is_forgotten_early();
         }
     }
 
@@ -221,14 +239,21 @@ impl Simulation {
                 self.rig.report(id);
             }
             self.rig.advance(500);
+            while self.store.is_looking_up() {
+                self.finish_lookup();
+            }
+            self.store_step();
+            self.load_step();
             self.commit();
             if !is_busy(&self.rig) {
                 break;
             }
         }
         self.check_snapshots();
+        self.check_nothing_is_forgotten_early();
         for job_id in &self.acknowledged {
-            assert!(self.ended.contains_key(&(job_id.clone(), 0)), "job {job_id} vanished");
+            let has_ended = self.ended.contains_key(&(job_id.clone(), 0)) || self.store.deleted.contains(job_id);
+            assert!(has_ended, "job {job_id} vanished");
         }
         let mut started = BTreeSet::new();
         for start in self.rig.executors.values().flat_map(|executor| &executor.starts) {
@@ -291,7 +316,10 @@ impl Simulation {
         let mut copy = State::default();
         copy.advance(self.standby.index.at);
         let images = self.standby.jobs.values().map(|job| self.standby.image(job));
-        self.standby.settings().chain(images).for_each(|change| copy.apply(change).unwrap());
+        let parked = self.standby.index.call_lines().map(|(backend, line)| {
+            Kind::Parked(ParkedCalls { backend: backend.clone(), calls: line.parked.from_number(0).collect() })
+        });
+        self.standby.settings().chain(images).chain(parked).for_each(|change| copy.apply(change).unwrap());
         assert!(copy == self.standby, "the indexes differ from those built afresh");
     }
 }

@@ -6,8 +6,15 @@ use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Command, Reply, Requirements, SubmitJobRequest, TaskArray, TaskSpec};
 use tonic::Code;
 
-pub(crate) const UNLIMITED: BackendLimits =
-    BackendLimits { concurrency: 0, rate: 0.0, max_pending: 0, max_pending_bytes: 0, attempts: 0, expiry: None };
+pub(crate) const UNLIMITED: BackendLimits = BackendLimits {
+    concurrency: 0,
+    rate: 0.0,
+    max_pending: 0,
+    max_pending_bytes: 0,
+    attempts: 0,
+    expiry: None,
+    max_stored_bytes: 0,
+};
 
 pub(crate) fn command() -> TaskSpec {
     let command = Command { argv: vec!["true".into()], ..Default::default() };
@@ -44,4 +51,18 @@ pub(crate) fn call(limits: BackendLimits) -> SubmitCallRequest {
 
 pub(crate) fn answer(code: Code) -> End {
     End::Reply(Reply { code: code.into(), body: "receipt".into(), ..Default::default() })
+}
+
+pub(crate) fn call_to(backend: &str, limits: BackendLimits) -> SubmitCallRequest {
+    let mut request = call(limits);
+    backend.clone_into(&mut request.destination.as_mut().unwrap().backend);
+    request
+}
+
+/// With a request that does not compress.
+pub(crate) fn of_size(bytes: usize, mut request: SubmitCallRequest) -> SubmitCallRequest {
+    let mut body = vec![0; bytes];
+    fastrand::Rng::with_seed(1).fill(&mut body);
+    request.call.as_mut().unwrap().body = body.into();
+    request
 }

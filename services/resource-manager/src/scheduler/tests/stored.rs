@@ -28,6 +28,13 @@ fn entries(path: &str) -> Vec<Entry> {
 
 #[test]
 fn a_journal_of_format_1_is_taken_over() {
+    // A crash may come before the archive has an ended job, once it has, or once the job has left memory.
+    for steps in 0..3 {
+        take_over_format_1(steps);
+    }
+}
+
+fn take_over_format_1(steps: u32) {
     let entries = entries(FORMAT_1);
     let changes = entries.iter().flat_map(|entry| &entry.changes).filter_map(|change| change.kind.as_ref());
     assert_eq!(changes.map(discriminant).collect::<HashSet<_>>().len(), 11);
@@ -35,14 +42,24 @@ fn a_journal_of_format_1_is_taken_over() {
     rig.advance(entries.last().unwrap().at);
     rig.journal = entries.iter().map(Entry::encode_to_vec).collect();
     rig.crash();
+    let departures = rig.scheduler.departures();
+    assert_eq!(departures.jobs.len(), 1);
+    if steps > 0 {
+        rig.archive.store(departures.jobs, &[]);
+    }
+    if steps > 1 {
+        rig.scheduler.departed(&[]);
+        rig.journal.push(rig.scheduler.seal(None).entry);
+    }
+    rig.crash();
 
-    let jobs = rig.view().list_jobs(&Default::default()).unwrap().jobs;
+    let jobs = rig.list(&Default::default()).jobs;
     assert_eq!(jobs.iter().map(|job| &job.job_id).collect::<Vec<_>>(), ["delayed", "call", "build"]);
     assert_eq!(rig.states("build"), [Succeeded, Running, Waiting]);
     assert_eq!(rig.task("build", 1).attempts[0].outcome.as_ref().unwrap().end, Some(End::ExitCode(3)));
     assert_eq!(rig.task("build", 2).waiting_reason, "depends on compile");
     assert_eq!(rig.reason("delayed"), "delayed until 1970-01-31T00:00:00Z");
-    let reply = rig.view().call(rig.scheduler.state.job("call").unwrap()).reply.unwrap();
+    let reply = rig.look("call", |view, job| view.call(job)).unwrap().reply.unwrap();
     assert_eq!(End::Reply(reply), answer(Code::NotFound));
     assert_eq!((rig.view().queue("nightly").weight, rig.scheduler.state.backends["shop"].concurrency), (3, 4));
     assert_eq!(rig.scheduler.state.executors.keys().collect::<Vec<_>>(), ["a"]);
