@@ -42,6 +42,32 @@ groups:
         annotations:
           summary: No job or durable call is accepted or started. Check the resource managers and the journal.
 
+      - alert: TidegateQuotaNearlyFull
+        expr: tidegate_manager_quota_used > 0.8 * tidegate_manager_quota_limit
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The quota {{ $labels.quota }} {{ $labels.backend }} is over 80% full. `tidegate status` says what to do."
+
+      - alert: TidegateWorkIsRefused
+        expr: tidegate_manager_refusing > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Jobs or durable calls are refused or held at a limit. `tidegate status` names it, and says what to do.
+
+      - alert: TidegateJobMemoryNearlyFull
+        expr: tidegate_manager_job_memory_bytes > 0.8 * tidegate_manager_job_memory_limit_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Unfinished jobs take over 80% of the resource manager's --job-memory.
+
+      - alert: TidegateStoredWorkLost
+        expr: tidegate_manager_lost_records > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} stored jobs or calls were lost to damage. Check the journal's disk."
+
       - alert: TidegateNoExecutor
         expr: absent(tidegate_executor_registered == 1)
         for: 1m

@@ -64,6 +64,8 @@ pub struct Config {
     pub threads: Option<NonZeroUsize>,
     /// What the secret files of the configuration must pass.
     pub secret_file_check: Option<SecretFileCheck>,
+    /// Whether the resource manager of this process is ready, if it has one.
+    pub durable_side: Option<tokio::sync::watch::Receiver<bool>>,
 }
 
 /// Why the gateway cannot start, or cannot take a new configuration.

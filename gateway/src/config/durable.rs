@@ -22,16 +22,20 @@ pub(crate) struct DurableConfig {
     pub(crate) concurrency: u32,
     /// Deliveries a second. Default: no limit.
     pub(crate) rate: Option<f64>,
-    /// Calls that have not ended. Default: 100000.
+    /// Calls that have not ended. Default: 2000000.
     pub(crate) max_pending: u32,
-    /// The size of those calls. Default: "128MiB".
+    /// The size of those calls. Default: "4GiB".
     pub(crate) max_pending_size: Size,
+    /// The disk that its calls may take, ended or not. Default: a share of 70% of the journal's disk.
+    pub(crate) max_stored_size: Option<Size>,
     /// The limit on one delivery, unless its route has a `timeout`. Default: "5m".
     pub(crate) attempt_timeout: Period,
     /// How long to keep trying, after any delay. Default: "24h".
     pub(crate) expiry: Period,
     /// How long a reply and its key are kept. Default: the resource manager's `--retention`.
     pub(crate) retention: Option<Period>,
+    /// How long a call that has failed is kept. Default: `retention`, or the resource manager's `--failed-retention`.
+    pub(crate) failed_retention: Option<Period>,
     /// The most deliveries of one call, whatever they were answered. Default: no limit.
     pub(crate) attempts: Option<u32>,
     /// Answers that are delivered again until `expiry`, beside those that always are. Default: none.
@@ -47,11 +51,13 @@ impl Default for DurableConfig {
         Self {
             concurrency: 64,
             rate: None,
-            max_pending: 100_000,
-            max_pending_size: Size::bytes(128 << 20),
+            max_pending: 2_000_000,
+            max_pending_size: Size::bytes(4 << 30),
+            max_stored_size: None,
             attempt_timeout: Period::seconds(300),
             expiry: Period::seconds(24 * 3600),
             retention: None,
+            failed_retention: None,
             attempts: None,
             retry_on: Codes::of(&[]),
             store_credentials: Vec::new(),
@@ -80,6 +86,7 @@ impl DurableConfig {
             rate: self.rate.unwrap_or_default(),
             max_pending: self.max_pending,
             max_pending_bytes: self.max_pending_size.get() as u64,
+            max_stored_bytes: self.max_stored_size.map_or(0, |size| size.get() as u64),
             attempts: self.attempts.unwrap_or_default(),
             expiry: self.expiry.get().min(LONGEST).try_into().ok(),
         }
@@ -90,6 +97,7 @@ impl DurableConfig {
         key.require(self.concurrency > 0, "concurrency", NONE_PASS)?;
         key.require(self.max_pending > 0, "max_pending", NONE_PASS)?;
         key.require(self.max_pending_size.get() > 0, "max_pending_size", NONE_PASS)?;
+        key.require(self.max_stored_size.is_none_or(|size| size.get() > 0), "max_stored_size", NONE_PASS)?;
         key.require(self.attempts != Some(0), "attempts", "this counts the first delivery; write 1 or more")?;
         let rate = self.rate.is_none_or(|rate| (0.001..=1e9).contains(&rate));
         key.require(rate, "rate", "write the deliveries a second, 0.001 or more")

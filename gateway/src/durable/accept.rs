@@ -119,6 +119,7 @@ async fn submit(
         delay: wish.delay.map(span),
         attempts: wish.attempts,
         retention: config.retention.map(|time| span(time.get())),
+        failed_retention: config.failed_retention.map(|time| span(time.get())),
         wait: wish.waits.then(|| span(wait)),
     };
     if let Some(refusal) = routed.unserved

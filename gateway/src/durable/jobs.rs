@@ -145,8 +145,16 @@ async fn check(
         return Err(wish::forbidden());
     }
     proxy::clean(state, request.headers_mut(), true);
-    let routed =
-        Routed { route, matched: &matched, providers, caller: caller.as_ref(), choice, version, unserved: None };
+    let routed = Routed {
+        route,
+        matched: &matched,
+        providers,
+        caller: caller.as_ref(),
+        choice,
+        others_are_verified: false,
+        version,
+        unserved: None,
+    };
     let storable = routed.storable(uri.path(), request.into_parts().0.headers)?;
     *call = Call { body: std::mem::take(&mut call.body), ..storable.call };
     Ok(storable.destination)

@@ -20,6 +20,8 @@ pub(crate) struct Routed<'a> {
     pub(crate) providers: &'a Providers,
     pub(crate) caller: Option<&'a Caller>,
     pub(crate) choice: &'a Choice,
+    /// It has no verified caller, and other calls to its back end may have one.
+    pub(crate) others_are_verified: bool,
     /// The version that the back end is told, if it is told one.
     pub(crate) version: Option<u32>,
     /// No back end serves the method now, though `choice` did. Only a repeat may pass, and any other call gets this.
@@ -64,6 +66,7 @@ impl Routed<'_> {
             expiry: Some(span(config.durable.expiry.get())),
             limits: Some(config.durable.limits()),
             context: Some(context),
+            others_are_verified: self.others_are_verified,
         };
         Ok(Storable { call: stored::call(path, headers), destination, credentials_hash: credentials.hash })
     }

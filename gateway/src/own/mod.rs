@@ -141,6 +141,14 @@ impl Own {
             {
                 error_page(&closed)
             }
+            // Proxied calls need nothing of it, so a listener that serves only back ends stays ready.
+            READY_PAGE
+                if origin.serves.has(Offer::Tidegate)
+                    && self.state.flags.durable_side.as_ref().is_some_and(|ready| !*ready.borrow()) =>
+            {
+                let message = "jobs and durable calls cannot be taken; the log of this process says why";
+                error_page(&tidegate_rpc::status::error(Code::Unavailable, "NOT_READY", message))
+            }
             _ if let Some(file) = console::answer(&request) => file,
             _ => self.serve(request).await,
         }

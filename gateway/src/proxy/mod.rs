@@ -215,10 +215,11 @@ impl Proxy {
         if let Some(matched) = &matched
             && let Some(wish) = Wish::of(request.headers(), route.durable)?
         {
+            let others_are_verified = caller.is_none() && table.has_verified_callers(choice.backend.name());
             let settings = table.settings.clone();
             drop(table);
             let (providers, caller, unserved) = (&settings.providers, caller.as_ref(), unserved.as_ref());
-            let routed = Routed { route, matched, providers, caller, choice, version, unserved };
+            let routed = Routed { route, matched, providers, caller, choice, others_are_verified, version, unserved };
             let context = Context::from_headers(request.headers());
             let journaled = context.scope(durable::call(&self.state, routed, wish, request, deadline));
             let mut response = Box::pin(journaled).await?;

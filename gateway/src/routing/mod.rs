@@ -102,6 +102,22 @@ impl Table {
         self.claims.fallback().is_ok_and(|fallback| fallback.iter().any(|claimant| claimant.name == name))
     }
 
+    /// Whether a route that verifies its callers may lead to the back end `name`.
+    pub(crate) fn has_verified_callers(&self, name: &str) -> bool {
+        let owns = |service: &str| self.claims.of(service).iter().any(|claimant| claimant.name == name);
+        self.settings.routes.iter().filter(|route| !route.auth.is_empty()).any(|route| {
+            if route.names_backends() {
+                return route.backend.as_deref() == Some(name) || route.split.contains_key(name);
+            }
+            let Some(glob) = &route.service else { return true };
+            match (glob.literal(), self.knowledge(name).and_then(|knowledge| knowledge.schema.as_ref())) {
+                (Some(service), _) => owns(service) || (self.claims.of(service).is_empty() && self.is_fallback(name)),
+                (None, Some(schema)) => schema.services().any(|service| route.fits(glob, service)),
+                (None, None) => true,
+            }
+        })
+    }
+
     /// What is done with calls to `path`, which [`split_path`] has accepted. It costs the same for any number of routes.
     pub(crate) fn plan(&self, path: &str, service: &str, method: &str) -> Arc<Plan> {
         let mut plans = self.plans.here().lock();

@@ -54,6 +54,9 @@ enum Command {
     /// Submit, show and control jobs
     #[command(subcommand, after_help = "Example:\n  tidegate job list")]
     Job(commands::job::Args),
+    /// Cancel and delete durable calls
+    #[command(subcommand, after_help = "Example:\n  tidegate call delete --backend orders --dry-run")]
+    Call(commands::call::Args),
     /// Show and control the task executors
     #[command(subcommand, after_help = "Example:\n  tidegate executor list")]
     Executor(commands::executor::Args),
@@ -99,6 +102,7 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Serve(role) => serve::run(role).await,
             Command::Run(args) => commands::run::run(args, connection).await,
             Command::Job(args) => commands::job::run(args, connection).await,
+            Command::Call(args) => commands::call::run(args, connection).await,
             Command::Executor(args) => commands::executor::run(args, connection).await,
             Command::Journal(args) => commands::journal::run(args, connection).await,
             Command::Status(args) => commands::status::run(args, connection).await,

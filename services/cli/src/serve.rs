@@ -130,7 +130,7 @@ async fn start(role: Role, supervisor: &mut Supervisor) -> anyhow::Result<()> {
         }
         Role::ResourceManager(serve) => {
             let (node, listener) = serve.bind().await?;
-            let running = tidegate_resource_manager::start(serve.role.config(), node.clone(), listener).await?;
+            let (_, running) = tidegate_resource_manager::start(serve.role.config(), node.clone(), listener).await?;
             supervisor.add("resource-manager", &node, running);
         }
         Role::TaskExecutor(serve) => {

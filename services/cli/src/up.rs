@@ -49,18 +49,22 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
 
     let (node, listener) = sibling(&gateway, JOURNAL);
     let config = args.journal.config(data_dir.path());
+    let disk_reserve = config.disk_reserve;
     supervisor.add(JOURNAL, &node, tidegate_journal::start(config, node.clone(), listener).await?);
 
     let (node, listener) = sibling(&gateway, RESOURCE_MANAGER);
     let config = args.manager.config(vec![local(JOURNAL)]);
-    supervisor.add(RESOURCE_MANAGER, &node, tidegate_resource_manager::start(config, node.clone(), listener).await?);
+    let (manager_is_ready, running) = tidegate_resource_manager::start(config, node.clone(), listener).await?;
+    supervisor.add(RESOURCE_MANAGER, &node, running);
 
     let (node, listener) = sibling(&gateway, TASK_EXECUTOR);
-    let executor = args.executor.config(data_dir.path(), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
+    let mut executor = args.executor.config(data_dir.path(), vec![local(RESOURCE_MANAGER)], vec![local(GATEWAY)])?;
+    executor.output.disk_reserve = disk_reserve;
     secret_files::check(executor.run_as.as_ref(), &args.process.tls, &[token::stored_file(data_dir.path())])?;
 
     let mut config = args.gateway.config(&args.process, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)]);
     config.secret_file_check = executor.run_as.clone().map(secret_files::check_for_gateway);
+    config.durable_side = Some(manager_is_ready);
     let addresses = crate::roles::gateway::start(config, &gateway, supervisor).await?;
 
     // Last, so that a start that fails has begun no task. It stops after the gateway, whose last calls need it.

@@ -7,6 +7,17 @@ import { badge, bar, card, code, facts, heading, note, table } from "./widgets.j
 
 const slots = (used = 0, total = 0) => bar([["busy", used]], total, `${count(used)} of ${count(total)}`);
 
+const problems = ({ problems = [] }) => problems.map((text) => h("p.problem", null, text));
+
+/** The quotas that are shown, by their name in the API. */
+const QUOTAS = { disk: "Disk", stored_size: "Stored calls", pending: "Pending calls", pending_size: "Size of pending calls" };
+
+function quotaUse({ name, used = 0, limit = 0 }) {
+  const amount = name === "pending" ? count : size;
+  const tone = Number(used) >= 0.8 * Number(limit) ? "warn" : "busy";
+  return bar([[tone, Number(used)]], Number(limit), `${amount(used)} of ${amount(limit)}`);
+}
+
 async function journalNodes() {
   const { nodes, term } = await get("journal-nodes");
   const columns = [
@@ -21,12 +32,15 @@ async function journalNodes() {
 
 async function summary() {
   const cluster = await get("cluster");
-  return facts({
-    Executors: count(cluster.executors),
-    "Slots in use": slots(cluster.usedSlots, cluster.slots),
-    "Tasks running": count(cluster.tasks?.running),
-    "Tasks waiting": count(cluster.tasks?.waiting),
-  });
+  return [
+    problems(cluster),
+    facts({
+      Executors: count(cluster.executors),
+      "Slots in use": slots(cluster.usedSlots, cluster.slots),
+      "Tasks running": count(cluster.tasks?.running),
+      "Tasks waiting": count(cluster.tasks?.waiting),
+    }),
+  ];
 }
 
 /** The resource manager cannot answer while the journal has no leader, which is just when the nodes matter. */
@@ -52,7 +66,13 @@ async function manager() {
     ["Size", (backlog) => size(backlog.pendingBytes), "number"],
     ["Being delivered", (backlog) => count(backlog.delivering), "number"],
   ];
+  const quotas = [
+    ["Quota", (quota) => QUOTAS[quota.name]],
+    ["Back end", (quota) => quota.backend ?? note("all")],
+    ["In use", quotaUse],
+  ];
   return [
+    problems(work),
     facts({
       Cluster: clusterName,
       Active: code(activeManager),
@@ -62,6 +82,7 @@ async function manager() {
     }),
     work.queues?.length > 0 && table(work.queues, queues),
     work.backlogs?.length > 0 && table(work.backlogs, backlogs),
+    work.quotas?.length > 0 && table(work.quotas.filter((quota) => quota.name in QUOTAS), quotas),
   ];
 }
 

@@ -1,5 +1,6 @@
 //! The commands other than `up` and `serve`. Most call a running Tidegate; some work only on files.
 
+pub(crate) mod call;
 pub(crate) mod certificate;
 pub(crate) mod check;
 pub(crate) mod executor;

@@ -5,13 +5,17 @@ use std::io::{self, Write, stdout};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use serde_json::value::{RawValue, to_raw_value};
+use tidegate_client::Client;
 use tidegate_proto::gateway::v1::gateway_service_client::GatewayServiceClient;
 use tidegate_proto::gateway::v1::{Backend, GetStatusRequest, GetStatusResponse, Route, gateway_service_server};
 use tidegate_proto::journal::v1::journal_admin_service_client::JournalAdminServiceClient;
 use tidegate_proto::journal::v1::{ListNodesRequest, ListNodesResponse, NodeRole, journal_admin_service_server};
 use tidegate_proto::resource_manager::v1::resource_manager_service_client::ResourceManagerServiceClient;
-use tidegate_proto::resource_manager::v1::{GetClusterRequest, GetClusterResponse, resource_manager_service_server};
+use tidegate_proto::resource_manager::v1::{
+    GetClusterRequest, GetClusterResponse, Quota, resource_manager_service_server,
+};
 use tidegate_rpc::MAX_MESSAGE_BYTES;
 use tonic::Status;
 
@@ -35,11 +39,7 @@ type Part<T> = Option<Result<T, Status>>;
 pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<ExitCode> {
     let client = connection.client()?;
     let channel = |service| client.channel(service).timeout(PATIENCE);
-    let gateway = GatewayServiceClient::new(channel(gateway_service_server::SERVICE_NAME))
-        .max_decoding_message_size(MAX_MESSAGE_BYTES)
-        .get_status(GetStatusRequest {})
-        .await?
-        .into_inner();
+    let gateway = of_gateway(&client).await?;
     let journal = async {
         gateway.journal_addresses.first()?;
         let mut journal = JournalAdminServiceClient::new(channel(journal_admin_service_server::SERVICE_NAME));
@@ -60,9 +60,18 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     } else {
         print_gateway(&gateway)?;
         print_part("Journal", journal, describe_journal)?;
-        print_part("Tasks", cluster, describe_cluster)?;
+        print_part("Tasks", cluster.clone(), describe_cluster)?;
+        if let Some(Ok(cluster)) = cluster {
+            print_storage(&cluster)?;
+        }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+pub(super) async fn of_gateway(client: &Client) -> Result<GetStatusResponse, Status> {
+    let channel = client.channel(gateway_service_server::SERVICE_NAME).timeout(PATIENCE);
+    let mut gateway = GatewayServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    Ok(gateway.get_status(GetStatusRequest {}).await?.into_inner())
 }
 
 fn add_json(all: &mut BTreeMap<String, Box<RawValue>>, name: &str, part: Part<impl prost::Name>) -> anyhow::Result<()> {
@@ -98,10 +107,34 @@ fn print_gateway(gateway: &GetStatusResponse) -> io::Result<()> {
     }
     let refused = Some(&gateway.config_error).filter(|error| !error.is_empty());
     let refused = refused.map(|error| format!("the configuration file was refused: {error}"));
-    refused
-        .iter()
-        .chain(&gateway.problems)
-        .try_for_each(|problem| writeln!(stdout(), "\nProblem: {}", printable(problem)))
+    print_problems(refused.iter().chain(&gateway.problems))
+}
+
+fn print_problems<'a>(mut problems: impl Iterator<Item = &'a String>) -> io::Result<()> {
+    problems.try_for_each(|problem| writeln!(stdout(), "\nProblem: {}", printable(problem)))
+}
+
+fn print_storage(cluster: &GetClusterResponse) -> io::Result<()> {
+    let show =
+        |backend: &str, name: &str| match cluster.quotas.iter().find(|it| it.backend == backend && it.name == name) {
+            Some(Quota { used, limit, .. }) if name == "pending" => format!("{used} of {limit}"),
+            Some(Quota { used, limit, .. }) => format!("{} of {}", ByteSize(*used), ByteSize(*limit)),
+            None => String::new(),
+        };
+    if !cluster.quotas.is_empty() {
+        writeln!(stdout(), "\nKept: {} jobs and calls, in {}", cluster.jobs, show("", "disk"))?;
+    }
+    let backends = cluster.quotas.iter().filter(|quota| quota.name == "stored_size").map(|quota| &quota.backend);
+    let row = |backend: &String| {
+        let quotas = ["pending", "pending_size", "stored_size"].map(|name| show(backend, name));
+        [backend.clone()].into_iter().chain(quotas).collect()
+    };
+    let rows: Vec<Vec<String>> = backends.map(row).collect();
+    if !rows.is_empty() {
+        line(String::new())?;
+        output::table(&["DURABLE CALLS TO", "PENDING", "PENDING SIZE", "STORED"], rows)?;
+    }
+    print_problems(cluster.problems.iter())
 }
 
 fn replicas(backend: &Backend) -> Vec<Vec<String>> {

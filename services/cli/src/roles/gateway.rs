@@ -59,6 +59,7 @@ impl Options {
             resource_manager,
             threads: self.threads.map(Into::into),
             secret_file_check: None,
+            durable_side: None,
         }
     }
 }

@@ -10,16 +10,20 @@ use crate::values;
 
 /// With the time to take a new epoch, a standby is active within 5 s.
 const DEFAULT_LEASE: Duration = Duration::from_secs(3);
+const DEFAULT_RETENTION: Duration = Duration::from_hours(24);
+const DEFAULT_FAILED_RETENTION: Duration = Duration::from_hours(7 * 24);
 
 #[derive(clap::Args)]
 #[group(id = "resource-manager")]
 #[command(next_help_heading = "Resource manager")]
 pub(crate) struct Options {
-    /// How long an ended job, or a durable call's reply, is kept unless it says otherwise
-    #[arg(long, env = "TIDEGATE_RETENTION", value_name = "DURATION", default_value = "24h")]
-    #[arg(value_parser = values::duration)]
-    retention: Duration,
-    /// The most memory that jobs and their results may take
+    /// How long an ended job or durable call is kept, unless it says otherwise [default: 24h]
+    #[arg(long, env = "TIDEGATE_RETENTION", value_name = "DURATION", value_parser = values::duration)]
+    retention: Option<Duration>,
+    /// The same for one that has failed [default: --retention if that is given, or else 7d]
+    #[arg(long, env = "TIDEGATE_FAILED_RETENTION", value_name = "DURATION", value_parser = values::duration)]
+    failed_retention: Option<Duration>,
+    /// The most memory that unfinished jobs may take; pending calls and deliveries each get half as much
     #[arg(long, env = "TIDEGATE_JOB_MEMORY", value_name = "SIZE", default_value = "1GiB")]
     job_memory: ByteSize,
     /// How long an executor may be silent before its tasks count as lost
@@ -37,7 +41,8 @@ impl Options {
             journal,
             lease: DEFAULT_LEASE,
             executor_timeout: self.executor_timeout,
-            retention: self.retention,
+            retention: self.retention.unwrap_or(DEFAULT_RETENTION),
+            failed_retention: self.failed_retention.or(self.retention).unwrap_or(DEFAULT_FAILED_RETENTION),
             job_memory: self.job_memory.as_u64(),
             snapshot_after: self.snapshot_after.as_u64(),
         }

@@ -119,6 +119,7 @@ impl Options {
                 task_bytes: self.max_task_output.as_u64(),
                 total_bytes: self.max_total_output.as_u64(),
                 retention: self.output_retention,
+                disk_reserve: None,
             },
             keeper: keeper::command()?,
         })

@@ -26,6 +26,8 @@ struct JobFile {
     priority: i32,
     #[serde(with = "humantime_serde")]
     retention: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    failed_retention: Option<Duration>,
     tasks: Vec<TaskEntry>,
 }
 
@@ -82,6 +84,7 @@ pub(super) fn parse(text: &[u8]) -> anyhow::Result<SubmitJobRequest> {
         queue: file.queue,
         priority: file.priority,
         retention: file.retention.map(TryInto::try_into).transpose().context("retention")?,
+        failed_retention: file.failed_retention.map(TryInto::try_into).transpose().context("failed_retention")?,
     })
 }
 

@@ -16,14 +16,15 @@ use tidegate_client::tasks::Tasks;
 use tidegate_proto::resource_manager::v1::{GetClusterRequest, SetQueueRequest};
 use tidegate_proto::tasks::v1::*;
 
+pub(super) use self::show::job_states;
+use super::tasks::batch::{self, Action};
 use super::tasks::console::Console;
 use super::tasks::{self, TIMED_OUT, ordered, words};
 use crate::connection::Connection;
-use crate::output::{self, printable};
+use crate::output::printable;
 use crate::values;
 
 const MAX_FILE: ByteSize = ByteSize::mib(128);
-const JOBS_PER_BATCH: usize = 1000;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Args {
@@ -70,6 +71,13 @@ pub(crate) enum Args {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
     },
+    /// Forget ended jobs before their retention has passed, with their request ids and their output
+    #[command(after_help = "Example:\n  tidegate job delete $(tidegate job list --state cancelled --ids)")]
+    Delete {
+        /// The jobs
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
     /// List the queues that have settings or work
     #[command(after_help = "Example:\n  tidegate job queues")]
     Queues {
@@ -109,14 +117,9 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
         Args::Tasks(args) => show::task_list(args, &tasks).await?,
         Args::Wait { id, timeout } => return wait(&tasks, id, timeout, &console).await,
         Args::Logs(args) => return logs::run(args, &tasks, &mut console).await,
-        Args::Cancel { ids } => {
-            let cancel = async |job_ids| tasks.generated().batch_cancel_jobs(BatchCancelJobsRequest { job_ids }).await;
-            return in_batches(&ids, &console, async |ids| Ok(cancel(ids).await?.into_inner().results)).await;
-        }
-        Args::Retry { ids } => {
-            let retry = async |job_ids| tasks.generated().batch_retry_jobs(BatchRetryJobsRequest { job_ids }).await;
-            return in_batches(&ids, &console, async |ids| Ok(retry(ids).await?.into_inner().results)).await;
-        }
+        Args::Cancel { ids } => return batch::run(Action::Cancel, &ids, &tasks, &console).await,
+        Args::Retry { ids } => return batch::run(Action::Retry, &ids, &tasks, &console).await,
+        Args::Delete { ids } => return batch::run(Action::Delete, &ids, &tasks, &console).await,
         Args::Queues { json } => {
             let cluster = connection.client()?.resource_manager().get_cluster(GetClusterRequest {}).await?;
             show::queues(&cluster.into_inner().queues, json)?;
@@ -146,26 +149,4 @@ async fn wait(tasks: &Tasks, job_id: String, limit: Option<Duration>, console: &
     }
     notices.say(&format!("job {job_id} ended as {}; for more: tidegate job status {job_id}", words::job(&job)));
     Ok(ExitCode::FAILURE)
-}
-
-/// Prints what `action` did to each job, and fails if it failed for any.
-async fn in_batches(
-    ids: &[String],
-    console: &Console,
-    action: impl AsyncFn(Vec<String>) -> anyhow::Result<Vec<JobResult>>,
-) -> anyhow::Result<ExitCode> {
-    let mut code = ExitCode::SUCCESS;
-    for batch in ids.chunks(JOBS_PER_BATCH) {
-        for result in action(batch.to_vec()).await? {
-            match result.job {
-                Some(job) if result.code == 0 => writeln!(io::stdout(), "{}  {}", job.job_id, words::job(&job))?,
-                _ => {
-                    let error = tonic::Status::new(result.code.into(), result.message).into();
-                    console.notices().say(&output::describe(&error));
-                    code = ExitCode::FAILURE;
-                }
-            }
-        }
-    }
-    Ok(code)
 }

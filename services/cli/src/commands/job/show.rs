@@ -23,7 +23,7 @@ const TASK_STATES: [&str; 9] =
 pub(crate) struct List {
     /// Only jobs in these states
     #[arg(long, value_delimiter = ',')]
-    #[arg(value_parser = states(&JOB_STATES, |name| JobState::from_str_name(&format!("JOB_STATE_{name}")).map(i32::from)))]
+    #[arg(value_parser = job_states())]
     state: Vec<i32>,
     /// Only jobs in this queue
     #[arg(long, value_name = "NAME")]
@@ -69,6 +69,10 @@ pub(crate) struct TaskList {
 fn states(names: &[&'static str], number: fn(&str) -> Option<i32>) -> impl TypedValueParser<Value = i32> {
     PossibleValuesParser::new(names)
         .try_map(move |name| number(&name.to_uppercase().replace('-', "_")).ok_or("unknown state"))
+}
+
+pub(crate) fn job_states() -> impl TypedValueParser<Value = i32> {
+    states(&JOB_STATES, |name| JobState::from_str_name(&format!("JOB_STATE_{name}")).map(i32::from))
 }
 
 pub(super) async fn list(args: List, tasks: &Tasks) -> anyhow::Result<()> {

@@ -1,4 +1,4 @@
-//! Backs up, restores and checks a journal's data.
+//! Backs up, restores, checks and repairs a journal's data.
 
 use std::fs::File;
 use std::io::{self, BufReader, IsTerminal, Read, Write};
@@ -9,10 +9,14 @@ use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use tidegate_journal::offline;
 use tidegate_proto::journal::v1::BackupRequest;
+use tidegate_resource_manager::Census;
 
 use crate::connection::Connection;
 use crate::private_file::{Draft, OWNER_ONLY, restrict_to_owner};
 use crate::roles::journal::directory_in;
+
+/// A backup that finds damage in the archive has it mended, and so succeeds when it is tried again.
+const BACKUP_TRIES: u32 = 5;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Args {
@@ -37,6 +41,13 @@ pub(crate) enum Args {
         /// A backup, or - for stdin
         file: Option<PathBuf>,
     },
+    /// Say how the stopped single node in --data-dir can be mended, and what that would drop
+    #[command(after_help = "Example:\n  tidegate journal repair --data-dir /var/lib/tidegate")]
+    Repair {
+        /// Make the repair, and drop what it says
+        #[arg(long)]
+        yes: bool,
+    },
 }
 
 pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<()> {
@@ -53,10 +64,17 @@ pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<(
             stdout.sync_all().context("cannot sync the backup")
         }
         Args::Backup { file, offline } => {
-            let draft = Draft::of(&file, OWNER_ONLY)?;
-            // A draft has the mode of the file that it replaces.
-            restrict_to_owner(draft.file()).with_context(|| format!("cannot make {} private", file.display()))?;
-            back_up(connection, offline, draft.file()).await.context("no backup was made")?;
+            let mut tries = 0;
+            let draft = loop {
+                let draft = Draft::of(&file, OWNER_ONLY)?;
+                // A draft has the mode of the file that it replaces.
+                restrict_to_owner(draft.file()).with_context(|| format!("cannot make {} private", file.display()))?;
+                tries += 1;
+                match back_up(connection, offline, draft.file()).await {
+                    Err(error) if tries < BACKUP_TRIES && is_being_mended(&error) => {}
+                    outcome => break outcome.map(|()| draft).context("no backup was made")?,
+                }
+            };
             let size = ByteSize(draft.file().metadata()?.len());
             draft.finish()?;
             Ok(writeln!(io::stdout(), "wrote {size} to {}", file.display())?)
@@ -64,10 +82,10 @@ pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<(
         Args::Restore { file } => {
             let data_dir = connection.data_dir()?;
             let (backup, name) = open_backup(&file)?;
-            let count = offline::restore(&directory_in(&data_dir), backup, name).await?;
-            let plural = if count == 1 { "" } else { "s" };
-            Ok(writeln!(io::stdout(), "restored {count} journal{plural} into {}", data_dir.display())?)
+            let restored = offline::restore(&directory_in(&data_dir), backup, name).await?;
+            Ok(writeln!(io::stdout(), "restored {} into {}", describe(&restored)?, data_dir.display())?)
         }
+        Args::Repair { yes } => repair(&directory_in(&connection.data_dir()?), yes).await,
         Args::Verify { file: None } => verify(&directory_in(&connection.data_dir()?)),
         Args::Verify { file: Some(file) } => {
             let (backup, name) = open_backup(&file)?;
@@ -76,6 +94,43 @@ pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<(
             Ok(writeln!(io::stdout(), "no damage (segments: {segments}, in segments: {size})")?)
         }
     }
+}
+
+fn is_being_mended(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<tonic::Status>().and_then(tidegate_rpc::status::reason) == Some("ARCHIVE_DAMAGED")
+}
+
+fn describe(restored: &offline::Restored) -> anyhow::Result<String> {
+    let mut census = Census::default();
+    restored.read_system_journal(Census::JOURNAL, |record| census.read(&record))?;
+    let ((pending_calls, ended_calls), (unfinished_jobs, ended_jobs)) = (census.calls(), census.jobs());
+    let count = |count: u64, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    Ok(format!(
+        "{}, {}, {}, {} and {}",
+        count(restored.journals as u64, "journal"),
+        count(pending_calls, "pending call"),
+        count(restored.archived_calls + ended_calls, "ended call"),
+        count(unfinished_jobs, "unfinished job"),
+        count(restored.archived_jobs + ended_jobs, "ended job"),
+    ))
+}
+
+async fn repair(directory: &Path, confirmed: bool) -> anyhow::Result<()> {
+    let (repair, mut stdout) = (offline::Repair::plan(directory)?, io::stdout());
+    if repair.findings().is_empty() {
+        return Ok(writeln!(stdout, "no damage, so there is nothing to repair")?);
+    }
+    for finding in repair.findings() {
+        writeln!(stdout, "{}\n  {}", finding.damage, finding.remedy)?;
+    }
+    let cost = if repair.findings().iter().any(|finding| finding.drops_data) {
+        "copy the directory first, or restore a backup if that loses less"
+    } else {
+        "it drops nothing that can be read"
+    };
+    ensure!(confirmed, "nothing was changed; run this again with --yes to make the repair: {cost}");
+    repair.apply().await?;
+    Ok(writeln!(stdout, "repaired {}; start the node", directory.display())?)
 }
 
 /// A backup, and its name for errors.
@@ -109,7 +164,7 @@ fn verify(directory: &Path) -> anyhow::Result<()> {
     }
     ensure!(
         report.damage.is_empty(),
-        "{} is damaged; a node of a cluster gets its data back from its peers once it is started, and a single node needs `tidegate journal restore`",
+        "{} is damaged; a node of a cluster gets its data back from its peers once it is started, and a single node needs `tidegate journal repair`",
         directory.display()
     );
     let (entries, segments, size) = (report.log_entries, report.segments, ByteSize(report.segment_bytes));

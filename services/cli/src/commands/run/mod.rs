@@ -163,6 +163,7 @@ fn describe(args: Args) -> anyhow::Result<(SubmitJobRequest, Option<Vec<usize>>)
         queue: args.queue,
         priority: args.priority,
         retention: None,
+        failed_retention: None,
     };
     Ok((job, lines))
 }

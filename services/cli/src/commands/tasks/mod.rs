@@ -1,5 +1,6 @@
-//! What `run` and `job` share: submitting tasks, showing their output, and putting their state in words.
+//! What `run`, `job` and `call` share: submitting tasks, showing their output, and putting their state in words.
 
+pub(super) mod batch;
 pub(super) mod console;
 pub(super) mod input;
 pub(super) mod live;
