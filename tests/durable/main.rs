@@ -1,6 +1,8 @@
 //! Durable calls, through real processes to a scripted back end.
 
 mod credentials;
+mod damage;
+mod deletion;
 mod delivery;
 mod keys;
 mod limits;
@@ -9,6 +11,7 @@ mod results;
 mod retries;
 mod routes;
 mod scene;
+mod storage;
 mod upgrade;
 mod waiting;
 

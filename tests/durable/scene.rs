@@ -122,6 +122,11 @@ impl Scene {
         .await;
     }
 
+    /// What a command prints, which must succeed.
+    pub(crate) async fn command(&self, arguments: &[&str]) -> String {
+        self.site.stdout(&self.up, arguments).await
+    }
+
     /// Every file of the data directory, as text.
     pub(crate) fn on_disk(&self) -> String {
         let files = walkdir::WalkDir::new(self.site.path("up")).into_iter().flatten();

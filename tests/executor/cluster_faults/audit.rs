@@ -28,8 +28,10 @@ pub(super) async fn results(tasks: &Tasks, ids: &[&String]) -> Results {
 }
 
 pub(super) async fn nothing_else_was_accepted(tasks: &Tasks, ids: &[&String]) {
-    let listed: BTreeSet<_> =
-        tasks.list(ListJobsRequest::default()).map_ok(|job| job.job_id).try_collect().await.unwrap();
+    let mut jobs: Vec<_> = tasks.list(ListJobsRequest::default()).try_collect().await.unwrap();
+    // These expire so soon that the repeat of one can be a new job.
+    jobs.retain(|job| job.name != "true");
+    let listed: BTreeSet<_> = jobs.into_iter().map(|job| job.job_id).collect();
     assert_eq!(listed.iter().collect::<BTreeSet<_>>(), ids.iter().copied().collect());
 }
 

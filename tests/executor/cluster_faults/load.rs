@@ -39,11 +39,12 @@ pub(super) struct Job {
 pub(super) struct Call {
     pub(super) id: String,
     pub(super) request: EchoRequest,
+    pub(super) delayed: bool,
     pub(super) at_most_once: bool,
 }
 
 /// An answer that is not an outage is a fault of its own.
-async fn insist<T>(what: &str, call: impl AsyncFn() -> Result<T, Status>) -> T {
+pub(super) async fn insist<T>(what: &str, call: impl AsyncFn() -> Result<T, Status>) -> T {
     eventually(what, async || match timeout(TRY_LIMIT, call()).await {
         Ok(Err(status)) if status.code() != Code::Unavailable => panic!("{what} failed: {status}"),
         answer => answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer"))),
@@ -99,11 +100,16 @@ pub(super) async fn make_calls(gateways: &Client, user: usize, mut random: Rng, 
         let script = Script { delay_ms: [0, 0, 200, 1000][random.usize(..4)], code: code as _, ..Default::default() };
         let request =
             EchoRequest { text: format!("call-{user}-{}", calls.len()), script: Some(script), ..Default::default() };
-        let mut call = Call { id: String::new(), request, at_most_once: random.u8(..3) == 0 };
+        let mut call =
+            Call { id: String::new(), request, delayed: random.u8(..3) == 0, at_most_once: random.u8(..3) == 0 };
         let client = EchoServiceClient::new(gateways.channel(ECHO_SERVICE));
         let accepted = insist("a durable call", async || client.clone().echo(durably(&call, "async")).await).await;
         call.id = job_id(&accepted);
         calls.push(call);
+        // By now an earlier call may be anywhere: waiting, parked, on its way to the archive, or in it.
+        let earlier = &calls[calls.len() - 1 - random.usize(..calls.len().min(20))];
+        let repeat = insist("a repeat", async || client.clone().echo(durably(earlier, "async")).await).await;
+        assert_eq!(job_id(&repeat), earlier.id, "{} was accepted twice", earlier.request.text);
         sleep(Duration::from_millis(random.u64(..300))).await;
     }
     calls
@@ -113,12 +119,15 @@ pub(super) fn durably(call: &Call, mode: &str) -> Request<EchoRequest> {
     let mut request = Request::new(call.request.clone());
     request.metadata_mut().insert("tidegate-durable", mode.parse().unwrap());
     request.metadata_mut().insert("idempotency-key", call.request.text.parse().unwrap());
+    if call.delayed {
+        request.metadata_mut().insert("tidegate-delay", "3s".parse().unwrap());
+    }
     if call.at_most_once {
         request.metadata_mut().insert("tidegate-attempts", "1".parse().unwrap());
     }
     request
 }
 
-fn job_id<T>(response: &Response<T>) -> String {
+pub(super) fn job_id<T>(response: &Response<T>) -> String {
     response.metadata().get("tidegate-job").unwrap().to_str().unwrap().to_owned()
 }

@@ -1,11 +1,14 @@
 //! Kills, freezes and restarts every process of a whole cluster, under a mix of jobs and durable calls.
+//! Journal nodes also lose their index, and work is parked, deleted and expires meanwhile.
 //!
 //! `TIDEGATE_FAULT_ROUNDS` sets the length, and `TIDEGATE_FAULT_SEED` the faults and the work. Six rounds kill and
 //! freeze each process once.
 
 mod audit;
+mod forgetting;
 mod load;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -20,6 +23,8 @@ use crate::support::{client, no_process_is_left, site};
 const SLOTS: &str = "2";
 /// Some freezes are shorter than this, and some longer.
 const EXECUTOR_TIMEOUT: &str = "3s";
+/// So little that most delayed calls are parked.
+const JOB_MEMORY: &str = "512KiB";
 /// So many submit jobs, and as many make calls.
 const USERS: usize = 6;
 const LONGEST_FAULT_MS: u64 = 4500;
@@ -38,7 +43,10 @@ async fn start(site: &Site, backend: &Backend) -> [Vec<Process>; 4] {
     let backend = backend.address().to_string();
     let roles: [(_, &[&str]); 4] = [
         ("journal", &["--peers", &journals]),
-        ("resource-manager", &["--journal", &journals, "--executor-timeout", EXECUTOR_TIMEOUT]),
+        (
+            "resource-manager",
+            &["--journal", &journals, "--executor-timeout", EXECUTOR_TIMEOUT, "--job-memory", JOB_MEMORY],
+        ),
         ("task-executor", &["--resource-manager", &managers, "--gateway", &gateways, "--slots", SLOTS]),
         ("gateway", &["--resource-manager", &managers, "--backend", &backend]),
     ];
@@ -54,7 +62,8 @@ async fn start(site: &Site, backend: &Backend) -> [Vec<Process>; 4] {
     cluster
 }
 
-async fn inflict(process: &mut Process, fault: Fault, after: Duration, lasting: Duration) {
+/// `index` is a directory to delete while the process is down.
+async fn inflict(process: &mut Process, fault: Fault, after: Duration, lasting: Duration, index: Option<PathBuf>) {
     sleep(after).await;
     match fault {
         Fault::Kill => process.kill().await,
@@ -64,12 +73,18 @@ async fn inflict(process: &mut Process, fault: Fault, after: Duration, lasting: 
     sleep(lasting).await;
     match fault {
         Fault::Freeze => process.signal(Signal::CONT),
-        Fault::Kill | Fault::Stop => process.restart().await,
+        Fault::Kill | Fault::Stop => {
+            if let Some(index) = index.filter(|index| index.exists()) {
+                println!("deleting the index of {}", process.address);
+                std::fs::remove_dir_all(index).expect("a directory of ours");
+            }
+            process.restart().await;
+        }
     }
 }
 
 /// Each round strikes one process of every role, at overlapping times. Every three rounds each has had its turn.
-async fn torment(cluster: &mut [Vec<Process>; 4], rounds: u64, random: &mut Rng) {
+async fn torment(site: &Site, cluster: &mut [Vec<Process>; 4], rounds: u64, random: &mut Rng) {
     let mut first_faults = [(); 4].map(|()| random.usize(..2));
     for round in 0..rounds as usize {
         if round % 6 == 0 {
@@ -82,7 +97,9 @@ async fn torment(cluster: &mut [Vec<Process>; 4], rounds: u64, random: &mut Rng)
             let (count, fault) = (processes.len(), kinds[(first + round / 3) % kinds.len()]);
             let [after, lasting] = [1500, LONGEST_FAULT_MS].map(|limit| Duration::from_millis(random.u64(..limit)));
             println!("round {round}: {fault:?} {} after {after:?} for {lasting:?}", processes[round % count].address);
-            inflict(&mut processes[round % count], fault, after, lasting)
+            let index = (round % 2 == 0)
+                .then(|| site.directory().join(&processes[round % count].address).join("journal/index"));
+            inflict(&mut processes[round % count], fault, after, lasting, index)
         });
         join_all(faults).await;
         // Otherwise the cluster would seldom be well enough to have work in flight when the next round comes.
@@ -101,11 +118,13 @@ async fn everything_acknowledged_ends_with_one_result() {
     let jobs = (0..USERS).map(|user| load::submit_jobs(&gateways, user, site.directory(), random.fork(), &done));
     let jobs = join_all(jobs);
     let calls = join_all((0..USERS).map(|user| load::make_calls(&gateways, user, random.fork(), &done)));
+    let forgetting = forgetting::run(&gateways, &done);
     let faults = async {
-        torment(&mut cluster, rounds, &mut random).await;
+        torment(&site, &mut cluster, rounds, &mut random).await;
         done.cancel();
     };
-    let (jobs, calls, ()) = tokio::join!(jobs, calls, faults);
+    let (jobs, calls, forgotten, ()) = tokio::join!(jobs, calls, forgetting, faults);
+    forgetting::check(&gateways.tasks(), &forgotten).await;
     let (jobs, calls) = (Vec::from_iter(jobs.into_iter().flatten()), Vec::from_iter(calls.into_iter().flatten()));
 
     let ids: Vec<_> = jobs.iter().map(|job| &job.id).chain(calls.iter().map(|call| &call.id)).collect();
@@ -117,6 +136,7 @@ async fn everything_acknowledged_ends_with_one_result() {
     // What was reported was also recorded.
     join_all(cluster.iter_mut().flatten().map(Process::restart)).await;
     assert!(audit::results(&gateways.tasks(), &ids).await == results, "results changed with a restart of everything");
+    forgetting::check(&gateways.tasks(), &forgotten).await;
 
     join_all(cluster.iter_mut().flatten().map(Process::kill)).await;
     no_process_is_left(&site).await;
