@@ -5,20 +5,15 @@ import subprocess
 
 import pytest
 
+from mounts import private_mounts
 from processes import PATIENCE, eventually
 
 LARGE = "x" * 100_000
 
 
 class Disk:
-    """Mounted in a namespace of its own, so that nothing is left behind however the test ends."""
-
-    def __init__(self, site, holder):
-        self.site = site
-        self.enter = ["nsenter", f"--mount=/proc/{holder}/ns/mnt", f"--wd=/proc/{holder}/cwd"]
-
-    def shell(self, script):
-        self.site.run(*self.enter, "sh", "-ec", script)
+    def __init__(self, mounts):
+        self.enter, self.shell = mounts.enter, mounts.shell
 
     def fill(self):
         """Free blocks, which `fstrim` made holes, cannot be written from now on. Those of ext4's own metadata can."""
@@ -33,11 +28,8 @@ class Disk:
 
 @pytest.fixture
 def disk(site):
-    # The namespace lasts until this process's stdin is closed.
-    argv = ["unshare", "--mount", "sh", "-c", "echo entered; exec cat"]
-    with subprocess.Popen(argv, cwd=site.directory, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline(), "this test needs root, to mount a loop device"
-        disk = Disk(site, holder.pid)
+    with private_mounts(site) as mounts:
+        disk = Disk(mounts)
         disk.shell("""
             mkdir backing disk
             mount -t tmpfs -o size=80m tmpfs backing
