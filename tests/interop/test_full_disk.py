@@ -240,7 +240,8 @@ def test_a_full_node_gets_its_space_back_when_the_large_journal_is_deleted(site,
         for number in range(130):
             body = {"records": [base64.b64encode(noise(number)).decode()], "requestId": str(number)}
             caller.api("journals/large/records", body)
-        eventually("the small disk to fill", lambda: disk.free() < 4 * MIB)
+        # It stops at the first batch that does not fit, and half of the journal cannot.
+        eventually("the small disk to fill", lambda: disk.free() < disk.size / 3)
 
         caller.command("journal", "delete", "large")
         caller.command("journal", "append", "kept", "after")
