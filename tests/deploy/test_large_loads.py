@@ -7,7 +7,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from callers import Caller, each, ready, swept_site
+from callers import Caller, each, ready, stop, swept_site
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -78,12 +78,17 @@ def test_large_replies_push_out_no_unread_reply_failed_call_or_request_id(site):
         unread, failed = caller.call("unread", "async").job, caller.call("failed", "async", script=failing).job
         job = caller.run_job("once")
         assert [caller.ending(unread), caller.ending(failed)] == ["SUCCEEDED", "FAILED"]
+        # They are no longer fresh when the load comes, but far from the end of their retention.
+        stop(up)
+        faketime = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
+        later = ["env", f"LD_PRELOAD={faketime}", "FAKETIME=+1h", "FAKETIME_DONT_FAKE_MONOTONIC=1"]
+        up = ready(caller.start_up(inside=later))
         assert set(each(caller.ending, submit(caller, 1100, MEGABYTE))) == {"SUCCEEDED"}
 
         for restart in (False, True):
             if restart:
                 up.kill()
-                ready(caller.start_up())
+                ready(caller.start_up(inside=later))
             assert caller.api(f"calls/{unread}")["call"]["response"]["text"] == "unread"
             assert caller.command("job", "list", "--state", "failed", "--ids").stdout.split() == [failed]
             with pytest.raises(grpc.RpcError, match="no such order"):
