@@ -130,7 +130,7 @@ impl Delivery {
             Err(failure) => return own_error(&failure),
         };
         if let Some(cancellation) = response.extensions_mut().remove::<Cancellation>()
-            && cancellation.is_by_shutdown().await
+            && cancellation.came_from_shutdown().await
         {
             return unanswered("its replica cancelled it while stopping", false);
         }

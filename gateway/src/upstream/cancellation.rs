@@ -16,7 +16,7 @@ const GOAWAY_LAG: Duration = Duration::from_millis(500);
 pub(crate) struct Cancellation(pub(super) CancellationToken);
 
 impl Cancellation {
-    pub(crate) async fn is_by_shutdown(self) -> bool {
+    pub(crate) async fn came_from_shutdown(self) -> bool {
         timeout(GOAWAY_LAG, self.0.cancelled()).await.is_ok()
     }
 }

@@ -2,13 +2,16 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
-use crate::Address;
+use crate::shortcut::Offer;
+use crate::{Address, Request, Response, Shortcut};
 
 /// Any two-way stream of bytes.
 pub trait Io: AsyncRead + AsyncWrite + Send {}
@@ -25,7 +28,7 @@ pub struct Listener {
 
 enum Source {
     Tcp(TcpListener),
-    InProcess(mpsc::Receiver<Stream>),
+    InProcess(mpsc::Receiver<Stream>, Offer),
 }
 
 /// An address that cannot be listened on.
@@ -52,8 +55,18 @@ impl Listener {
         bind.await.map_err(|cause| ListenError { address: address.clone(), cause })
     }
 
-    pub(crate) fn in_process(name: &str, streams: mpsc::Receiver<Stream>) -> Self {
-        Self { address: Address::InProcess(name.to_owned()), source: Source::InProcess(streams) }
+    pub(crate) fn in_process(name: &str, streams: mpsc::Receiver<Stream>, offer: Offer) -> Self {
+        Self { address: Address::InProcess(name.to_owned()), source: Source::InProcess(streams, offer) }
+    }
+
+    /// If it is in-process, `answer` takes the unary calls of `service`, in the caller's task, while the result is kept.
+    pub fn shortcut(
+        &self,
+        service: &'static str,
+        answer: impl Fn(Request) -> BoxFuture<'static, Option<Response>> + Send + Sync + 'static,
+    ) -> Option<Arc<Shortcut>> {
+        let Source::InProcess(_, offer) = &self.source else { return None };
+        Some(offer.make(service, Box::new(answer)))
     }
 
     /// The address listened on, with the port that was taken for port 0.
@@ -73,7 +86,7 @@ impl Listener {
                     }
                 }
             },
-            Source::InProcess(streams) => match streams.recv().await {
+            Source::InProcess(streams, _) => match streams.recv().await {
                 Some(stream) => stream,
                 None => std::future::pending().await,
             },
