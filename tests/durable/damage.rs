@@ -46,7 +46,7 @@ async fn damage_to_ended_calls_stops_nothing_else_and_their_keys_never_run_again
     let cut: fn(&Path, usize) = |file, place| fs::write(file, &fs::read(file).unwrap()[..place]).unwrap();
     let remove: fn(&Path, usize) = |file, _| fs::remove_file(file).unwrap();
     for (harm, lost) in [(flip as fn(&Path, usize), 1..2), (cut, 1..3), (remove, 0..3)] {
-        let mut scene = Scene::new("durable.retention = '3000d'").await;
+        let mut scene = Scene::new("durable.retention = '300d'").await;
         let backend = scene.backend().await;
         let call = async |scene: &Scene, name: &str| {
             scene.echo(text(name), &[WAIT, ("idempotency-key", &hex::encode(name))]).await

@@ -4,6 +4,7 @@
 //! Never write one again: add another. Its back end `echo` had a route for the authority `*.test` that set `x-route`.
 //! The call with the key `answered` succeeded. Those with the keys `pending` and `delayed` were made while the back end
 //! was down. Each has its key as its text, and the credential `x-api-key: stored-secret`.
+//! In the last fixture, `answered` and `delayed` are only in the archive, the second behind other delayed calls.
 
 use std::fs;
 use std::path::Path;
@@ -31,7 +32,7 @@ async fn opened(fixture: &str) -> Scene {
 
 #[tokio::test]
 async fn pending_calls_are_delivered_and_keys_still_join() {
-    for fixture in ["format-1", "format-2"] {
+    for fixture in ["format-1", "format-2", "format-2-archive"] {
         let mut scene = opened(fixture).await;
         let backend = scene.backend().await;
         // The second round reads the old records with new ones after them.

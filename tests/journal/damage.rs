@@ -107,7 +107,8 @@ async fn a_repair_of_a_single_node_keeps_all_that_it_does_not_name() {
     };
     let checkpoint = |site: &Site| site.path("data/journal/checkpoint").into();
     let identity = |site: &Site| site.path("data/journal/identity").into();
-    let cases: [(&dyn Fn(&Site) -> PathBuf, _); 4] = [
+    type Pick<'a> = &'a dyn Fn(&Site) -> PathBuf;
+    let cases: [(Pick, _); 4] = [
         (&checkpoint, "replaced by its copy"),
         (&identity, "written anew"),
         (&segment, "of journal \"j\" become empty"),

@@ -119,7 +119,10 @@ async fn a_backup_of_up_restores_its_journals_and_jobs() {
     assert_fails(run(&site, None, "restore copy --data-dir up", b"").await, "restore into an empty directory");
     assert_fails(run(&site, None, "restore - --data-dir cut", &backup[..backup.len() - 1]).await, "ends too soon");
     fs::remove_dir_all(site.path("up")).unwrap();
-    assert_eq!(printed(run(&site, None, "restore copy --data-dir up", b"").await), "restored 1 journal into up\n");
+    assert_eq!(
+        printed(run(&site, None, "restore copy --data-dir up", b"").await),
+        "restored 1 journal, 0 pending calls, 0 ended calls, 0 unfinished jobs and 2 ended jobs into up\n"
+    );
     up.restart().await;
     assert_eq!(texts(&journals(&up), "j").await, numbered(0..20));
     site.stdout(&up, &["job", "wait", job.trim()]).await;

@@ -38,6 +38,12 @@ async fn no_secret_is_in_a_log_an_error_a_metric_a_task_or_the_journal() {
             said += &format!("{:?}", caller.call(protocol, path, &json!({})).await);
         }
     }
+    // Ended calls are compressed, which could hide a secret. These two stay as they were written.
+    let delayed =
+        nobody.with("tidegate-durable", "async").with("tidegate-delay", "1h").with("x-note", "journaled-note");
+    for delayed in [delayed.with("x-api-key", ALICE), delayed.bearing(&jwt)] {
+        assert_eq!(delayed.call(Protocol::Grpc, ECHO, &json!({})).await.code, Code::Ok);
+    }
     operator.call(Protocol::Rest, SUBMIT_JOB, &json!({ "tasks": [{ "call": { "method": ECHO } }] })).await.ok();
     assert_eq!(scene.seen("x-service")[0].as_deref(), Some(credential));
 

@@ -48,11 +48,17 @@ pub struct Restored {
     pub archived_jobs: u64,
     /// The ended calls in the archive.
     pub archived_calls: u64,
+    index: archive::offline::BuiltIndex,
     state: State,
     segments: Segments,
 }
 
 impl Restored {
+    /// Whether the job or call with this number is among the archive's ended ones.
+    pub fn has_archived(&self, number: u64) -> io::Result<bool> {
+        self.index.has_ended(number)
+    }
+
     /// Gives `visit` each record of one of the roles' own journals.
     pub fn read_system_journal(&self, name: &str, mut visit: impl FnMut(Bytes) -> io::Result<()>) -> io::Result<()> {
         for extent in self.state.get(Owner::System, name).iter().flat_map(|journal| journal.extents(0)) {
@@ -71,8 +77,16 @@ impl Restored {
 pub async fn restore(data_dir: &Path, backup: impl Read, name: &Path) -> io::Result<Restored> {
     let (_lock, volume) = lock(data_dir)?;
     let ((state, cluster_id), segments) = (backup::restore(&volume, backup, name).await?, Segments::new(volume));
-    let Totals { jobs, calls, .. } = archive::offline::build_index(&segments, &state, cluster_id)?;
-    Ok(Restored { journals: state.list_after("").count(), archived_jobs: jobs, archived_calls: calls, state, segments })
+    let index = archive::offline::build_index(&segments, &state, cluster_id)?;
+    let Totals { jobs, calls, .. } = index.totals();
+    Ok(Restored {
+        journals: state.list_after("").count(),
+        archived_jobs: jobs,
+        archived_calls: calls,
+        index,
+        state,
+        segments,
+    })
 }
 
 /// What it would take for the only node of a cluster to run again. Its directory is locked until this is dropped.

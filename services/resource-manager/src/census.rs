@@ -22,6 +22,16 @@ impl Census {
         entry.map_or(Ok(()), |entry| self.state.replay(entry).map_err(io::Error::other))
     }
 
+    /// Leaves out the ended jobs that `is_archived`, since a job is in both places for a moment.
+    pub fn skip_archived(&mut self, is_archived: impl Fn(u64) -> io::Result<bool>) -> io::Result<()> {
+        for number in &self.state.index.ended {
+            if is_archived(*number)? {
+                self.state.jobs.remove(number);
+            }
+        }
+        Ok(())
+    }
+
     /// The durable calls that have not ended, and those that have but are not yet in the archive.
     pub fn calls(&self) -> (u64, u64) {
         let (pending, ended) = self.count(true);

@@ -10,8 +10,20 @@ use super::partition::{self, Layout};
 use crate::state::State;
 use crate::store::Segments;
 
+pub(crate) struct BuiltIndex(Index);
+
+impl BuiltIndex {
+    pub(crate) fn totals(&self) -> Totals {
+        self.0.totals()
+    }
+
+    pub(crate) fn has_ended(&self, number: u64) -> io::Result<bool> {
+        Ok(self.0.row(number, 0)?.and_then(|row| row.posting.summary).is_some_and(|summary| summary.expires_at != 0))
+    }
+}
+
 /// Builds the index of a directory that has none, so that its node answers as soon as it starts.
-pub(crate) fn build_index(segments: &Segments, state: &State, cluster_id: u64) -> io::Result<Totals> {
+pub(crate) fn build_index(segments: &Segments, state: &State, cluster_id: u64) -> io::Result<BuiltIndex> {
     let (layout, mut index) = (Layout::of(state), Index::new(segments.volume().root()));
     let save = |index: &mut Index| {
         let Some(tree) = index.seal() else { return Ok(()) };
@@ -30,7 +42,7 @@ pub(crate) fn build_index(segments: &Segments, state: &State, cluster_id: u64) -
             }
         }
     }
-    save(&mut index).map(|()| index.totals())
+    save(&mut index).map(|()| BuiltIndex(index))
 }
 
 /// For each partition, the offset up to which the saved index knows its records. Empty if there is no sound index.

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::ops::RangeInclusive;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -21,6 +21,7 @@ use tidegate_proto::internal::archive::v1::{IndexState, Posting, Postings};
 /// With the memtable, this is all the memory that the index takes, whatever its size.
 const CACHE_BYTES: u64 = 48 << 20;
 const TABLE_BYTES: u64 = 16 << 20;
+const MAX_SECTIONS: u32 = 1000;
 const STATE_KEY: &[u8] = b"state";
 /// Nothing reads a snapshot, so every read wants the latest value, and no older one need be kept.
 const LATEST: SeqNo = SeqNo::MAX;
@@ -46,6 +47,7 @@ impl Tree {
     pub(super) fn open(directory: &Path) -> io::Result<(Self, Option<IndexState>)> {
         DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
         check_manifest(directory)?;
+        check_tables(directory)?;
         let (sequence, partitions) = (SequenceNumberCounter::default(), Partitions::default());
         let config = Config::new(directory, sequence.clone(), SequenceNumberCounter::default())
             .use_cache(Arc::new(Cache::with_capacity_bytes(CACHE_BYTES)))
@@ -194,6 +196,25 @@ fn check_manifest(directory: &Path) -> io::Result<()> {
         return Ok(());
     }
     Err(io::Error::new(io::ErrorKind::InvalidData, "its list of tables fails its checksum"))
+}
+
+/// The library allocates for a table's count of sections before it checks that, so damage there would abort the process.
+fn check_tables(directory: &Path) -> io::Result<()> {
+    let count_sections = |path: &Path| {
+        let (file, mut place, mut count) = (fs::File::open(path)?, [0; 8], [0; 4]);
+        // A table ends with the place and length of its contents, which begin with four magic bytes and the count.
+        file.read_exact_at(&mut place, file.metadata()?.len().saturating_sub(16))?;
+        file.read_exact_at(&mut count, u64::from_le_bytes(place).saturating_add(4))?;
+        let mut magic = [0; 4];
+        file.read_exact_at(&mut magic, u64::from_le_bytes(place))?;
+        io::Result::Ok(if &magic == b"TOC!" { u32::from_le_bytes(count) } else { 0 })
+    };
+    // One that cannot be read so far was cut short by a crash, or else the library refuses it.
+    let mut tables = fs::read_dir(directory.join("tables")).into_iter().flatten().flatten();
+    if tables.any(|table| count_sections(&table.path()).is_ok_and(|count| count > MAX_SECTIONS)) {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "a table's list of sections is damaged"));
+    }
+    Ok(())
 }
 
 fn failure(error: lsm_tree::Error) -> io::Error {

@@ -171,6 +171,10 @@ impl Archive {
     }
 
     fn partition_bytes(&self, layout: &Layout) -> u64 {
+        // The rest are enough for every deadline to have one.
+        if layout.partitions.len() >= MAX_JOURNALS / 10 * 9 {
+            return u64::MAX;
+        }
         let all: u64 = layout.partitions.iter().map(|partition| partition.file_bytes).sum();
         // The reserve must have room to rewrite one.
         (self.cluster.store.reserve() / 8).clamp(SMALLEST_PARTITION, PARTITION_BYTES).max(all / USUAL_PARTITIONS)

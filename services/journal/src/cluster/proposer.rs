@@ -113,9 +113,12 @@ impl Cluster {
         let cost = |bytes: usize| 2 * bytes as u64;
         let peers_are_full = self.proposer.peers_are_full();
         let mut room = if peers_are_full { 0 } else { self.store.room().saturating_sub(cost(committing_bytes)) };
-        let mut admitted = Vec::with_capacity(submissions.len());
+        let (mut admitted, mut taken) = (Vec::with_capacity(submissions.len()), cost(committing_bytes));
         for submission in submissions.into_iter().filter(|submission| !submission.answers.is_closed()) {
             if submission.adds_user_records() && cost(submission.bytes) > room {
+                if !peers_are_full {
+                    self.store.note_lack(cost(submission.bytes));
+                }
                 let whose =
                     if peers_are_full { "the disks of the other journal nodes are" } else { "the journal's disk is" };
                 let message =
@@ -127,8 +130,13 @@ impl Cluster {
                     .with_state(|state| submission.writes.iter().map(|write| state.recall(write)).collect());
                 let refusal = || status::error(Code::ResourceExhausted, "DISK_FULL", message);
                 let _ = submission.answers.send(earlier.ok_or_else(refusal));
+            } else if !self.store.can_spare(submission.bytes as u64, taken) {
+                // A checkpoint, which is what frees the log, must always fit.
+                let message = "the journal's disk is all but full; free some space there";
+                let _ = submission.answers.send(Err(status::error(Code::ResourceExhausted, "DISK_FULL", message)));
             } else {
                 room = room.saturating_sub(cost(submission.bytes));
+                taken += cost(submission.bytes);
                 admitted.push(submission);
             }
         }

@@ -15,6 +15,8 @@ const TICK: Duration = Duration::from_millis(100);
 /// These bound what a restart replays, and the log's index in memory.
 const CHECKPOINT_BYTES: u64 = 64 << 20;
 const CHECKPOINT_ENTRIES: u64 = 50_000;
+/// On a small disk the log must be shorter.
+const FEWEST_CHECKPOINT_BYTES: u64 = 8 << 20;
 /// Between checkpoints that are made to give space back.
 const RECLAIM_PAUSE: Duration = Duration::from_secs(1);
 const IDLE_PAUSE: Duration = Duration::from_secs(300);
@@ -23,9 +25,15 @@ const PURGE_DELAY: Duration = Duration::from_secs(1);
 const EXPIRY_PAUSE: Duration = Duration::from_secs(1);
 const LAST_CHECKPOINT_LIMIT: Duration = Duration::from_secs(2);
 
-fn checkpoint_is_due(backlog: Backlog, disk_low: bool, since_last: Duration) -> bool {
-    let pause = if backlog.dropped_segments || disk_low { RECLAIM_PAUSE } else { IDLE_PAUSE };
-    backlog.bytes >= CHECKPOINT_BYTES
+fn checkpoint_is_due(backlog: Backlog, room: u64, reserve: u64, since_last: Duration) -> bool {
+    // An append is refused while there is still some room, and the log may be what takes the rest.
+    let pause = match backlog.dropped_segments {
+        true if room / 3 < reserve => 2 * TICK,
+        true => RECLAIM_PAUSE,
+        false if room <= backlog.bytes => RECLAIM_PAUSE,
+        false => IDLE_PAUSE,
+    };
+    backlog.bytes >= (reserve / 4).clamp(FEWEST_CHECKPOINT_BYTES, CHECKPOINT_BYTES)
         || backlog.entries >= CHECKPOINT_ENTRIES
         || (backlog.entries > 0 && since_last >= pause)
 }
@@ -53,14 +61,14 @@ impl Cluster {
                 self.make_way(&view).await;
             }
 
-            if view.purged < checkpointed && (made_at.elapsed() >= PURGE_DELAY || view.checkpointed > checkpointed) {
+            let is_unwanted = self.is_alone() || made_at.elapsed() >= PURGE_DELAY || view.checkpointed > checkpointed;
+            if view.purged < checkpointed && is_unwanted {
                 self.consensus.purge_log(checkpointed).await;
             }
             if view.checkpointed > checkpointed {
                 (checkpointed, made_at) = (view.checkpointed, Instant::now());
             }
-            // An append is refused while there is still some room, and the log may be what takes the rest.
-            if checkpoint_is_due(backlog, room <= backlog.bytes, made_at.elapsed()) {
+            if checkpoint_is_due(backlog, room, self.store.reserve(), made_at.elapsed()) {
                 self.consensus.checkpoint().await;
             }
             if let Err(error) = self.store.sweep().await {

@@ -82,6 +82,7 @@ impl consensus_service_server::ConsensusService for ConsensusService {
                 let Ok(request) = request else { break };
                 // Entries that filled the last byte would leave this node unable to take any that free some.
                 if !request.entries.is_empty() && !store.can_take(request.encoded_len() as u64) {
+                    store.note_lack(2 * request.encoded_len() as u64);
                     sleep(FULL_PAUSE).await;
                     break;
                 }

@@ -14,6 +14,7 @@ pub(crate) mod verify;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use tidegate_proto::internal::journal::v1::{Checkpoint, Identity};
 use tidegate_rpc::{LARGEST_DISK_RESERVE, default_disk_reserve};
@@ -39,6 +40,8 @@ pub(crate) struct Store {
     pub(crate) segments: Segments,
     checkpoints: Checkpoints,
     reserve: u64,
+    /// The room that the last write to be refused needed, until there is as much.
+    lacked: AtomicU64,
 }
 
 /// What a data directory holds, apart from its segments.
@@ -92,6 +95,7 @@ impl Store {
         };
         let segments = Segments::new(volume.clone());
         Ok(Arc::new(Self {
+            lacked: AtomicU64::new(0),
             reserve: reserve.unwrap_or(default_disk_reserve(volume.space()?.total)),
             identity: IdentityFile::new(volume.clone(), identity),
             machine: Machine::new(segments.clone(), checkpoint.as_ref()),
@@ -135,9 +139,15 @@ impl Store {
         blocking(move || store.identity.update(change)).await
     }
 
-    /// Whether `room` is too little for the largest append, on a disk of the usual size.
+    /// Whether `room` is too little for the largest append on a disk of the usual size, or for one that was refused.
     pub(crate) fn is_nearly_full(&self, room: u64) -> bool {
-        room <= self.reserve.min(LARGEST_DISK_RESERVE) / 16
+        let is_met = |lacked| (room >= lacked).then_some(0);
+        let still_lacks = self.lacked.fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_met).is_err();
+        still_lacks || room <= self.reserve.min(LARGEST_DISK_RESERVE) / 16
+    }
+
+    pub(crate) fn note_lack(&self, room: u64) {
+        self.lacked.store(room, Ordering::Relaxed);
     }
 
     pub(crate) fn reserve(&self) -> u64 {
@@ -153,6 +163,11 @@ impl Store {
     /// The bytes that users may still fill before the reserve.
     pub(crate) fn room(&self) -> u64 {
         self.free().saturating_sub(self.reserve)
+    }
+
+    /// Whether the roles' own `bytes` leave the last of the reserve alone, when `taken` is about to go too.
+    pub(crate) fn can_spare(&self, bytes: u64, taken: u64) -> bool {
+        bytes <= SMALL_WRITE || self.free() > self.reserve.min(LARGEST_DISK_RESERVE) / 16 + taken + 2 * bytes
     }
 
     /// Whether a follower can write `bytes` of records to the log and to their segments, and still make a checkpoint.

@@ -287,7 +287,7 @@ async fn a_restore_gives_all_of_a_backup_or_no_node() {
     let (backup, name) = (backup_of(&source).await, Path::new("backup"));
     let (_, records) = contents(&source).await.unwrap();
     let disk = Forgetful::new();
-    assert_eq!(backup::restore(&disk.volume(), &backup[..], name).await.unwrap().1, 1);
+    assert_eq!(backup::restore(&disk.volume(), &backup[..], name).await.unwrap().0.list_after("").count(), 1);
     assert_eq!(contents(&disk.image().after(Crash::PowerCut)).await.unwrap().1, records);
 
     for (image, crash) in disk.history().iter().flat_map(|image| CRASHES.map(|crash| (image, crash))) {

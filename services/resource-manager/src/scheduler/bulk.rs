@@ -22,14 +22,16 @@ pub(crate) struct CancelPage {
 impl Scheduler {
     /// The pending calls from the number `from` up. `None` while the calls of earlier pages take the memory or the disk.
     pub(crate) fn calls_to_cancel(&self, filter: &CallFilter, from: u64) -> Option<CancelPage> {
-        let room = (self.room(Floor::Upkeep) / 4).min(PAGE_BYTES);
-        if self.is_congested() || (room < PAGE_BYTES && self.state.index.memory.ended_calls > 0) {
+        // Each byte goes to the manager's journal and to the archive, and to the log for both.
+        let room = self.room(Floor::Upkeep) / 4;
+        let (room, unstored) = (room.min(PAGE_BYTES), self.state.index.memory.ended_calls);
+        if self.is_congested() || unstored > if room < PAGE_BYTES { 0 } else { PAGE_BYTES } {
             return None;
         }
         let mut page = CancelPage { in_memory: Vec::new(), parked: Vec::new(), next: 0 };
         let line = self.state.line(&filter.backend).filter(|_| has_state(filter, JobState::Waiting));
         let mut bytes = 0;
-        for call in line.into_iter().flat_map(|line| line.parked.from_number(from)) {
+        for call in line.into_iter().flat_map(|line| line.parked.starting_at(from)) {
             if bytes > room {
                 page.next = call.number;
                 break;

@@ -36,6 +36,7 @@ impl Scheduler {
                 if let Located::InArchive(job) = &located {
                     self.check_room(job.is_durable_call(), job.bytes)?;
                 }
+                self.check_backlogs_for_retry(job)?;
                 let number = self.revive(&located);
                 self.record(Kind::Retried(self.event(number)));
                 return Ok(Located::InMemory(number));

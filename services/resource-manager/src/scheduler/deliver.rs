@@ -73,7 +73,7 @@ impl Scheduler {
         self.settings.job_memory / 2
     }
 
-    pub(super) fn has_room_for_a_reply(&self, backend: &str) -> bool {
+    pub(crate) fn has_room_for_a_reply(&self, backend: &str) -> bool {
         self.room(Floor::Deliveries) >= 2 * self.expected_reply(backend)
     }
 

@@ -44,6 +44,11 @@ impl Disk {
         self.usage.as_ref().map_or(0, |usage| usage.disk_bytes)
     }
 
+    /// How much may be on it only until the next snapshot.
+    pub(super) fn slack(&self) -> u64 {
+        self.usage.as_ref().map(|usage| usage.reserve_bytes / 4).filter(|slack| *slack > 0).unwrap_or(u64::MAX)
+    }
+
     pub(super) fn highest_number(&self) -> u64 {
         self.usage.as_ref().map_or(0, |usage| usage.highest_number)
     }
@@ -65,6 +70,7 @@ impl Disk {
 impl Scheduler {
     /// The bytes that are free above `floor`, once all that is in memory has been written to the archive.
     pub(crate) fn room(&self, floor: Floor) -> u64 {
-        self.disk.room_after(floor, 2 * self.batch.entry.len() as u64 + self.state.index.memory.total())
+        let unwritten = self.batch.entry.len() as u64 + self.state.index.memory.total();
+        self.disk.room_after(floor, 2 * unwritten + self.disk_for_snapshot())
     }
 }

@@ -1,4 +1,4 @@
-//! Ends the calls that have waited for too long. Time for which the disk had no room does not count.
+//! Ends the calls that have waited for too long. Time for which there was no room for their replies does not count.
 
 use tidegate_proto::internal::scheduler::v1::Hold;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
@@ -40,15 +40,17 @@ impl Scheduler {
         self.state.limits(backend).expiry.is_some() || own_expiry(job.group(0)).is_none_or(|own| own <= DEFAULT_EXPIRY)
     }
 
-    pub(crate) fn is_held(&self, backend: &str) -> bool {
+    pub(super) fn is_held(&self, backend: &str) -> bool {
         self.held_since.contains_key(backend)
     }
 
     fn note_holds(&mut self) {
         let (at, mut holds) = (self.now.at, Vec::new());
         let mut before = std::mem::take(&mut self.held_since);
+        // Replies that the archive has not taken yet are in memory too.
+        let is_blocked = self.state.index.memory.ended_calls >= self.flight_bytes();
         for (backend, _) in self.state.index.call_lines() {
-            let (since, is_held) = (before.remove(backend), !self.has_room_for_a_reply(backend));
+            let (since, is_held) = (before.remove(backend), is_blocked || !self.has_room_for_a_reply(backend));
             let from_at = since.unwrap_or(at);
             let is_due = since.is_some() && (!is_held || at >= from_at + HOLD_STEP);
             // Each takeover has a moment before the archive first answers.

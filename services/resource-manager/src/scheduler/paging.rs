@@ -52,7 +52,8 @@ impl Scheduler {
     /// They may be written only once the journal has all that was decided so far.
     pub(crate) fn departures(&mut self) -> Departures {
         let removals: Vec<_> = self.state.removals().take(ROUND_REMOVALS).collect();
-        let room = (self.disk.room_after(Floor::Upkeep, 0) / 2).min(ROUND_BYTES);
+        let free = self.disk.room_after(Floor::Upkeep, self.disk_for_snapshot());
+        let room = (free / 2).min(ROUND_BYTES);
         let (mut bytes, mut is_full) = (0, removals.len() == ROUND_REMOVALS);
         self.departing.clear();
         let parkable = self.beyond_windows();
@@ -64,7 +65,7 @@ impl Scheduler {
                 is_full |= room == ROUND_BYTES;
                 break;
             }
-            if 2 * job.bytes <= self.disk.room_after(Floor::Upkeep, 2 * bytes) {
+            if 2 * (bytes + job.bytes) <= free {
                 bytes += job.bytes;
                 self.departing.insert(number);
             }
@@ -116,7 +117,7 @@ impl Scheduler {
     /// The parked calls whose turn is near, or whose time is up.
     pub(crate) fn arrivals(&self) -> Vec<Wanted> {
         let (window, mut wanted) = (self.window(), Vec::new());
-        let mut room = (self.room(Floor::Deliveries) / 4).min(ROUND_BYTES) as i64;
+        let mut room = (self.room(Floor::Deliveries) / 4).min(ROUND_BYTES).min(self.disk.slack()) as i64;
         // The back end that has least in memory goes first, so that none waits for the others' rounds.
         let mut lines: Vec<_> = self.state.index.call_lines().filter(|(_, line)| line.parked.len() > 0).collect();
         lines.sort_by_key(|(_, line)| line.pending.all.bytes - line.parked.bytes);
@@ -164,7 +165,8 @@ impl Scheduler {
 
     fn window(&self) -> u64 {
         let backends = self.state.index.call_lines().count().max(1) as u64;
-        (self.settings.job_memory / WINDOWS_IN_MEMORY / backends).clamp(1, LARGEST_WINDOW)
+        // A snapshot copies them, so a small disk bounds them too.
+        ((self.settings.job_memory / WINDOWS_IN_MEMORY).min(self.disk.slack() / 4) / backends).clamp(1, LARGEST_WINDOW)
     }
 
     fn near_the_front(&self, line: &Line, queue: CallQueue, window: u64) -> Vec<ParkedCall> {

@@ -13,7 +13,7 @@ use super::Scheduler;
 use super::disk::Floor;
 use crate::errors::exhausted;
 use crate::state::backlog::PARKED_BYTES;
-use crate::state::job::{call_bytes, call_of, footprint};
+use crate::state::job::{Job, call_bytes, call_of, footprint};
 use crate::state::lane::Line;
 use crate::state::pending::Amount;
 use crate::submission::Submission;
@@ -97,8 +97,14 @@ impl Limit {
             }
         };
         format!(
-            "wait for its backlog to drain, drop that with `tidegate call cancel --backend {backend}`, or raise {raise}"
+            "wait for its backlog to drain, drop that with `tidegate call cancel --backend {backend}` (or `tidegate job \
+             cancel`, for calls inside jobs), or raise {raise}"
         )
+    }
+
+    fn refusal(self, backend: &str, predicate: &str, limit: u64) -> Status {
+        let message = format!("back end {backend:?} {predicate} of {}; {}", self.describe(limit), self.advice(backend));
+        exhausted(if self == Self::StoredSize { "STORAGE_FULL" } else { "BACKLOG_FULL" }, message)
     }
 
     fn of(self, amount: Amount) -> u64 {
@@ -158,8 +164,8 @@ struct Addition {
     delayed: Amount,
 }
 
-pub(crate) const DISK_ADVICE: &str = "free some space there, or forget ended work with `tidegate call delete` and \
-                                      `tidegate job delete`";
+pub(crate) const DISK_ADVICE: &str = "free some space there, or forget ended work with `tidegate call delete --backend \
+                                      NAME` and `tidegate job delete`; `tidegate call cancel --backend NAME` ends a backlog";
 
 impl Scheduler {
     pub(super) fn check_quotas(&self, submission: &Submission) -> Result<(), Status> {
@@ -183,6 +189,24 @@ impl Scheduler {
         additions.values().try_for_each(check)
     }
 
+    /// A retry makes calls pending again. What is stored does not grow by it.
+    pub(super) fn check_backlogs_for_retry(&self, job: &Job) -> Result<(), Status> {
+        let (pools, mut additions) = (self.pools(), BTreeMap::<_, Amount>::new());
+        for group in job.groups.iter().filter(|group| group.call().is_some() && group.succeeded == 0) {
+            *additions.entry(group.backend()).or_default() += Amount { calls: 1, bytes: group.call_bytes };
+        }
+        for (backend, addition) in additions {
+            let standing = self.standing(backend, self.state.limits(backend));
+            for kind in [Limit::Pending, Limit::PendingSize, Limit::Memory] {
+                let is_passed = |limit: &u64| standing.used(kind) + kind.of(addition) > *limit;
+                if let Some(limit) = standing.allowed(kind, &pools).filter(is_passed) {
+                    return Err(kind.refusal(backend, "is at its quota", limit));
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Whether there is memory and disk for a job or a durable call that is reckoned at `bytes`.
     pub(super) fn check_room(&self, is_call: bool, bytes: u64) -> Result<(), Status> {
         let (memory, limit) = (&self.state.index.memory, self.settings.job_memory);
@@ -199,8 +223,13 @@ impl Scheduler {
             );
             return Err(exhausted("JOB_MEMORY_FULL", message));
         }
-        let (floor, work) = if is_call { (Floor::Calls, "durable calls") } else { (Floor::Jobs, "jobs") };
-        if self.room(floor) < bytes {
+        // What calls have yet to write is reckoned generously, and must not shut jobs out.
+        let (room, work) = if is_call {
+            (self.room(Floor::Calls), "durable calls")
+        } else {
+            (self.disk.room_after(Floor::Jobs, 2 * memory.jobs), "jobs")
+        };
+        if room < bytes {
             return Err(exhausted(
                 "DISK_FULL",
                 format!("the journal's disk is too full for new {work}; {DISK_ADVICE}"),
@@ -257,8 +286,7 @@ impl Scheduler {
             } else {
                 continue;
             };
-            let message = format!("back end {backend:?} {whose} of {}; {}", kind.describe(limit), kind.advice(backend));
-            return Err(exhausted(if kind == Limit::StoredSize { "STORAGE_FULL" } else { "BACKLOG_FULL" }, message));
+            return Err(kind.refusal(backend, whose, limit));
         }
         Ok(())
     }

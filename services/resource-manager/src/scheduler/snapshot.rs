@@ -96,6 +96,11 @@ impl Scheduler {
         }
     }
 
+    /// No less than the disk that the running snapshot has yet to take, in the log and in its segment.
+    pub(super) fn disk_for_snapshot(&self) -> u64 {
+        if self.snapshots.is_running() { 2 * self.snapshot_bytes() } else { 0 }
+    }
+
     /// No less than a snapshot would take, but for the schemas.
     fn snapshot_bytes(&self) -> u64 {
         self.state.index.memory.total() + self.state.index.parked * PARKED_BYTES
@@ -104,11 +109,11 @@ impl Scheduler {
     fn snapshot_is_due(&self) -> bool {
         let Snapshots { journal_bytes, began_at, released_at, has_erased, is_stopping, .. } = self.snapshots;
         let bytes = self.snapshot_bytes() + self.state.schemas.iter().map(|it| it.encoded_len() as u64).sum::<u64>();
-        if self.disk.is_known() && self.disk.room_after(Floor::Upkeep, 0) < bytes {
+        if self.disk.is_known() && self.disk.room_after(Floor::Upkeep, 0) < 2 * bytes {
             return false;
         }
         // So copying never takes over half of what is written.
-        if journal_bytes > self.settings.snapshot_after + 2 * bytes {
+        if journal_bytes > self.settings.snapshot_after.min(self.disk.slack()) + 2 * bytes {
             return true;
         }
         let Some(released_at) = released_at else { return false };
@@ -132,7 +137,7 @@ impl Scheduler {
 
     fn copy_parked(&mut self, first_backend: &str, first_number: u64, full: usize) -> Option<Remaining> {
         for (backend, line) in self.state.index.call_lines().filter(|(backend, _)| backend.as_str() >= first_backend) {
-            let mut rest = line.parked.from_number(if backend == first_backend { first_number } else { 0 });
+            let mut rest = line.parked.starting_at(if backend == first_backend { first_number } else { 0 });
             let fitting = full.saturating_sub(self.batch.entry.len()) / PARKED_BYTES as usize + 1;
             let calls: Vec<_> = rest.by_ref().take(fitting).collect();
             if !calls.is_empty() {

@@ -52,7 +52,7 @@ impl Backlog {
         self.calls.get(&number).map(|entry| entry.call(number))
     }
 
-    pub(crate) fn from_number(&self, first: u64) -> impl Iterator<Item = ParkedCall> {
+    pub(crate) fn starting_at(&self, first: u64) -> impl Iterator<Item = ParkedCall> {
         self.calls.range(first..).map(|(number, entry)| entry.call(*number))
     }
 

@@ -75,7 +75,8 @@ impl View<'_> {
     }
 
     fn holds_deliveries(self) -> bool {
-        self.0.disk.is_known() && self.0.state.index.call_lines().any(|(backend, _)| self.0.is_held(backend))
+        self.0.disk.is_known()
+            && self.0.state.index.call_lines().any(|(backend, _)| !self.0.has_room_for_a_reply(backend))
     }
 }
 

@@ -107,7 +107,7 @@ impl View<'_> {
             reason
         } else if scheduler.takers().all(|(_, session)| session.max_calls() == 0) {
             "no executor delivers calls; start one with --gateway".to_owned()
-        } else if scheduler.is_held(backend) && scheduler.disk.is_known() {
+        } else if !scheduler.has_room_for_a_reply(backend) && scheduler.disk.is_known() {
             "the journal's disk has no room for its reply; this time does not count toward its expiry".to_owned()
         } else if let Some(allowed) = scheduler.throttled_to(backend).filter(|allowed| delivering >= *allowed) {
             format!("back end {backend} has said that it is busy, so it gets {allowed} calls at once")

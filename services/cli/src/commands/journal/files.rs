@@ -103,6 +103,7 @@ fn is_being_mended(error: &anyhow::Error) -> bool {
 fn describe(restored: &offline::Restored) -> anyhow::Result<String> {
     let mut census = Census::default();
     restored.read_system_journal(Census::JOURNAL, |record| census.read(&record))?;
+    census.skip_archived(|number| restored.has_archived(number))?;
     let ((pending_calls, ended_calls), (unfinished_jobs, ended_jobs)) = (census.calls(), census.jobs());
     let count = |count: u64, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     Ok(format!(

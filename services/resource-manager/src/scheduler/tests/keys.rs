@@ -6,7 +6,7 @@ use tidegate_rpc::status::reason;
 use tonic::Code;
 
 use super::rig::Rig;
-use super::specs::{UNLIMITED, call};
+use super::specs::{UNLIMITED, answer, call};
 
 fn unscoped() -> SubmitCallRequest {
     SubmitCallRequest { idempotency_key: "k".into(), ..call(UNLIMITED) }
@@ -20,9 +20,9 @@ fn scoped(route_values: &'static str, credentials: &'static str) -> SubmitCallRe
 /// Ends a call, so that its key is only in the archive.
 fn archived(rig: &mut Rig, request: SubmitCallRequest) -> String {
     let id = rig.call(request);
-    rig.cancel(&id).unwrap();
+    rig.finish(answer(Code::Ok));
     rig.page();
-    assert!(rig.scheduler.state.jobs.is_empty());
+    assert!(rig.scheduler.state.jobs.values().all(|job| job.header.job_id != id));
     id
 }
 

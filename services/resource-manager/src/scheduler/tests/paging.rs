@@ -46,6 +46,7 @@ fn deliver(rig: &mut Rig, millis: u64, end: Option<End>) -> Vec<String> {
 fn a_backlog_waits_in_the_archive_and_is_delivered_once_and_in_order() {
     let mut rig = small();
     let ids = backlog(&mut rig, 200, LIMITS);
+    rig.wait(MINUTE);
     assert!(rig.scheduler.state.jobs.len() < 20 && rig.purged > 0);
     rig.crash();
     assert_eq!(rig.view().cluster().backlogs[0].pending, 200);

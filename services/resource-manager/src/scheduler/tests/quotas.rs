@@ -125,3 +125,16 @@ fn a_large_reply_waits_at_its_executor_until_the_disk_has_room() {
     rig.settle();
     assert_eq!((rig.states(&id), rig.executor("a").starts.len()), (vec![Succeeded], 1));
 }
+
+#[test]
+fn a_retry_cannot_pass_the_limit_on_a_backlog() {
+    let mut rig = Rig::new(SETTINGS);
+    let one = || call(BackendLimits { max_pending: 1, ..UNLIMITED });
+    let cancelled = rig.call(one());
+    rig.cancel(&cancelled).unwrap();
+    rig.page();
+    let pending = rig.call(one());
+    assert_eq!(reason(&rig.retry(&cancelled).unwrap_err()), Some("BACKLOG_FULL"));
+    rig.cancel(&pending).unwrap();
+    rig.retry(&cancelled).unwrap();
+}

@@ -317,7 +317,7 @@ impl Simulation {
         copy.advance(self.standby.index.at);
         let images = self.standby.jobs.values().map(|job| self.standby.image(job));
         let parked = self.standby.index.call_lines().map(|(backend, line)| {
-            Kind::Parked(ParkedCalls { backend: backend.clone(), calls: line.parked.from_number(0).collect() })
+            Kind::Parked(ParkedCalls { backend: backend.clone(), calls: line.parked.starting_at(0).collect() })
         });
         self.standby.settings().chain(images).chain(parked).for_each(|change| copy.apply(change).unwrap());
         assert!(copy == self.standby, "the indexes differ from those built afresh");
