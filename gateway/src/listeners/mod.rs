@@ -15,7 +15,6 @@ use futures_util::FutureExt;
 use http::{Request, Response, StatusCode};
 use tidegate_rpc::tls::{self, Acceptor};
 use tidegate_rpc::{Address, ListenError, Listener, status};
-use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -26,7 +25,6 @@ use crate::body::Body;
 use crate::config::{Profile, Settings, Transport};
 use crate::engine::{self, ServerSettings};
 use crate::meter::Meter;
-use crate::own::DELIVERIES;
 use crate::proxy::{Origin, Proxy};
 use crate::workers::Workers;
 
@@ -134,10 +132,7 @@ impl Listeners {
     /// Serves the other roles of this process.
     pub(crate) fn serve_in_process(&self, mut listener: Listener) {
         let (port, shared) = (self.port(listener.address().clone(), &Profile::default()), self.shared.clone());
-        let delivering = shared.clone();
-        let shortcut = listener.shortcut(DELIVERIES, move |request| delivering.answer_on_worker(request).boxed());
         self.shared.tasks.spawn(async move {
-            let _shortcut = shortcut;
             while let Some(stream) = port.retire.run_until_cancelled(listener.accept()).await {
                 shared.serve(Accepted::InProcess(stream), &port);
             }
@@ -197,22 +192,6 @@ impl Shared {
         while let Some(Ok(connection)) = socket.accept().now_or_never() {
             self.serve(connection, &port);
         }
-    }
-
-    /// Back ends' connections belong to the workers.
-    fn answer_on_worker(
-        &self,
-        request: tidegate_rpc::Request,
-    ) -> impl Future<Output = Option<tidegate_rpc::Response>> + use<> {
-        let (proxy, (mut answer, answered)) = (self.proxy.clone(), oneshot::channel());
-        self.workers.spawn(self.tasks.track_future(async move {
-            tokio::select! {
-                biased;
-                response = proxy.own().serve_role(request) => drop(answer.send(response)),
-                () = answer.closed() => {}
-            }
-        }));
-        answered.map(Result::ok)
     }
 
     fn serve(&self, connection: Accepted, port: &Arc<Port>) {

@@ -36,7 +36,7 @@ const PAGES: &str = "/_tidegate";
 const READY_PAGE: &str = "/_tidegate/ready";
 const REFLECTION: [&str; 2] = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
 const CALLS: &str = call_service_server::SERVICE_NAME;
-pub(crate) const DELIVERIES: &str = delivery_service_server::SERVICE_NAME;
+const DELIVERIES: &str = delivery_service_server::SERVICE_NAME;
 /// What every listener serves.
 const ALWAYS: [&str; 2] = [health_server::SERVICE_NAME, handshake_service_server::SERVICE_NAME];
 
@@ -155,13 +155,8 @@ impl Own {
     }
 
     async fn serve(&self, request: Request<Body>) -> Response<Body> {
-        self.serve_role(request.map(tidegate_rpc::Body::new)).await.map(Body::from)
-    }
-
-    /// Answers another role of this process, which no listener's rules are about.
-    pub(crate) async fn serve_role(&self, request: tidegate_rpc::Request) -> tidegate_rpc::Response {
-        let Ok(response) = self.stack.clone().oneshot(request).await;
-        response
+        let Ok(response) = self.stack.clone().oneshot(request.map(tidegate_rpc::Body::new)).await;
+        response.map(Body::from)
     }
 }
 

@@ -63,10 +63,6 @@ impl Proxy {
         Self { state, own, grace_over: CancellationToken::new() }
     }
 
-    pub(crate) fn own(&self) -> &Own {
-        &self.own
-    }
-
     pub(crate) fn limits(&self) -> &Limits {
         &self.state.environment.limits
     }

@@ -20,7 +20,6 @@ pub mod metrics;
 mod node;
 mod one_task;
 mod server;
-mod shortcut;
 mod stage;
 pub mod status;
 pub mod tls;
@@ -36,7 +35,6 @@ pub use data_dir::{DataDir, DataDirError, LARGEST_DISK_RESERVE, default_disk_res
 pub use listener::{ListenError, Listener, Stream};
 pub use node::{Node, Running, random_id};
 pub use server::{Leadership, Server, error_page, is_grpc};
-pub use shortcut::Shortcut;
 pub use tonic::body::Body;
 
 /// The largest message that a role accepts.

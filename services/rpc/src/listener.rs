@@ -2,16 +2,13 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
-use crate::shortcut::Offer;
-use crate::{Address, Request, Response, Shortcut};
+use crate::Address;
 
 /// Any two-way stream of bytes.
 pub trait Io: AsyncRead + AsyncWrite + Send {}
@@ -28,7 +25,7 @@ pub struct Listener {
 
 enum Source {
     Tcp(TcpListener),
-    InProcess(mpsc::Receiver<Stream>, Offer),
+    InProcess(mpsc::Receiver<Stream>),
 }
 
 /// An address that cannot be listened on.
@@ -55,18 +52,8 @@ impl Listener {
         bind.await.map_err(|cause| ListenError { address: address.clone(), cause })
     }
 
-    pub(crate) fn in_process(name: &str, streams: mpsc::Receiver<Stream>, offer: Offer) -> Self {
-        Self { address: Address::InProcess(name.to_owned()), source: Source::InProcess(streams, offer) }
-    }
-
-    /// If it is in-process, `answer` takes the unary calls of `service`, in the caller's task, while the result is kept.
-    pub fn shortcut(
-        &self,
-        service: &'static str,
-        answer: impl Fn(Request) -> BoxFuture<'static, Option<Response>> + Send + Sync + 'static,
-    ) -> Option<Arc<Shortcut>> {
-        let Source::InProcess(_, offer) = &self.source else { return None };
-        Some(offer.make(service, Box::new(answer)))
+    pub(crate) fn in_process(name: &str, streams: mpsc::Receiver<Stream>) -> Self {
+        Self { address: Address::InProcess(name.to_owned()), source: Source::InProcess(streams) }
     }
 
     /// The address listened on, with the port that was taken for port 0.
@@ -86,7 +73,7 @@ impl Listener {
                     }
                 }
             },
-            Source::InProcess(streams, _) => match streams.recv().await {
+            Source::InProcess(streams) => match streams.recv().await {
                 Some(stream) => stream,
                 None => std::future::pending().await,
             },

@@ -352,24 +352,3 @@ async fn a_handlers_calls_carry_its_trace_and_request_id() {
     assert_eq!((&*span.name, span.id.trace_id, span.parent_id), ("test.Script/Outer", 7, Some(8)));
     assert_eq!(seen, format!("{} a=b r1", span.id));
 }
-
-#[tokio::test]
-async fn a_shortcut_runs_in_the_callers_task_under_every_layer() {
-    tokio::task_local!(static CALLER: &'static str);
-    let node = node("a");
-    let handler = script(async |request: Request| match request.uri().path().rsplit('/').next() {
-        Some("Panic") => panic!("a faulty handler"),
-        Some("Hang") => std::future::pending().await,
-        _ => ok(CALLER.try_get().unwrap_or("a connection")),
-    });
-    let serving = tokio::spawn(server(&node, handler).shortcut(SERVICE).serve(node.peers.listen("server")));
-    let channel = node.peers.channel(SERVICE, [Address::InProcess("server".into())]);
-    assert_eq!(CALLER.scope("mine", call(&channel, request("M", &[]))).await.unwrap().1, "mine");
-    assert_fails(call(&channel.clone().forwarding(), request("M", &[])).await, Code::Unauthenticated, &["Bearer"]);
-    assert_fails(call(&channel, request("Hang", &[(GRPC_TIMEOUT.as_str(), "5m")])).await, Code::DeadlineExceeded, &[]);
-    assert_fails(call(&channel, request("Panic", &[])).await, Code::Unavailable, &["may have run"]);
-
-    node.shutdown.cancel();
-    serving.await.unwrap();
-    assert_fails(call(&channel, request("M", &[])).await, Code::Unavailable, &[]);
-}

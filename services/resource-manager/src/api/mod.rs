@@ -50,7 +50,6 @@ pub(crate) fn server(role: &Role) -> Server {
         // These can wait for as long as a job takes.
         .class("/tidegate.internal.calls.v1.IntakeService/FetchCall", Class::Bulk)
         .class("/tidegate.tasks.v1.TaskService/WaitJob", Class::Bulk)
-        .shortcut(intake_service_server::SERVICE_NAME)
         .ready(role.ready.subscribe())
         .leader_only(role.leadership.subscribe(), services)
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tidegate_proto::internal::archive::v1::{Envelope, FindRequest, Matches, Query, Record};
 use tidegate_proto::internal::scheduler::v1::JobImage;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 use super::stored::{Stored, Unreadable, by_number};
@@ -17,6 +17,9 @@ use crate::errors::deposed;
 use crate::state::job::Job;
 
 const LOOKUPS_PER_CALL: usize = 1024;
+/// After a batch of this many, the next waits a moment to grow: a call to the journal costs as much as many lookups.
+const BUSY_BATCH: usize = 16;
+const GATHERING_TIME: Duration = Duration::from_millis(1);
 /// A job with this many tasks is read a page at a time, and would be decoded for each.
 const MANY_TASKS: u32 = 1000;
 const LARGE_JOBS_KEPT: usize = 4;
@@ -82,8 +85,13 @@ impl Archive {
     }
 
     pub(super) async fn batch_lookups(self, mut waiting: mpsc::Receiver<Lookup>) {
-        let mut batch = Vec::new();
+        let (mut batch, mut is_busy) = (Vec::new(), false);
         while waiting.recv_many(&mut batch, LOOKUPS_PER_CALL).await > 0 {
+            if is_busy && batch.len() < LOOKUPS_PER_CALL / 16 {
+                sleep(GATHERING_TIME).await;
+                batch.extend(std::iter::from_fn(|| waiting.try_recv().ok()).take(LOOKUPS_PER_CALL - batch.len()));
+            }
+            is_busy = batch.len() >= BUSY_BATCH;
             batch.retain(|lookup| !lookup.answer.is_closed());
             let mut queries: Vec<_> = batch.iter().flat_map(|lookup| lookup.queries.clone()).collect();
             let mut matches = VecDeque::new();

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use http::Uri;
 use http::uri::{Authority, Scheme};
-use http::{HeaderMap, Uri};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
@@ -21,7 +21,6 @@ use tonic::{Code, Status};
 
 use crate::handshake::role_name;
 use crate::one_task::OneTask;
-use crate::shortcut::Offer;
 use crate::status::{ERROR_MARK, NOT_LEADER};
 use crate::{Address, Body, Request, Response, Stream, http2, status, version};
 
@@ -57,7 +56,6 @@ pub(super) struct Connection {
     authority: Authority,
     sender: SendRequest<Body>,
     verdicts: Mutex<HashMap<&'static str, Verdict>>,
-    pub(super) offer: Option<Offer>,
 }
 
 impl Connection {
@@ -79,13 +77,7 @@ impl Connection {
             .await
             .map_err(io::Error::other)?;
         tokio::spawn(task.run(driver.map(drop)));
-        Ok(Self {
-            authority: address.authority(),
-            address: Arc::new(address),
-            sender,
-            verdicts: Mutex::default(),
-            offer: None,
-        })
+        Ok(Self { authority: address.authority(), address: Arc::new(address), sender, verdicts: Mutex::default() })
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -150,14 +142,8 @@ impl Connection {
         };
         *request.uri_mut() = uri.clone();
         *request.version_mut() = http::Version::HTTP_2;
-        if let Some(shortcut) = self.offer.as_ref().and_then(|offer| offer.for_path(uri.path())) {
-            return match shortcut.call(request).await {
-                Some(response) => refusal(response.headers()).unwrap_or(Attempt::Answered(response)),
-                None => Attempt::Lost(lost(&self.address, &uri, &io::Error::other("its handler was cut off"))),
-            };
-        }
         match self.sender.clone().try_send_request(request).await {
-            Ok(response) => refusal(response.headers()).unwrap_or_else(|| self.answered(uri, response)),
+            Ok(response) => self.answered(uri, response),
             Err(failure) if failure.message().is_some() || never_ran(failure.error()) => {
                 Attempt::NeverRan(format!("{}: {}", self.address, status::root_cause(failure.error())))
             }
@@ -166,6 +152,15 @@ impl Connection {
     }
 
     fn answered(&self, uri: Uri, mut response: http::Response<Incoming>) -> Attempt {
+        if response.headers().get(ERROR_MARK).is_some_and(|reason| reason == NOT_LEADER) {
+            return Attempt::NotLeader(status::leader_hint(response.headers()));
+        }
+        // During an upgrade, another replica may speak the version.
+        if response.headers().get(ERROR_MARK).is_some_and(|reason| reason == version::MISMATCH)
+            && let Some(mismatch) = status::read(response.headers())
+        {
+            return Attempt::Mismatched(mismatch);
+        }
         status::drop_malformed_details(response.headers_mut());
         let address = self.address.clone();
         Attempt::Answered(response.map(|body| {
@@ -177,16 +172,6 @@ impl Connection {
     }
 }
 
-/// What an answer means if it says that the call is for another peer.
-fn refusal(headers: &HeaderMap) -> Option<Attempt> {
-    let reason = headers.get(ERROR_MARK)?;
-    if reason == NOT_LEADER {
-        return Some(Attempt::NotLeader(status::leader_hint(headers)));
-    }
-    // During an upgrade, another replica may speak the version.
-    if reason == version::MISMATCH { status::read(headers).map(Attempt::Mismatched) } else { None }
-}
-
 /// h2 gives the peer's graceful GOAWAY as the error only to streams that the peer promised not to run.
 fn never_ran(error: &hyper::Error) -> bool {
     status::root_cause(error).downcast_ref::<h2::Error>().is_some_and(|error| match error.reason() {
@@ -196,7 +181,7 @@ fn never_ran(error: &hyper::Error) -> bool {
     })
 }
 
-fn lost(address: &Address, uri: &Uri, error: &(dyn std::error::Error + 'static)) -> Status {
+fn lost(address: &Address, uri: &Uri, error: &hyper::Error) -> Status {
     let (method, cause) = (uri.path(), status::root_cause(error));
     let message =
         format!("lost {address} during {method}: {cause}; the call may have run, so check before repeating it");

@@ -17,7 +17,6 @@ use tokio::time::{Instant, timeout};
 use super::FOLLOWS_LEADER;
 use super::connection::{Attempt, CONNECT_LIMIT, Connection, Keepalive};
 use crate::auth::{Token, Tokens};
-use crate::shortcut::Offer;
 use crate::tls::{Connector, Protocol};
 use crate::{Address, Backoff, Channel, Class, Listener, Request, Stream};
 
@@ -46,7 +45,7 @@ struct State {
     /// Connections outlive the thread that first needed them.
     runtime: Option<Handle>,
     links: Mutex<HashMap<(Address, Class), Link>>,
-    in_process: Mutex<HashMap<String, (mpsc::Sender<Stream>, Offer)>>,
+    in_process: Mutex<HashMap<String, mpsc::Sender<Stream>>>,
 }
 
 type Dial = Shared<BoxFuture<'static, Result<Arc<Connection>, Failure>>>;
@@ -92,9 +91,9 @@ impl Peers {
 
     /// Listens at `in-process:NAME`, which only these peers can reach.
     pub fn listen(&self, name: &str) -> Listener {
-        let ((sender, streams), offer) = (mpsc::channel(16), Offer::default());
-        self.0.in_process.lock().insert(name.to_owned(), (sender, offer.clone()));
-        Listener::in_process(name, streams, offer)
+        let (sender, streams) = mpsc::channel(16);
+        self.0.in_process.lock().insert(name.to_owned(), sender);
+        Listener::in_process(name, streams)
     }
 
     pub(super) fn token(&self) -> Option<Token> {
@@ -153,11 +152,8 @@ impl Peers {
         let runtime = self.0.runtime.clone().unwrap_or_else(Handle::current);
         let connector = self.0.connector.clone();
         let task = runtime.spawn(async move {
-            let (in_process, offer) = in_process.unzip();
             let connecting = async { start(&address, open(&address, in_process).await?, connector, keepalive).await };
-            let mut connection = timeout(CONNECT_LIMIT, connecting).await.map_err(|_| io::ErrorKind::TimedOut)??;
-            connection.offer = offer;
-            Ok(Arc::new(connection))
+            timeout(CONNECT_LIMIT, connecting).await.map_err(|_| io::ErrorKind::TimedOut)?.map(Arc::new)
         });
         let outcome = async { task.await? }.map(|outcome: io::Result<_>| {
             outcome.map_err(|error| Failure { cause: error.to_string().into(), at: Instant::now() })

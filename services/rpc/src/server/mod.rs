@@ -15,7 +15,6 @@ use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use futures_util::FutureExt;
 use tidegate_proto::handshake::v1::Role;
 use tokio::sync::watch;
 use tonic::Status;
@@ -46,7 +45,6 @@ pub struct Server {
     ready: watch::Receiver<bool>,
     leadership: watch::Receiver<Leadership>,
     led: HashSet<&'static str>,
-    shortcut: Option<&'static str>,
 }
 
 impl Server {
@@ -62,7 +60,6 @@ impl Server {
             ready: watch::channel(true).1,
             leadership: watch::channel(Leadership::Here).1,
             led: HashSet::new(),
-            shortcut: None,
         }
     }
 
@@ -136,22 +133,11 @@ impl Server {
         self
     }
 
-    /// Lets the roles of this process run the calls of `service` in their own tasks. They must be unary and light.
-    pub fn shortcut(mut self, service: &'static str) -> Self {
-        self.shortcut = Some(service);
-        self
-    }
-
     /// Serves connections until [`Node::shutdown`], then lets running calls finish for a short time.
     pub async fn serve(self, listener: Listener) {
         let shutdown = self.node.shutdown.clone();
         let acceptor = self.node.acceptor.clone().filter(|_| matches!(listener.address(), Address::Tcp { .. }));
-        let (shortcut, stack) = (self.shortcut, self.into_service());
-        let _shortcut = shortcut.and_then(|service| {
-            let stack = stack.clone();
-            listener.shortcut(service, move |request| stack.clone().oneshot(request).map(Result::ok).boxed())
-        });
-        accept::serve(listener, acceptor, stack, shutdown).await;
+        accept::serve(listener, acceptor, self.into_service(), shutdown).await;
     }
 
     /// The whole stack as one service. Its layers are the life of a call, from the outside in.
