@@ -74,7 +74,11 @@ async fn damage_to_ended_calls_stops_nothing_else_and_their_keys_never_run_again
         }
         assert_eq!(backend.calls().len(), 5);
         scene.status_shows(&format!("Problem: {} stored jobs or calls were lost", lost.len())).await;
-        scene.command(&["call", "delete", &ids[1]]).await;
+        let listed = scene.command(&["job", "list"]).await;
+        let marked: Vec<_> = listed.lines().filter(|line| line.ends_with("Echo (lost to damage)")).collect();
+        assert_eq!(marked.len(), lost.len(), "{listed}");
+        let line = marked.iter().find(|line| line.starts_with(&ids[1][..16])).unwrap();
+        scene.command(&["call", "delete", &line[..32]]).await;
         call(&scene, TEXTS[1]).await.unwrap();
     }
 }
@@ -93,6 +97,8 @@ async fn damage_to_a_pending_call_shows_in_readiness_and_a_repair_says_what_it_d
     scene.up.restart().await;
     scene.up.logged("run `tidegate journal repair`").await;
     assert!(scene.up.get("/_tidegate/ready").await.unwrap().contains("503"));
+    scene.status_shows("run `tidegate journal repair`").await;
+    assert_refused(scene.echo(text("new"), &[WAIT]).await, Code::Unavailable, "run `tidegate journal repair`");
     let own_address = std::mem::replace(&mut scene.up.address, scene.addresses[1].clone());
     scene.up.ready().await;
     scene.up.address = own_address;

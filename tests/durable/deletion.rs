@@ -56,6 +56,9 @@ async fn a_backlog_is_deleted_only_once_it_has_been_cancelled() {
         scene.site.run(&scene.up, &["call", "delete", "--backend", "echo", "--state", "succeeded,waiting"]).await;
     assert_eq!(String::from_utf8_lossy(&output.stdout), "1 call to back end echo deleted\n");
     assert!(String::from_utf8_lossy(&output.stderr).contains("100 more have not ended, and are kept"));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("key will run again"));
+    let output = scene.site.run(&scene.up, &["call", "delete", "--backend", "echo", "--state", "cancelled"]).await;
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     assert!(failure(&scene, &["call", "delete", &ids[99]]).await.contains("has not ended"));
     assert!(failure(&scene, &["call", "delete", "--backend", "ecko"]).await.contains("there is no back end \"ecko\""));
     assert!(failure(&scene, &["call", "delete"]).await.contains("required"));

@@ -193,6 +193,9 @@ fn stopped(job_id: &str) -> Status {
 fn unanswered(call: &DurableCall) -> Status {
     let (code, reason, advice) = match call.state() {
         TaskState::Expired => (Code::DeadlineExceeded, "CALL_EXPIRED", "check the back end, then"),
+        TaskState::Cancelled if call.attempt_count > 0 => {
+            (Code::Cancelled, "CALL_CANCELLED", "it had been sent, and may have run; to send it again,")
+        }
         TaskState::Cancelled => (Code::Cancelled, "CALL_CANCELLED", "if that was a mistake,"),
         _ => (Code::Unknown, "CALL_LOST", "it may have run; if it did not,"),
     };

@@ -136,6 +136,10 @@ struct Role {
 }
 
 impl Role {
+    fn can_have_standby(&self) -> bool {
+        !matches!(self.node.advertise, Address::InProcess(_))
+    }
+
     async fn run(&self) -> Result<(), BoxError> {
         let (mut claim, mut clock) = (Claim::SameAddress, None);
         // The state of a manager that was deposed has decisions that the journal lacks, so each round starts afresh.

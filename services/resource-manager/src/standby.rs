@@ -81,6 +81,13 @@ impl<'a> Standby<'a> {
                 }
                 Err(fault) => {
                     role.ready.send_replace(false);
+                    // Elsewhere another manager may still be active, and callers must go on to that one.
+                    if matches!(&fault, Fault::Journal(status) if status.code() == Code::DataLoss)
+                        && !role.can_have_standby()
+                    {
+                        role.leadership
+                            .send_replace(Leadership::Blocked(format!("no job or durable call can be taken: {fault}")));
+                    }
                     if complained.elapsed() > role.lease * 2 {
                         tracing::warn!(cause = %fault, "waiting for the journal");
                         complained = Instant::now();

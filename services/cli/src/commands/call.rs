@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use indicatif::{ProgressBar, ProgressStyle};
-use tidegate_proto::tasks::v1::{CallFilter, CancelCallsRequest, DeleteCallsRequest};
+use tidegate_proto::tasks::v1::{CallFilter, CancelCallsRequest, DeleteCallsRequest, JobState};
 
 use super::job::job_states;
 use super::tasks;
@@ -52,6 +52,8 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     let progress = ProgressBar::no_length().with_style(ProgressStyle::with_template("{human_pos} calls {msg}")?);
     progress.set_message(done.clone());
 
+    let is_pending = |state: &i32| [JobState::Waiting.into(), JobState::Running.into()].contains(state);
+    let wants_pending = states.is_empty() || states.iter().any(is_pending);
     let (filter, mut page_token, mut pending) =
         (Some(CallFilter { backend: backend.clone(), states }), String::new(), 0);
     let every_page = async {
@@ -77,8 +79,12 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     progress.finish_and_clear();
     writeln!(io::stdout(), "{count} call{} to back end {name} {done}", if count == 1 { "" } else { "s" })?;
     outcome?;
-    if pending > 0 {
-        let advice = format!("to drop them too, first run `tidegate call cancel --backend {name}`");
+    if matches!(action, Action::Delete) && count > 0 {
+        let tense = if dry_run { "would" } else { "will" };
+        console.notices().say(&format!("a repeat of such a call's idempotency key {tense} run again"));
+    }
+    if pending > 0 && wants_pending {
+        let advice = format!("if they are not to be delivered, end them with `tidegate call cancel --backend {name}`");
         console.notices().say(&format!("{pending} more have not ended, and are kept; {advice}"));
     } else if count == 0 {
         ensure!(

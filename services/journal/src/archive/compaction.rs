@@ -165,7 +165,7 @@ impl Archive {
         let (planned, rows): (Vec<_>, Vec<_>) = step.unzip();
         let Some(records) = self.read(rows.clone(), Extent::Whole).await? else { return Ok(false) };
 
-        let mut edit = Edit::default();
+        let (mut edit, mut losses) = (Edit::default(), Vec::new());
         for ((planned, row), record) in planned.into_iter().zip(rows).zip(records) {
             edit.remove(&row, false);
             match record {
@@ -174,15 +174,19 @@ impl Archive {
                     edit.add(partition.deadline, envelope, &payload);
                 }
                 Record { damage, .. } if is_beyond_repair => {
-                    tracing::error!(
-                        number = row.number,
-                        "a stored job or call is lost, and answers DATA_LOSS: {damage}"
-                    );
+                    losses.push(damage);
                     let lost = placeholder(planned, &row, now);
                     edit.add(partition::deadline(expiry_of(&lost), now), lost, &[]);
                 }
                 _ => return Ok(false),
             }
+        }
+        if let Some(damage) = losses.first() {
+            let count = losses.len();
+            tracing::error!(
+                count,
+                "stored jobs or calls are lost, and answer DATA_LOSS; `tidegate job list` marks them: {damage}"
+            );
         }
         // With no live record left, the next step deletes the partition.
         let has_more = !plan.is_empty();

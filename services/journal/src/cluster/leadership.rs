@@ -30,7 +30,7 @@ impl Cluster {
                         tracing::info!(term = view.term, %leader, "following the journal's leader")
                     }
                     Leadership::Unknown if *leaving.borrow() => {}
-                    Leadership::Unknown => {
+                    Leadership::Unknown | Leadership::Blocked(_) => {
                         tracing::warn!(term = view.term, "the journal has no leader that this node can hear")
                     }
                 }

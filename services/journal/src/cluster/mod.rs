@@ -163,7 +163,7 @@ impl Cluster {
                         self.clients.to([leader], Class::Ordinary, READ_INDEX_LIMIT).get_read_index(request).await;
                     answer.ok().map(|answer| answer.get_ref().index)
                 }
-                Leadership::Unknown => None,
+                Leadership::Unknown | Leadership::Blocked(_) => None,
             };
             match index {
                 Some(index) => return index,

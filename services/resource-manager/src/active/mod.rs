@@ -17,8 +17,8 @@ use futures_util::future::BoxFuture;
 use tidegate_client::journal::is_fenced;
 use tidegate_proto::handshake::v1::Role::ResourceManager;
 use tidegate_proto::internal::scheduler::v1::Manager;
+use tidegate_rpc::Leadership;
 use tidegate_rpc::trace::Kind;
-use tidegate_rpc::{Address, Leadership};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use tonic::Status;
@@ -94,7 +94,7 @@ impl<'a> Active<'a> {
             tokio::select! {
                 biased;
                 () = role.node.shutdown.cancelled(), if stop_by.is_none() => {
-                    stop_by = Some(Instant::now() + if self.can_have_standby() { Duration::ZERO } else { WIND_DOWN_LIMIT });
+                    stop_by = Some(Instant::now() + if self.role.can_have_standby() { Duration::ZERO } else { WIND_DOWN_LIMIT });
                 }
                 Some(Err(panic)) = tasks.join_next() => return Err(Status::internal(panic.to_string())),
                 committed = &mut commit => {
@@ -141,7 +141,8 @@ impl<'a> Active<'a> {
 
     /// While a commit outlasts the lease, a standby may have taken over. Executors that stayed here would be lost there.
     fn step_aside_if_overdue(&mut self) {
-        if self.can_have_standby() && self.desk.scheduler.now.at - self.written.at > whole_millis(self.role.lease) {
+        if self.role.can_have_standby() && self.desk.scheduler.now.at - self.written.at > whole_millis(self.role.lease)
+        {
             if self.set_leadership(Leadership::Unknown) {
                 tracing::warn!("the lease has run out during a write to the journal; taking no calls until it ends");
             }
@@ -179,10 +180,6 @@ impl<'a> Active<'a> {
             self.publish_readiness(true);
         }
         is_news
-    }
-
-    fn can_have_standby(&self) -> bool {
-        !matches!(self.role.node.advertise, Address::InProcess(_))
     }
 
     async fn resign(&mut self, idle: Option<Writer>, commit: Commit) -> Result<(), Status> {
@@ -231,7 +228,7 @@ impl<'a> Active<'a> {
     /// step of the wall clock too, which a restart would otherwise take for time that has passed.
     fn entry_is_due(&self, now: Now) -> bool {
         let renewal_is_due = (now.at - self.written.at) * RENEWALS_PER_LEASE >= whole_millis(self.role.lease);
-        (self.can_have_standby() && renewal_is_due) || now.wall_step(self.written) > SECOND
+        (self.role.can_have_standby() && renewal_is_due) || now.wall_step(self.written) > SECOND
     }
 }
 

@@ -51,7 +51,11 @@ pub(crate) fn id_bytes(job_id: &str) -> Bytes {
 }
 
 pub(crate) fn job_id(envelope: &Envelope) -> String {
-    if envelope.job_id.is_empty() { hex::encode(&envelope.id) } else { envelope.job_id.clone() }
+    if !envelope.job_id.is_empty() {
+        return envelope.job_id.clone();
+    }
+    // Of a lost job's id only the start may be known, which is all that a lookup needs.
+    format!("{:0<digits$}", hex::encode(&envelope.id), digits = 2 * ID_BYTES)
 }
 
 /// A summary leaves the default queue out.

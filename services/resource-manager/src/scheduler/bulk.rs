@@ -1,6 +1,6 @@
 //! Cancels and deletes the durable calls of a back end, a page at a time.
 
-use tidegate_proto::internal::archive::v1::ScanResponse;
+use tidegate_proto::internal::archive::v1::{Envelope, ScanResponse};
 use tidegate_proto::tasks::v1::{CallFilter, JobState};
 
 use super::Scheduler;
@@ -61,9 +61,10 @@ impl Scheduler {
         let in_memory = self.state.index.ended.range(..=from).filter(|number| **number > stored.next);
         let in_memory = in_memory.copied().filter(|number| admits(filter, &self.state.jobs[number]));
         // One that has not ended and has no place in line is left over from a repair.
-        let is_over =
-            |number: &u64| self.is_in_archive(*number) && self.state.parked(&filter.backend, *number).is_none();
-        stored.envelopes.iter().map(|envelope| envelope.number).filter(is_over).chain(in_memory).collect()
+        let is_over = |it: &&Envelope| {
+            self.is_in_archive(it.number) && (it.lost || self.state.parked(&filter.backend, it.number).is_none())
+        };
+        stored.envelopes.iter().filter(is_over).map(|envelope| envelope.number).chain(in_memory).collect()
     }
 }
 

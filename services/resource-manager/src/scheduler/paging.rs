@@ -142,7 +142,7 @@ impl Scheduler {
     /// Takes in what the archive has of `wanted`, and gives the numbers of the calls that are in memory by that.
     pub(crate) fn unpark(&mut self, wanted: Vec<Wanted>, stored: Vec<Stored<JobImage>>) -> Vec<u64> {
         let mut stored: BTreeMap<_, _> = stored.into_iter().map(|stored| (stored.number, stored.job)).collect();
-        let mut arrived = Vec::new();
+        let (mut arrived, mut lost) = (Vec::new(), Vec::new());
         for (backend, number) in wanted {
             let Some(call) = self.state.parked(&backend, number) else { continue };
             match stored.remove(&number) {
@@ -154,11 +154,12 @@ impl Scheduler {
                     let later_by = (self.now.at + UNREADABLE_PAUSE).saturating_sub(call.due_at);
                     self.record(Kind::Parked(ParkedCalls { backend, calls: vec![ParkedCall { later_by, ..call }] }));
                 }
-                _ => {
-                    tracing::error!(backend, number, "a pending call was lost to damage on the journal's disk");
-                    self.record(Kind::Released(JobNumbers { numbers: vec![number] }));
-                }
+                _ => lost.push(number),
             }
+        }
+        if !lost.is_empty() {
+            tracing::error!(count = lost.len(), "pending calls were lost to damage on the journal's disk");
+            self.record(Kind::Released(JobNumbers { numbers: lost }));
         }
         arrived
     }

@@ -91,14 +91,14 @@ impl Limit {
             Self::Memory => "the resource manager's --job-memory",
             Self::StoredSize => {
                 return format!(
-                    "forget its ended calls with `tidegate call delete --backend {backend}`, after `tidegate call cancel \
-                     --backend {backend}` if its backlog is to go too, or give it a larger durable.max_stored_size"
+                    "give it a larger durable.max_stored_size, or forget its ended calls with `tidegate call delete \
+                     --backend {backend}`, after which repeats of their keys run again"
                 );
             }
         };
         format!(
-            "wait for its backlog to drain, drop that with `tidegate call cancel --backend {backend}` (or `tidegate job \
-             cancel`, for calls inside jobs), or raise {raise}"
+            "wait for its backlog to drain, raise {raise}, or end all of the backlog with `tidegate call cancel --backend \
+             {backend}` (`tidegate job cancel` for calls inside jobs)"
         )
     }
 
@@ -165,7 +165,7 @@ struct Addition {
 }
 
 pub(crate) const DISK_ADVICE: &str = "free some space there, or forget ended work with `tidegate call delete --backend \
-                                      NAME` and `tidegate job delete`; `tidegate call cancel --backend NAME` ends a backlog";
+                                      NAME` and `tidegate job delete`, after which repeats of their keys run again";
 
 impl Scheduler {
     pub(super) fn check_quotas(&self, submission: &Submission) -> Result<(), Status> {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use tidegate_proto::internal::archive::v1::{Envelope, Filter, ScanRequest, ScanResponse};
-use tidegate_proto::tasks::v1::{self as api, JobKind, JobState, ListJobsRequest, ListJobsResponse};
+use tidegate_proto::tasks::v1::{self as api, JobKind, JobState, ListJobsRequest, ListJobsResponse, TaskState};
 use tonic::Status;
 
 use super::View;
@@ -60,17 +60,23 @@ impl View<'_> {
         Ok(ListJobsResponse { jobs: jobs.into_values().take(size).collect(), next_page_token })
     }
 
-    /// `None` for one whose record is damaged, since not even its id is known.
+    /// `None` for one whose record is damaged and not yet replaced, since its id is not known.
     fn archived_job(self, envelope: &Envelope) -> Option<api::Job> {
-        let summary = envelope.summary.as_ref().filter(|_| !envelope.lost && !envelope.id.is_empty())?;
+        let summary = envelope.summary.as_ref().filter(|_| !envelope.id.is_empty())?;
         let call = summary.calls.first().filter(|_| summary.kind() == JobKind::DurableCall);
         let waiting_reason = match call.filter(|_| summary.state() == JobState::Waiting) {
             Some(call) => self.parked_reason(&call.backend, &self.0.state.parked(&call.backend, envelope.number)?),
             None => String::new(),
         };
+        let was_pending = call.is_some_and(|call| matches!(call.state(), TaskState::Waiting | TaskState::Running));
+        let loss = match (envelope.lost, was_pending) {
+            (false, _) => "",
+            (true, false) => " (lost to damage)",
+            (true, true) => " (lost to damage while pending)",
+        };
         Some(api::Job {
             job_id: codec::job_id(envelope),
-            name: call.map_or(&envelope.name, |call| &call.method).clone(),
+            name: [call.map_or(&envelope.name, |call| &call.method), loss].concat(),
             state: summary.state,
             counts: Some(task_counts(&Counts::default().plus(summary.tasks.iter().map(|count| u64::from(*count))))),
             queue: codec::queue(summary),

@@ -61,7 +61,7 @@ impl View<'_> {
         if let Some(lost) = scheduler.disk.totals().map(|totals| totals.lost_records).filter(|lost| *lost > 0) {
             let problem = format!(
                 "{lost} stored jobs or calls were lost to damage, and answer DATA_LOSS until their retention ends; check \
-                 the journal's disk"
+                 the journal's disk. `tidegate job list` marks them, and those that were pending are among the failed"
             );
             problems.insert("lost".into(), problem);
         }

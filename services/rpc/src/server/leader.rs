@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::routes::Target;
 use crate::client::{Attempt, FOLLOWS_LEADER, Replay};
@@ -25,6 +25,8 @@ pub enum Leadership {
     At(Address),
     /// Nobody, as far as this process knows.
     Unknown,
+    /// Nobody can until an operator acts, and callers are told this.
+    Blocked(String),
 }
 
 pub(super) struct ToLeader {
@@ -40,6 +42,7 @@ impl Stage for Arc<ToLeader> {
         let leadership = self.leadership.borrow().clone();
         match leadership {
             Leadership::Here => next.call(request).await,
+            Leadership::Blocked(why) => Err(status::error(Code::Unavailable, "REPAIR_NEEDED", why)),
             // A forwarded call says that it follows hints too, so no call goes round in a circle.
             Leadership::At(leader) if request.headers().contains_key(FOLLOWS_LEADER) => {
                 Err(status::not_leader(Some(&leader)))
@@ -74,7 +77,7 @@ impl ToLeader {
                         Attempt::NeverRan(_) | Attempt::NotLeader(_) => {}
                     }
                 }
-                Leadership::Unknown => {}
+                Leadership::Unknown | Leadership::Blocked(_) => {}
             }
             let pause = give_up.min(Instant::now() + backoff.next_delay());
             if let Ok(Err(_stopped)) = timeout_at(pause, leadership.changed()).await {
