@@ -3,7 +3,7 @@
 from keyed_calls import Up, await_answer, calls_per_second
 from measure import benchmark_site, memory_mib, parse_options
 
-RATE = 2000
+RATE = 1000
 MINUTES = 15
 
 

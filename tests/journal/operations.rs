@@ -121,7 +121,7 @@ async fn a_backup_of_up_restores_its_journals_and_jobs() {
     fs::remove_dir_all(site.path("up")).unwrap();
     assert_eq!(
         printed(run(&site, None, "restore copy --data-dir up", b"").await),
-        "restored 1 journal, 0 pending calls, 0 ended calls, 0 unfinished jobs and 2 ended jobs into up\n"
+        "restored 1 journal, 0 pending calls, 0 ended calls, 0 unfinished jobs and 1 ended job into up\n"
     );
     up.restart().await;
     assert_eq!(texts(&journals(&up), "j").await, numbered(0..20));

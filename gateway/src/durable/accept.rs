@@ -73,7 +73,8 @@ pub(crate) async fn call(
         let mut waiting = Box::pin(async {
             stopping.run_until_cancelled(intake.until_ended(&job_id)).await.unwrap_or_else(|| Err(stopped(&job_id)))
         });
-        let for_job = |deadline: Deadline| deadline.expired(uri.path(), format!("job {job_id}, which goes on"));
+        let why = if call.detail.is_empty() { String::new() } else { format!(" (at first: {})", call.detail) };
+        let for_job = |deadline: Deadline| deadline.expired(uri.path(), format!("job {job_id}, which goes on{why}"));
         call = within(answer_by.zip(deadline), waiting.as_mut(), for_job).await.map_err(marked)?;
     }
     let mut response = match call.reply.take() {

@@ -77,6 +77,10 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     let outcome = every_page.await;
     let (count, name) = (progress.position(), printable(&backend));
     progress.finish_and_clear();
+    if outcome.is_ok() && count == 0 && pending == 0 {
+        let is_known = is_known(&backend, connection).await;
+        ensure!(is_known, "there is no back end {backend:?}; `tidegate status` shows their names");
+    }
     writeln!(io::stdout(), "{count} call{} to back end {name} {done}", if count == 1 { "" } else { "s" })?;
     outcome?;
     if matches!(action, Action::Delete) && count > 0 {
@@ -86,11 +90,6 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     if pending > 0 && wants_pending {
         let advice = format!("if they are not to be delivered, end them with `tidegate call cancel --backend {name}`");
         console.notices().say(&format!("{pending} more have not ended, and are kept; {advice}"));
-    } else if count == 0 {
-        ensure!(
-            is_known(&backend, connection).await,
-            "there is no back end {backend:?}; `tidegate status` shows their names"
-        );
     }
     Ok(ExitCode::SUCCESS)
 }

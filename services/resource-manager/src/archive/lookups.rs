@@ -138,7 +138,10 @@ impl Archive {
         for record in [Some(first)].into_iter().chain(more) {
             let unreadable = match record {
                 Some(Record { envelope: Some(Envelope { lost: true, .. }), .. }) => Unreadable::lost(),
-                Some(Record { damage, .. }) if !damage.is_empty() => Unreadable { cause: damage, is_lost: false },
+                // The node logs the place, which is not for callers.
+                Some(Record { damage, .. }) if !damage.is_empty() => {
+                    Unreadable { is_lost: false, ..Unreadable::lost() }
+                }
                 Some(record) => {
                     payload.extend_from_slice(&record.payload);
                     continue;

@@ -166,7 +166,9 @@ impl Archive {
                 return Err(status::error(Code::Unavailable, "UPGRADE_UNFINISHED", message));
             }
             if !matches!(failure.code(), Code::Unavailable | Code::DeadlineExceeded) || started.elapsed() > PATIENCE {
-                return Err(status::error(Code::Unavailable, "ARCHIVE_UNAVAILABLE", failure.message()));
+                // The deadline is not the caller's to change.
+                let cause = failure.message().trim_end_matches("; allow it more time");
+                return Err(status::error(Code::Unavailable, "ARCHIVE_UNAVAILABLE", cause));
             }
             backoff.wait().await;
         }

@@ -47,7 +47,7 @@ impl Unreadable {
     }
 
     pub(crate) fn status(&self) -> Status {
-        let again = if self.is_lost { "" } else { "try again once every journal node is up and upgraded; else " };
+        let again = if self.is_lost { "" } else { "try again later, as another node may mend it; if none does, " };
         let message = format!(
             "this job or call was accepted and may have run, but it cannot be read: {}; {again}its key stays taken \
              until its retention ends, so ask its back end before you send it again under a new key",

@@ -131,7 +131,11 @@ async fn repair(directory: &Path, confirmed: bool) -> anyhow::Result<()> {
     };
     ensure!(confirmed, "nothing was changed; run this again with --yes to make the repair: {cost}");
     repair.apply().await?;
-    Ok(writeln!(stdout, "repaired {}; start the node", directory.display())?)
+    Ok(writeln!(
+        stdout,
+        "the repair of {} is made; start the node, which mends what was left to it",
+        directory.display()
+    )?)
 }
 
 /// A backup, and its name for errors.
