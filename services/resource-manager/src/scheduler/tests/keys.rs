@@ -51,11 +51,11 @@ fn a_key_belongs_to_one_caller_method_and_body() {
 fn a_key_belongs_to_what_its_route_matched() {
     for first_call in PLACES {
         let mut rig = Rig::with_slots(0);
-        let submit = |rig: &mut Rig| ["staging", "prod", ""].map(|values| first_call(rig, scoped(values, "")));
-        let [staging, prod, other] = submit(&mut rig);
+        let requests = ["staging", "prod", ""].map(|values| scoped(values, ""));
+        let [staging, prod, other] = requests.clone().map(|request| first_call(&mut rig, request));
         assert!(staging != prod && prod != other && other != staging);
         rig.fail_over();
-        assert_eq!(submit(&mut rig), [staging, prod, other]);
+        assert_eq!(requests.map(|request| rig.call(request)), [staging, prod, other]);
     }
 }
 
