@@ -69,8 +69,8 @@ class Scene:
 
     def call_with(self, header):
         """Returns the headers and trailers of the answer. It uses curl, since gRPC libraries refuse to send these."""
-        (self.site.directory / "request").write_bytes(bytes(5))
-        flags = ["--silent", "--http2-prior-knowledge", "--data-binary", "@request", "--dump-header", "-"]
+        # With no body, since curl can drop an answer that ends the stream while it is still sending.
+        flags = ["--silent", "--http2-prior-knowledge", "--request", "POST", "--dump-header", "-"]
         headers = ["--header", "content-type: application/grpc", "--header", header]
         return self.site.run("curl", *flags, *headers, f"http://{self.address}{METHOD}", check=False).stdout
 
