@@ -123,6 +123,19 @@ def takes_calls_again(caller):
         eventually("room for a call", lambda key=key: not isinstance(offer(caller, key), grpc.RpcError))
 
 
+def runs_job(caller, name):
+    """Nothing is deleted meanwhile, so a refusal can pass only if the log's copies of a burst were its cause."""
+
+    def attempt():
+        try:
+            return caller.run_job(name)
+        except AssertionError as refusal:
+            if "too full for new jobs" not in str(refusal):
+                raise
+
+    eventually("room for a job", attempt)
+
+
 def status(caller):
     return caller.command("status", check=False).stdout
 
@@ -157,9 +170,9 @@ def test_jobs_run_while_calls_are_refused(caller, disk, mode):
     with ThreadPoolExecutor(1) as pool:
         filling, names = pool.submit(fill, caller, mode), map(str, count())
         while not filling.done():
-            caller.run_job(next(names))
+            runs_job(caller, next(names))
         filling.result()
-    caller.run_job("last")
+    runs_job(caller, "last")
 
 
 def test_a_backlog_whose_replies_do_not_fit_waits_and_goes_on_as_results_are_deleted(caller, disk):

@@ -58,12 +58,16 @@ impl Disk {
         (self.usage, self.written_before, self.trouble) = (Some(usage), written_before, None);
     }
 
-    /// The bytes that were free above `floor` at the last report, less those journaled since and `coming`.
-    pub(super) fn room_after(&self, floor: Floor, coming: u64) -> u64 {
+    /// The bytes that were free above `floor` at the last report.
+    pub(super) fn reported_room(&self, floor: Floor) -> u64 {
         let Some(usage) = &self.usage else { return 0 };
+        usage.free_bytes.saturating_sub((usage.reserve_bytes / 4).saturating_mul(floor as u64))
+    }
+
+    /// The same, less those journaled since and `coming`.
+    pub(super) fn room_after(&self, floor: Floor, coming: u64) -> u64 {
         // A record is in the log and in its segment until the next checkpoint.
-        let taken = 2 * (self.written - self.written_before) + coming;
-        usage.free_bytes.saturating_sub((usage.reserve_bytes / 4).saturating_mul(floor as u64)).saturating_sub(taken)
+        self.reported_room(floor).saturating_sub(2 * (self.written - self.written_before) + coming)
     }
 }
 

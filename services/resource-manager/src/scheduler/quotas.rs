@@ -223,11 +223,11 @@ impl Scheduler {
             );
             return Err(exhausted("JOB_MEMORY_FULL", message));
         }
-        // What calls have yet to write is reckoned generously, and must not shut jobs out.
+        // What calls are writing is reckoned generously, and must not shut jobs out.
         let (room, work) = if is_call {
             (self.room(Floor::Calls), "durable calls")
         } else {
-            (self.disk.room_after(Floor::Jobs, 2 * memory.jobs), "jobs")
+            (self.disk.reported_room(Floor::Jobs).saturating_sub(2 * memory.jobs), "jobs")
         };
         if room < bytes {
             return Err(exhausted(
