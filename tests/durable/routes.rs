@@ -39,6 +39,27 @@ async fn a_call_follows_its_service_when_its_back_end_gets_another_name() {
 }
 
 #[tokio::test]
+async fn a_backlog_stays_with_its_server_when_flags_that_serve_one_service_change_places() {
+    let route = |name: &str| format!("[[routes]]\nbackend = '{name}'");
+    let in_a_file = format!("[backends.echo]\naddresses = ['$0']\n{}", route("backend-1"));
+    for (config, flags) in [
+        (route("backend-1"), &["--backend", "$1", "--backend", "$0"][..]),
+        (route("backend-2"), &["--backend", "$1", "--backend", "$2,$0"]),
+        (in_a_file, &["--backend", "$1"]),
+    ] {
+        let (site, before) = (Site::new(env!("CARGO_BIN_EXE_tidegate")), ["--backend", "$0", "--backend", "$1"]);
+        let mut scene = Scene::at(site, &route("backend-1"), &before).await;
+        let other = scene.backend_at(1, Options::default()).await;
+        let job = scene.submit(text("kept"), &[]).await;
+
+        scene.restart_as(&config, flags).await;
+        let backend = scene.backend().await;
+        assert_eq!(scene.ended(&job).await.state(), TaskState::Succeeded, "{config} {flags:?}");
+        assert_eq!((backend.calls().len(), other.calls().len()), (1, 0), "{config} {flags:?}");
+    }
+}
+
+#[tokio::test]
 async fn keys_are_answered_and_calls_wait_while_a_build_lacks_their_service() {
     let scene = Scene::configured("[backends.echo]\naddresses = ['$0']").await;
     let first = scene.backend().await;

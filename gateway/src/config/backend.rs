@@ -10,6 +10,7 @@ use tidegate_rpc::Address;
 use tidegate_rpc::tls::Connector;
 use tidegate_rpc::version::VersionRange;
 use tonic::Code;
+use xxhash_rust::xxh64::xxh64;
 
 use super::durable::DurableConfig;
 use super::error::{Key, Problem};
@@ -66,6 +67,9 @@ pub(crate) struct BackendConfig {
     pub(crate) credential: Option<CredentialConfig>,
     #[serde(skip)]
     pub(crate) connector: Loaded<Connector>,
+    /// A `--backend` flag made it.
+    #[serde(skip)]
+    pub(crate) is_flag: bool,
 }
 
 impl Default for BackendConfig {
@@ -95,6 +99,7 @@ impl Default for BackendConfig {
             tls: None,
             credential: None,
             connector: Loaded::default(),
+            is_flag: false,
         }
     }
 }
@@ -211,6 +216,11 @@ impl Default for BudgetConfig {
 }
 
 impl BackendConfig {
+    /// These are stored with durable calls, so the hash must never change.
+    pub(crate) fn address_hashes(&self) -> impl Iterator<Item = u32> {
+        self.addresses.iter().map(|address| xxh64(address.to_string().as_bytes(), 0) as u32)
+    }
+
     pub(crate) fn spoken_versions(&self) -> VersionRange {
         self.versions.map_or_else(|| VersionRange::new(1, 1).expect("1 is a version"), |versions| versions.0)
     }

@@ -188,6 +188,7 @@ impl File {
                 "a --backend flag has this name; choose another, or leave out `addresses` to configure that one";
             Key::of("backends").require(backend.addresses.is_empty(), &name, advice)?;
             backend.addresses = replicas.iter().cloned().map(Text).collect();
+            backend.is_flag = true;
         }
         self.check_backends()?;
         for (index, route) in self.routes.iter().enumerate() {

@@ -57,6 +57,7 @@ impl Routed<'_> {
             described: choice.streams.is_some(),
             credentials: credentials.stored,
             dropped_credentials: credentials.dropped,
+            flag_addresses: if config.is_flag { config.address_hashes().collect() } else { Vec::new() },
             ..self.matched.context(route, |name| rules.is_credential(name))
         };
         let destination = Destination {

@@ -47,7 +47,16 @@ pub(super) fn find<'a>(
         Ok(choices) => Selection::among(choices.iter(), version, service).map(|chosen| &chosen.choice.backend),
         Err(unclaimed) => Err(unclaimed.status(table, service, Code::Unimplemented)),
     };
-    let own = table.backend(name).filter(|backend| backend.config().spoken_versions().choose(version).is_some());
+    let speaks = |backend: &&Arc<Backend>| backend.config().spoken_versions().choose(version).is_some();
+    let own = table.backend(name).filter(speaks);
+    let is_same_server = own.is_some_and(|own| has_flag_address(own, context));
+    if !is_same_server {
+        let mut others = table.backends().map(|(backend, _)| backend).filter(speaks);
+        let may_serve = |backend: &Backend| serves(table, backend.name(), service) != Serves::No;
+        if let Some(renamed) = others.find(|backend| has_flag_address(backend, context) && may_serve(backend)) {
+            return Target::Moved(renamed);
+        }
+    }
     if let Some(backend) = own {
         // A share of 0 drains a back end, and its backlog is a part of that.
         let is_named = route.backend.as_deref() == Some(name) || route.split.contains_key(name);
@@ -55,6 +64,7 @@ pub(super) fn find<'a>(
         let stays = match serves(table, name, service) {
             Serves::Yes => true,
             Serves::No => false,
+            _ if is_same_server => true,
             // One that once described the method, and now cannot, is another server under the same name.
             Serves::CannotSay => context.named_by_route || (!context.described && present.is_ok()),
             Serves::NeverAnswered => context.named_by_route,
@@ -102,6 +112,12 @@ pub(super) fn find_by_name<'a>(table: &'a Table, name: &str, service: &str) -> T
         (Some(backend), _) => return Target::Own { backend, route_leads_here: false },
     };
     Target::Stranded(format!("{service} went to back end {name}, which {fate}; give its server that name again"))
+}
+
+/// Whether `backend` has a replica of the `--backend` flag that a call was accepted for, whatever its name is now.
+fn has_flag_address(backend: &Backend, context: &CallContext) -> bool {
+    let stored = &context.flag_addresses;
+    !stored.is_empty() && backend.config().address_hashes().any(|hash| stored.contains(&hash))
 }
 
 fn serves(table: &Table, name: &str, service: &str) -> Serves {
