@@ -136,6 +136,20 @@ async fn a_file_that_is_emptied_or_cut_short_leaves_the_guards_in_force() {
 }
 
 #[tokio::test]
+async fn a_file_that_is_cut_in_mid_line_keeps_its_deny_and_one_that_is_edited_does_not() {
+    let scene = Scene::new().await;
+    let route = "[[routes]]\nallow = [{ method = '*' }]\n";
+    let gateway = scene.gateway(&format!("{route}  # Not yet.\n  deny = [{{ method = 'Echo' }}]\n")).await;
+    let (whole, nobody) =
+        (std::fs::read_to_string(scene.site.path("gateway.toml")).unwrap(), Caller::at(&gateway.address));
+    scene.write("gateway.toml", whole.split_once(" yet").unwrap().0);
+    refuses_file(&gateway, "in the middle of a line").await;
+    nobody.assert_refused(ECHO, PermissionDenied, "CALLER_DENIED").await;
+    scene.write("gateway.toml", whole.split_once("  deny").unwrap().0);
+    nobody.until(ECHO, Code::Ok).await;
+}
+
+#[tokio::test]
 async fn a_guard_whose_known_methods_all_take_earlier_routes_is_reported() {
     let scene = Scene::new().await;
     scene.write("api.binpb", tidegate_test_backend::FILE_DESCRIPTOR_SET);

@@ -24,6 +24,8 @@ pub(crate) fn check_reload(file: Option<&Path>, old: Version, new: Version, aske
         "this would remove every guard, and let anyone call; if that is meant, add `[[routes]]` with `open = true`"
     } else if unguards && !asked && old.text.starts_with(new.text) {
         "the file now ends before its first guard, as if half written; if anyone is meant to call, send SIGHUP"
+    } else if !asked && is_cut_in_mid_line(old.text, new.text) {
+        "the file is the old one cut off in the middle of a line, as if half written; restore it, or end that line"
     } else {
         return Ok(());
     };
@@ -34,6 +36,12 @@ pub(crate) fn check_reload(file: Option<&Path>, old: Version, new: Version, aske
 fn opens_on_purpose(old: &Settings, new: &Settings) -> bool {
     let was_open = |route: &RouteConfig| old.routes.iter().any(|old| old.open && old.shadows(route));
     new.routes.iter().any(|route| route.open && (route.shadows(&RouteConfig::default()) || !was_open(route)))
+}
+
+/// What is left may be valid and yet lack a `deny`. A cut between two lines cannot be told from an edit.
+fn is_cut_in_mid_line(old: &str, new: &str) -> bool {
+    let Some((rest_of_line, lost)) = old.strip_prefix(new).and_then(|rest| rest.split_once('\n')) else { return false };
+    !new.ends_with('\n') && !rest_of_line.trim().is_empty() && !is_empty(lost)
 }
 
 /// Comments and white space count for nothing.
