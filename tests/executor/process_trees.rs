@@ -34,7 +34,7 @@ async fn the_slot_is_free_only_when_the_tree_is_gone() {
         for (flags, last_line, state) in [
             (&[][..], "wait", TaskState::Cancelled),
             (&["--timeout", "3s"], "wait", TaskState::TimedOut),
-            (&[], "exit 0", TaskState::Succeeded),
+            (&[], "exit 0", TaskState::Failed),
         ] {
             let job = tidegate.detach(flags, &format!("{TREE}{last_line}")).await;
             tidegate.lines("pids", 5).await;
@@ -66,6 +66,26 @@ async fn a_stopped_helper_is_reported_and_is_a_failure_if_it_could_still_print()
     for (script, code, code_of_each) in [("sleep 600 > file &", 125, 1), (daemon, 0, 0)] {
         tidegate.run(&["run", "--", "sh", "-c", script]).await.expect(code, report);
         tidegate.run_with(b"a\n", &["run", "--each", "-", "--", "sh", "-c", script]).await.expect(code_of_each, report);
+    }
+}
+
+#[tokio::test]
+async fn no_task_builds_on_the_work_of_a_helper_that_was_stopped() {
+    let tidegate = Tidegate::up(&["--helper-grace", "200ms"]).await;
+    for (script, states) in [
+        ("sleep 600 > archive &", [TaskState::Failed, TaskState::DependencyFailed]),
+        ("exec > /dev/null 2>&1; sleep 600 &", [TaskState::Succeeded; 2]),
+    ] {
+        let file = format!(
+            "[[tasks]]\nname = 'pack'\ncommand = ['sh', '-c', '{script}']
+            [[tasks]]\nname = 'ship'\ncommand = ['true']\ndepends_on = ['pack']"
+        );
+        let job = tidegate.run_with(file.as_bytes(), &["job", "submit", "-"]).await.text().trim().to_owned();
+        let tasks = tidegate.tasks();
+        tasks.wait(&job).await.unwrap();
+        for (index, state) in (0..).zip(states) {
+            assert_eq!(tasks.task(&job, index).await.unwrap().state(), state, "{script}");
+        }
     }
 }
 

@@ -81,7 +81,8 @@ impl Commands {
         };
         keeper.take_if(|_| end.as_ref().map_or(true, |end| end.survivors));
 
-        if end.as_ref().is_ok_and(|end| end.output_cut) {
+        let unfinished = end.as_ref().is_ok_and(|end| end.output_cut);
+        if unfinished {
             writer.cut(HELPERS_STOPPED.to_owned());
         }
         let written = writer.finish();
@@ -93,7 +94,14 @@ impl Commands {
         let (stdout_bytes, stderr_bytes) = (written.stdout_bytes, written.stderr_bytes);
         AssignmentResult {
             assignment_id,
-            outcome: Some(Outcome { end: Some(end), message, stdout_bytes, stderr_bytes, output_truncated }),
+            outcome: Some(Outcome {
+                end: Some(end),
+                message,
+                stdout_bytes,
+                stderr_bytes,
+                output_truncated,
+                unfinished,
+            }),
             run_time: began.elapsed().try_into().ok(),
             output: (printed <= INLINE_BYTES && !output_truncated).then_some(inline),
             ..AssignmentResult::default()

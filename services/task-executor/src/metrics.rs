@@ -25,7 +25,7 @@ pub(crate) struct Tally {
 impl Tally {
     pub(crate) fn count(&self, outcome: &Outcome) {
         let counter = match outcome.end {
-            Some(End::ExitCode(0)) => &self.succeeded,
+            Some(End::ExitCode(0)) if !outcome.unfinished => &self.succeeded,
             Some(End::Interruption(cause)) => match Interruption::try_from(cause) {
                 Ok(Interruption::TimedOut) => &self.timed_out,
                 Ok(Interruption::Cancelled) => &self.cancelled,

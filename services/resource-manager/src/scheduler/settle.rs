@@ -185,7 +185,7 @@ fn shortened(mut message: String) -> String {
 /// The state of a task whose last attempt had this outcome.
 pub(super) fn final_state(outcome: &Outcome) -> TaskState {
     match &outcome.end {
-        Some(End::ExitCode(0)) => TaskState::Succeeded,
+        Some(End::ExitCode(0)) if !outcome.unfinished => TaskState::Succeeded,
         Some(End::Reply(reply)) if reply.code == Code::Ok as i32 => TaskState::Succeeded,
         Some(End::Reply(_) | End::ExitCode(_) | End::Signal(_)) => TaskState::Failed,
         Some(End::Interruption(cause)) => match Interruption::try_from(*cause) {
