@@ -238,3 +238,30 @@ def test_a_reload_that_adds_a_secret_file_that_commands_can_read_is_refused(site
 
     (shared / "credential").chmod(0o644)
     eventually("the problem", lambda: refusal in site.run(site.tidegate, "status", "--endpoint", up.address).stdout)
+
+
+def test_a_gateway_with_no_token_gives_no_status_through_a_relay_that_adds_no_header(site):
+    assert os.geteuid() == 0, "nginx needs root to run its workers as another user"
+    del site.environment["TIDEGATE_TOKEN"]
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        Path(name).chmod(0o755)
+        socket, by_tcp, by_socket = Path(name) / "gateway.sock", site.address(), site.address()
+        server = gateway(site, f"[[listeners]]\naddress = 'unix:{socket}'")
+        eventually("the socket", socket.exists)
+        socket.chmod(0o666)
+        relays = "".join(
+            f"server {{ listen {address} http2; location / {{ grpc_pass {target}; }} }}"
+            for address, target in [(by_tcp, server.address), (by_socket, f"unix:{socket}")]
+        )
+        config = f"daemon off; user nobody nogroup; pid nginx.pid; events {{}} http {{ access_log off; {relays} }}"
+        (site.directory / "nginx.conf").write_text(config)
+        nginx = site.start(by_socket, "nginx", "-p", site.directory, "-e", "stderr", "-c", "nginx.conf")
+        try:
+            for direct, relayed in [(server.address, by_tcp), (f"unix:{socket}", by_socket)]:
+                assert "No back ends" in site.run(site.tidegate, "status", "--endpoint", direct).stdout
+                refused = site.run(site.tidegate, "status", "--endpoint", relayed, check=False)
+                assert refused.returncode != 0 and "only to its own user and root" in refused.stderr
+        finally:
+            # Its workers would outlive a kill.
+            nginx.process.terminate()
+            nginx.process.wait()

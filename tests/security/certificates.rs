@@ -4,10 +4,13 @@ use std::cell::Cell;
 
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::json;
+use tidegate_rpc::status;
 use tidegate_rpc::tls::{self, ClientFiles, KeyPairFiles};
 use tidegate_test_backend::{EchoRequest, EchoServiceClient};
-use tidegate_test_harness::{TOKEN, eventually};
+use tidegate_test_harness::{TOKEN, eventually, within_patience};
 use tonic::Code::{self, FailedPrecondition, Unauthenticated, Unavailable};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
 
 use crate::caller::{Caller, PROTOCOLS, Protocol};
 use crate::{ECHO, GET, LIST_JOBS, Scene};
@@ -126,6 +129,43 @@ async fn a_certificate_is_replaced_under_load_with_no_failed_call() {
     };
     tokio::join!(replace, on_one_connection(), on_one_connection(), on_new_connections(), on_new_connections());
     assert_no_connection(&before).await;
+}
+
+#[tokio::test]
+async fn an_open_connection_starts_no_call_once_its_certificate_is_not_enough() {
+    let mutual = |ca: &str| format!("[listener_defaults]\ntls = {{ {SERVED}, client_ca = '{ca}' }}");
+    for change in ["replaced", "deleted", "reloaded", "first asked for", "replaced for a role"] {
+        let scene = Scene::with_certificates().await;
+        let read = |name: &str| std::fs::read(scene.site.path(name)).expect("a file");
+        scene.write("clients.pem", read("tls/ca.pem"));
+        let server = match change {
+            "first asked for" => scene.gateway(&format!("[listener_defaults]\ntls = {{ {SERVED} }}")).await,
+            "replaced for a role" => {
+                let flags = [&FLAGS[..], &["--tls-client-ca", "clients.pem", "--data-dir", "journal"]].concat();
+                scene.site.serve("journal", &scene.site.address(), &flags).await
+            }
+            _ => scene.gateway(&mutual("clients.pem")).await,
+        };
+        let dave = Caller::at(&server.address).by_tls(&scene.trusting("tls/ca", Some("tls/dave")));
+        let stream = TokioIo::new(dave.connect(tls::Protocol::Http2).await.expect("a connection"));
+        let (sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
+        let connection = tokio::spawn(connection);
+        let check = async || {
+            let service = tower::service_fn(|request| sender.clone().send_request(request));
+            let mut client = HealthClient::with_origin(service, "https://localhost".parse().expect("an origin"));
+            client.check(HealthCheckRequest::default()).await
+        };
+        check().await.expect("a call passes");
+
+        match change {
+            "deleted" => std::fs::remove_file(scene.site.path("clients.pem")).unwrap(),
+            "reloaded" | "first asked for" => scene.configure(&mutual("other/ca.pem")),
+            _ => scene.write("clients.pem", read("other/ca.pem")),
+        }
+        let refusal = eventually(change, async || check().await.err().ok_or(())).await;
+        assert_eq!((refusal.code(), status::reason(&refusal)), (Unavailable, Some("CERTIFICATE_UNTRUSTED")));
+        within_patience("the connection's end", connection).await.unwrap().unwrap();
+    }
 }
 
 #[tokio::test]

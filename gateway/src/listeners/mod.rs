@@ -13,7 +13,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use http::{Request, Response, StatusCode};
-use tidegate_rpc::tls::{self, Acceptor};
+use tidegate_rpc::tls::{self, Acceptor, ClientProof, Standing};
 use tidegate_rpc::{Address, ListenError, Listener, status};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -26,6 +26,7 @@ use crate::config::{Profile, Settings, Transport};
 use crate::engine::{self, ServerSettings};
 use crate::meter::Meter;
 use crate::proxy::{Origin, Proxy};
+use crate::security::local_user;
 use crate::workers::Workers;
 
 /// Of connections past the limit that are being told so. Any more are closed without a word.
@@ -202,11 +203,12 @@ impl Shared {
         let flagged = self.flagged.clone();
         self.workers.spawn(self.tasks.track_future(async move {
             let (_place, profile, peer) = (place, port.profile.load_full(), connection.peer());
+            let is_of_another_user = connection.unix_user().is_some_and(|user| !local_user::is_trusted(user));
             let Ok(stream) = connection.open(&profile) else { return };
             let acceptor = profile.acceptor(&port.bound, flagged.as_ref());
             // A certificate would show a browser that this is not the site that it asked for.
             let plain_loopback = acceptor.is_none() && peer.is_some_and(|peer| peer.ip().is_loopback());
-            let tls::Accepted { stream, client } = match acceptor {
+            let tls::Accepted { stream, client, proof } = match acceptor {
                 Some(acceptor) => {
                     let origin = Origin { serves: profile.serves, peer, this_machine: false };
                     let probe = |request| answer_probe(proxy.clone(), origin, request);
@@ -214,15 +216,16 @@ impl Shared {
                     let Some(Some(accepted)) = close.run_until_cancelled(handshake).await else { return };
                     accepted
                 }
-                None => tls::Accepted { stream, client: None },
+                None => tls::Accepted { stream, client: None, proof: ClientProof::default() },
             };
+            let retire = port.retire.child_token();
             let mut settings = ServerSettings {
                 greeting_limit: profile.handshake_timeout,
                 head_limit: profile.header_timeout,
                 max_streams: profile.max_streams,
                 pings: profile.pings,
                 buffered: proxy.limits().buffered.clone(),
-                retire: port.retire.clone(),
+                retire: retire.clone(),
                 close,
             };
             if is_admitted {
@@ -233,11 +236,19 @@ impl Shared {
                         request.extensions_mut().insert(client.clone());
                     }
                     let profile = port.profile.load();
+                    let standing = proof.standing(profile.acceptor(&port.bound, flagged.as_ref()));
+                    if standing != Standing::Good {
+                        retire.cancel();
+                    }
+                    if standing == Standing::Refused {
+                        return proxy.refuse(request, Standing::refusal()).boxed().right_future();
+                    }
                     let rebound = plain_loopback && locality::may_be_rebound(&request, &profile);
                     if rebound && port.bound.ip().is_none_or(|ip| ip.is_loopback()) {
                         return refuse_host(&proxy, request).boxed().right_future();
                     }
-                    let this_machine = !rebound && locality::is_from_this_machine(&request, peer);
+                    let this_machine =
+                        !rebound && !is_of_another_user && locality::is_from_this_machine(&request, peer);
                     proxy.answer(Origin { serves: profile.serves, peer, this_machine }, request).left_future()
                 };
                 return engine::serve(stream, settings, answer).await;

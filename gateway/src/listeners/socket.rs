@@ -22,7 +22,8 @@ pub(super) enum Socket {
 /// A connection that belongs to no runtime yet.
 pub(super) enum Accepted {
     Tcp(net::TcpStream, SocketAddr),
-    Unix(os::unix::net::UnixStream),
+    /// With the id of the user who connected.
+    Unix(os::unix::net::UnixStream, u32),
     InProcess(Stream),
 }
 
@@ -58,7 +59,11 @@ impl Socket {
                 let (stream, peer) = listener.accept().await?;
                 Accepted::Tcp(stream.into_std()?, peer)
             }
-            Self::Unix(listener, _) => Accepted::Unix(listener.accept().await?.0.into_std()?),
+            Self::Unix(listener, _) => {
+                let (stream, _) = listener.accept().await?;
+                let user = stream.peer_cred()?.uid();
+                Accepted::Unix(stream.into_std()?, user)
+            }
         })
     }
 }
@@ -68,8 +73,12 @@ impl Accepted {
     pub(super) fn peer(&self) -> Option<SocketAddr> {
         match self {
             Self::Tcp(_, peer) => Some(SocketAddr::new(peer.ip().to_canonical(), peer.port())),
-            Self::Unix(_) | Self::InProcess(_) => None,
+            Self::Unix(..) | Self::InProcess(_) => None,
         }
+    }
+
+    pub(super) fn unix_user(&self) -> Option<u32> {
+        if let Self::Unix(_, user) = self { Some(*user) } else { None }
     }
 
     /// Hands it to the current runtime.
@@ -86,7 +95,7 @@ impl Accepted {
                 set_buffers(&socket, profile)?;
                 Box::pin(TcpStream::from_std(stream)?)
             }
-            Self::Unix(stream) => {
+            Self::Unix(stream, _) => {
                 set_buffers(&SockRef::from(&stream), profile)?;
                 Box::pin(UnixStream::from_std(stream)?)
             }

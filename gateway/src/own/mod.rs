@@ -16,7 +16,7 @@ use tidegate_proto::internal::calls::v1::delivery_service_server::{self, Deliver
 use tidegate_rpc::auth::Access;
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
 use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, Node, Server, catalog};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 use tonic_health::pb::health_server::{self, HealthServer};
@@ -30,7 +30,9 @@ use crate::console;
 use crate::durable::{Deliveries, Results};
 use crate::proxy::Origin;
 use crate::schema::{self, Schema};
+use crate::security::local_user;
 use crate::state::State;
+use crate::workers::off_the_runtime;
 
 const PAGES: &str = "/_tidegate";
 const READY_PAGE: &str = "/_tidegate/ready";
@@ -44,6 +46,8 @@ pub(crate) struct Own {
     stack: BoxCloneSyncService<tidegate_rpc::Request, tidegate_rpc::Response, Infallible>,
     services: Arc<[&'static str]>,
     state: Arc<State>,
+    /// One at a time, since each reads the machine's whole table of sockets.
+    user_lookup: Mutex<()>,
 }
 
 impl Own {
@@ -79,7 +83,12 @@ impl Own {
                 .service(deliveries.max_decoding_message_size(MAX_MESSAGE_BYTES))
                 .class(DELIVERIES, Class::Bulk);
         }
-        Self { stack: roles.add_to(server, state).into_service(), services, state: state.clone() }
+        Self {
+            stack: roles.add_to(server, state).into_service(),
+            services,
+            state: state.clone(),
+            user_lookup: Mutex::new(()),
+        }
     }
 
     /// The public services that this gateway answers or forwards.
@@ -98,9 +107,9 @@ impl Own {
             _ => {
                 origin.require(Offer::Tidegate, path)?;
                 forward::require_role(catalog::service_of(path), &self.services)?;
-                if self.state.node.tokens.is_none() && !origin.this_machine {
-                    let message = "this gateway has no token, so it answers this only on its own machine, and not \
-                                   through a proxy; start it with TIDEGATE_TOKEN";
+                if self.state.node.tokens.is_none() && !self.is_local_operator(origin).await {
+                    let message = "this gateway has no token, so it answers this only to its own user and root on its \
+                                   own machine, and not through a proxy; start it with TIDEGATE_TOKEN";
                     return Err(tidegate_rpc::status::error(Code::Unauthenticated, "TOKEN_NOT_SET", message));
                 }
             }
@@ -111,6 +120,12 @@ impl Own {
         request.extensions_mut().insert(uri);
         request.extensions_mut().insert(origin);
         Ok(self.serve(request).await)
+    }
+
+    async fn is_local_operator(&self, origin: Origin) -> bool {
+        let Some(peer) = origin.peer.filter(|_| origin.this_machine) else { return origin.this_machine };
+        let _turn = self.user_lookup.lock().await;
+        off_the_runtime(move || local_user::owns(peer)).await
     }
 
     /// Converts a request that came in another protocol, and bounds the wait for any other that has one message.

@@ -6,6 +6,7 @@
 mod caller;
 mod guard;
 mod jwt;
+pub(crate) mod local_user;
 mod provider;
 mod rate;
 

@@ -1,14 +1,17 @@
 //! Accepts connections and runs HTTP on each.
 
 use std::convert::Infallible;
+use std::future::ready;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -18,7 +21,7 @@ use tower::util::BoxCloneSyncService;
 
 use super::interrupt::GRACE;
 use crate::one_task::{OneTask, Spawner};
-use crate::tls::Acceptor;
+use crate::tls::{Acceptor, ClientProof, Standing};
 use crate::{Body, Listener, Request, Response, Stream, http2, status};
 
 const MAX_CONNECTIONS: usize = 10_000;
@@ -50,27 +53,41 @@ pub(super) async fn serve(
 }
 
 async fn serve_connection(mut stream: Stream, acceptor: Option<Acceptor>, stack: Stack, shutdown: CancellationToken) {
-    if let Some(acceptor) = acceptor {
+    let mut proof = ClientProof::default();
+    if let Some(acceptor) = &acceptor {
         let probe = |request: http::Request<()>| {
             let answer = stack.clone().oneshot(request.map(|()| Body::empty()));
             async move { answer.await.unwrap_or_else(|never| match never {}) }
         };
         let accepting = Box::pin(acceptor.accept(stream, FIRST_REQUEST_LIMIT, probe));
         let Some(Some(accepted)) = shutdown.run_until_cancelled(accepting).await else { return };
-        stream = accepted.stream;
+        (stream, proof) = (accepted.stream, accepted.proof);
     }
     let (task, spawner) = OneTask::new();
-    task.run(serve_http(stream, builder(spawner), stack, shutdown)).await;
+    task.run(serve_http(stream, (proof, acceptor), builder(spawner), stack, shutdown)).await;
 }
 
-async fn serve_http(stream: Stream, builder: auto::Builder<Spawner>, stack: Stack, shutdown: CancellationToken) {
-    let used = AtomicBool::new(false);
+async fn serve_http(
+    stream: Stream,
+    (proof, acceptor): (ClientProof, Option<Acceptor>),
+    builder: auto::Builder<Spawner>,
+    stack: Stack,
+    shutdown: CancellationToken,
+) {
+    let (used, distrusted) = (AtomicBool::new(false), Notify::new());
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
         used.store(true, Ordering::Relaxed);
+        let standing = proof.standing(acceptor.as_ref());
+        if standing != Standing::Good {
+            distrusted.notify_one();
+        }
+        if standing == Standing::Refused {
+            return ready(Ok(Standing::refusal().into_http())).left_future();
+        }
         // tonic takes a CANCELLED request stream for one that ended well.
         let aborted =
             |error| status::error(Code::Aborted, "CALLER_LEFT", format!("the request was cut short: {error}"));
-        stack.clone().oneshot(request.map(|body| Body::new(body.map_err(aborted))))
+        stack.clone().oneshot(request.map(|body| Body::new(body.map_err(aborted)))).right_future()
     });
     let unused = async {
         sleep(FIRST_REQUEST_LIMIT).await;
@@ -85,6 +102,14 @@ async fn serve_http(stream: Stream, builder: auto::Builder<Spawner>, stack: Stac
         _ = &mut connection => return,
         () = shutdown.cancelled() => {}
         () = unused => {}
+        () = distrusted.notified() => {
+            // Its running calls may go on for as long as they need.
+            connection.as_mut().graceful_shutdown();
+            tokio::select! {
+                _ = &mut connection => return,
+                () = shutdown.cancelled() => {}
+            }
+        }
     }
     connection.as_mut().graceful_shutdown();
     let _ = timeout(GRACE + FLUSH_TIME, connection).await;

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustls::ServerConfig;
+use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
-use super::{ClientName, KeyPairFiles, Protocol, VERSIONS_SUPPORTED, pem, provider};
+use super::{ClientName, ClientProof, KeyPairFiles, Protocol, VERSIONS_SUPPORTED, pem, provider};
 use crate::server::answer_plaintext;
 use crate::watched::{Contents, FileError, Watched};
 use crate::{Response, Stream};
@@ -40,10 +41,18 @@ pub struct ServerFiles {
 #[derive(Clone, Debug)]
 pub struct Acceptor {
     /// Expires with the authorities of client certificates.
-    config: Watched<ServerConfig>,
+    trust: Watched<Trust>,
     /// Takes its place then, where clients need no certificate.
     anonymous: Option<Arc<ServerConfig>>,
+    needs_certificate: bool,
     last_complaint: Arc<Mutex<Option<Instant>>>,
+}
+
+/// Whom one reading of the files lets in.
+pub(super) struct Trust {
+    config: Arc<ServerConfig>,
+    /// Unset if clients are not asked for a certificate.
+    pub(super) verifier: Option<Arc<dyn ClientCertVerifier>>,
 }
 
 /// A connection after its handshake.
@@ -52,6 +61,8 @@ pub struct Accepted {
     pub stream: Stream,
     /// Set if the client proved a certificate that has a name.
     pub client: Option<ClientName>,
+    /// To be checked at each call.
+    pub proof: ClientProof,
 }
 
 impl Acceptor {
@@ -60,9 +71,19 @@ impl Acceptor {
         // The two are followed apart, so that a broken key pair never keeps a withdrawn authority in use.
         let own = Watched::load(files.key_pair.paths(), |files| pem::key_pair(&files[0], &files[1]))?;
         let (own, optional) = (Arc::new(OwnCertificate(own)), files.client_optional);
-        let anonymous = optional.then(|| configure(own.clone(), None, true)).transpose()?.map(Arc::new);
-        let config = Watched::load(&files.client_ca, move |files| configure(own.clone(), files.first(), optional))?;
-        Ok(Self { config: config.expiring(), anonymous, last_complaint: Arc::default() })
+        let anonymous = optional.then(|| configure(own.clone(), None, true)).transpose()?.map(|trust| trust.config);
+        let trust = Watched::load(&files.client_ca, move |files| configure(own.clone(), files.first(), optional))?;
+        let needs_certificate = files.client_ca.is_some() && !optional;
+        Ok(Self { trust: trust.expiring(), anonymous, needs_certificate, last_complaint: Arc::default() })
+    }
+
+    pub(super) fn needs_certificate(&self) -> bool {
+        self.needs_certificate
+    }
+
+    /// `None` once the authorities of client certificates have expired.
+    pub(super) fn trust(&self) -> Option<Arc<Trust>> {
+        self.trust.trusted()
     }
 
     /// Shakes hands within `limit`. A caller that fails, or speaks plaintext, is told why and gives `None`.
@@ -84,15 +105,18 @@ impl Acceptor {
             answer_plaintext(Box::pin(stream), probe, || self.complain(&"the caller spoke plaintext")).await;
             return None;
         }
-        let Some(config) = self.config.trusted().or_else(|| self.anonymous.clone()) else {
+        let trust = self.trust();
+        let Some(config) = trust.as_ref().map(|trust| trust.config.clone()).or_else(|| self.anonymous.clone()) else {
             self.complain(&"the authorities of client certificates have expired; mend their file");
             return None;
         };
         let handshake = TlsAcceptor::from(config).accept(stream).into_fallible();
         match timeout_at(deadline, handshake).await.ok()? {
             Ok(stream) => {
-                let client = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(ClientName::of);
-                Some(Accepted { stream: Box::pin(stream), client })
+                let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+                let client = chain.first().and_then(ClientName::of);
+                let proof = ClientProof::new(chain, trust.as_ref().map(Arc::downgrade).unwrap_or_default());
+                Some(Accepted { stream: Box::pin(stream), client, proof })
             }
             Err((error, mut stream)) => {
                 self.complain(&error);
@@ -126,11 +150,7 @@ impl ResolvesServerCert for OwnCertificate {
     }
 }
 
-fn configure(
-    own: Arc<OwnCertificate>,
-    client_ca: Option<&Contents>,
-    optional: bool,
-) -> Result<ServerConfig, FileError> {
+fn configure(own: Arc<OwnCertificate>, client_ca: Option<&Contents>, optional: bool) -> Result<Trust, FileError> {
     let verifier = match client_ca {
         None => WebPkiClientVerifier::no_client_auth(),
         Some(file) => {
@@ -142,7 +162,7 @@ fn configure(
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .expect(VERSIONS_SUPPORTED)
-        .with_client_cert_verifier(verifier)
+        .with_client_cert_verifier(verifier.clone())
         .with_cert_resolver(own);
     config.alpn_protocols = vec![Protocol::Http2.alpn(), Protocol::Http1.alpn()];
     if client_ca.is_some() {
@@ -150,5 +170,5 @@ fn configure(
         config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
     }
-    Ok(config)
+    Ok(Trust { config: Arc::new(config), verifier: client_ca.map(|_| verifier) })
 }

@@ -1,13 +1,14 @@
 //! TLS for every listener and every outgoing connection.
 //!
-//! Certificates, keys and authorities are PEM files that are followed as they change. A change concerns only later
-//! handshakes, so it drops no connection.
+//! Certificates, keys and authorities are PEM files that are followed as they change. A change ends no running call,
+//! but a client whose authority is withdrawn can start no more.
 
 mod acceptor;
 mod connector;
 mod explain;
 mod name;
 mod pem;
+mod proof;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use rustls::crypto::CryptoProvider;
 pub use self::acceptor::{Accepted, Acceptor, ServerFiles};
 pub use self::connector::{ClientFiles, Connector, Welcome};
 pub use self::name::ClientName;
+pub use self::proof::{ClientProof, Standing};
 
 /// A certificate and its key.
 #[derive(Clone, Debug, PartialEq, Eq)]
