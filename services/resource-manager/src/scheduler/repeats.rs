@@ -28,7 +28,13 @@ impl Scheduler {
         Err(if header.kind() == JobKind::DurableCall {
             invalid("KEY_REUSED", format!("idempotency-key {key:?} was used with another request; use a new key"))
         } else {
-            invalid("REQUEST_ID_REUSED", format!("request_id {key:?} was used for another job; use a new one"))
+            // A library may order a body's map entries anew, so the difference need not be one that was meant.
+            let message = format!(
+                "request_id {key:?} belongs to job {}, which differs, if only in the bytes of a call's body; use a new \
+                 one unless that is the job you meant",
+                self.job(&earlier).header.job_id
+            );
+            invalid("REQUEST_ID_REUSED", message)
         })
     }
 

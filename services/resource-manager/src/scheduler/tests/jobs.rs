@@ -83,6 +83,7 @@ fn a_request_id_holds_for_as_long_as_its_job_is_kept() {
     assert_eq!(rig.submit(request.clone()), id);
     let refusal = rig.try_submit(SubmitJobRequest { priority: 1, ..request.clone() }).unwrap_err();
     assert_eq!(reason(&refusal), Some("REQUEST_ID_REUSED"));
+    assert!(refusal.message().contains(&id));
     rig.wait(SECOND);
     assert_eq!(reason(&rig.job(&id).unwrap_err()), Some("JOB_UNKNOWN"));
     assert_ne!(rig.submit(request), id);
