@@ -117,7 +117,9 @@ async fn a_backup_of_up_restores_its_journals_and_jobs() {
     assert_eq!(fs::read(site.path("copy")).unwrap(), backup);
 
     assert_fails(run(&site, None, "restore copy --data-dir up", b"").await, "restore into an empty directory");
-    assert_fails(run(&site, None, "restore - --data-dir cut", &backup[..backup.len() - 1]).await, "ends too soon");
+    let cut = run(&site, None, "restore - --data-dir cut", &backup[..backup.len() - 1]).await;
+    assert_fails(cut.clone(), "ends too soon");
+    assert_fails(cut, "delete it before you restore again");
     fs::remove_dir_all(site.path("up")).unwrap();
     assert_eq!(
         printed(run(&site, None, "restore copy --data-dir up", b"").await),
