@@ -18,6 +18,7 @@ use tonic::{Code, Status};
 use super::{Cluster, LEADER_WAIT, wall_clock};
 use crate::raft::NotCommitted;
 use crate::state::Answer;
+use crate::store::SMALL_WRITE;
 
 /// A full batch does not wait for the one before it, up to this many at once.
 const BATCH_BYTES: usize = 1 << 20;
@@ -112,9 +113,10 @@ impl Cluster {
         // A record is in the log and in its segment until the next checkpoint.
         let cost = |bytes: usize| 2 * bytes as u64;
         let peers_are_full = self.proposer.peers_are_full();
-        let mut room = if peers_are_full { 0 } else { self.store.room().saturating_sub(cost(committing_bytes)) };
-        let (mut admitted, mut taken) = (Vec::with_capacity(submissions.len()), cost(committing_bytes));
+        let mut free = self.store.free().saturating_sub(cost(committing_bytes));
+        let mut admitted = Vec::with_capacity(submissions.len());
         for submission in submissions.into_iter().filter(|submission| !submission.answers.is_closed()) {
+            let room = if peers_are_full { 0 } else { free.saturating_sub(self.store.reserve()) };
             if submission.adds_user_records() && cost(submission.bytes) > room {
                 if !peers_are_full {
                     self.store.note_lack(cost(submission.bytes));
@@ -130,13 +132,14 @@ impl Cluster {
                     .with_state(|state| submission.writes.iter().map(|write| state.recall(write)).collect());
                 let refusal = || status::error(Code::ResourceExhausted, "DISK_FULL", message);
                 let _ = submission.answers.send(earlier.ok_or_else(refusal));
-            } else if !self.store.can_spare(submission.bytes as u64, taken) {
+            } else if submission.bytes as u64 > SMALL_WRITE
+                && free <= self.store.last_of_reserve() + cost(submission.bytes)
+            {
                 // A checkpoint, which is what frees the log, must always fit.
                 let message = "the journal's disk is all but full; free some space there";
                 let _ = submission.answers.send(Err(status::error(Code::ResourceExhausted, "DISK_FULL", message)));
             } else {
-                room = room.saturating_sub(cost(submission.bytes));
-                taken += cost(submission.bytes);
+                free = free.saturating_sub(cost(submission.bytes));
                 admitted.push(submission);
             }
         }

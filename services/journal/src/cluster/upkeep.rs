@@ -44,6 +44,7 @@ impl Cluster {
         loop {
             sleep(TICK).await;
             let (room, backlog) = (self.store.room(), self.store.machine.backlog());
+            self.store.note_room(room);
             let disk_low = self.store.is_nearly_full(room);
             match (std::mem::replace(&mut was_low, disk_low), disk_low) {
                 (false, true) => {

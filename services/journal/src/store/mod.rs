@@ -30,7 +30,8 @@ use crate::disk::{Volume, blocking};
 
 /// Of every file in a data directory, and of a backup.
 pub(crate) const FORMAT_VERSION: u32 = 1;
-const SMALL_WRITE: u64 = 64 << 10;
+/// Such as a deletion, which must get in while anything can.
+pub(crate) const SMALL_WRITE: u64 = 64 << 10;
 
 pub(crate) struct Store {
     pub(crate) volume: Volume,
@@ -141,9 +142,12 @@ impl Store {
 
     /// Whether `room` is too little for the largest append on a disk of the usual size, or for one that was refused.
     pub(crate) fn is_nearly_full(&self, room: u64) -> bool {
-        let is_met = |lacked| (room >= lacked).then_some(0);
-        let still_lacks = self.lacked.fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_met).is_err();
-        still_lacks || room <= self.reserve.min(LARGEST_DISK_RESERVE) / 16
+        room < self.lacked.load(Ordering::Relaxed) || room <= self.last_of_reserve()
+    }
+
+    /// Forgets a refused append, once `room` would have been enough for it.
+    pub(crate) fn note_room(&self, room: u64) {
+        _ = self.lacked.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |lacked| (room >= lacked).then_some(0));
     }
 
     pub(crate) fn note_lack(&self, room: u64) {
@@ -165,15 +169,14 @@ impl Store {
         self.free().saturating_sub(self.reserve)
     }
 
-    /// Whether the roles' own `bytes` leave the last of the reserve alone, when `taken` is about to go too.
-    pub(crate) fn can_spare(&self, bytes: u64, taken: u64) -> bool {
-        bytes <= SMALL_WRITE || self.free() > self.reserve.min(LARGEST_DISK_RESERVE) / 16 + taken + 2 * bytes
+    /// The part of the reserve that even the roles' own records leave alone, so that a checkpoint fits.
+    pub(crate) fn last_of_reserve(&self) -> u64 {
+        self.reserve.min(LARGEST_DISK_RESERVE) / 16
     }
 
     /// Whether a follower can write `bytes` of records to the log and to their segments, and still make a checkpoint.
     pub(crate) fn can_take(&self, bytes: u64) -> bool {
-        // A deletion is small, and must get in while anything can.
-        let margin = if bytes <= SMALL_WRITE { 0 } else { self.reserve.min(LARGEST_DISK_RESERVE) / 4 };
+        let margin = if bytes <= SMALL_WRITE { 0 } else { 4 * self.last_of_reserve() };
         self.free() > margin + 2 * bytes
     }
 }
