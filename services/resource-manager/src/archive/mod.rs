@@ -166,8 +166,13 @@ impl Archive {
                 return Err(status::error(Code::Unavailable, "UPGRADE_UNFINISHED", message));
             }
             if !matches!(failure.code(), Code::Unavailable | Code::DeadlineExceeded) || started.elapsed() > PATIENCE {
-                // The deadline is not the caller's to change.
-                let cause = failure.message().trim_end_matches("; allow it more time");
+                let cause = match failure.code() {
+                    // That error would advise the caller to change a deadline that is not the caller's.
+                    Code::DeadlineExceeded => {
+                        "the journal does not answer in time; try again, and see `tidegate status`"
+                    }
+                    _ => failure.message(),
+                };
                 return Err(status::error(Code::Unavailable, "ARCHIVE_UNAVAILABLE", cause));
             }
             backoff.wait().await;

@@ -28,8 +28,7 @@ impl Scheduler {
         let lines =
             self.state.index.call_lines().filter(|(backend, line)| line.has_deliverable() && !self.is_held(backend));
         let mut backends: Vec<_> = lines.map(|(backend, line)| (line.assigned, Lane::of_calls(backend))).collect();
-        // Replies that the archive has not taken yet are in memory too.
-        if backends.is_empty() || self.state.index.memory.ended_calls >= self.flight_bytes() {
+        if backends.is_empty() || self.replies_fill_memory() {
             return;
         }
         backends.sort();
@@ -45,11 +44,8 @@ impl Scheduler {
                 self.paces.insert(backend.clone(), Pace::default());
             }
             let Some(pace) = self.paces.get_mut(backend) else { continue };
-            let (reply, is_answering) = (pace.expected_reply(), pace.is_answering(self.now.at));
-            let fits = places.admits(1, line.assigned.into(), is_answering)
-                && bytes.admits(reply, in_flight(line, reply), is_answering);
-            // Every back end can have one, so that no set of others that hang can shut it out.
-            if !fits && line.assigned > 0 {
+            let reply = pace.expected_reply();
+            if !fits(line, pace, &places, &bytes, self.now.at) {
                 continue;
             }
             let Some(task) = pace.next(line, &self.state.limits(backend), self.now.at) else { continue };
@@ -69,8 +65,13 @@ impl Scheduler {
     }
 
     /// The memory for requests and replies that are on their way.
-    pub(super) fn flight_bytes(&self) -> u64 {
+    fn flight_bytes(&self) -> u64 {
         self.settings.job_memory / 2
+    }
+
+    /// Whether replies that the archive has not taken yet leave no memory for more.
+    pub(super) fn replies_fill_memory(&self) -> bool {
+        self.state.index.memory.ended_calls >= self.flight_bytes()
     }
 
     pub(crate) fn has_room_for_a_reply(&self, backend: &str) -> bool {
@@ -79,11 +80,8 @@ impl Scheduler {
 
     /// Whether a back end gets no more calls at once because of the others' deliveries, or the size of its replies.
     pub(crate) fn is_out_of_budget(&self, backend: &str, line: &Line) -> bool {
-        let is_answering = self.paces.get(backend).is_some_and(|pace| pace.is_answering(self.now.at));
-        let reply = self.expected_reply(backend);
-        let fits = self.couriers().1.admits(1, line.assigned.into(), is_answering)
-            && self.byte_budget().admits(reply, in_flight(line, reply), is_answering);
-        !fits && line.assigned > 0
+        let new = Pace::default();
+        !fits(line, self.paces.get(backend).unwrap_or(&new), &self.couriers().1, &self.byte_budget(), self.now.at)
     }
 
     /// The deliveries at once that a back end gets, if that is below its limit because it has said that it is busy.
@@ -119,19 +117,23 @@ impl Scheduler {
     }
 
     /// The replies to a job's calls stay in memory until the job ends, so only holding its calls back can bound them.
-    fn is_crowded_out(&self, (job, _): TaskId) -> bool {
+    pub(super) fn is_crowded_out(&self, (job, _): TaskId) -> bool {
         !self.state.jobs[&job].is_durable_call() && self.state.index.memory.jobs / 2 > self.settings.job_memory
     }
 
-    fn postpone(&mut self, (job, index): TaskId) {
+    pub(super) fn postpone(&mut self, (job, index): TaskId) {
+        let (held, later) = (&self.state.jobs[&job], self.now.at + CROWDED_PAUSE);
+        let task = held.task(index);
+        let held_from = task.ready_at.max(held.due_at(held.group(index))).min(self.now.at);
         self.record(Kind::Settled(Settled {
             job,
             index,
             moment: Some(self.now.moment()),
             not_sent: "the replies of unfinished jobs fill the resource manager's --job-memory".into(),
             state: TaskState::Waiting.into(),
-            strikes: Some(self.state.jobs[&job].task(index).strikes),
-            ready_at: self.now.at + CROWDED_PAUSE,
+            strikes: Some(task.strikes),
+            ready_at: later.max(task.ready_at),
+            held_millis: later - held_from,
             ..Settled::default()
         }));
     }
@@ -151,6 +153,14 @@ impl Scheduler {
         let moment = Some(self.now.moment());
         self.record(Kind::Settled(Settled { job, index, moment, state: state.into(), ..Default::default() }));
     }
+}
+
+/// Whether a back end may have one more delivery. It can always have one, so that others that hang cannot shut it out.
+fn fits(line: &Line, pace: &Pace, places: &Budget, bytes: &Budget, at: u64) -> bool {
+    let (reply, is_answering) = (pace.expected_reply(), pace.is_answering(at));
+    line.assigned == 0
+        || (places.admits(1, line.assigned.into(), is_answering)
+            && bytes.admits(reply, in_flight(line, reply), is_answering))
 }
 
 /// The bytes that a back end's deliveries count for.

@@ -1,4 +1,4 @@
-//! Ends the calls that have waited for too long. Time for which there was no room for their replies does not count.
+//! Ends the calls that have waited for too long. Time in which their replies had no room does not count.
 
 use tidegate_proto::internal::scheduler::v1::Hold;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
@@ -24,7 +24,11 @@ impl Scheduler {
             expired.extend(line.expiring.iter().take_while(is_over).map(|(_, task)| *task));
         }
         for task in expired {
-            self.end_call(task, TaskState::Expired);
+            if self.is_crowded_out(task) {
+                self.postpone(task);
+            } else {
+                self.end_call(task, TaskState::Expired);
+            }
         }
     }
 
@@ -47,8 +51,7 @@ impl Scheduler {
     fn note_holds(&mut self) {
         let (at, mut holds) = (self.now.at, Vec::new());
         let mut before = std::mem::take(&mut self.held_since);
-        // Replies that the archive has not taken yet are in memory too.
-        let is_blocked = self.state.index.memory.ended_calls >= self.flight_bytes();
+        let is_blocked = self.replies_fill_memory();
         for (backend, _) in self.state.index.call_lines() {
             let (since, is_held) = (before.remove(backend), is_blocked || !self.has_room_for_a_reply(backend));
             let from_at = since.unwrap_or(at);

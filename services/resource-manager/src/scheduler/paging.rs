@@ -126,7 +126,7 @@ impl Scheduler {
             let is_over = |due_at| self.has_expired(backend, due_at, None);
             let expired = line.parked.expired(is_over).filter(|_| !self.is_congested());
             let mut numbers = BTreeSet::new();
-            for call in near.chain(expired).take_while(|_| self.state.index.memory.ended_calls < self.flight_bytes()) {
+            for call in near.chain(expired).take_while(|_| !self.replies_fill_memory()) {
                 if room <= 0 {
                     break;
                 }

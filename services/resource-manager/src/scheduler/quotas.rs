@@ -155,6 +155,25 @@ impl Standing<'_> {
             Limit::Memory => Some(pools.memory.limit(self.used(limit))),
         }
     }
+
+    fn check(&self, backend: &str, kinds: &[Limit], addition: &Addition, pools: &Pools) -> Result<(), Status> {
+        let delayed = self.line.map(|line| line.pending.delayed).unwrap_or_default() + addition.delayed;
+        for &kind in kinds {
+            let Some(limit) = self.allowed(kind, pools) else { continue };
+            let (more, half) = (kind.of(addition.all), limit.div_ceil(2));
+            let predicate = if self.used(kind) + more > limit {
+                "is at its quota"
+            } else if addition.delayed.calls > 0 && kind.of(delayed) > half {
+                "has as many delayed calls as it may, which is half of its quota"
+            } else if addition.is_anonymous_beside_verified && self.used_anonymously(kind) + more > half {
+                "has as many anonymous calls as it may, which is half of its quota"
+            } else {
+                continue;
+            };
+            return Err(kind.refusal(backend, predicate, limit));
+        }
+        Ok(())
+    }
 }
 
 /// What a submission adds to one back end.
@@ -162,6 +181,7 @@ impl Standing<'_> {
 struct Addition {
     all: Amount,
     delayed: Amount,
+    is_anonymous_beside_verified: bool,
 }
 
 pub(crate) const DISK_ADVICE: &str = "free some space there, or forget ended work with `tidegate call delete --backend \
@@ -183,10 +203,16 @@ impl Scheduler {
                 addition.delayed += one;
             }
         }
-        let check = |(destination, addition): &(&Destination, Addition)| {
-            self.check_backend(destination, addition, header.caller.is_empty(), is_call)
-        };
-        additions.values().try_for_each(check)
+        // A job's calls stay with the job, in memory and on disk.
+        let kinds = if is_call { &Limit::ALL[..] } else { &[Limit::Pending, Limit::PendingSize] };
+        let pools = self.pools();
+        for (backend, (to, mut addition)) in additions {
+            let standing = self.standing(backend, to.limits.unwrap_or_default());
+            addition.is_anonymous_beside_verified =
+                header.caller.is_empty() && (to.others_are_verified || standing.has_verified_calls());
+            standing.check(backend, kinds, &addition, &pools)?;
+        }
+        Ok(())
     }
 
     /// A retry makes calls pending again. What is stored does not grow by it.
@@ -195,14 +221,10 @@ impl Scheduler {
         for group in job.groups.iter().filter(|group| group.call().is_some() && group.succeeded == 0) {
             *additions.entry(group.backend()).or_default() += Amount { calls: 1, bytes: group.call_bytes };
         }
-        for (backend, addition) in additions {
+        for (backend, all) in additions {
             let standing = self.standing(backend, self.state.limits(backend));
-            for kind in [Limit::Pending, Limit::PendingSize, Limit::Memory] {
-                let is_passed = |limit: &u64| standing.used(kind) + kind.of(addition) > *limit;
-                if let Some(limit) = standing.allowed(kind, &pools).filter(is_passed) {
-                    return Err(kind.refusal(backend, "is at its quota", limit));
-                }
-            }
+            let addition = Addition { all, ..Addition::default() };
+            standing.check(backend, &[Limit::Pending, Limit::PendingSize, Limit::Memory], &addition, &pools)?;
         }
         Ok(())
     }
@@ -259,36 +281,6 @@ impl Scheduler {
             }
         }
         quotas
-    }
-
-    fn check_backend(
-        &self,
-        to: &Destination,
-        addition: &Addition,
-        anonymous: bool,
-        is_call: bool,
-    ) -> Result<(), Status> {
-        let (backend, pools) = (&to.backend, self.pools());
-        let standing = self.standing(backend, to.limits.unwrap_or_default());
-        let shares_with_verified = anonymous && (to.others_are_verified || standing.has_verified_calls());
-        let delayed = standing.line.map(|line| line.pending.delayed).unwrap_or_default() + addition.delayed;
-        // A job's calls stay with the job, in memory and on disk.
-        for kind in Limit::ALL.into_iter().filter(|kind| is_call || matches!(kind, Limit::Pending | Limit::PendingSize))
-        {
-            let Some(limit) = standing.allowed(kind, &pools) else { continue };
-            let (more, half) = (kind.of(addition.all), limit.div_ceil(2));
-            let whose = if standing.used(kind) + more > limit {
-                "is at its quota"
-            } else if addition.delayed.calls > 0 && kind.of(delayed) > half {
-                "has as many delayed calls as it may, which is half of its quota"
-            } else if shares_with_verified && standing.used_anonymously(kind) + more > half {
-                "has as many anonymous calls as it may, which is half of its quota"
-            } else {
-                continue;
-            };
-            return Err(kind.refusal(backend, whose, limit));
-        }
-        Ok(())
     }
 
     fn standing(&self, backend: &str, limits: BackendLimits) -> Standing<'_> {

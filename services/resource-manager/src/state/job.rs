@@ -44,7 +44,7 @@ pub(crate) struct Group {
     pub(crate) destination: Option<Destination>,
     /// A call is one task, so these are kept here, where they do not enlarge each task of an array.
     pub(crate) setbacks: Setbacks,
-    /// When the last task that a call depends on succeeded.
+    /// When the last task that a call depends on succeeded, plus any time for which the call was held back since.
     pub(crate) released_at: u64,
     pub(crate) lane: Arc<Lane>,
     pub(crate) tasks: Range<u32>,

@@ -38,7 +38,11 @@ impl Transition<'_> {
     pub(super) fn settle(&mut self, mut settled: Settled) {
         let (index, state, moment) = (settled.index, settled.state(), settled.moment);
         let attempts = settled.attempt.as_ref().map_or(self.job.task(index).attempts, |attempt| attempt.number);
+        let due_at = self.job.due_at(self.job.group(index));
         self.update_with_group(index, |task, group| {
+            if settled.held_millis > 0 {
+                group.released_at = due_at + settled.held_millis;
+            }
             (task.state, task.assigned, task.attempts) = (state, false, attempts);
             (task.strikes, task.ready_at) = (settled.strikes.unwrap_or_default(), settled.ready_at);
             group.setbacks = settled.setbacks.unwrap_or(group.setbacks);

@@ -11,7 +11,7 @@ use super::rig::{Rig, SETTINGS};
 use super::specs::{UNLIMITED, answer, call, call_to, job, named};
 use crate::scheduler::Settings;
 use crate::submission::Submission;
-use crate::time::{MINUTE, SECOND};
+use crate::time::{MINUTE, SECOND, duration};
 
 const DEFAULTS: BackendLimits = BackendLimits { concurrency: 64, ..UNLIMITED };
 
@@ -100,12 +100,19 @@ fn deliveries_in_flight_keep_to_the_memory_that_their_replies_need() {
 fn the_replies_of_an_unfinished_job_hold_back_its_calls_and_no_durable_call() {
     let mut rig = Rig::new(Settings { job_memory: 20_000, ..SETTINGS });
     rig.add("a", 0);
-    let (work, destination) = (call(DEFAULTS).call.map(Work::Call), call(DEFAULTS).destination.unwrap());
+    let limits = BackendLimits { expiry: Some(duration(MINUTE)), ..DEFAULTS };
+    let (work, destination) = (call(limits).call.map(Work::Call), call(limits).destination.unwrap());
     let tasks = [named("first", &[]), named("second", &["first"])].map(|spec| TaskSpec { work: work.clone(), ..spec });
     rig.admit(Submission::of_job("j".into(), job(tasks), String::new(), vec![destination; 2]).unwrap()).unwrap();
     rig.settle();
     rig.finish(End::Reply(Reply { body: vec![0; 40_000].into(), ..Default::default() }));
-    let durable = rig.call(call(DEFAULTS));
+    let durable = rig.call(call(limits));
+    rig.wait(5 * MINUTE);
+    let held = rig.task("j", 1);
+    assert!(held.waiting_reason.contains("--job-memory"), "{held:?}");
+    assert_eq!(rig.states(&durable), [Running]);
+    // The time for which it was held is not a part of its expiry.
+    rig.scheduler.settings.job_memory = SETTINGS.job_memory;
     rig.wait(MINUTE);
-    assert!(rig.task("j", 1).waiting_reason.contains("--job-memory") && rig.states(&durable) == [Running]);
+    assert_eq!(rig.states("j")[1], Running);
 }
