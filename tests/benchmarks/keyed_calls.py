@@ -57,8 +57,7 @@ class Up:
         return time.perf_counter() - began
 
     def disk_bytes(self) -> int:
-        # Files come and go during the count, which `du` reports as a failure.
-        return int(self.site.run("du", "--summarize", "--block-size=1", self.directory, check=False).stdout.split()[0])
+        return self.site.disk_bytes(self.directory)
 
     def pending_calls(self) -> int:
         with urlopen(f"http://{self.address}/_tidegate/metrics") as response:

@@ -1,6 +1,5 @@
 """Gigabytes of durable calls on `up`: nothing is refused or forgotten, and memory keeps to its budget."""
 
-import re
 from collections import Counter
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import grpc
 import pytest
 
 from callers import Caller, each, ready, stop, swept_site
+from measure import memory_mib
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -20,18 +20,14 @@ def site(tmp_path):
         yield site
 
 
-def submit(caller, calls, reply_bytes, to="echo"):
+def submit(caller, calls, reply_bytes, to="echo", incompressible=False):
     """Returns the job ids of async calls whose requests are small."""
 
     def one(number):
-        return caller.call(f"{to}-{number}", "async", to, script={"reply_bytes": reply_bytes}).job
+        script = {"reply_bytes": reply_bytes, "incompressible": incompressible}
+        return caller.call(f"{to}-{number}", "async", to, script=script).job
 
     return each(one, range(calls))
-
-
-def peak_mib(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) // 1024
 
 
 def test_calls_and_jobs_go_on_after_a_history_of_large_keyed_calls(site):
@@ -102,8 +98,9 @@ def test_large_replies_from_many_back_ends_keep_to_the_memory_budget(site):
     names = ["a", "b", "c", "d"]
     with Caller(site, names) as caller:
         up = ready(caller.start_up("--job-memory", "64MiB"))
-        jobs = [job for name in names for job in submit(caller, 64, 4 * MEGABYTE, name)]
+        jobs = [job for name in names for job in submit(caller, 64, 4 * MEGABYTE, name, incompressible=True)]
         each(caller.start_backend, names)
         assert {caller.ending(job) for job in jobs} == {"SUCCEEDED"}
-        print(f"the peak was {peak_mib(up)} MiB")
-        assert peak_mib(up) < 384
+        peak = memory_mib(up.process.pid, "VmHWM")
+        print(f"the peak was {peak:.0f} MiB")
+        assert peak < 384

@@ -105,6 +105,10 @@ class Site:
             raise RuntimeError(f"{argv} ended with {done.returncode}:\n{done.stdout}{done.stderr}")
         return done
 
+    def disk_bytes(self, directory: str | Path) -> int:
+        # A file that goes meanwhile makes `du` fail, but it still gives the sum.
+        return int(self.run("du", "--summarize", "--block-size=1", directory, check=False).stdout.split()[0])
+
     def serve(self, role: str, *flags: str | Path, address: str | None = None) -> Server:
         address = address or self.address()
         return self.start(address, self.tidegate, "serve", role, "--listen", address, *flags)

@@ -123,19 +123,6 @@ def takes_calls_again(caller):
         eventually("room for a call", lambda key=key: not isinstance(offer(caller, key), grpc.RpcError))
 
 
-def runs_job(caller, name):
-    """Nothing is deleted meanwhile, so a refusal can pass only if the log's copies of a burst were its cause."""
-
-    def attempt():
-        try:
-            return caller.run_job(name)
-        except AssertionError as refusal:
-            if "too full for new jobs" not in str(refusal):
-                raise
-
-    eventually("room for a job", attempt)
-
-
 def status(caller):
     return caller.command("status", check=False).stdout
 
@@ -170,9 +157,9 @@ def test_jobs_run_while_calls_are_refused(caller, disk, mode):
     with ThreadPoolExecutor(1) as pool:
         filling, names = pool.submit(fill, caller, mode), map(str, count())
         while not filling.done():
-            runs_job(caller, next(names))
+            caller.run_job(next(names))
         filling.result()
-    runs_job(caller, "last")
+    caller.run_job("last")
 
 
 def test_a_backlog_whose_replies_do_not_fit_waits_and_goes_on_as_results_are_deleted(caller, disk):
@@ -229,11 +216,6 @@ def test_output_is_cut_before_it_stops_anything_else_and_leaves_with_its_job(cal
     assert caller.command("run", "--", "echo", "heard").stdout == "heard\n"
 
 
-def bytes_in(site, directory):
-    # A file that goes meanwhile makes `du` fail, but it still gives the sum.
-    return int(site.run("du", "--summarize", "--block-size=1", directory, check=False).stdout.split()[0])
-
-
 def test_a_full_node_gets_its_space_back_when_the_large_journal_is_deleted(site, mounts):
     disk, addresses = Disk(mounts, 64 * MIB), [site.address() for _ in range(3)]
 
@@ -259,7 +241,7 @@ def test_a_full_node_gets_its_space_back_when_the_large_journal_is_deleted(site,
         caller.command("journal", "delete", "large")
         caller.command("journal", "append", "kept", "after")
         for data in "ab":
-            eventually(f"the space of {data}", lambda data=data: bytes_in(site, data) < 32 * MIB)
+            eventually(f"the space of {data}", lambda data=data: site.disk_bytes(data) < 32 * MIB)
         eventually("the small disk's space", lambda: disk.free() > disk.size / 2)
         read = [site.tidegate, "--endpoint", addresses[2], "journal", "read", "kept", "--allow-stale"]
         eventually("the node to catch up", lambda: site.run(*read, check=False).stdout == "before\nafter\n")

@@ -50,7 +50,13 @@ pub(crate) async fn answer(
     if script.echo_metadata {
         template.metadata = joined(metadata.as_ref());
     }
-    let filler = (script.reply_bytes > 0).then(|| bytes::Bytes::from(vec![0; script.reply_bytes as usize]));
+    let filler = (script.reply_bytes > 0).then(|| {
+        let mut filler = vec![0; script.reply_bytes as usize];
+        if script.incompressible {
+            fastrand::fill(&mut filler);
+        }
+        bytes::Bytes::from(filler)
+    });
     let mut indices = 0..;
     let mut reply = move |text: &str, payload: &bytes::Bytes| EchoResponse {
         text: text.to_owned(),
