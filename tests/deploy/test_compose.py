@@ -58,6 +58,20 @@ def test_the_token_is_new_for_each_cluster_unless_it_is_given(project):
     eventually("the running roles to take the new token", lambda: project.compose(*hello, check=False) == "hello\n")
 
 
+def test_the_image_becomes_healthy_with_mutual_tls(project, docker, images):
+    project.compose("build")
+    name, flags = docker.name("tls"), "--tls-cert tls/node.pem --tls-key tls/node.key --tls-client-ca tls/ca.pem"
+    start = f"cd /tmp && tidegate certificate node --host localhost && exec tidegate up --no-commands {flags}"
+    docker(
+        "run", "--detach", "--network=none", "--name", name, "--entrypoint=sh", images["TIDEGATE_IMAGE"], "-c", start
+    )
+    try:
+        eventually("health", lambda: docker("inspect", "--format={{.State.Health.Status}}", name).stdout == "healthy\n")
+        assert "TLS" in docker("exec", name, "curl", "-sS", "http://127.0.0.1:7400/_tidegate/metrics").stdout
+    finally:
+        docker("rm", "--force", "--volumes", name)
+
+
 def test_prometheus_scrapes_every_role_and_alerts(project, docker, debian, tmp_path):
     shutil.copy(shutil.which("prometheus"), tmp_path)
     # Debian's build, laid out as the public image is.
