@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use crate::body::Body;
@@ -53,7 +53,7 @@ impl Limits {
         }
         let message =
             format!("{part} has {size} bytes, and the limit is {limit}; send less, or raise limits.max_metadata_size");
-        Err(status::error(Code::ResourceExhausted, "METADATA_TOO_LARGE", message))
+        Err(Reason::MetadataTooLarge.error(message))
     }
 }
 
@@ -79,5 +79,5 @@ pub(crate) fn buffers_full(buffered: &Meter) -> Status {
     let message = format!(
         "the gateway's buffers are at their limit of {limit} bytes; try again, or raise limits.max_buffered_size"
     );
-    status::error(Code::ResourceExhausted, "BUFFERS_FULL", message)
+    Reason::BuffersFull.error(message)
 }

@@ -2,8 +2,8 @@
 
 use http::{HeaderMap, HeaderName};
 pub(crate) use tidegate_rpc::is_grpc;
-use tidegate_rpc::status;
 use tidegate_rpc::version::VERSION;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 /// Asks for a durable call.
@@ -50,7 +50,7 @@ pub(crate) fn refuse_unknown(headers: &HeaderMap) -> Result<(), Status> {
         |known: &HeaderName| strsim::normalized_damerau_levenshtein(word, after_prefix(known).unwrap_or_default());
     let nearest = for_callers.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(name);
     let message = format!("the metadata {name} means nothing to Tidegate; did you mean {nearest}?");
-    Err(status::error(Code::InvalidArgument, "METADATA_UNKNOWN", message))
+    Err(Reason::MetadataUnknown.error(message))
 }
 
 /// What follows `tidegate-`, or `tidegate_` as it is easily typed in languages whose names have underscores.

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::{HeaderMap, Response};
 use http_body_util::BodyExt;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use crate::body::Body;
@@ -26,7 +26,7 @@ pub(crate) fn split(response: Response<Body>) -> (HeaderMap, Chunks) {
         let message = format!("the back end answered HTTP {}; check that it speaks gRPC", head.status);
         return (
             HeaderMap::new(),
-            Chunks::ended(status::error(status::from_http(head.status), "BACKEND_NOT_GRPC", message)),
+            Chunks::ended(Reason::BackendNotGrpc.error_with_code(status::from_http(head.status), message)),
         );
     }
     (head.headers, Chunks { body, ending: None })
@@ -106,18 +106,18 @@ impl Replies {
 
 pub(crate) fn too_large(limit: usize, advice: &str) -> Status {
     let message = format!("a reply is over the limit of {limit} bytes; {advice}");
-    status::error(Code::ResourceExhausted, "REPLY_TOO_LARGE", message)
+    Reason::ReplyTooLarge.error(message)
 }
 
 /// gRPC gives UNKNOWN to any HTTP 200 with no status.
 pub(crate) fn no_status() -> Status {
     let message = "the back end's response ended without a status; check the back end";
-    status::error(Code::Unknown, "REPLY_MALFORMED", message)
+    Reason::ReplyMalformed.error_with_code(Code::Unknown, message)
 }
 
 /// The error for a response that breaks the protocol. `fault` goes on from "the back end's response".
 pub(crate) fn malformed(fault: impl std::fmt::Display) -> Status {
-    status::error(Code::Internal, "REPLY_MALFORMED", format!("the back end's response {fault}; check the back end"))
+    Reason::ReplyMalformed.error(format!("the back end's response {fault}; check the back end"))
 }
 
 #[cfg(test)]

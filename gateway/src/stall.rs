@@ -10,14 +10,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body as _, Frame};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::{Sleep, sleep};
 use tonic::{Code, Status};
 
 use crate::body::{Body, Relay};
 use crate::meter::Meter;
 
-pub(crate) const BODY_TIMEOUT: &str = "BODY_TIMEOUT";
 /// So many bytes start the time anew.
 const PROGRESS: usize = 16 << 10;
 
@@ -56,7 +55,7 @@ impl StallTimer {
                  limits.body_timeout",
                 humantime::format_duration(self.limit)
             );
-            return Poll::Ready(Some(Err(status::error(Code::DeadlineExceeded, BODY_TIMEOUT, message))));
+            return Poll::Ready(Some(Err(Reason::BodyTimeout.error(message))));
         };
         if let Some(Ok(frame)) = &frame {
             self.arrived += frame.data_ref().map_or(0, Bytes::len);
@@ -110,6 +109,6 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_slow_body_arrives_but_a_trickle_times_out() {
         assert_eq!(read(PROGRESS / 8).await.unwrap(), 100 * PROGRESS / 8);
-        assert_eq!(status::reason(&read(1).await.unwrap_err()), Some(BODY_TIMEOUT));
+        assert_eq!(status::reason(&read(1).await.unwrap_err()), Some("BODY_TIMEOUT"));
     }
 }

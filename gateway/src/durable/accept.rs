@@ -10,7 +10,7 @@ use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, KeyScope, SubmitCallRequest};
 use tidegate_proto::tasks::v1::{Reply, TaskState};
 use tidegate_rpc::deadline::Deadline;
-use tidegate_rpc::{MAX_CALL_BODY_BYTES, status};
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, status};
 use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 
@@ -129,7 +129,7 @@ async fn submit(
         return Err(refusal.clone());
     }
     let mut outcome = intake.client().submit_call(request.clone()).await;
-    if outcome.as_ref().is_err_and(|refusal| status::reason(refusal) == Some("KEY_REUSED"))
+    if outcome.as_ref().is_err_and(|refusal| Reason::of(refusal) == Some(Reason::KeyReused))
         && Box::pin(adopt_first_encoding(intake, &backend, &mut request)).await?
     {
         outcome = intake.client().submit_call(request.clone()).await;
@@ -187,19 +187,19 @@ fn stopped(job_id: &str) -> Status {
         "the gateway is stopping, and the call goes on as job {job_id}; get its reply by that id, or by a repeat with \
          the same idempotency-key"
     );
-    status::error(Code::Unavailable, "SHUTTING_DOWN", message)
+    Reason::ShuttingDown.error(message)
 }
 
 /// The error for a call that ended with no reply.
 fn unanswered(call: &DurableCall) -> Status {
-    let (code, reason, advice) = match call.state() {
-        TaskState::Expired => (Code::DeadlineExceeded, "CALL_EXPIRED", "check the back end, then"),
+    let (reason, advice) = match call.state() {
+        TaskState::Expired => (Reason::CallExpired, "check the back end, then"),
         TaskState::Cancelled if call.attempt_count > 0 => {
-            (Code::Cancelled, "CALL_CANCELLED", "it had been sent, and may have run; to send it again,")
+            (Reason::CallCancelled, "it had been sent, and may have run; to send it again,")
         }
-        TaskState::Cancelled => (Code::Cancelled, "CALL_CANCELLED", "if that was a mistake,"),
-        _ => (Code::Unknown, "CALL_LOST", "it may have run; if it did not,"),
+        TaskState::Cancelled => (Reason::CallCancelled, "if that was a mistake,"),
+        _ => (Reason::CallLost, "it may have run; if it did not,"),
     };
     let DurableCall { method, job_id, detail, .. } = call;
-    status::error(code, reason, format!("{method} has no reply: {detail}; {advice} use `tidegate job retry {job_id}`"))
+    reason.error(format!("{method} has no reply: {detail}; {advice} use `tidegate job retry {job_id}`"))
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
 use tidegate_proto::tasks::v1::Header;
-use tidegate_rpc::{credentials, status};
+use tidegate_rpc::{Reason, credentials, status};
 use tonic::{Code, Status};
 
 use super::stored;
@@ -90,7 +90,7 @@ pub(super) fn refusal(names: &[String], backend: &str) -> Status {
         names.join(", "),
         toml_key(backend)
     );
-    status::error(Code::FailedPrecondition, "CREDENTIAL_NOT_STORED", message)
+    Reason::CredentialNotStored.error(message)
 }
 
 fn toml_key(name: &str) -> String {

@@ -11,7 +11,7 @@ use tidegate_proto::internal::calls::v1::{CallContext, DeliverRequest, DeliverRe
 use tidegate_proto::tasks::v1::{Call, Reply};
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::trace::Context;
-use tidegate_rpc::{MAX_CALL_BODY_BYTES, catalog, status};
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, catalog, status};
 use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
@@ -218,7 +218,7 @@ fn final_error(fault: &Status) -> DeliverResponse {
 fn own_error(failure: &Status) -> DeliverResponse {
     if unsent::is_proven_by(failure) {
         DeliverResponse { result: Some(Answer::NotSent(failure.message().to_owned())), facts: None }
-    } else if matches!(status::reason(failure), Some("METADATA_TOO_LARGE" | "METADATA_REJECTED")) {
+    } else if matches!(Reason::of(failure), Some(Reason::MetadataTooLarge | Reason::MetadataRejected)) {
         final_error(failure)
     } else {
         unanswered(failure.message(), failure.code() == Code::DeadlineExceeded)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::intake_service_client::IntakeServiceClient;
 use tidegate_proto::internal::calls::v1::{FetchCallRequest, FetchCallResponse, intake_service_server};
-use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, status, version};
+use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, status, version};
 use tokio::sync::SetOnce;
 use tonic::{Code, Status};
 
@@ -38,7 +38,7 @@ impl Intake {
         state.intake.as_ref().ok_or_else(|| {
             let message =
                 "this gateway cannot make calls durable; start it with --resource-manager, or use `tidegate up`";
-            status::error(Code::FailedPrecondition, "MANAGER_NOT_SET", message)
+            Reason::ManagerNotSet.error(message)
         })
     }
 
@@ -78,10 +78,10 @@ pub(super) fn as_outage(mut status: Status) -> Status {
     let cause = status.message();
     if status.code() == Code::DeadlineExceeded {
         let message = format!("no resource manager answered; repeat the call with the same key ({cause})");
-        status::error(Code::Unavailable, "MANAGER_UNREACHABLE", message)
-    } else if status::reason(&status) == Some(version::MISMATCH) {
+        Reason::ManagerUnreachable.error(message)
+    } else if Reason::of(&status) == Some(Reason::VersionMismatch) {
         let message = format!("the resource manager is older than this gateway, so durable calls wait ({cause})");
-        status::error(Code::Unavailable, "UPGRADE_UNFINISHED", message)
+        Reason::UpgradeUnfinished.error(message)
     } else {
         // It is the version of the manager's service, which a caller would take for its own.
         status.metadata_mut().as_mut().remove(version::VERSION);

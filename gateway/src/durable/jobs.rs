@@ -11,7 +11,7 @@ use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Reply, SubmitJobRequest};
 use tidegate_rpc::auth::{Holder, Scope};
 use tidegate_rpc::version::VersionRange;
-use tidegate_rpc::{MAX_MESSAGE_BYTES, status};
+use tidegate_rpc::{MAX_MESSAGE_BYTES, Reason, status};
 use tonic::{Code, Status};
 
 use super::intake::as_outage;
@@ -60,7 +60,7 @@ pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response,
     }
     if tasks.len() > MAX_TASKS {
         let message = format!("a job with calls has at most {MAX_TASKS} tasks, and this has {}; split it", tasks.len());
-        return Err(status::error(Code::ResourceExhausted, "JOB_TOO_LARGE", message));
+        return Err(Reason::JobTooLarge.error(message));
     }
 
     let mut job = SubmitJobRequest::decode(encoded).map_err(undecodable)?;
@@ -88,7 +88,7 @@ pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response,
 /// The holder of the request's token, if it may submit anything at all.
 fn submitter(state: &State, request: &Parts) -> Result<Arc<Holder>, Status> {
     let holder = state.node.tokens.as_ref().and_then(|tokens| tokens.holder(request.headers.get(AUTHORIZATION)?));
-    let holder = holder.ok_or_else(|| status::error(Code::Unauthenticated, "TOKEN_WRONG", "the token is withdrawn"))?;
+    let holder = holder.ok_or_else(|| Reason::TokenWrong.error("the token is withdrawn"))?;
     holder.require(Scope::SubmitCalls).or_else(|_| holder.require(Scope::SubmitCommands))?;
     Ok(holder)
 }
@@ -179,9 +179,9 @@ fn at(position: usize, refusal: &Status) -> Status {
 }
 
 fn invalid(message: String) -> Status {
-    status::error(Code::InvalidArgument, "TASK_INVALID", message)
+    Reason::TaskInvalid.error(message)
 }
 
 fn undecodable(error: prost::DecodeError) -> Status {
-    status::error(Code::InvalidArgument, "JOB_INVALID", format!("the request is not a SubmitJobRequest: {error}"))
+    Reason::JobInvalid.error(format!("the request is not a SubmitJobRequest: {error}"))
 }

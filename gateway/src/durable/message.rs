@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body_util::BodyExt;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use crate::body::Body;
@@ -44,7 +44,7 @@ impl Unary {
     /// The message, uncompressed as `headers` say.
     pub(super) async fn finish(mut self, headers: &HeaderMap) -> Result<Bytes, Status> {
         let part = self.part;
-        let malformed = |fault| status::error(Code::Internal, "MESSAGE_MALFORMED", format!("the {part} {fault}"));
+        let malformed = |fault| Reason::MessageMalformed.error(format!("the {part} {fault}"));
         let Envelope { flags, payload } = match self.message.take() {
             Some(message) => message,
             None if self.decoder.is_empty() => return Err(not_unary(&format!("this call has a stream of no {part}"))),
@@ -55,7 +55,7 @@ impl Unary {
         }
         if headers.get(GRPC_ENCODING).is_none_or(|name| name != "gzip") {
             let message = format!("the {part} is compressed by something other than gzip; use gzip, or none");
-            return Err(status::error(Code::Unimplemented, "ENCODING_UNSUPPORTED", message));
+            return Err(Reason::EncodingUnsupported.error(message));
         }
         gunzip(payload, self.limit).await.map_err(|error| match error {
             GunzipError::TooLarge => self.too_large("too many bytes once uncompressed".to_owned()),
@@ -67,7 +67,7 @@ impl Unary {
         let Self { part, limit, .. } = self;
         let message =
             format!("the {part} has {size}, and the limit for one that is stored is {limit}; make it smaller");
-        status::error(Code::ResourceExhausted, "MESSAGE_TOO_LARGE", message)
+        Reason::MessageTooLarge.error(message)
     }
 }
 
@@ -93,7 +93,7 @@ pub(super) async fn read_request(
 }
 
 pub(super) fn not_unary(fact: &str) -> Status {
-    status::error(Code::InvalidArgument, "NOT_UNARY", format!("{fact}, and only unary calls can be durable"))
+    Reason::NotUnary.error(format!("{fact}, and only unary calls can be durable"))
 }
 
 #[cfg(test)]

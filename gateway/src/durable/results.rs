@@ -7,7 +7,7 @@ use http::Uri;
 use tidegate_proto::calls::v1::call_service_server::CallService;
 use tidegate_proto::calls::v1::{DurableCall, GetCallRequest, GetCallResponse};
 use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status};
 
@@ -21,9 +21,8 @@ pub(crate) struct Results(pub(crate) Arc<State>);
 impl CallService for Results {
     async fn get_call(&self, request: Request<GetCallRequest>) -> Result<Response<GetCallResponse>, Status> {
         let (intake, GetCallRequest { job_id, wait }) = (Intake::of(&self.0)?, request.get_ref());
-        let wait = Duration::try_from(wait.unwrap_or_default()).map_err(|_| {
-            status::error(Code::InvalidArgument, "WAIT_INVALID", "wait is negative; send a time such as 10s")
-        })?;
+        let wait = Duration::try_from(wait.unwrap_or_default())
+            .map_err(|_| Reason::WaitInvalid.error("wait is negative; send a time such as 10s"))?;
         let fetched = intake.fetch(job_id, Duration::ZERO).await?;
         self.authorize(&request, &fetched).await?;
         let mut call = fetched.call.unwrap_or_default();

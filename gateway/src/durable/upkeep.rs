@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tidegate_proto::internal::calls::v1::{LoadSchemaRequest, SaveSchemaRequest, SetLimitsRequest};
-use tidegate_rpc::{Backoff, status, version};
+use tidegate_rpc::{Backoff, Reason, status, version};
 use tokio::time::timeout;
 use tonic::Status;
 
@@ -51,7 +51,7 @@ async fn follow_tables(state: &State, intake: &Intake) {
             }
             Err(error) => {
                 tracing::debug!(error = error.message(), "cannot update the resource manager");
-                if status::reason(&error) == Some(version::MISMATCH) {
+                if Reason::of(&error) == Some(Reason::VersionMismatch) {
                     // An older manager has no schemas to wait for.
                     let _ = intake.schemas_loaded.set(());
                 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use crate::config::Durability;
@@ -57,7 +57,7 @@ impl Wish {
 
 pub(super) fn forbidden() -> Status {
     let message = "this method's route has durable = \"off\"; make a plain call";
-    status::error(Code::FailedPrecondition, "DURABLE_OFF", message)
+    Reason::DurableOff.error(message)
 }
 
 fn parse<T>(
@@ -76,5 +76,5 @@ fn parse<T>(
 }
 
 fn invalid(message: String) -> Status {
-    status::error(Code::InvalidArgument, "DURABLE_METADATA_INVALID", message)
+    Reason::DurableMetadataInvalid.error(message)
 }

@@ -10,7 +10,7 @@ use http::header::*;
 use http::request::Parts;
 use http::{Request, Response, Uri};
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
-use tidegate_rpc::{catalog, status};
+use tidegate_rpc::{Reason, catalog, status};
 use tokio::sync::mpsc;
 use tonic::{Code, Status};
 
@@ -280,7 +280,7 @@ impl Messages {
                 (Next::End(ending), Some(message)) => return Ok((message, trailers(&ending))),
                 _ => {
                     let message = "the method did not give exactly one reply; if it streams, call it as a stream";
-                    let error = status::error(Code::Unimplemented, "REPLY_COUNT_WRONG", message);
+                    let error = Reason::ReplyCountWrong.error(message);
                     self.fault.abandonment.explain(&error);
                     return Err(error);
                 }

@@ -9,7 +9,7 @@ use http::{Request, Response, Uri};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::Code;
 
 use super::{METADATA_CEILING, ServerSettings, Wire};
@@ -54,8 +54,7 @@ fn as_http2(request: Request<Incoming>) -> Request<Body> {
         (parts.scheme, parts.authority) = (Some(Scheme::HTTP), host);
         head.uri = Uri::from_parts(parts).unwrap_or(head.uri);
     }
-    let body = body.map_err(|error| {
-        status::error(Code::Cancelled, "CALLER_LEFT", format!("the request broke off: {}", status::root_cause(&error)))
-    });
+    let body = body
+        .map_err(|error| Reason::CallerLeft.error(format!("the request broke off: {}", status::root_cause(&error))));
     Request::from_parts(head, Body::new(body))
 }

@@ -10,11 +10,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use h2::RecvStream;
 use h2::server::{Builder, Connection, SendResponse};
-use h2::{Reason, RecvStream};
 use http::{Request, Response};
 use http_body::Body as _;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 
@@ -106,7 +106,7 @@ impl<'a, C: Future<Output = Ended>> Session<'a, C> {
         while std::mem::take(&mut accepted) {
             while let Poll::Ready(Some(ended)) = self.calls.poll_next_unpin(cx) {
                 if ended == Ended::Hastily && !self.patience.spend(Instant::now()) {
-                    self.connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+                    self.connection.abrupt_shutdown(h2::Reason::ENHANCE_YOUR_CALM);
                 }
             }
             while let Poll::Ready(next) = self.connection.poll_accept(cx) {
@@ -178,7 +178,7 @@ async fn call<F: Future<Output = Response<Body>>>(
 }
 
 pub(crate) fn shutting_down() -> Status {
-    status::error(Code::Unavailable, "SHUTTING_DOWN", "the gateway stopped before this call ended; call again")
+    Reason::ShuttingDown.error("the gateway stopped before this call ended; call again")
 }
 
 /// A response body on its way to the caller.

@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use h2::RecvStream;
 use http::HeaderMap;
 use http_body::Frame;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::Fault;
@@ -86,8 +86,7 @@ impl Incoming {
 /// As a caller's request.
 impl Relay for Incoming {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        self.poll_next(cx)
-            .map_err(|fault| status::error(Code::Cancelled, "CALLER_LEFT", format!("the caller left: {fault}")))
+        self.poll_next(cx).map_err(|fault| Reason::CallerLeft.error(format!("the caller left: {fault}")))
     }
 
     fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Meter>) -> Result<(), Status> {

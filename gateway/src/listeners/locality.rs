@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use http::header::USER_AGENT;
 use http::{HeaderMap, Request};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use crate::config::Profile;
@@ -38,7 +38,7 @@ pub(super) fn host_refusal<B>(request: &Request<B>) -> Status {
         "a browser may reach this listener only as localhost or by its address, and not as {host:?}; if that name is \
          yours, add it to the listener's `hosts`"
     );
-    status::error(Code::PermissionDenied, "HOST_NOT_ALLOWED", message)
+    Reason::HostNotAllowed.error(message)
 }
 
 fn is_from_browser(headers: &HeaderMap) -> bool {

@@ -14,7 +14,7 @@ use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use http::{Request, Response, StatusCode};
 use tidegate_rpc::tls::{self, Acceptor, ClientProof, Standing};
-use tidegate_rpc::{Address, ListenError, Listener, status};
+use tidegate_rpc::{Address, ListenError, Listener, Reason, status};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -256,8 +256,7 @@ impl Shared {
             let (address, limit) = (port.address(), profile.max_connections);
             let message =
                 format!("{address} has its limit of {limit} connections; try again, or raise max_connections");
-            let (refusal, retire) =
-                (status::error(Code::ResourceExhausted, "TOO_MANY_CONNECTIONS", message), CancellationToken::new());
+            let (refusal, retire) = (Reason::TooManyConnections.error(message), CancellationToken::new());
             settings.retire = retire.clone();
             let refuse = |request| {
                 retire.cancel();

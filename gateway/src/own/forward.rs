@@ -11,7 +11,9 @@ use tidegate_proto::resource_manager::v1::{
 use tidegate_proto::task_executor::v1::task_executor_service_server;
 use tidegate_proto::tasks::v1::task_service_server;
 use tidegate_rpc::auth::Access;
-use tidegate_rpc::{Address, Channel, Class, MAX_MESSAGE_BYTES, Peers, Request, Response, Server, catalog, status};
+use tidegate_rpc::{
+    Address, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, Request, Response, Server, catalog, status,
+};
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
@@ -93,7 +95,7 @@ pub(super) fn require_role(service: &str, served: &[&str]) -> Result<(), Status>
         _ => return Ok(()),
     };
     let message = format!("this gateway does not serve {service}; start it with {flag}, or use `tidegate up`");
-    Err(status::error(Code::Unimplemented, "SERVICE_UNKNOWN", message))
+    Err(Reason::ServiceUnknown.error(message))
 }
 
 async fn forward(channel: Channel, request: Request) -> Result<Response, Status> {
@@ -105,9 +107,7 @@ async fn forward(channel: Channel, request: Request) -> Result<Response, Status>
 
 fn executor_id(headers: &HeaderMap) -> Result<Option<String>, Status> {
     let id = headers.get(EXECUTOR_ID).map(|id| id.to_str().map(str::to_owned)).transpose();
-    id.map_err(|_| {
-        status::error(Code::InvalidArgument, "EXECUTOR_ID_MALFORMED", "tidegate-executor is not ASCII; send an id")
-    })
+    id.map_err(|_| Reason::ExecutorIdMalformed.error("tidegate-executor is not ASCII; send an id"))
 }
 
 async fn find_executor(manager: Channel, id: Option<String>) -> Result<Address, Status> {
@@ -122,11 +122,11 @@ async fn find_executor(manager: Channel, id: Option<String>) -> Result<Address, 
                     "there are {} executors; name one in the metadata {EXECUTOR_ID} (`tidegate executor list` shows them)",
                     executors.len()
                 );
-                return Err(status::error(Code::InvalidArgument, "EXECUTOR_NOT_NAMED", message));
+                return Err(Reason::ExecutorNotNamed.error(message));
             }
             executors.pop()
         }
     };
     let address = executor.and_then(|executor| executor.info?.address.parse().ok());
-    address.ok_or_else(|| status::error(Code::Unavailable, "NO_EXECUTOR", "no executor has registered; start one"))
+    address.ok_or_else(|| Reason::NoExecutor.error("no executor has registered; start one"))
 }

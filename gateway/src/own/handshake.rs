@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tidegate_proto::handshake::v1::handshake_service_server::{HandshakeService, SERVICE_NAME};
 use tidegate_proto::handshake::v1::{HandshakeRequest, HandshakeResponse};
 use tidegate_rpc::version::{self, VersionRange};
-use tidegate_rpc::{handshake, status};
+use tidegate_rpc::{Reason, handshake, status};
 use tonic::{Code, Request, Response, Status};
 
 use crate::routing::{Selection, Unclaimed};
@@ -36,7 +36,7 @@ impl HandshakeService for Handshakes {
             // The handshake passes no guard, and the usual message has the back ends' addresses and errors.
             Unclaimed::Undiscovered if table.settings.is_guarded() => {
                 let message = format!("no back end is known to serve {service} yet; `tidegate status` says why");
-                status::error(Code::Unavailable, "BACKEND_UNDISCOVERED", message)
+                Reason::BackendUndiscovered.error(message)
             }
             _ => unclaimed.status(&table, service, Code::NotFound),
         })?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use tidegate_rpc::{Channel, Class, status};
+use tidegate_rpc::{Channel, Class, Reason, status};
 use tokio::time::sleep;
 use tonic::{Code, Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -85,7 +85,7 @@ async fn of_backend(backend: &Backend, service: &str, known: bool) -> ServingSta
         match replica
             .check(service)
             .await
-            .map_err(|status| (status.code(), status::reason(&status) == Some(unsent::NO_REPLICA)))
+            .map_err(|status| (status.code(), Reason::of(&status) == Some(Reason::NoReplica)))
         {
             Err((Code::NotFound, _)) if !known => return ServingStatus::ServiceUnknown,
             // Between two control connections, the last check stands.
@@ -107,7 +107,7 @@ impl health_server::Health for Health {
             ServingStatus::ServiceUnknown => {
                 let message =
                     format!("nothing behind this gateway serves {service:?}; `tidegate status` lists the services");
-                Err(status::error(Code::NotFound, "SERVICE_UNKNOWN", message))
+                Err(Reason::ServiceUnknown.error_with_code(Code::NotFound, message))
             }
             status => Ok(Response::new(HealthCheckResponse { status: status.into() })),
         }

@@ -15,7 +15,7 @@ use tidegate_proto::handshake::v1::handshake_service_server::{self, HandshakeSer
 use tidegate_proto::internal::calls::v1::delivery_service_server::{self, DeliveryServiceServer};
 use tidegate_rpc::auth::Access;
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
-use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, Node, Server, catalog};
+use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, Node, Reason, Server, catalog};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
@@ -110,7 +110,7 @@ impl Own {
                 if self.state.node.tokens.is_none() && !self.is_local_operator(origin).await {
                     let message = "this gateway has no token, so it answers this only to its own user and root on its \
                                    own machine, and not through a proxy; start it with TIDEGATE_TOKEN";
-                    return Err(tidegate_rpc::status::error(Code::Unauthenticated, "TOKEN_NOT_SET", message));
+                    return Err(Reason::TokenNotSet.error(message));
                 }
             }
         }
@@ -162,7 +162,7 @@ impl Own {
                     && self.state.flags.durable_side.as_ref().is_some_and(|ready| !*ready.borrow()) =>
             {
                 let message = "jobs and durable calls cannot be taken; the log of this process says why";
-                error_page(&tidegate_rpc::status::error(Code::Unavailable, "NOT_READY", message))
+                error_page(&Reason::NotReady.error(message))
             }
             _ if let Some(file) = console::answer(&request) => file,
             _ => self.serve(request).await,

@@ -13,9 +13,9 @@ use http::header::ALLOW;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 use tidegate_rpc::deadline::Deadline;
-use tidegate_rpc::status;
 use tidegate_rpc::trace::Context;
 use tidegate_rpc::version::VersionRange;
+use tidegate_rpc::{Reason, status};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
@@ -48,7 +48,7 @@ impl Origin {
             return Ok(());
         }
         let message = format!("this listener does not serve {path}; call another, or add \"{offer}\" to its `serves`");
-        Err(status::error(Code::Unimplemented, "NOT_SERVED_HERE", message))
+        Err(Reason::NotServedHere.error(message))
     }
 }
 
@@ -284,7 +284,7 @@ pub(crate) fn choose<'a>(
 /// The answer to gRPC that is not an HTTP/2 POST.
 fn misdirected(version: Version) -> Response<Body> {
     let message = "gRPC is a POST over HTTP/2; over HTTP/1.1, use gRPC-Web, Connect or JSON";
-    let mut response: Response<Body> = status::response(&status::error(Code::Internal, "NOT_GRPC", message));
+    let mut response: Response<Body> = status::response(&Reason::NotGrpc.error(message));
     *response.status_mut() = if version == Version::HTTP_2 {
         StatusCode::METHOD_NOT_ALLOWED
     } else {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::Table;
@@ -45,7 +45,7 @@ impl Unclaimed {
                 let message = format!(
                     "no back end is known to serve {service}, and back end {silent} has never answered; check that it runs"
                 );
-                status::error(Code::Unavailable, "BACKEND_UNDISCOVERED", message)
+                Reason::BackendUndiscovered.error(message)
             }
             Self::Ambiguous(names) => {
                 let message = format!(
@@ -53,12 +53,12 @@ impl Unclaimed {
                      `default = true`",
                     names.join(" or ")
                 );
-                status::error(absent, "SERVICE_AMBIGUOUS", message)
+                Reason::ServiceAmbiguous.error_with_code(absent, message)
             }
             Self::Nobody => {
                 let message =
                     format!("no back end of this gateway serves {service}; `tidegate status` lists the services");
-                status::error(absent, "SERVICE_UNKNOWN", message)
+                Reason::ServiceUnknown.error_with_code(absent, message)
             }
         }
     }

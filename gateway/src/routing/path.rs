@@ -1,7 +1,7 @@
 //! Accepts only the one spelling of a method's path, so that no other can slip past a route.
 
 use http::Uri;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 /// The service and the method of `/package.Service/Method`.
@@ -10,7 +10,7 @@ pub(crate) fn split_path(uri: &Uri) -> Result<(&str, &str), Status> {
     let parts = path.strip_prefix('/').and_then(|rest| rest.split_once('/'));
     parts.filter(|(service, method)| is_name(service) && is_name(method)).ok_or_else(|| {
         let message = format!("the path {path:?} is malformed; call /package.Service/Method, with no escapes or query");
-        status::error(Code::Unimplemented, "PATH_MALFORMED", message)
+        Reason::PathMalformed.error(message)
     })
 }
 

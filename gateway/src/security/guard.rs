@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use http::Request;
 use tidegate_rpc::auth::Tokens;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
@@ -81,7 +81,7 @@ impl Guard {
                 "no route matches this call to {path}, so it is refused; the gateway's operator can add one with \
                  `auth` or `open = true`"
             );
-            return Err(status::error(Code::PermissionDenied, "NO_ROUTE", message));
+            return Err(Reason::NoRoute.error(message));
         }
         let method = path.rsplit('/').next().unwrap_or_default();
         let fits = |rule: &&CallerRule| rule.caller.as_ref().is_none_or(|glob| caller.is_some_and(|c| glob.matches(c)));
@@ -95,6 +95,6 @@ impl Guard {
         }
         let caller = caller.unwrap_or("an anonymous caller");
         let message = format!("{caller} may not call {path}; the gateway's operator decides who may");
-        Err(status::error(Code::PermissionDenied, "CALLER_DENIED", message))
+        Err(Reason::CallerDenied.error(message))
     }
 }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 pub(crate) use self::caller::{Caller, Evidence};
@@ -80,6 +80,6 @@ impl Providers {
             return Ok(());
         }
         let message = "this call is another caller's; ask with the credentials that made it";
-        Err(status::error(Code::PermissionDenied, "NOT_THE_CALLER", message))
+        Err(Reason::NotTheCaller.error(message))
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
 use tidegate_rpc::auth::{Keys, Scope, bearer};
-use tidegate_rpc::status;
 use tidegate_rpc::watched::Watched;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::{Caller, Evidence, Jwks, Jwt, Providers};
@@ -40,14 +40,10 @@ pub(super) enum Refusal {
     Final(Status),
 }
 
-pub(super) fn unauthenticated(reason: &'static str, message: impl Into<String>) -> Status {
-    status::error(Code::Unauthenticated, reason, message)
-}
-
 /// The refusal of a provider whose file has been unusable for so long that its keys have expired.
 pub(super) fn keys_expired() -> Refusal {
     let message = "the gateway has no keys to check this credential with; its operator must mend their file";
-    Refusal::Foreign(unauthenticated("KEYS_EXPIRED", message))
+    Refusal::Foreign(Reason::KeysExpired.error(message))
 }
 
 /// The caller that the first of `providers` to accept the evidence finds.
@@ -67,7 +63,7 @@ pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>
         Refusal::Absent => {
             let mut wanted: Vec<_> = providers.iter().map(|provider| provider.wanted()).collect();
             wanted.dedup();
-            Err(unauthenticated("CREDENTIALS_MISSING", format!("this call needs {}", wanted.join(", or "))))
+            Err(Reason::CredentialsMissing.error(format!("this call needs {}", wanted.join(", or "))))
         }
     }
 }
@@ -132,15 +128,16 @@ impl Provider {
     }
 
     async fn verify(&self, Evidence { headers, certificate, tokens }: Evidence<'_>) -> Result<Caller, Refusal> {
-        let foreign = |reason, message| Refusal::Foreign(unauthenticated(reason, message));
+        let foreign = |reason: Reason, message| Refusal::Foreign(reason.error(message));
         match &self.kind {
             Kind::ApiKeys { header, keys } => {
                 let key = credential(headers, header)?;
                 match keys.trusted().ok_or_else(keys_expired)?.holder(key) {
                     Some(holder) => self.caller(holder.name()),
-                    None => {
-                        Err(foreign("API_KEY_WRONG", "the API key is not known; ask the gateway's operator for one"))
-                    }
+                    None => Err(foreign(
+                        Reason::ApiKeyWrong,
+                        "the API key is not known; ask the gateway's operator for one",
+                    )),
                 }
             }
             Kind::Jwt { header, jwt } => self.caller(&jwt.subject(credential(headers, header)?).await?),
@@ -148,7 +145,8 @@ impl Provider {
             Kind::Token => {
                 credential(headers, &AUTHORIZATION)?;
                 let holder = tokens.and_then(|tokens| tokens.holder(&headers[AUTHORIZATION]));
-                let holder = holder.ok_or_else(|| foreign("TOKEN_WRONG", "the token is not one of this gateway's"))?;
+                let holder =
+                    holder.ok_or_else(|| foreign(Reason::TokenWrong, "the token is not one of this gateway's"))?;
                 holder.require(Scope::SubmitCalls).map_err(Refusal::Final)?;
                 Ok(Caller::holding(&holder))
             }
@@ -157,7 +155,7 @@ impl Provider {
 
     fn caller(&self, subject: &str) -> Result<Caller, Refusal> {
         let message = "the credential's name for the caller must have 1 to 512 bytes";
-        Caller::new(&self.name, subject).ok_or_else(|| Refusal::Final(unauthenticated("CALLER_INVALID", message)))
+        Caller::new(&self.name, subject).ok_or_else(|| Refusal::Final(Reason::CallerInvalid.error(message)))
     }
 }
 
@@ -168,9 +166,8 @@ fn credential<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<&'a [u8],
         (Some(value), None) if name == AUTHORIZATION => bearer(value).ok_or(Refusal::Absent),
         (Some(value), None) => Ok(bearer(value).unwrap_or(value.as_bytes())),
         // A back end might read the one that was not checked.
-        (Some(_), Some(_)) => Err(Refusal::Final(unauthenticated(
-            "CREDENTIALS_REPEATED",
-            format!("send the metadata `{name}` only once"),
-        ))),
+        (Some(_), Some(_)) => {
+            Err(Refusal::Final(Reason::CredentialsRepeated.error(format!("send the metadata `{name}` only once"))))
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
@@ -133,7 +133,7 @@ impl Buckets {
 fn exhausted(whose: &str, wait: Duration) -> Status {
     let millis = wait.as_nanos().div_ceil(1_000_000) as u64;
     let message = format!("{whose} rate limit is used up; try again in {millis} ms");
-    let mut status = status::error(Code::ResourceExhausted, "RATE_LIMITED", message);
+    let mut status = Reason::RateLimited.error(message);
     status.metadata_mut().insert(PUSHBACK, millis.into());
     status
 }

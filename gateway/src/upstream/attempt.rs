@@ -11,7 +11,7 @@ use http::uri::Scheme;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version};
 use http_body::Frame;
 use http_body_util::StreamBody;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::{Sleep, sleep};
 use tonic::{Code, Status};
 
@@ -115,7 +115,7 @@ impl Attempt {
             let message = format!(
                 "the metadata of {path} has {size} bytes, and {replica} takes {limit}; send less, or raise its limit"
             );
-            let refusal = status::error(Code::ResourceExhausted, "METADATA_TOO_LARGE", message);
+            let refusal = Reason::MetadataTooLarge.error(message);
             return Err(NotSent::TooLarge { replica, size, refusal });
         }
         let outgoing = lease.slot.send(request).map_err(|fault| NotSent::Failed(lease.explain(path, &fault, false)))?;
@@ -190,11 +190,11 @@ impl Attempt {
         let replica = &self.lease.replica;
         if http_status == StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE {
             let message = format!("{replica} found the metadata of {path} too large; send less, or raise its limit");
-            return Err(status::error(Code::ResourceExhausted, "METADATA_TOO_LARGE", message));
+            return Err(Reason::MetadataTooLarge.error(message));
         }
         if http_status != StatusCode::OK || !metadata::is_grpc(&head.headers) {
             let message = format!("{replica} answered {path} with HTTP {http_status}, not gRPC; check its address");
-            return Err(status::error(status::from_http(http_status), "BACKEND_NOT_GRPC", message));
+            return Err(Reason::BackendNotGrpc.error_with_code(status::from_http(http_status), message));
         }
         Ok(None)
     }

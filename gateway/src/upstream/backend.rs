@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -119,7 +119,7 @@ impl Backend {
             let (name, limit) = (self.name(), config.max_calls);
             let message =
                 format!("back end {name} has its limit of {limit} calls, and {queue}; try again, or raise max_calls");
-            status::error(Code::ResourceExhausted, unsent::BACKEND_BUSY, message)
+            Reason::BackendBusy.error(message)
         })?;
         Ok(self.permit(place, &config))
     }

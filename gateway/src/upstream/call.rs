@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, Request, Response, Uri};
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::{Instant, Sleep, sleep};
 use tonic::{Code, Status};
 
@@ -159,7 +159,7 @@ impl<'a> Call<'a> {
         self.last_failure.take().map(|last| *last).unwrap_or_else(|| {
             let (name, path) = (self.backend.name(), self.uri.path());
             let message = format!("back end {name} refused one attempt at {path}; another may have run");
-            status::response(&status::error(Code::Unavailable, "STREAM_RESET", message))
+            status::response(&Reason::StreamReset.error(message))
         })
     }
 

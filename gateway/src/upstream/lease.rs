@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::{HeaderMap, Uri};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 use xxhash_rust::xxh64::xxh64;
@@ -112,15 +112,15 @@ impl Lease {
     pub(super) fn explain(&self, path: &str, fault: &Fault, answered: bool) -> Status {
         let (code, reason, advice) = if !answered && fault.is_protest() && self.lane == Lane::MalformedMetadata {
             let advice = "send only base64 under names that end in -bin, and only ASCII in other metadata";
-            (Code::InvalidArgument, "METADATA_REJECTED", advice)
+            (Code::InvalidArgument, Reason::MetadataRejected, advice)
         } else if !answered && fault.is_refusal() {
-            (fault.code(), unsent::BACKEND_REFUSED, "the call did not run, so try again")
+            (fault.code(), Reason::BackendRefused, "the call did not run, so try again")
         } else if fault.is_connection_lost() {
-            (fault.code(), "CONNECTION_LOST", "the call may have run, so repeat it if that is safe")
+            (fault.code(), Reason::ConnectionLost, "the call may have run, so repeat it if that is safe")
         } else {
-            (fault.code(), "STREAM_RESET", "see the back end's log")
+            (fault.code(), Reason::StreamReset, "see the back end's log")
         };
-        status::error(code, reason, format!("{path} failed at {}: {fault}; {advice}", self.replica))
+        reason.error_with_code(code, format!("{path} failed at {}: {fault}; {advice}", self.replica))
     }
 }
 
@@ -164,7 +164,7 @@ impl Backend {
                      max_connections",
                     config.max_connections
                 );
-                return Err(status::error(Code::ResourceExhausted, unsent::CONNECTIONS_FULL, message));
+                return Err(Reason::ConnectionsFull.error(message));
             }
             // A replica with a larger limit may only be away for now.
             let may_fit = |replica: &Arc<Replica>| !wish.rules_out(replica) && replica.max_header_list_size().is_some();
@@ -177,7 +177,7 @@ impl Backend {
             if !wish.wait_for_ready && !resolving {
                 let replicas = self.describe_replicas();
                 let message = format!("no replica of back end {name} can take {path} ({replicas}); check that it runs");
-                return Err(status::error(Code::Unavailable, unsent::NO_REPLICA, message));
+                return Err(Reason::NoReplica.error(message));
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
             let _ = timeout(MAX_REDIAL_PAUSE, changed).await;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response, Uri};
 use prost::Message;
-use tidegate_rpc::{Backoff, status};
+use tidegate_rpc::{Backoff, Reason, status};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -125,8 +125,7 @@ impl Replica {
     /// Makes a call of the gateway's own, once, over the control connection.
     pub(super) async fn ask(self: &Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Status> {
         let slot = self.control.load().as_ref().and_then(|control| control.connection.slot());
-        let slot = slot
-            .ok_or_else(|| status::error(Code::Unavailable, unsent::NO_REPLICA, format!("{self} is not connected")))?;
+        let slot = slot.ok_or_else(|| Reason::NoReplica.error(format!("{self} is not connected")))?;
         let (mut head, body) = request.into_parts();
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         let lease = Lease::uncounted(slot, self.clone());

@@ -12,7 +12,7 @@ use tidegate_proto::resource_manager::v1::resource_manager_service_client::Resou
 use tidegate_proto::resource_manager::v1::resource_manager_service_server;
 use tidegate_proto::tasks::v1::task_service_client::TaskServiceClient;
 use tidegate_proto::tasks::v1::*;
-use tidegate_rpc::{Backoff, Channel, Class, MAX_MESSAGE_BYTES, random_id, status};
+use tidegate_rpc::{Backoff, Channel, Class, MAX_MESSAGE_BYTES, Reason, random_id, status};
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
@@ -260,12 +260,12 @@ impl<'a> Outage<'a> {
             self.since = None;
         }
         self.last_failure = Instant::now();
-        let reason = status::reason(&failure);
+        let reason = Reason::of(&failure);
         // The call may have run, and only a repeat can tell.
-        let reached = self.tasks.reached.fetch_or(reason == Some("CONNECTION_LOST"), Ordering::Relaxed);
+        let reached = self.tasks.reached.fetch_or(reason == Some(Reason::ConnectionLost), Ordering::Relaxed);
         let limit = if reached { RESUME_LIMIT } else { FIRST_CONTACT_LIMIT };
-        let passing = failure.code() == Code::Unavailable || reason == Some("OVERLOADED");
-        let wrong_address = !reached && self.since.is_none() && reason == Some("UNREACHABLE");
+        let passing = failure.code() == Code::Unavailable || reason == Some(Reason::Overloaded);
+        let wrong_address = !reached && self.since.is_none() && reason == Some(Reason::Unreachable);
         if !passing || wrong_address || self.since.is_some_and(|since| since.elapsed() > limit) {
             return Err(failure);
         }

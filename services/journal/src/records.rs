@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tidegate_proto::internal::journal::v1::FetchBlocksRequest;
-use tidegate_rpc::{Address, Class, status};
+use tidegate_rpc::{Address, Class, Reason, status};
 use tokio::time::sleep;
 use tonic::{Code, Status};
 
@@ -41,12 +41,12 @@ pub(crate) struct Records {
 }
 
 pub(crate) fn unreadable(error: &io::Error) -> Status {
-    status::error(Code::Unavailable, "DISK_FAILED", format!("{error}; call another node, and check this one's disk"))
+    Reason::DiskFailed.error(format!("{error}; call another node, and check this one's disk"))
 }
 
 fn purged() -> Status {
     let message = "the segment was purged while it was being read; read from the oldest record kept";
-    status::error(Code::OutOfRange, "RECORDS_PURGED", message)
+    Reason::RecordsPurged.error(message)
 }
 
 impl Records {
@@ -95,23 +95,23 @@ impl Records {
         }
         let (reason, remedy) = match sources[..] {
             [] if self.is_in_archive(id) => (
-                "ARCHIVE_DAMAGED",
+                Reason::ArchiveDamaged,
                 "the jobs and calls that were stored there are lost, and the node moves the rest of the file within \
                  seconds; if this lasts, stop it and run `tidegate journal repair`",
             ),
             [] => (
-                "SEGMENT_DAMAGED",
+                Reason::SegmentDamaged,
                 "stop the node and run `tidegate journal repair`, which says what it would drop, or restore a backup",
             ),
             _ => (
-                "SEGMENT_DAMAGED",
+                Reason::SegmentDamaged,
                 "no other node gave a sound copy, so start those that are down, or restore a backup",
             ),
         };
         if self.damaged.lock().insert(id) {
             tracing::error!("{damage}; {remedy}");
         }
-        Err(status::error(Code::DataLoss, reason, format!("{damage}; {remedy}")))
+        Err(reason.error(format!("{damage}; {remedy}")))
     }
 
     /// Gets all that `checkpoint` has and this node lacks, so a node that was away fetches only what it missed.
@@ -150,7 +150,7 @@ impl Records {
         if self.store.can_take(bytes / 2) {
             return Ok(());
         }
-        Err(status::error(Code::ResourceExhausted, "DISK_FULL", "this node has no room for what it has missed"))
+        Err(Reason::DiskFull.error("this node has no room for what it has missed"))
     }
 
     async fn complete(&self, mut sources: Vec<Address>, extent: Extent, mut offset: u64) -> Result<(), Status> {
@@ -161,8 +161,7 @@ impl Records {
                 Err(_) => self.fetch(&mut sources, id, offset, end).await?,
             };
             let message = "no node gave a sound copy of a segment; see the leader's log";
-            offset +=
-                blocks.ok_or_else(|| status::error(Code::Unavailable, "SEGMENT_UNAVAILABLE", message))?.file_bytes();
+            offset += blocks.ok_or_else(|| Reason::SegmentUnavailable.error(message))?.file_bytes();
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tidegate_proto::tasks::v1::TaskSpec;
 use tonic::Status;
 
-use crate::errors::invalid;
+use tidegate_rpc::Reason;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mark {
@@ -31,7 +31,7 @@ pub(crate) fn check(specs: &[TaskSpec], positions: &HashMap<&str, usize>) -> Res
             };
             let Some(&needed) = positions.get(name.as_str()) else {
                 let message = format!("tasks[{position}] depends on {name:?}, but no task of this job has that name");
-                return Err(invalid("DEPENDENCY_UNKNOWN", message));
+                return Err(Reason::DependencyUnknown.error(message));
             };
             match marks[needed] {
                 Mark::Sound => {}
@@ -43,7 +43,7 @@ pub(crate) fn check(specs: &[TaskSpec], positions: &HashMap<&str, usize>) -> Res
                     let cycle = path.iter().map(|(position, _)| *position).skip_while(|position| *position != needed);
                     let names: Vec<_> = cycle.chain([needed]).map(|position| specs[position].name.as_str()).collect();
                     let message = format!("tasks depend on each other in a cycle, {}; break it", names.join(" -> "));
-                    return Err(invalid("DEPENDENCY_CYCLE", message));
+                    return Err(Reason::DependencyCycle.error(message));
                 }
             }
         }

@@ -1,28 +1,20 @@
 //! The refusals that more than one module makes.
 
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
-
-pub(crate) fn invalid(reason: &'static str, message: impl Into<String>) -> Status {
-    status::error(Code::InvalidArgument, reason, message)
-}
-
-pub(crate) fn exhausted(reason: &'static str, message: impl Into<String>) -> Status {
-    status::error(Code::ResourceExhausted, reason, message)
-}
 
 pub(crate) fn job_unknown(job_id: &str) -> Status {
     let message = format!("there is no job {job_id:?}; check the id, or it was deleted, or its retention has passed");
-    status::error(Code::NotFound, "JOB_UNKNOWN", message)
+    Reason::JobUnknown.error(message)
 }
 
 pub(crate) fn executor_unknown(executor_id: &str) -> Status {
     let message = format!("there is no executor {executor_id:?}; `tidegate executor list` shows the ids");
-    status::error(Code::NotFound, "EXECUTOR_UNKNOWN", message)
+    Reason::ExecutorUnknown.error(message)
 }
 
 pub(crate) fn deposed() -> Status {
     let message = "the resource manager stood down during this call, which may have taken effect; \
                    call again, with the same request_id if it has one";
-    status::error(Code::Unavailable, "MANAGER_CHANGED", message)
+    Reason::ManagerChanged.error(message)
 }

@@ -4,7 +4,7 @@ use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use tidegate_proto::internal::scheduler::v1::Manager;
 use tidegate_proto::journal::v1::Record;
-use tidegate_rpc::{Backoff, Leadership, status};
+use tidegate_rpc::{Backoff, Leadership, Reason, status};
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::{Code, Status};
 
@@ -163,7 +163,7 @@ impl<'a> Standby<'a> {
 
 impl Replica {
     fn read(&mut self, batch: Option<Result<Vec<Record>, Status>>) -> Result<(), Fault> {
-        let stalled = || status::error(Code::Unavailable, "JOURNAL_STALLED", "the journal stopped sending records");
+        let stalled = || Reason::JournalStalled.error("the journal stopped sending records");
         for record in batch.ok_or_else(stalled)?? {
             self.last_sequence = record.sequence;
             self.bytes += record.data.len() as u64;

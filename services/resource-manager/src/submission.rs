@@ -10,10 +10,9 @@ use tidegate_proto::internal::calls::v1::{Destination, SubmitCallRequest};
 use tidegate_proto::internal::scheduler::v1::JobHeader;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Command, JobKind, SubmitJobRequest, TaskSpec};
-use tidegate_rpc::MAX_CALL_BODY_BYTES;
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason};
 use tonic::Status;
 
-use crate::errors::{exhausted, invalid};
 use crate::state::job::{call_of, task_count};
 use crate::state::key::Key;
 use crate::time::{LONGEST, SECOND, millis};
@@ -69,7 +68,7 @@ impl Submission {
         let (encoded, has_key) = (Bytes::from(job.encode_to_vec()), !job.request_id.is_empty());
         drop(job);
         let digest = if has_key && with_digest { digest(&encoded) } else { Bytes::new() };
-        let job = SubmitJobRequest::decode(encoded).map_err(|error| invalid("JOB_INVALID", error.to_string()))?;
+        let job = SubmitJobRequest::decode(encoded).map_err(|error| Reason::JobInvalid.error(error.to_string()))?;
         let destinations = destinations.iter().map(unpinned).collect::<Result<_, _>>()?;
         let header = JobHeader {
             job_id,
@@ -127,7 +126,7 @@ fn retention_millis(retention: Option<Duration>) -> u64 {
 
 /// A copy that shares no memory with the request that `message` came in.
 pub(crate) fn unpinned<M: Message + Default>(message: &M) -> Result<M, Status> {
-    M::decode(message.encode_to_vec().as_slice()).map_err(|error| invalid("JOB_INVALID", error.to_string()))
+    M::decode(message.encode_to_vec().as_slice()).map_err(|error| Reason::JobInvalid.error(error.to_string()))
 }
 
 pub(crate) fn digest(bytes: &[u8]) -> Bytes {
@@ -139,7 +138,7 @@ pub(crate) fn check_queue_name(name: &str) -> Result<(), Status> {
     if (1..=64).contains(&name.len()) && name.bytes().all(allowed) {
         return Ok(());
     }
-    Err(invalid("QUEUE_INVALID", format!("{name:?} cannot name a queue; use up to 64 letters, digits, . _ and -")))
+    Err(Reason::QueueInvalid.error(format!("{name:?} cannot name a queue; use up to 64 letters, digits, . _ and -")))
 }
 
 pub(crate) fn check_duration(field: &str, duration: Option<Duration>) -> Result<(), String> {
@@ -151,7 +150,7 @@ pub(crate) fn check_duration(field: &str, duration: Option<Duration>) -> Result<
 }
 
 fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination]) -> Result<(), Status> {
-    let refuse = |problem: String| invalid("JOB_INVALID", format!("the job is refused: {problem}"));
+    let refuse = |problem: String| Reason::JobInvalid.error(format!("the job is refused: {problem}"));
     check_queue_name(&job.queue)?;
     check_size("id", job_id.len(), MAX_NAME_BYTES).map_err(refuse)?;
     check_size("name", job.name.len(), MAX_NAME_BYTES).map_err(refuse)?;
@@ -167,13 +166,13 @@ fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination])
             "the job has {tasks} tasks in {specs} entries, and the limits are {MAX_TASKS} and {MAX_SPECS}; \
              split it, or use arrays"
         );
-        return Err(exhausted("JOB_TOO_LARGE", message));
+        return Err(Reason::JobTooLarge.error(message));
     }
     let mut positions = HashMap::new();
     for (position, spec) in job.tasks.iter().enumerate() {
         let refuse = |problem| match spec.name.as_str() {
-            "" => invalid("TASK_INVALID", format!("tasks[{position}] is refused: {problem}")),
-            name => invalid("TASK_INVALID", format!("task {name:?} is refused: {problem}")),
+            "" => Reason::TaskInvalid.error(format!("tasks[{position}] is refused: {problem}")),
+            name => Reason::TaskInvalid.error(format!("task {name:?} is refused: {problem}")),
         };
         check_spec(spec).map_err(refuse)?;
         if !spec.name.is_empty() && positions.insert(spec.name.as_str(), position).is_some() {
@@ -183,7 +182,7 @@ fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination])
     if job.tasks.iter().filter_map(call_of).count() != destinations.len() {
         let message = "a call must be checked against its route; submit a job with calls through a gateway, whole, and \
                        in at most 15 MiB";
-        return Err(invalid("CALL_UNCHECKED", message));
+        return Err(Reason::CallUnchecked.error(message));
     }
     dependencies::check(&job.tasks, &positions)
 }

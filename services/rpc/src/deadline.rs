@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
-use crate::status;
+use crate::{Reason, status};
 
 /// The header that carries the time left.
 pub const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -48,7 +48,7 @@ impl Deadline {
         let Some(value) = headers.get(GRPC_TIMEOUT) else { return Ok(None) };
         let timeout = parse_timeout(value.as_bytes()).ok_or_else(|| {
             let message = format!("grpc-timeout {value:?} is malformed; send up to 8 digits and one of H M S m u n");
-            status::error(Code::InvalidArgument, "TIMEOUT_MALFORMED", message)
+            Reason::TimeoutMalformed.error(message)
         })?;
         Ok(Some(Self::after(timeout)))
     }
@@ -72,7 +72,7 @@ impl Deadline {
     pub fn expired(self, method: &str, peer: impl std::fmt::Display) -> Status {
         let spent = self.started.elapsed().as_millis();
         let message = format!("{method} passed its deadline after {spent} ms, waiting for {peer}; allow it more time");
-        status::error(Code::DeadlineExceeded, "DEADLINE_EXCEEDED", message)
+        Reason::DeadlineExceeded.error(message)
     }
 }
 

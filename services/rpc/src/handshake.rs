@@ -3,8 +3,8 @@
 use tidegate_proto::handshake::v1::{HandshakeRequest, HandshakeResponse, Role};
 use tonic::{Code, Status};
 
-use crate::status;
 use crate::version::VersionRange;
+use crate::{Reason, status};
 
 /// Who answers a handshake.
 #[derive(Clone, Debug)]
@@ -36,7 +36,7 @@ impl Responder {
         let (role, cluster) = (role_name(self.role), &self.cluster);
         let message =
             format!("this is a {role} of cluster {cluster:?}, which does not serve {service}; check the address");
-        status::error(code, "SERVICE_UNKNOWN", message)
+        Reason::ServiceUnknown.error_with_code(code, message)
     }
 }
 
@@ -49,7 +49,7 @@ pub fn offer(request: &HandshakeRequest) -> Result<Option<VersionRange>, Status>
     };
     VersionRange::new(min, max).map(Some).map_err(|_| {
         let message = format!("min_version {min} is above max_version {max}; swap them");
-        status::error(Code::InvalidArgument, "VERSION_MALFORMED", message)
+        Reason::VersionMalformed.error(message)
     })
 }
 

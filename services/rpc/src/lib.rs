@@ -19,6 +19,7 @@ mod listener;
 pub mod metrics;
 mod node;
 mod one_task;
+mod reason;
 mod server;
 mod stage;
 pub mod status;
@@ -34,6 +35,7 @@ pub use client::{Channel, Idempotent, Identity, Peers};
 pub use data_dir::{DataDir, DataDirError, LARGEST_DISK_RESERVE, default_disk_reserve};
 pub use listener::{ListenError, Listener, Stream};
 pub use node::{Node, Running, random_id};
+pub use reason::Reason;
 pub use server::{Leadership, Server, error_page, is_grpc};
 pub use tonic::body::Body;
 

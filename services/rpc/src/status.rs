@@ -11,14 +11,12 @@ use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::Address;
+use crate::{Address, Reason};
 
 /// Marks an error as Tidegate's own. Its value is the `reason` of the error's `ErrorInfo`.
 pub const ERROR_MARK: &str = "tidegate-error";
 /// The `domain` of every `ErrorInfo` that Tidegate makes.
 pub const DOMAIN: &str = "tidegate";
-/// The reason of [`not_leader`].
-pub const NOT_LEADER: &str = "NOT_LEADER";
 /// The base64 of `-bin` metadata: written unpadded, read either way.
 pub const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
@@ -29,8 +27,8 @@ const LEADER_HINT: HeaderName = HeaderName::from_static("tidegate-leader");
 /// A message is sent twice, escaped and as base64, and many clients accept only 8 KiB of trailers.
 const MAX_MESSAGE_TEXT: usize = 1500;
 
-/// An error of Tidegate's own. `reason` is in UPPER_SNAKE_CASE, and `message` says what to do next.
-pub fn error(code: Code, reason: &'static str, message: impl Into<String>) -> Status {
+/// An error that carries `reason`, and so is known as Tidegate's own.
+pub(crate) fn marked(code: Code, reason: &'static str, message: impl Into<String>) -> Status {
     let mut message = message.into();
     if message.len() > MAX_MESSAGE_TEXT {
         // Callers' text sits in the middle; the cause and the remedy are at the ends.
@@ -44,7 +42,7 @@ pub fn error(code: Code, reason: &'static str, message: impl Into<String>) -> St
     Status::with_error_details_and_metadata(code, message, details, metadata)
 }
 
-/// The reason of an error that Tidegate made.
+/// The name of the reason of an error that Tidegate made, to be shown. [`Reason::of`] is for decisions.
 pub fn reason(status: &Status) -> Option<&str> {
     status.metadata().get(ERROR_MARK)?.to_str().ok()
 }
@@ -52,9 +50,9 @@ pub fn reason(status: &Status) -> Option<&str> {
 /// Sends a caller to the `leader`, if one is known. The call must not have had any effect, for it will be sent again.
 pub fn not_leader(leader: Option<&Address>) -> Status {
     let Some(leader) = leader else {
-        return error(Code::Unavailable, NOT_LEADER, "there is no leader yet; try again shortly");
+        return Reason::NotLeader.error("there is no leader yet; try again shortly");
     };
-    let mut status = error(Code::Unavailable, NOT_LEADER, format!("the leader is at {leader}; call it, or try again"));
+    let mut status = Reason::NotLeader.error(format!("the leader is at {leader}; call it, or try again"));
     if let Ok(hint) = HeaderValue::try_from(leader.to_string()) {
         status.metadata_mut().as_mut().insert(LEADER_HINT, hint);
     }
@@ -183,7 +181,7 @@ mod tests {
 
     #[test]
     fn an_error_survives_the_wire() {
-        let sent = error(Code::NotFound, "JOURNAL_UNKNOWN", "no \"é%41\"\r\nx: y");
+        let sent = Reason::JournalUnknown.error("no \"é%41\"\r\nx: y");
         let received = read(&trailers(&sent)).unwrap();
         assert_eq!((received.code(), received.message()), (Code::NotFound, sent.message()));
         assert_eq!(reason(&received), Some("JOURNAL_UNKNOWN"));
@@ -192,7 +190,7 @@ mod tests {
 
     #[test]
     fn a_long_message_keeps_its_ends_and_fits_small_clients() {
-        let status = error(Code::InvalidArgument, "NAME_INVALID", format!("name {} is too long", "é".repeat(50_000)));
+        let status = Reason::NameInvalid.error(format!("name {} is too long", "é".repeat(50_000)));
         assert!(status.message().starts_with("name é") && status.message().ends_with("é is too long"));
         assert!(trailers(&status).values().map(HeaderValue::len).sum::<usize>() < 7500);
     }

@@ -7,13 +7,10 @@ use http::{HeaderMap, HeaderName};
 use tidegate_proto::internal::calls::v1::{delivery_service_server, intake_service_server};
 use tonic::{Code, Status};
 
-use crate::status;
+use crate::{Reason, status};
 
 /// Carries the versions that a caller speaks and, in the reply, the one chosen.
 pub const VERSION: HeaderName = HeaderName::from_static("tidegate-version");
-
-/// The reason of [`mismatch`].
-pub const MISMATCH: &str = "VERSION_MISMATCH";
 
 /// The version of a service that has never changed.
 pub const FIRST: VersionRange = VersionRange { min: 1, max: 1 };
@@ -61,7 +58,7 @@ impl VersionRange {
         let range = value.to_str().ok().and_then(|text| text.parse().ok()).filter(|_| values.next().is_none());
         range.map(Some).ok_or_else(|| {
             let message = format!("{VERSION} {value:?} is malformed or repeated: {VersionError}");
-            status::error(Code::InvalidArgument, "VERSION_MALFORMED", message)
+            Reason::VersionMalformed.error(message)
         })
     }
 
@@ -80,7 +77,7 @@ impl VersionRange {
 /// The error for a caller that shares no version with `service`.
 pub fn mismatch(service: &str, offered: VersionRange, served: impl fmt::Display) -> Status {
     let message = format!("the caller speaks version {offered}, but {service} speaks {served}; upgrade the older side");
-    status::error(Code::FailedPrecondition, MISMATCH, message)
+    Reason::VersionMismatch.error(message)
 }
 
 impl FromStr for VersionRange {

@@ -9,7 +9,7 @@ use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome};
 use tidegate_rpc::trace::{Context, Kind, Span, Tracer};
-use tidegate_rpc::{Address, Channel, MAX_MESSAGE_BYTES, Node, status, version};
+use tidegate_rpc::{Address, Channel, MAX_MESSAGE_BYTES, Node, Reason, status, version};
 use tokio::time::{Duration, Instant, sleep};
 use tonic::{Code, Status};
 
@@ -103,6 +103,6 @@ fn failure(status: &Status) -> DeliverResponse {
 fn is_refusal(status: &Status) -> bool {
     match status.code() {
         Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied | Code::FailedPrecondition => true,
-        _ => matches!(status::reason(status), Some("UNREACHABLE" | "OVERLOADED" | "TOO_MANY_CONNECTIONS")),
+        _ => Reason::of(status).is_some_and(Reason::never_ran),
     }
 }

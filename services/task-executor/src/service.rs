@@ -6,7 +6,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use tidegate_proto::task_executor::v1::task_executor_service_server::TaskExecutorService;
 use tidegate_proto::task_executor::v1::*;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::sync::watch;
 use tonic::{Code, Request, Response, Status};
 
@@ -53,15 +53,13 @@ impl TaskExecutorService for Service {
             truncated: piece.cut.is_some(),
         });
         let responses = responses.map_err(move |error| {
-            let (code, reason) = match &error {
-                ReadError::Unreadable(cause) if descriptors::is_shortage(cause) => {
-                    (Code::ResourceExhausted, "OVERLOADED")
-                }
-                ReadError::Missing => (Code::NotFound, "OUTPUT_MISSING"),
-                ReadError::Incomplete(_) | ReadError::Unreadable(_) => (Code::DataLoss, "OUTPUT_LOST"),
+            let reason = match &error {
+                ReadError::Unreadable(cause) if descriptors::is_shortage(cause) => Reason::Overloaded,
+                ReadError::Missing => Reason::OutputMissing,
+                ReadError::Incomplete(_) | ReadError::Unreadable(_) => Reason::OutputLost,
             };
             let subject = format!("attempt {attempt} at task {index} of job {job_id}");
-            status::error(code, reason, format!("executor {executor} lacks the output of {subject}: {error}"))
+            reason.error(format!("executor {executor} lacks the output of {subject}: {error}"))
         });
         Ok(Response::new(responses.boxed()))
     }

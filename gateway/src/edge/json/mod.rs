@@ -20,7 +20,7 @@ use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use bytes::Bytes;
 use prost_reflect::{DynamicMessage, MessageDescriptor, ReflectMessage};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use self::read::Reader;
@@ -87,7 +87,7 @@ pub(super) fn not_json(error: serde_json::Error) -> Status {
 }
 
 fn invalid(message: String) -> Status {
-    status::error(Code::InvalidArgument, "JSON_INVALID", message)
+    Reason::JsonInvalid.error(message)
 }
 
 /// Reads base64 in either alphabet, padded or not.
@@ -126,7 +126,7 @@ pub(super) fn write(message: &DynamicMessage, config: &HttpConfig) -> Result<Vec
     let mut text = Vec::with_capacity(256);
     Writer::new(&mut text, config.use_proto_names, config.emit_default_values).message(message).map_err(|fault| {
         let message = format!("the reply cannot be written as JSON: {fault}; ask for binary messages");
-        status::error(Code::Internal, "REPLY_NOT_JSON", message)
+        Reason::ReplyNotJson.error(message)
     })?;
     Ok(text)
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use percent_encoding::percent_decode_str;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, Value};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::Target;
@@ -90,7 +90,7 @@ impl Given {
 }
 
 fn invalid(place: &str, name: &str, cause: &str) -> Status {
-    status::error(Code::InvalidArgument, "PARAMETER_INVALID", format!("the {place} {name:?} is invalid: {cause}"))
+    Reason::ParameterInvalid.error(format!("the {place} {name:?} is invalid: {cause}"))
 }
 
 impl Parameter {

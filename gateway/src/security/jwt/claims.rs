@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use tonic::Status;
 
 use crate::config::JwtConfig;
-use crate::security::provider::unauthenticated;
+use tidegate_rpc::Reason;
 
 #[derive(Deserialize)]
 pub(super) struct Claims(Map<String, Value>);
@@ -21,10 +21,10 @@ impl Claims {
     pub(super) fn subject(&self, config: &JwtConfig, now: Duration) -> Result<String, Status> {
         let (now, leeway) = (now.as_secs_f64(), config.leeway().as_secs_f64());
         if now >= self.read("exp", Value::as_f64)? + leeway {
-            return Err(unauthenticated("JWT_EXPIRED", "the JWT has expired; get a new token"));
+            return Err(Reason::JwtExpired.error("the JWT has expired; get a new token"));
         }
         if self.0.contains_key("nbf") && now < self.read("nbf", Value::as_f64)? - leeway {
-            return Err(unauthenticated("JWT_NOT_YET_VALID", "the JWT is not valid yet (nbf); check the clocks"));
+            return Err(Reason::JwtNotYetValid.error("the JWT is not valid yet (nbf); check the clocks"));
         }
         let audiences = match self.0.get("aud") {
             Some(Value::Array(several)) => several.as_slice(),
@@ -32,13 +32,13 @@ impl Claims {
         };
         if !config.audiences.iter().any(|ours| audiences.iter().any(|theirs| theirs == ours)) {
             let message = format!("the JWT's audience (aud) must include {}", config.audiences.join(" or "));
-            return Err(unauthenticated("JWT_AUDIENCE_WRONG", message));
+            return Err(Reason::JwtAudienceWrong.error(message));
         }
         self.read(config.caller_claim(), Value::as_str).map(str::to_owned)
     }
 
     fn read<'a, T>(&'a self, name: &str, as_type: fn(&'a Value) -> Option<T>) -> Result<T, Status> {
-        let missing = || unauthenticated("JWT_CLAIM_MISSING", format!("the JWT needs a well-formed claim `{name}`"));
+        let missing = || Reason::JwtClaimMissing.error(format!("the JWT needs a well-formed claim `{name}`"));
         self.0.get(name).and_then(as_type).ok_or_else(missing)
     }
 }

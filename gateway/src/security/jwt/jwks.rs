@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tidegate_rpc::tls::{Connector, Protocol};
-use tidegate_rpc::{BoxError, Stream, status};
+use tidegate_rpc::{BoxError, Reason, Stream, status};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -135,7 +135,7 @@ impl Jwks {
         }
         let (keys, _) = self.unexpired(&self.cache.lock()).ok_or_else(|| {
             let message = "the gateway cannot fetch the keys of the JWT's issuer; try again, and see its log";
-            status::error(Code::Unavailable, "JWKS_UNAVAILABLE", message)
+            Reason::JwksUnavailable.error(message)
         })?;
         Ok(test(&keys))
     }

@@ -12,13 +12,14 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use tidegate_rpc::Reason;
 use tidegate_rpc::watched::{FileError, Watched};
 
 use self::claims::Claims;
 pub(crate) use self::jwks::Jwks;
 pub(crate) use self::key::Algorithm;
 use self::key_set::KeySet;
-use super::provider::{Refusal, keys_expired, unauthenticated};
+use super::provider::{Refusal, keys_expired};
 use crate::config::JwtConfig;
 
 #[derive(Debug)]
@@ -100,19 +101,20 @@ impl Jwt {
 
     /// Whom a token names. No error repeats any of the token.
     pub(super) async fn subject(&self, token: &[u8]) -> Result<String, Refusal> {
-        let foreign = |reason, message| Refusal::Foreign(unauthenticated(reason, message));
-        let parts = Parts::of(token).ok_or_else(|| foreign("JWT_MALFORMED", "the credential is not a signed JWT"))?;
+        let foreign = |reason: Reason, message| Refusal::Foreign(reason.error(message));
+        let parts =
+            Parts::of(token).ok_or_else(|| foreign(Reason::JwtMalformed, "the credential is not a signed JWT"))?;
         // Before the keys, so that another provider's tokens cause no fetch.
         if !parts.claims.is_from(&self.config.issuer) {
-            return Err(foreign("JWT_ISSUER_WRONG", "the JWT's issuer (iss) is not the one that this route trusts"));
+            return Err(foreign(
+                Reason::JwtIssuerWrong,
+                "the JWT's issuer (iss) is not the one that this route trusts",
+            ));
         }
         let algorithms = self.config.algorithms();
         let algorithm = algorithms.iter().copied().find(|known| known.name() == parts.header.alg).ok_or_else(|| {
             let names = algorithms.iter().map(|known| known.name()).collect::<Vec<_>>().join(", ");
-            Refusal::Final(unauthenticated(
-                "JWT_ALGORITHM_WRONG",
-                format!("the JWT's algorithm must be one of {names}"),
-            ))
+            Refusal::Final(Reason::JwtAlgorithmWrong.error(format!("the JWT's algorithm must be one of {names}")))
         })?;
         let is_signed_by = |keys: &KeySet| keys.verifies(token, algorithm, &parts);
         let genuine = match &self.keys {
@@ -121,7 +123,7 @@ impl Jwt {
         };
         if !genuine {
             let message = "the JWT's signature is not from a key of its issuer; get a new token";
-            return Err(Refusal::Final(unauthenticated("JWT_SIGNATURE_WRONG", message)));
+            return Err(Refusal::Final(Reason::JwtSignatureWrong.error(message)));
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         parts.claims.subject(&self.config, now).map_err(Refusal::Final)

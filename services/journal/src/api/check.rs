@@ -2,7 +2,7 @@
 
 use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::journal::v1::{AppendRequest, Retention};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Result};
 
 use crate::limits::*;
@@ -14,7 +14,10 @@ pub(super) fn name(name: &str) -> Result<()> {
         _ if name.contains('/') => format!("{name:?} has a \"/\""),
         _ => return Ok(()),
     };
-    invalid("NAME_INVALID", format!("the journal's name {problem}; give 1 to {MAX_NAME_BYTES} bytes with no \"/\""))
+    invalid(
+        Reason::NameInvalid,
+        format!("the journal's name {problem}; give 1 to {MAX_NAME_BYTES} bytes with no \"/\""),
+    )
 }
 
 pub(super) fn change(change: &Change) -> Result<()> {
@@ -37,18 +40,21 @@ fn request_id(id: &str) -> Result<()> {
     if id.len() <= MAX_REQUEST_ID_BYTES {
         return Ok(());
     }
-    invalid("REQUEST_ID_INVALID", format!("the request_id has {} bytes; give up to {MAX_REQUEST_ID_BYTES}", id.len()))
+    invalid(
+        Reason::RequestIdInvalid,
+        format!("the request_id has {} bytes; give up to {MAX_REQUEST_ID_BYTES}", id.len()),
+    )
 }
 
 fn records(request: &AppendRequest) -> Result<()> {
     match (request.records.len(), request.records.iter().map(|record| record.len()).sum::<usize>()) {
-        (0, _) => invalid("NO_RECORDS", "the append has no records; give at least one, which may be empty".into()),
+        (0, _) => invalid(Reason::NoRecords, "the append has no records; give at least one, which may be empty".into()),
         (count, _) if count > MAX_APPEND_RECORDS => invalid(
-            "APPEND_TOO_LARGE",
+            Reason::AppendTooLarge,
             format!("the append has {count} records, and the limit is {MAX_APPEND_RECORDS}; split it"),
         ),
         (_, bytes) if bytes > MAX_APPEND_BYTES => invalid(
-            "APPEND_TOO_LARGE",
+            Reason::AppendTooLarge,
             format!("the records have {bytes} bytes, and the limit is {MAX_APPEND_BYTES}; split them"),
         ),
         _ => Ok(()),
@@ -62,7 +68,7 @@ fn retention(retention: Option<Retention>) -> Result<()> {
     if retention.and_then(|retention| retention.max_age).is_none_or(is_valid) {
         return Ok(());
     }
-    invalid("RETENTION_INVALID", "max_age is out of range; give up to 10,000 years, or none".into())
+    invalid(Reason::RetentionInvalid, "max_age is out of range; give up to 10,000 years, or none".into())
 }
 
 fn segment_bytes(bytes: u64) -> Result<()> {
@@ -70,13 +76,13 @@ fn segment_bytes(bytes: u64) -> Result<()> {
         return Ok(());
     }
     invalid(
-        "SEGMENT_SIZE_INVALID",
+        Reason::SegmentSizeInvalid,
         format!("segment_bytes is {bytes}; give {MIN_SEGMENT_BYTES} to {MAX_SEGMENT_BYTES}"),
     )
 }
 
-fn invalid(reason: &'static str, message: String) -> Result<()> {
-    Err(status::error(Code::InvalidArgument, reason, message))
+fn invalid(reason: Reason, message: String) -> Result<()> {
+    Err(reason.error(message))
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use http_body::Frame;
 use http_body_util::StreamBody;
 use tidegate_proto::internal::journal::v1::Position;
 use tidegate_proto::journal::v1::Segment;
-use tidegate_rpc::{Body, Request, Response, status};
+use tidegate_rpc::{Body, Reason, Request, Response, status};
 use tonic::{Code, Status};
 
 use super::range::{self, Wanted};
@@ -41,11 +41,7 @@ fn parse(path: &str) -> Option<[u64; 3]> {
 }
 
 fn unknown() -> Status {
-    status::error(
-        Code::NotFound,
-        "SEGMENT_UNKNOWN",
-        "there is no such segment, or it was purged; take its url from a new manifest",
-    )
+    Reason::SegmentUnknown.error("there is no such segment, or it was purged; take its url from a new manifest")
 }
 
 pub(crate) async fn serve(cluster: Arc<Cluster>, request: Request) -> Result<Response, Status> {

@@ -6,7 +6,7 @@ use prost::Message;
 use tidegate_proto::internal::journal::v1::Write;
 use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::journal::v1::*;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Result, Status, Streaming};
 
 use super::{Journals, check, segment_page};
@@ -98,5 +98,5 @@ fn appended(outcome: Outcome) -> Result<AppendResponse> {
 }
 
 fn mismatch() -> Status {
-    status::error(Code::Internal, "ANSWER_MISMATCHED", "the write was answered as one of another kind; report this bug")
+    Reason::AnswerMismatched.error("the write was answered as one of another kind; report this bug")
 }

@@ -11,6 +11,7 @@ use super::partition::{self, Layout, Partition};
 use super::record::Unreadable;
 use super::{Archive, Progress};
 use crate::disk::blocking;
+use tidegate_rpc::Reason;
 
 /// What is read from the partitions before it is indexed.
 const STEP_BYTES: u64 = 4 << 20;
@@ -226,7 +227,7 @@ impl Archive {
     /// The records from `offset` on. Of a block that no node has a sound copy of, it is enough that the heads are.
     pub(super) async fn stretch(&self, partition: &Partition, offset: u64) -> Result<Stretch, Status> {
         let segment = partition::segment(partition.id);
-        let refuse = |cause: String| tidegate_rpc::status::error(Code::Unavailable, "INDEX_BEHIND", cause);
+        let refuse = |cause: String| Reason::IndexBehind.error(cause);
         match self.cluster.records.read(segment, offset, partition.file_bytes).await {
             Ok(blocks) => Stretch::of(partition.id, offset, &blocks).map_err(|fault| refuse(fault.to_string())),
             Err(damage) if damage.code() == Code::DataLoss => {

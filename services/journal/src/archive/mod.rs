@@ -23,7 +23,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use tidegate_proto::internal::archive::v1::archive_service_server::ArchiveService;
 use tidegate_proto::internal::archive::v1::*;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -106,7 +106,7 @@ impl Archive {
                 Progress::At(_) => "the index of stored jobs and calls is catching up; try again".to_owned(),
                 Progress::Behind(cause) => format!("stored jobs and calls cannot be looked up: {cause}"),
             };
-            status::error(Code::Unavailable, "INDEX_BEHIND", message)
+            Reason::IndexBehind.error(message)
         })
     }
 

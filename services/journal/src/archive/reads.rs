@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tidegate_proto::internal::archive::v1::head::Kind;
 use tidegate_proto::internal::archive::v1::*;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::index::Row;
@@ -109,7 +109,7 @@ impl Archive {
             (None, None) => {
                 self.fault.send_replace(Some("it points to no record".into()));
                 let message = "the index of stored jobs and calls is being built anew; try again";
-                Err(status::error(Code::Unavailable, "INDEX_BEHIND", message))
+                Err(Reason::IndexBehind.error(message))
             }
         }
     }

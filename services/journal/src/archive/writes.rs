@@ -10,7 +10,7 @@ use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::journal::v1::{
     AppendRequest, CreateJournalRequest, DeleteJournalRequest, NewEpochRequest, PurgeRequest,
 };
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::compaction::Compaction;
@@ -154,7 +154,7 @@ impl Archive {
         if count > layout.partitions.len() && count + 2 >= MAX_JOURNALS {
             let message =
                 "the archive has as many files as it can have; delete ended calls, or shorten their retention";
-            return Err(status::error(Code::ResourceExhausted, "ARCHIVE_FULL", message));
+            return Err(Reason::ArchiveFull.error(message));
         }
         for (id, tombstones) in edit.tombstones.into_iter().filter(|(id, _)| !edit.deleted_partitions.contains(id)) {
             changes.extend(layout.get(id).map(|partition| append(partition.name.clone(), tombstones)));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_proto::internal::journal::v1::JoinRequest;
-use tidegate_rpc::{Address, status};
+use tidegate_rpc::{Address, Reason, status};
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
@@ -34,7 +34,7 @@ impl Cluster {
                 let message = format!(
                     "node {node} was removed from the cluster; stop it, and empty its data directory to add it again"
                 );
-                return Err(refused("NODE_REMOVED", message));
+                return Err(Reason::NodeRemoved.error(message));
             }
             None => {
                 // A node that was wiped again before it had caught up has left a learner behind.
@@ -45,10 +45,8 @@ impl Cluster {
                 if let Some((&stale, _)) = stale {
                     self.change(self.consensus.remove_learner(stale)).await?;
                 } else if view.members.len() >= MAX_NODES {
-                    return Err(refused(
-                        "TOO_MANY_NODES",
-                        format!("the cluster has its limit of {MAX_NODES} nodes; remove one"),
-                    ));
+                    return Err(Reason::TooManyNodes
+                        .error(format!("the cluster has its limit of {MAX_NODES} nodes; remove one")));
                 }
                 tracing::info!(node, address, "a journal node joins as a learner");
             }
@@ -64,7 +62,7 @@ impl Cluster {
         let (theirs, own, here) = (format_id(cluster_id), format_id(own), &self.advertise);
         let message =
             format!("the node's data is of cluster {theirs}, and {here} is of {own}; check --peers and --data-dir");
-        Err(refused("WRONG_CLUSTER", message))
+        Err(Reason::WrongCluster.error(message))
     }
 
     /// Gives a learner a vote once it has caught up, and takes the node that it `replaces` out in the same step.
@@ -84,10 +82,8 @@ impl Cluster {
                 Ok((_, member)) if member.reachable => last_seen = Instant::now(),
                 _ if patient => {}
                 Ok(_) => {
-                    return Err(refused(
-                        "NODE_UNREACHABLE",
-                        format!("{node} does not answer the leader; start it, or check its --advertise"),
-                    ));
+                    return Err(Reason::NodeUnreachable
+                        .error(format!("{node} does not answer the leader; start it, or check its --advertise")));
                 }
                 Err(unknown) => return Err(unknown),
             }
@@ -137,7 +133,7 @@ impl Cluster {
                     "that would leave {live} of {} voters reachable, which is no majority; start or add a node first",
                     voters.len()
                 );
-                return Err(refused("MAJORITY_NEEDED", message));
+                return Err(Reason::MajorityNeeded.error(message));
             }
             sleep(ANSWER_PAUSE).await;
         }
@@ -175,7 +171,7 @@ impl Cluster {
     async fn change(&self, change: impl Future<Output = Result<(), NotCommitted>>) -> Result<(), Status> {
         let unknown = || {
             let message = "the leader changed, so the change may or may not take effect; see `tidegate journal nodes`";
-            status::error(Code::Unavailable, "OUTCOME_UNKNOWN", message)
+            Reason::OutcomeUnknown.error(message)
         };
         match self.while_leading(change).await {
             Ok(Ok(())) => Ok(()),
@@ -201,14 +197,10 @@ fn find<'a, R: Ord>(view: &'a View, node: &str, rank: impl Fn(&Member) -> R) -> 
         view.members.iter().filter(|(id, member)| format_id(**id) == node || Some(&member.address) == address.as_ref());
     named.max_by_key(|(_, member)| rank(member)).map(|(id, member)| (*id, member)).ok_or_else(|| {
         let message = format!("the cluster has no node {node:?}; see `tidegate journal nodes`, and start a new node with --peers naming the others");
-        status::error(Code::NotFound, "NODE_UNKNOWN", message)
+        Reason::NodeUnknown.error(message)
     })
 }
 
-fn refused(reason: &'static str, message: String) -> Status {
-    status::error(Code::FailedPrecondition, reason, message)
-}
-
 fn changing() -> Status {
-    status::error(Code::Unavailable, "MEMBERS_CHANGING", "another change of members is under way; try again shortly")
+    Reason::MembersChanging.error("another change of members is under way; try again shortly")
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use tidegate_proto::internal::journal::v1::peer_service_client::PeerServiceClient;
 use tidegate_proto::internal::journal::v1::{GetReadIndexRequest, peer_service_server};
-use tidegate_rpc::{Address, Channel, Class, Leadership, MAX_MESSAGE_BYTES, Node, Peers, status};
+use tidegate_rpc::{Address, Channel, Class, Leadership, MAX_MESSAGE_BYTES, Node, Peers, Reason, status};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -146,9 +146,9 @@ impl Cluster {
     /// Waits until this node has applied every write that was acknowledged, anywhere, before the call.
     pub(crate) async fn catch_up_with_leader(&self) -> Result<(), Status> {
         let index = timeout(LEADER_WAIT, self.read_index()).await.map_err(|_| no_majority())?;
-        timeout(LEADER_WAIT, self.store.machine.wait_for_index(index)).await.map_err(|_| {
-            status::error(Code::Unavailable, "NODE_BEHIND", "this journal node is still catching up; call another")
-        })
+        timeout(LEADER_WAIT, self.store.machine.wait_for_index(index))
+            .await
+            .map_err(|_| Reason::NodeBehind.error("this journal node is still catching up; call another"))
     }
 
     async fn read_index(&self) -> u64 {
@@ -184,5 +184,5 @@ impl Cluster {
 
 fn no_majority() -> Status {
     let message = "this journal node is not in touch with a majority; try again, and see `tidegate journal nodes`";
-    status::error(Code::Unavailable, "NO_LEADER", message)
+    Reason::NoLeader.error(message)
 }

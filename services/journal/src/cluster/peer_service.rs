@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tidegate_proto::internal::journal::v1::*;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Request, Response, Result};
 
 use super::{Cluster, no_majority};
@@ -42,7 +42,7 @@ impl peer_service_server::PeerService for PeerService {
                 if was_held && is_held() {
                     tracing::warn!("a peer asked for blocks that this node cannot give: {error}");
                 }
-                Err(status::error(Code::NotFound, "BLOCKS_MISSING", format!("{error}; ask another node")))
+                Err(Reason::BlocksMissing.error(format!("{error}; ask another node")))
             }
         }
     }

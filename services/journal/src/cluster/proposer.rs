@@ -10,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use prost::Message;
 use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::internal::journal::v1::{Batch, Write};
-use tidegate_rpc::{Leadership, status};
+use tidegate_rpc::{Leadership, Reason, status};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
@@ -61,7 +61,7 @@ impl Proposer {
         let charge = if submission.adds_user_records() { bytes as u32 } else { 0 };
         let _share = self.queue_bytes.try_acquire_many(charge).map_err(|_| {
             let message = "the journal has too many bytes of appends waiting; send fewer at once, and try again";
-            status::error(Code::Unavailable, "JOURNAL_BUSY", message)
+            Reason::JournalBusy.error(message)
         })?;
         self.queue.send(submission).await.map_err(|_| status::not_leader(None))?;
         answered.await.unwrap_or_else(|_| Err(outcome_unknown("the node is stopping")))
@@ -130,14 +130,14 @@ impl Cluster {
                     .store
                     .machine
                     .with_state(|state| submission.writes.iter().map(|write| state.recall(write)).collect());
-                let refusal = || status::error(Code::ResourceExhausted, "DISK_FULL", message);
+                let refusal = || Reason::DiskFull.error(message);
                 let _ = submission.answers.send(earlier.ok_or_else(refusal));
             } else if submission.bytes as u64 > SMALL_WRITE
                 && free <= self.store.last_of_reserve() + cost(submission.bytes)
             {
                 // A checkpoint, which is what frees the log, must always fit.
                 let message = "the journal's disk is all but full; free some space there";
-                let _ = submission.answers.send(Err(status::error(Code::ResourceExhausted, "DISK_FULL", message)));
+                let _ = submission.answers.send(Err(Reason::DiskFull.error(message)));
             } else {
                 free = free.saturating_sub(cost(submission.bytes));
                 admitted.push(submission);
@@ -196,7 +196,7 @@ impl Cluster {
 
 pub(super) fn outcome_unknown(cause: &str) -> Status {
     let message = format!("{cause}, so the write may or may not take effect; repeat it with the same request_id");
-    status::error(Code::Unavailable, "OUTCOME_UNKNOWN", message)
+    Reason::OutcomeUnknown.error(message)
 }
 
 #[cfg(test)]

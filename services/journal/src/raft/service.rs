@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use openraft::raft::{AppendEntriesRequest, StreamAppendError, TransferLeaderRequest, VoteRequest};
 use prost::Message;
 use tidegate_proto::internal::journal::v1::{self as pb, consensus_service_server};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::time::sleep;
 use tonic::{Code, Request, Response, Result, Status, Streaming};
 
@@ -47,12 +47,12 @@ impl ConsensusService {
         }
         let message =
             format!("this is not node {node_id:016x} of cluster {cluster_id:016x}; replace or remove that node");
-        Err(status::error(Code::FailedPrecondition, "WRONG_NODE", message))
+        Err(Reason::WrongNode.error(message))
     }
 }
 
 fn failed(cause: impl Display) -> Status {
-    status::error(Code::Unavailable, "NODE_FAILED", format!("{cause}; see this node's log"))
+    Reason::NodeFailed.error(format!("{cause}; see this node's log"))
 }
 
 fn decode(request: pb::ReplicateRequest) -> Option<AppendEntriesRequest<Types>> {
@@ -138,7 +138,7 @@ impl consensus_service_server::ConsensusService for ConsensusService {
             encoded.extend_from_slice(&next.part);
         }
         if encoded.len() as u64 != size {
-            return Err(status::error(Code::Aborted, "CHECKPOINT_CUT", "the checkpoint is not whole; send it again"));
+            return Err(Reason::CheckpointCut.error("the checkpoint is not whole; send it again"));
         }
         let checkpoint = pb::Checkpoint::decode(bytes::Bytes::from(encoded)).map_err(failed)?;
         let checkpoint = self.consensus.store.hold_incoming(checkpoint).await.map_err(failed)?;

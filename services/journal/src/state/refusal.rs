@@ -1,6 +1,6 @@
 //! Why a call about a journal is refused.
 
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use crate::limits::{MAX_JOURNALS, MAX_SEGMENTS};
@@ -37,18 +37,18 @@ pub(crate) enum Refusal {
 
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
-        let (code, reason) = match refusal {
-            Refusal::Unknown(_) => (Code::NotFound, "JOURNAL_UNKNOWN"),
-            Refusal::Exists(_) => (Code::AlreadyExists, "JOURNAL_EXISTS"),
-            Refusal::Fenced { .. } => (Code::FailedPrecondition, "EPOCH_FENCED"),
-            Refusal::EpochAhead { .. } => (Code::FailedPrecondition, "EPOCH_UNKNOWN"),
-            Refusal::Sequence { .. } => (Code::Aborted, "SEQUENCE_MISMATCH"),
-            Refusal::RequestReused(_) => (Code::InvalidArgument, "REQUEST_ID_REUSED"),
-            Refusal::Purged { .. } => (Code::OutOfRange, "RECORDS_PURGED"),
-            Refusal::TooManyJournals => (Code::ResourceExhausted, "TOO_MANY_JOURNALS"),
-            Refusal::TooManySegments => (Code::ResourceExhausted, "TOO_MANY_SEGMENTS"),
-            Refusal::Skipped => (Code::Aborted, "APPEND_SKIPPED"),
+        let reason = match refusal {
+            Refusal::Unknown(_) => Reason::JournalUnknown,
+            Refusal::Exists(_) => Reason::JournalExists,
+            Refusal::Fenced { .. } => Reason::EpochFenced,
+            Refusal::EpochAhead { .. } => Reason::EpochUnknown,
+            Refusal::Sequence { .. } => Reason::SequenceMismatch,
+            Refusal::RequestReused(_) => Reason::RequestIdReused,
+            Refusal::Purged { .. } => Reason::RecordsPurged,
+            Refusal::TooManyJournals => Reason::TooManyJournals,
+            Refusal::TooManySegments => Reason::TooManySegments,
+            Refusal::Skipped => Reason::AppendSkipped,
         };
-        status::error(code, reason, refusal.to_string())
+        reason.error(refusal.to_string())
     }
 }

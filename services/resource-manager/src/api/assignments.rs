@@ -7,7 +7,7 @@ use futures_util::stream::BoxStream;
 use prost::Message;
 use tidegate_proto::internal::assignments::v1::assignment_service_server::AssignmentService;
 use tidegate_proto::internal::assignments::v1::{AttachRequest, AttachResponse};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -15,7 +15,6 @@ use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{Api, Reply};
 use crate::active::Handle;
-use crate::errors::invalid;
 use crate::scheduler::SessionId;
 use crate::time::{SECOND, millis};
 
@@ -30,7 +29,7 @@ impl AssignmentService for Api {
     async fn attach(&self, request: Request<Streaming<AttachRequest>>) -> Reply<Self::AttachStream> {
         let (active, mut reports) = (self.active()?, request.into_inner());
         let first = timeout(HELLO_LIMIT, reports.message()).await.unwrap_or(Ok(None))?;
-        let hello = first.and_then(|it| it.hello).ok_or_else(|| invalid("HELLO_MISSING", "begin with a hello"))?;
+        let hello = first.and_then(|it| it.hello).ok_or_else(|| Reason::HelloMissing.error("begin with a hello"))?;
         let info = hello.info.clone().unwrap_or_default();
         // Taken before the dial-back, so a process that passes it has a lower number than any that comes after it.
         let session = self.next_session.fetch_add(1, Ordering::Relaxed);
@@ -105,5 +104,5 @@ fn messages(mut orders: mpsc::Receiver<AttachResponse>) -> BoxStream<'static, Re
 }
 
 fn session_over() -> Status {
-    status::error(Code::Unavailable, "SESSION_OVER", "the resource manager has ended this session; register again")
+    Reason::SessionOver.error("the resource manager has ended this session; register again")
 }

@@ -8,9 +8,9 @@ use tokio::time::sleep;
 use tonic::Status;
 
 use crate::active::Handle;
-use crate::errors::invalid;
 use crate::scheduler::Scheduler;
 use crate::views::page_token;
+use tidegate_rpc::Reason;
 
 const DELETE_PAGE: u32 = 5000;
 /// How long a page waits before it tells its caller to ask again, while earlier ones are being written.
@@ -64,7 +64,7 @@ pub(super) async fn delete(active: &Handle, request: DeleteCallsRequest) -> Resu
 }
 
 fn checked(filter: Option<CallFilter>) -> Result<CallFilter, Status> {
-    let refuse = || invalid("FILTER_INVALID", "the filter names no back end; `tidegate status` shows their names");
+    let refuse = || Reason::FilterInvalid.error("the filter names no back end; `tidegate status` shows their names");
     filter.filter(|filter| !filter.backend.is_empty()).ok_or_else(refuse)
 }
 

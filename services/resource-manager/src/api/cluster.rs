@@ -6,11 +6,11 @@ use tidegate_proto::resource_manager::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::{Api, Reply};
-use crate::errors::invalid;
 use crate::scheduler::Scheduler;
 use crate::submission::check_duration;
 use crate::time::millis;
 use crate::views::View;
+use tidegate_rpc::Reason;
 
 #[tonic::async_trait]
 impl ResourceManagerService for Api {
@@ -32,7 +32,7 @@ impl ResourceManagerService for Api {
     async fn drain_executor(&self, request: Request<DrainExecutorRequest>) -> Reply<DrainExecutorResponse> {
         let DrainExecutorRequest { executor_id, grace } = request.into_inner();
         check_duration("grace", grace)
-            .map_err(|why| invalid("GRACE_INVALID", format!("the drain is refused: {why}")))?;
+            .map_err(|why| Reason::GraceInvalid.error(format!("the drain is refused: {why}")))?;
         let grace = grace.map(|grace| millis(Some(grace)).unwrap_or(0));
         let executor = self.act_on_executor(executor_id, move |scheduler, id| scheduler.drain(id, grace)).await?;
         Ok(Response::new(DrainExecutorResponse { executor }))

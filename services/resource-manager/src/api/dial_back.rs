@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use prost::Message;
 use tidegate_proto::task_executor::v1::{ExecutorInfo, GetInfoRequest};
-use tidegate_rpc::{Address, Class, status};
+use tidegate_rpc::{Address, Class, Reason, status};
 use tonic::{Code, Status};
 
 use super::{Api, executor_client};
 use crate::active::Handle;
-use crate::errors::invalid;
 
 const ANSWER_LIMIT: Duration = Duration::from_millis(1500);
 const MAX_ID_BYTES: usize = 128;
@@ -21,21 +20,20 @@ impl Api {
     pub(super) async fn confirm(&self, active: &Handle, claimed: &ExecutorInfo) -> Result<(), Status> {
         check(claimed)?;
         let (id, address) = (claimed.executor_id.clone(), &claimed.address);
-        let refuse = |reason, message| status::error(Code::FailedPrecondition, reason, message);
         let found = self.ask(address).await.map_err(|error| {
             let message = format!(
                 "the resource manager cannot call this executor at {address}; \
                  set --advertise to an address that it can reach ({})",
                 error.message()
             );
-            refuse("EXECUTOR_UNREACHABLE", message)
+            Reason::ExecutorUnreachable.error(message)
         })?;
         if (&found.executor_id, &found.incarnation) != (&id, &claimed.incarnation) {
             let message = format!(
                 "another process, executor {}, answers at {address}; give each executor its own --advertise",
                 found.executor_id
             );
-            return Err(refuse("ADDRESS_TAKEN", message));
+            return Err(Reason::AddressTaken.error(message));
         }
 
         let known = active.registration(id).await?;
@@ -46,13 +44,13 @@ impl Api {
                 "executor {} already runs at {}; give each executor its own --data-dir, and not a copy of another's",
                 known.executor_id, known.address
             );
-            return Err(refuse("EXECUTOR_ID_TAKEN", message));
+            return Err(Reason::ExecutorIdTaken.error(message));
         }
         Ok(())
     }
 
     async fn ask(&self, address: &str) -> Result<ExecutorInfo, Status> {
-        let address = address.parse::<Address>().map_err(|error| invalid("ADDRESS_INVALID", error.to_string()))?;
+        let address = address.parse::<Address>().map_err(|error| Reason::AddressInvalid.error(error.to_string()))?;
         let channel = self.channel_to_executor(address).class(Class::Control).timeout(ANSWER_LIMIT).wait_for_ready();
         Ok(executor_client(channel).get_info(GetInfoRequest {}).await?.into_inner().info.unwrap_or_default())
     }
@@ -69,5 +67,5 @@ fn check(info: &ExecutorInfo) -> Result<(), Status> {
     } else {
         return Ok(());
     };
-    Err(invalid("EXECUTOR_INVALID", problem))
+    Err(Reason::ExecutorInvalid.error(problem))
 }

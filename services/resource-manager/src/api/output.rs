@@ -6,12 +6,11 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use tidegate_proto::task_executor::v1 as executor;
 use tidegate_proto::tasks::v1::{Attempt, ReadOutputRequest, ReadOutputResponse};
-use tidegate_rpc::{Address, Class, status};
+use tidegate_rpc::{Address, Class, Reason, status};
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::{Api, executor_client};
-use crate::errors::invalid;
 use crate::state::job::Job;
 use crate::views::View;
 
@@ -43,7 +42,7 @@ impl Api {
                 "the output of attempt {attempt} was lost with executor {executor_id}; \
                  start that executor on its data directory to get it back"
             );
-            status::error(Code::DataLoss, "OUTPUT_LOST", message)
+            Reason::OutputLost.error(message)
         };
         let channel = self.channel_to_executor(address.ok_or_else(lost)?).class(Class::Bulk);
         let request = executor::ReadOutputRequest { job_id, index, attempt, offset, follow };
@@ -68,10 +67,9 @@ fn locate(view: View, job: &Job, request: &ReadOutputRequest) -> Result<Option<O
     let ReadOutputRequest { index, attempt: wanted, follow, .. } = *request;
     View::check_index(job, index)?;
     if job.group(index).call().is_some() {
-        return Err(invalid(
-            "NOT_A_COMMAND",
-            format!("task {index} is a call, and prints nothing; GetTask has its reply"),
-        ));
+        return Err(
+            Reason::NotACommand.error(format!("task {index} is a call, and prints nothing; GetTask has its reply"))
+        );
     }
     let (task, attempts) = (job.task(index), view.attempts(job, index));
     let is_wanted = |attempt: &Attempt| wanted == 0 || attempt.number == wanted;
@@ -82,7 +80,7 @@ fn locate(view: View, job: &Job, request: &ReadOutputRequest) -> Result<Option<O
             (false, 0) => Ok(Some(None)),
             _ => {
                 let message = format!("task {index} has no record of an attempt {wanted}; GetTask lists its attempts");
-                Err(status::error(Code::NotFound, "ATTEMPT_UNKNOWN", message))
+                Err(Reason::AttemptUnknown.error(message))
             }
         };
     };

@@ -5,12 +5,11 @@ use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 use tidegate_proto::tasks::v1::task_service_server::TaskService;
 use tidegate_proto::tasks::v1::*;
-use tidegate_rpc::random_id;
+use tidegate_rpc::{Reason, random_id};
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{Api, Reply, bulk};
 use crate::archive::stored::Stored;
-use crate::errors::{exhausted, invalid};
 use crate::scheduler::Scheduler;
 use crate::state::job;
 use crate::submission::{MAX_JOB_BYTES, MAX_SPECS, MAX_TASKS, Submission};
@@ -144,7 +143,7 @@ impl Api {
     async fn act_on_each(&self, job_ids: Vec<String>, action: JobAction) -> Result<Vec<JobResult>, Status> {
         if job_ids.len() > MAX_BATCH {
             let message = format!("a batch may name {MAX_BATCH} jobs, not {}; split it", job_ids.len());
-            return Err(invalid("BATCH_TOO_LARGE", message));
+            return Err(Reason::BatchTooLarge.error(message));
         }
         let active = self.active()?;
         let act = |job_id: String| {
@@ -174,7 +173,7 @@ fn retry(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<O
 }
 
 async fn assemble(mut parts: Streaming<UploadJobRequest>) -> Result<SubmitJobRequest, Status> {
-    let refuse = |problem| invalid("UPLOAD_INVALID", format!("nothing was submitted, since {problem}"));
+    let refuse = |problem| Reason::UploadInvalid.error(format!("nothing was submitted, since {problem}"));
     let (mut whole, mut bytes, mut inputs) = (None::<SubmitJobRequest>, 0, 0);
     // tonic reports a cancelled stream as a clean end, so only `last` shows that the job is whole.
     while let Some(part) = parts.message().await? {
@@ -188,7 +187,7 @@ async fn assemble(mut parts: Streaming<UploadJobRequest>) -> Result<SubmitJobReq
             let message = format!(
                 "the job is over a limit: {MAX_JOB_BYTES} bytes, or {MAX_TASKS} tasks in {MAX_SPECS} entries; split it"
             );
-            return Err(exhausted("JOB_TOO_LARGE", message));
+            return Err(Reason::JobTooLarge.error(message));
         }
         if !part.inputs.is_empty() {
             let task = job.tasks.last_mut().ok_or_else(|| refuse("inputs came before any task"))?;

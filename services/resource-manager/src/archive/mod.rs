@@ -15,7 +15,7 @@ use prost::Message;
 use tidegate_proto::internal::archive::v1::archive_service_client::ArchiveServiceClient;
 use tidegate_proto::internal::archive::v1::archive_service_server::SERVICE_NAME;
 use tidegate_proto::internal::archive::v1::*;
-use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, status, version};
+use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, status, version};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -144,7 +144,7 @@ impl Archive {
         let known = tokio::time::timeout(PATIENCE, version.wait_for(Option::is_some)).await;
         known.ok().and_then(|known| *known.ok()?).ok_or_else(|| {
             let message = "stored jobs and calls cannot be looked up yet; try again, and see `tidegate status`";
-            status::error(Code::Unavailable, "ARCHIVE_UNAVAILABLE", message)
+            Reason::ArchiveUnavailable.error(message)
         })
     }
 
@@ -159,11 +159,12 @@ impl Archive {
                 Ok(response) => return Ok(response.into_inner()),
                 Err(failure) => failure,
             };
-            let is_older = failure.code() == Code::Unimplemented || status::reason(&failure) == Some(version::MISMATCH);
+            let is_older =
+                failure.code() == Code::Unimplemented || Reason::of(&failure) == Some(Reason::VersionMismatch);
             if is_older {
                 let message =
                     "the journal's leader is older than the resource manager; finish the upgrade of the journal";
-                return Err(status::error(Code::Unavailable, "UPGRADE_UNFINISHED", message));
+                return Err(Reason::UpgradeUnfinished.error(message));
             }
             if !matches!(failure.code(), Code::Unavailable | Code::DeadlineExceeded) || started.elapsed() > PATIENCE {
                 let cause = match failure.code() {
@@ -173,7 +174,7 @@ impl Archive {
                     }
                     _ => failure.message(),
                 };
-                return Err(status::error(Code::Unavailable, "ARCHIVE_UNAVAILABLE", cause));
+                return Err(Reason::ArchiveUnavailable.error(cause));
             }
             backoff.wait().await;
         }

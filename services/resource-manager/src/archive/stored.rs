@@ -6,7 +6,7 @@ use tidegate_proto::internal::archive::v1::query::By;
 use tidegate_proto::internal::archive::v1::{Envelope, Query};
 use tidegate_proto::internal::scheduler::v1::JobImage;
 use tidegate_proto::tasks::v1::JobKind;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::codec;
@@ -53,7 +53,7 @@ impl Unreadable {
              until its retention ends, so ask its back end before you send it again under a new key",
             self.cause
         );
-        status::error(Code::DataLoss, "JOB_DAMAGED", message)
+        Reason::JobDamaged.error(message)
     }
 }
 

@@ -9,10 +9,10 @@ use tonic::Status;
 use super::Scheduler;
 use super::locate::Located;
 use crate::archive::stored::Stored;
-use crate::errors::exhausted;
 use crate::state::job::lanes_of;
 use crate::state::key::salted;
 use crate::submission::Submission;
+use tidegate_rpc::Reason;
 
 /// Placing tasks takes time for each lane.
 const MAX_LANES: usize = 4096;
@@ -62,6 +62,6 @@ impl Scheduler {
             "unfinished tasks may have {MAX_LANES} different combinations of queue and requirements; \
              round the requirements, or wait for other jobs"
         );
-        Err(exhausted("TOO_MANY_REQUIREMENTS", message))
+        Err(Reason::TooManyRequirements.error(message))
     }
 }

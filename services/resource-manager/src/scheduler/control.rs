@@ -3,12 +3,11 @@
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{ExecutorRecord, QueueSettings};
 use tidegate_proto::tasks::v1::JobState;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::Scheduler;
 use super::locate::Located;
-use crate::errors::{exhausted, invalid};
 use crate::submission::check_queue_name;
 
 pub(super) const MAX_WEIGHT: u32 = 1000;
@@ -41,10 +40,10 @@ impl Scheduler {
                 self.record(Kind::Retried(self.event(number)));
                 return Ok(Located::InMemory(number));
             }
-            JobState::Succeeded => ("JOB_SUCCEEDED", "succeeded, so it has nothing to retry; submit it anew"),
-            _ => ("JOB_UNFINISHED", "has not ended; wait for it or cancel it, then retry"),
+            JobState::Succeeded => (Reason::JobSucceeded, "succeeded, so it has nothing to retry; submit it anew"),
+            _ => (Reason::JobUnfinished, "has not ended; wait for it or cancel it, then retry"),
         };
-        Err(status::error(Code::FailedPrecondition, reason, format!("job {} {problem}", job.header.job_id)))
+        Err(reason.error(format!("job {} {problem}", job.header.job_id)))
     }
 
     pub(crate) fn drain(&mut self, executor_id: &str, grace: Option<u64>) -> Result<(), Status> {
@@ -73,11 +72,11 @@ impl Scheduler {
         check_queue_name(&queue.name)?;
         if queue.weight > MAX_WEIGHT {
             let message = format!("a queue's weight is from 1 to {MAX_WEIGHT}, not {}", queue.weight);
-            return Err(invalid("QUEUE_INVALID", message));
+            return Err(Reason::QueueInvalid.error(message));
         }
         if self.state.queues.len() >= MAX_QUEUES && !self.state.queues.contains_key(&queue.name) {
             let message = format!("{MAX_QUEUES} queues have settings; set one back to weight 1 and no concurrency");
-            return Err(exhausted("TOO_MANY_QUEUES", message));
+            return Err(Reason::TooManyQueues.error(message));
         }
         self.record(Kind::Queue(queue));
         Ok(())

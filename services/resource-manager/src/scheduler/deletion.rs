@@ -3,7 +3,7 @@
 use tidegate_proto::internal::archive::v1::Removal;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{JobNumbers, Removals};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::Scheduler;
@@ -19,7 +19,7 @@ impl Scheduler {
             Ok(located) if self.job(&located).has_ended() => self.job(&located).number(),
             Ok(_) => {
                 let message = format!("job {job_id} has not ended; wait for it or cancel it, then delete it");
-                return Err(status::error(Code::FailedPrecondition, "JOB_UNFINISHED", message));
+                return Err(Reason::JobUnfinished.error(message));
             }
             Err(damage) if damage.code() == Code::DataLoss => {
                 stored.iter().map(|stored| stored.number).find(|number| self.is_in_archive(*number)).ok_or(damage)?

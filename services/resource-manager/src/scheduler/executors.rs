@@ -6,12 +6,11 @@ use tidegate_proto::internal::assignments::v1::{AssignmentResult, AttachRequest,
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{ExecutorRecord, Started};
 use tidegate_proto::task_executor::v1::ExecutorInfo;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::settle::Report;
 use super::{Scheduler, Session, SessionId};
-use crate::errors::exhausted;
 use crate::state::TaskId;
 use crate::time::{DAY, SECOND, duration, millis};
 
@@ -175,7 +174,7 @@ impl Scheduler {
                  if the journal was wiped, restart the executor",
                 self.epoch
             );
-            return Err(status::error(Code::Unavailable, "EPOCH_STALE", message));
+            return Err(Reason::EpochStale.error(message));
         }
         Ok(())
     }
@@ -189,7 +188,7 @@ impl Scheduler {
         let rival = |other: &Session| other.info.executor_id == info.executor_id || other.info.address == info.address;
         if is_stale || self.sessions.values().any(|other| other.id > session && rival(other)) {
             let message = "a later registration has overtaken this one; register again";
-            return Err(status::error(Code::Aborted, "REGISTRATION_OVERTAKEN", message));
+            return Err(Reason::RegistrationOvertaken.error(message));
         }
         Ok(())
     }
@@ -200,7 +199,7 @@ impl Scheduler {
             return Ok(());
         }
         let oldest = executors.iter().filter(|(_, it)| it.lost_at != 0).min_by_key(|(_, it)| it.lost_at);
-        let full = || exhausted("TOO_MANY_EXECUTORS", format!("a cluster may have {MAX_EXECUTORS} executors"));
+        let full = || Reason::TooManyExecutors.error(format!("a cluster may have {MAX_EXECUTORS} executors"));
         self.record(Kind::ExecutorForgotten(oldest.ok_or_else(full)?.0.clone()));
         Ok(())
     }

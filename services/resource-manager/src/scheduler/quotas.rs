@@ -11,13 +11,13 @@ use tonic::Status;
 
 use super::Scheduler;
 use super::disk::Floor;
-use crate::errors::exhausted;
 use crate::state::backlog::PARKED_BYTES;
 use crate::state::job::{Job, call_bytes, call_of, footprint};
 use crate::state::lane::Line;
 use crate::state::pending::Amount;
 use crate::submission::Submission;
 use crate::time::millis;
+use tidegate_rpc::Reason;
 
 /// Of the journal's disk.
 const CALLS_PERCENT: u64 = 70;
@@ -104,7 +104,8 @@ impl Limit {
 
     fn refusal(self, backend: &str, predicate: &str, limit: u64) -> Status {
         let message = format!("back end {backend:?} {predicate} of {}; {}", self.describe(limit), self.advice(backend));
-        exhausted(if self == Self::StoredSize { "STORAGE_FULL" } else { "BACKLOG_FULL" }, message)
+        let reason = if self == Self::StoredSize { Reason::StorageFull } else { Reason::BacklogFull };
+        reason.error(message)
     }
 
     fn of(self, amount: Amount) -> u64 {
@@ -235,7 +236,7 @@ impl Scheduler {
         if is_call && memory.durable_calls > limit {
             let message = "calls are arriving faster than they can be moved to disk; try again, or raise the resource \
                            manager's --job-memory";
-            return Err(exhausted("JOB_MEMORY_FULL", message));
+            return Err(Reason::JobMemoryFull.error(message));
         }
         if !is_call && memory.jobs + bytes > limit {
             let message = format!(
@@ -243,7 +244,7 @@ impl Scheduler {
                  wait for some to end, cancel them, or raise the resource manager's --job-memory",
                 memory.jobs
             );
-            return Err(exhausted("JOB_MEMORY_FULL", message));
+            return Err(Reason::JobMemoryFull.error(message));
         }
         // What calls are writing is reckoned generously, and must not shut jobs out.
         let (room, work) = if is_call {
@@ -252,10 +253,7 @@ impl Scheduler {
             (self.disk.reported_room(Floor::Jobs).saturating_sub(2 * memory.jobs), "jobs")
         };
         if room < bytes {
-            return Err(exhausted(
-                "DISK_FULL",
-                format!("the journal's disk is too full for new {work}; {DISK_ADVICE}"),
-            ));
+            return Err(Reason::DiskFull.error(format!("the journal's disk is too full for new {work}; {DISK_ADVICE}")));
         }
         Ok(())
     }

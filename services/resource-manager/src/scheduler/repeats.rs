@@ -3,13 +3,12 @@
 use bytes::Bytes;
 use tidegate_proto::internal::calls::v1::KeyScope;
 use tidegate_proto::tasks::v1::JobKind;
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::Scheduler;
 use super::locate::Located;
 use crate::archive::stored::Stored;
-use crate::errors::invalid;
 use crate::state::key::{Key, salted};
 use crate::submission::Submission;
 
@@ -26,7 +25,7 @@ impl Scheduler {
         }
         let key = &header.key;
         Err(if header.kind() == JobKind::DurableCall {
-            invalid("KEY_REUSED", format!("idempotency-key {key:?} was used with another request; use a new key"))
+            Reason::KeyReused.error(format!("idempotency-key {key:?} was used with another request; use a new key"))
         } else {
             // A library may order a body's map entries anew, so the difference need not be one that was meant.
             let message = format!(
@@ -34,7 +33,7 @@ impl Scheduler {
                  one unless that is the job you meant",
                 self.job(&earlier).header.job_id
             );
-            invalid("REQUEST_ID_REUSED", message)
+            Reason::RequestIdReused.error(message)
         })
     }
 
@@ -59,12 +58,12 @@ impl Scheduler {
         match (&header.key_scope, scope) {
             (Some(first), Some(scope)) if first.credentials != salted(&header.job_id, &scope.credentials) => {
                 let message = "this idempotency-key was first sent with other credentials; repeat the call with those";
-                Err(status::error(Code::PermissionDenied, "NOT_THE_CALLER", message))
+                Err(Reason::NotTheCaller.error(message))
             }
             (Some(first), None) if *first != KeyScope::default() => {
                 let message = "this gateway is too old to tell whose idempotency-key this is; repeat the call, and \
                                finish the upgrade of the gateways";
-                Err(status::error(Code::Unavailable, "UPGRADE_UNFINISHED", message))
+                Err(Reason::UpgradeUnfinished.error(message))
             }
             _ => Ok(earlier),
         }

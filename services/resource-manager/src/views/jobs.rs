@@ -6,12 +6,11 @@ use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{self as api, *};
-use tidegate_rpc::{credentials, status};
+use tidegate_rpc::{Reason, credentials, status};
 use tonic::{Code, Status};
 
 use super::View;
 use crate::command;
-use crate::errors::invalid;
 use crate::state::job::{Counts, Job};
 
 const DEFAULT_PAGE: u32 = 100;
@@ -83,7 +82,7 @@ impl View<'_> {
             return Ok(());
         }
         let message = format!("job {} has no task {index}; its last is {}", job.header.job_id, job.tasks.len() - 1);
-        Err(status::error(Code::NotFound, "TASK_UNKNOWN", message))
+        Err(Reason::TaskUnknown.error(message))
     }
 
     /// A task's ended attempts, and the one that is running.
@@ -211,7 +210,7 @@ pub(super) fn page_size(asked: u32, most: u32) -> usize {
 }
 
 pub(crate) fn page_token<T: std::str::FromStr>(token: &str, first: T) -> Result<T, Status> {
-    let refuse = |_| invalid("PAGE_TOKEN_INVALID", format!("{token:?} is no page token; give a next_page_token"));
+    let refuse = |_| Reason::PageTokenInvalid.error(format!("{token:?} is no page token; give a next_page_token"));
     if token.is_empty() { Ok(first) } else { token.parse().map_err(refuse) }
 }
 

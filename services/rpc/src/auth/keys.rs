@@ -10,8 +10,8 @@ use sha2::{Digest, Sha256};
 use tonic::{Code, Status};
 
 use super::{Scope, Token};
-use crate::status;
 use crate::watched::{FileError, Watched};
+use crate::{Reason, status};
 
 pub(super) const DEFAULT_NAME: &str = "default";
 pub(super) const CLUSTER_NAME: &str = "cluster";
@@ -52,7 +52,7 @@ impl Holder {
             return Ok(());
         }
         let message = format!("the token {:?} lacks the scope {scope}; use a token that has it", self.name);
-        Err(status::error(Code::PermissionDenied, "SCOPE_MISSING", message))
+        Err(Reason::ScopeMissing.error(message))
     }
 
     /// The line that grants this to `secret` without revealing it.

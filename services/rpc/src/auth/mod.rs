@@ -13,8 +13,8 @@ use tonic::{Code, Status};
 pub use self::keys::{Holder, Keys};
 pub use self::scope::{Access, Scope};
 pub use self::token::{Token, TokenError, TokenSource, bearer};
-use crate::status;
 use crate::watched::Watched;
+use crate::{Reason, status};
 
 static DEFAULT: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::DEFAULT_NAME));
 static CLUSTER: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::CLUSTER_NAME));
@@ -78,12 +78,12 @@ impl Tokens {
         let authorization = headers.get(AUTHORIZATION).ok_or_else(|| {
             let message =
                 "this call needs the metadata `authorization: Bearer TOKEN`; `tidegate token` prints the token";
-            status::error(Code::Unauthenticated, "TOKEN_MISSING", message)
+            Reason::TokenMissing.error(message)
         })?;
         let holder = self.holder(authorization).ok_or_else(|| {
             let message =
                 "the token is not this cluster's; `tidegate token` prints the right one on the server's machine";
-            status::error(Code::Unauthenticated, "TOKEN_WRONG", message)
+            Reason::TokenWrong.error(message)
         })?;
         match access {
             Access::Open | Access::AnyToken => Ok(()),
@@ -94,7 +94,7 @@ impl Tokens {
             }
             Access::Cluster => {
                 let message = "only roles may make this call; give every role the same TIDEGATE_CLUSTER_TOKEN";
-                Err(status::error(Code::PermissionDenied, "CLUSTER_TOKEN_NEEDED", message))
+                Err(Reason::ClusterTokenNeeded.error(message))
             }
         }
     }

@@ -15,9 +15,8 @@ use tower::Service;
 use super::retry::{Call, Replicas};
 use crate::body::interruptible;
 use crate::deadline::{Deadline, INHERITED};
-use crate::trace;
 use crate::version::{self, VERSION};
-use crate::{Address, Class, Peers, Request, Response};
+use crate::{Address, Class, Peers, Request, Response, trace};
 
 /// A request extension that allows a retry although the call may have run, because it carries a request id.
 #[derive(Clone, Copy, Debug)]

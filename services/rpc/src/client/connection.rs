@@ -21,8 +21,7 @@ use tonic::{Code, Status};
 
 use crate::handshake::role_name;
 use crate::one_task::OneTask;
-use crate::status::{ERROR_MARK, NOT_LEADER};
-use crate::{Address, Body, Request, Response, Stream, http2, status, version};
+use crate::{Address, Body, Reason, Request, Response, Stream, http2, status, version};
 
 /// For a dial, and again for a handshake.
 pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(3);
@@ -130,7 +129,7 @@ impl Connection {
         };
         let message = format!("expected {service} of cluster {cluster:?} at {}, but found {found}", self.address);
         tracing::warn!("{message}");
-        Ok(Some(status::error(Code::FailedPrecondition, "HANDSHAKE_REFUSED", message)))
+        Ok(Some(Reason::HandshakeRefused.error(message)))
     }
 
     pub(super) async fn send(&self, mut request: Request) -> Attempt {
@@ -138,7 +137,7 @@ impl Connection {
         let scheme = if self.address.is_tls() { Scheme::HTTPS } else { Scheme::HTTP };
         (parts.scheme, parts.authority) = (Some(scheme), Some(self.authority.clone()));
         let Ok(uri) = Uri::from_parts(parts) else {
-            return Attempt::Mismatched(status::error(Code::InvalidArgument, "PATH_MISSING", "a call needs a path"));
+            return Attempt::Mismatched(Reason::PathMissing.error("a call needs a path"));
         };
         *request.uri_mut() = uri.clone();
         *request.version_mut() = http::Version::HTTP_2;
@@ -152,11 +151,12 @@ impl Connection {
     }
 
     fn answered(&self, uri: Uri, mut response: http::Response<Incoming>) -> Attempt {
-        if response.headers().get(ERROR_MARK).is_some_and(|reason| reason == NOT_LEADER) {
+        let reason = Reason::in_headers(response.headers());
+        if reason == Some(Reason::NotLeader) {
             return Attempt::NotLeader(status::leader_hint(response.headers()));
         }
         // During an upgrade, another replica may speak the version.
-        if response.headers().get(ERROR_MARK).is_some_and(|reason| reason == version::MISMATCH)
+        if reason == Some(Reason::VersionMismatch)
             && let Some(mismatch) = status::read(response.headers())
         {
             return Attempt::Mismatched(mismatch);
@@ -185,5 +185,5 @@ fn lost(address: &Address, uri: &Uri, error: &hyper::Error) -> Status {
     let (method, cause) = (uri.path(), status::root_cause(error));
     let message =
         format!("lost {address} during {method}: {cause}; the call may have run, so check before repeating it");
-    status::error(Code::Unavailable, "CONNECTION_LOST", message)
+    Reason::ConnectionLost.error(message)
 }

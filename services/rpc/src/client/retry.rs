@@ -11,7 +11,7 @@ use tower::retry::budget::{Budget, TpsBudget};
 
 use super::{Attempt, Channel, Idempotent, Replay};
 use crate::deadline::{Deadline, GRPC_TIMEOUT};
-use crate::{Address, Backoff, Peers, Request, Response, catalog, status};
+use crate::{Address, Backoff, Peers, Reason, Request, Response, catalog, status};
 
 /// Of a call that may have run.
 const MAX_ATTEMPTS: u32 = 5;
@@ -179,16 +179,16 @@ impl Round {
             let (tried, gap) = (Address::join(&self.tried), if causes.is_empty() { "" } else { "; " });
             let message =
                 format!("found no leader for {method} at {tried}{gap}{causes}; try again, and check the nodes");
-            return status::error(Code::Unavailable, "NO_LEADER", message);
+            return Reason::NoLeader.error(message);
         }
         self.mismatch.unwrap_or_else(|| {
             let message = format!("cannot send {method} to {causes}; check the address, and that Tidegate runs there");
-            status::error(Code::Unavailable, "UNREACHABLE", message)
+            Reason::Unreachable.error(message)
         })
     }
 }
 
 fn outgrown(method: &str) -> Status {
     let message = format!("{method} failed, and its request is too long to send again; repeat the call");
-    status::error(Code::Unavailable, "REPLAY_IMPOSSIBLE", message)
+    Reason::ReplayImpossible.error(message)
 }

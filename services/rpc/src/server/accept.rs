@@ -22,7 +22,7 @@ use tower::util::BoxCloneSyncService;
 use super::interrupt::GRACE;
 use crate::one_task::{OneTask, Spawner};
 use crate::tls::{Acceptor, ClientProof, Standing};
-use crate::{Body, Listener, Request, Response, Stream, http2, status};
+use crate::{Body, Listener, Reason, Request, Response, Stream, http2, status};
 
 const MAX_CONNECTIONS: usize = 10_000;
 /// A connection that has sent no request by then gives up its place.
@@ -86,7 +86,7 @@ async fn serve_http(
         }
         // tonic takes a CANCELLED request stream for one that ended well.
         let aborted =
-            |error| status::error(Code::Aborted, "CALLER_LEFT", format!("the request was cut short: {error}"));
+            |error| Reason::CallerLeft.error_with_code(Code::Aborted, format!("the request was cut short: {error}"));
         stack.clone().oneshot(request.map(|body| Body::new(body.map_err(aborted)))).right_future()
     });
     let unused = async {

@@ -15,7 +15,7 @@ use crate::body::holding;
 use crate::handshake::role_label;
 use crate::metrics::Metrics;
 use crate::stage::{Next, Stage};
-use crate::{Body, Class, Request, Response, status};
+use crate::{Body, Class, Reason, Request, Response, status};
 
 const MIB: usize = 1 << 20;
 
@@ -77,7 +77,7 @@ impl Queue {
         let mebibytes = max_bytes / MIB;
         let message =
             format!("the {name} queue is at its limit of {max_calls} calls or {mebibytes} MiB; try again later");
-        status::error(Code::ResourceExhausted, "OVERLOADED", message)
+        Reason::Overloaded.error(message)
     }
 
     /// Charges the bytes of `body` to this queue, for as long as the returned value lives.

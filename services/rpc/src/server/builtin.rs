@@ -12,8 +12,7 @@ use super::Server;
 use super::outcome::text_page;
 use crate::auth::Access;
 use crate::handshake::{self, Responder};
-use crate::version;
-use crate::{Body, catalog, metrics, status};
+use crate::{Body, Reason, catalog, metrics, status, version};
 
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const STANDARD_SERVICES: [&str; 4] =
@@ -47,7 +46,7 @@ pub(super) fn add(mut server: Server) -> Server {
             std::future::ready(if *ready.borrow() && !shutdown.is_cancelled() {
                 Ok(text_page("ready".to_owned()))
             } else {
-                Err(status::error(Code::Unavailable, "NOT_READY", "not ready; the log of this process says why"))
+                Err(Reason::NotReady.error("not ready; the log of this process says why"))
             })
         });
     server.services.extend(own);

@@ -8,7 +8,7 @@ use super::routes::Target;
 use crate::auth::{Access, Scope, Tokens};
 use crate::stage::{Next, Stage};
 use crate::version::{self, VERSION, VersionRange};
-use crate::{Request, Response, status};
+use crate::{Reason, Request, Response, status};
 
 #[derive(Clone)]
 pub(super) struct Guard(pub(super) Option<Arc<Tokens>>);
@@ -21,7 +21,7 @@ impl Stage for Guard {
             None if target.route.access == Access::Open => {}
             None => {
                 let message = "this process has no token, so this API is closed; start it with TIDEGATE_TOKEN";
-                return Err(status::error(Code::Unauthenticated, "TOKEN_NOT_SET", message));
+                return Err(Reason::TokenNotSet.error(message));
             }
         }
         let Some(service) = target.service else { return next.call(request).await };

@@ -12,7 +12,7 @@ use super::routes::Target;
 use crate::body::interruptible;
 use crate::deadline::{Deadline, INHERITED};
 use crate::stage::{Next, Stage};
-use crate::{Address, Request, Response, status};
+use crate::{Address, Reason, Request, Response, status};
 
 /// How long a running call may take once the role is stopping.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
@@ -44,7 +44,7 @@ impl Stage for Drain {
         let stopped = async move {
             self.0.cancelled().await;
             sleep(grace).await;
-            status::error(Code::Unavailable, "SHUTTING_DOWN", "this process is stopping; call again")
+            Reason::ShuttingDown.error("this process is stopping; call again")
         };
         interruptible(pin!(next.call(request)), stopped).await
     }

@@ -11,7 +11,7 @@ use super::routes::Target;
 use crate::client::{Attempt, FOLLOWS_LEADER, Replay};
 use crate::deadline::{Deadline, GRPC_TIMEOUT};
 use crate::stage::{Next, Stage};
-use crate::{Address, Backoff, Peers, Request, Response, status};
+use crate::{Address, Backoff, Peers, Reason, Request, Response, status};
 
 /// Long enough for an election or a takeover.
 const LEADER_WAIT: Duration = Duration::from_secs(5);
@@ -42,7 +42,7 @@ impl Stage for Arc<ToLeader> {
         let leadership = self.leadership.borrow().clone();
         match leadership {
             Leadership::Here => next.call(request).await,
-            Leadership::Blocked(why) => Err(status::error(Code::Unavailable, "REPAIR_NEEDED", why)),
+            Leadership::Blocked(why) => Err(Reason::RepairNeeded.error(why)),
             // A forwarded call says that it follows hints too, so no call goes round in a circle.
             Leadership::At(leader) if request.headers().contains_key(FOLLOWS_LEADER) => {
                 Err(status::not_leader(Some(&leader)))

@@ -13,7 +13,7 @@ use tower::Service;
 
 use crate::stage::Next;
 use crate::status::ERROR_MARK;
-use crate::{Body, Request, Response, status};
+use crate::{Body, Reason, Request, Response, status};
 
 /// Whether headers announce plain gRPC.
 pub fn is_grpc(headers: &HeaderMap) -> bool {
@@ -65,7 +65,7 @@ pub fn error_page(status: &Status) -> Response {
     response
 }
 
-/// Marks an error that tonic made, or that a handler made without [`status::error`].
+/// Marks an error that tonic made, or that a handler made without a [`Reason`].
 fn mark(trailers: &mut HeaderMap) {
     if status::code(trailers).is_none_or(|code| code == Code::Ok) || trailers.contains_key(ERROR_MARK) {
         return;
@@ -74,12 +74,10 @@ fn mark(trailers: &mut HeaderMap) {
     let marked = match (bare.code(), bare.message()) {
         // gRPC's own rule for this is RESOURCE_EXHAUSTED.
         (Code::OutOfRange, message) if message.contains("message length too large") => {
-            status::error(Code::ResourceExhausted, "MESSAGE_TOO_LARGE", format!("{message}; send less at a time"))
+            Reason::MessageTooLarge.error(format!("{message}; send less at a time"))
         }
-        (Code::Unimplemented, "") => {
-            status::error(Code::Unimplemented, "METHOD_UNKNOWN", "no such method; reflection lists those served")
-        }
-        (code, message) => status::error(code, status::code_name(code), message),
+        (Code::Unimplemented, "") => Reason::MethodUnknown.error("no such method; reflection lists those served"),
+        (code, message) => status::marked(code, status::code_name(code), message),
     };
     trailers.extend(status::trailers(&marked));
 }

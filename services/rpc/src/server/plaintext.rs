@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use tonic::Code;
 
 use super::outcome::{error_page, is_grpc};
-use crate::{Response, Stream, status};
+use crate::{Reason, Response, Stream, status};
 
 const READY_PAGE: &str = "/_tidegate/ready";
 const LIMIT: Duration = Duration::from_secs(5);
@@ -50,6 +50,6 @@ where
 
 fn refusal(request: &http::Request<Incoming>) -> Response {
     let message = "this port speaks TLS, but the call came in plaintext; use https://, or give --tls-ca";
-    let refusal = status::error(Code::FailedPrecondition, "TLS_REQUIRED", message);
+    let refusal = Reason::TlsRequired.error(message);
     if is_grpc(request.headers()) { status::response(&refusal) } else { error_page(&refusal) }
 }

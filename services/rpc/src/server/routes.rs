@@ -12,7 +12,7 @@ use super::outcome::is_grpc;
 use crate::auth::Access;
 use crate::handshake::{Responder, role_name};
 use crate::stage::{Next, Stage};
-use crate::{Class, Request, Response, catalog, status};
+use crate::{Class, Reason, Request, Response, catalog, status};
 
 #[derive(Clone)]
 pub(super) struct Route {
@@ -70,7 +70,7 @@ impl Routes {
         let (_, route) = self.pages.iter().find(|(prefix, _)| path.starts_with(prefix)).ok_or_else(|| {
             let role = role_name(self.responder.role);
             let message = format!("this {role} has no such page; call it by gRPC, or through a gateway for JSON");
-            status::error(Code::NotFound, "PAGE_UNKNOWN", message)
+            Reason::PageUnknown.error(message)
         })?;
         Ok(Target {
             route: route.clone(),

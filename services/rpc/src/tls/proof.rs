@@ -7,7 +7,7 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use tonic::{Code, Status};
 
 use super::acceptor::{Acceptor, Trust};
-use crate::status;
+use crate::{Reason, status};
 
 /// How often a certificate's dates are looked at, and how long its holder then has to connect again.
 const RECHECK_SECONDS: u64 = 30;
@@ -45,7 +45,7 @@ impl Standing {
     /// UNAVAILABLE, since a new connection may bring a better certificate.
     pub fn refusal() -> Status {
         let message = "this connection has no client certificate that is still trusted; connect again with one";
-        status::error(Code::Unavailable, "CERTIFICATE_UNTRUSTED", message)
+        Reason::CertificateUntrusted.error(message)
     }
 }
 

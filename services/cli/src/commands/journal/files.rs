@@ -14,6 +14,7 @@ use tidegate_resource_manager::Census;
 use crate::connection::Connection;
 use crate::private_file::{Draft, OWNER_ONLY, restrict_to_owner};
 use crate::roles::journal::directory_in;
+use tidegate_rpc::Reason;
 
 /// A backup that finds damage in the archive has it mended, and so succeeds when it is tried again.
 const BACKUP_TRIES: u32 = 5;
@@ -97,7 +98,7 @@ pub(super) async fn run(args: Args, connection: &Connection) -> anyhow::Result<(
 }
 
 fn is_being_mended(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<tonic::Status>().and_then(tidegate_rpc::status::reason) == Some("ARCHIVE_DAMAGED")
+    error.downcast_ref::<tonic::Status>().and_then(Reason::of) == Some(Reason::ArchiveDamaged)
 }
 
 fn describe(restored: &offline::Restored) -> anyhow::Result<String> {
