@@ -1,27 +1,31 @@
 //! The one task that changes a gateway: it applies the configuration, publishes what is learnt, and drains.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_rpc::{Node, Running};
+use tidegate_rpc::{Address, ListenError, Node, Running};
 use tokio::sync::Notify;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::config::{self, ConfigError, Settings, Version};
+use crate::compile::Settings;
+use crate::durable;
 use crate::edge::Edge;
+use crate::flags::Config;
 use crate::limits::Limits;
 use crate::listeners::Listeners;
-use crate::observe::report_to_metrics;
+use crate::metrics::report_to_metrics;
+use crate::observe::AccessLogError;
 use crate::own::Own;
 use crate::proxy::Proxy;
-use crate::routing::Table;
+use crate::routing::{Table, key_space_changes};
 use crate::schema::{DISCOVERY_WAIT, Schema};
+use crate::spec::{self, ConfigError, Version};
 use crate::state::State;
 use crate::upstream::{Environment, Resolver, Supervised};
 use crate::workers::{Workers, off_the_runtime};
-use crate::{Config, Handle, StartError, durable};
 
 /// The file's content is compared, since watchers miss a swapped symbolic link.
 const FILE_POLL: Duration = Duration::from_millis(500);
@@ -29,6 +33,41 @@ const FILE_POLL: Duration = Duration::from_millis(500);
 const SECRETS_POLL: Duration = Duration::from_secs(5);
 /// Gathers what many back ends report at once into one new table.
 const PUBLISH_PAUSE: Duration = Duration::from_millis(5);
+
+/// Why the gateway cannot start, or cannot take a new configuration.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// The configuration is wrong.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// An address cannot be listened on.
+    #[error(transparent)]
+    Listen(#[from] ListenError),
+    /// The access log cannot be opened.
+    #[error(transparent)]
+    AccessLog(#[from] AccessLogError),
+    /// The system refused a thread.
+    #[error("cannot start the gateway's threads: {0}; give a lower --threads")]
+    Threads(io::Error),
+}
+
+/// Controls a running gateway.
+pub struct Handle {
+    state: Arc<State>,
+    reload: Arc<Notify>,
+}
+
+impl Handle {
+    /// The addresses listened on, with the ports that were taken for port 0.
+    pub fn addresses(&self) -> Vec<Address> {
+        self.state.report.lock().listeners.iter().map(|listener| listener.address.clone()).collect()
+    }
+
+    /// Reads the configuration again, soon. A bad one is logged and reported, and the old one stays in force.
+    pub fn reload(&self) {
+        self.reload.notify_one();
+    }
+}
 
 pub(crate) struct Control {
     state: Arc<State>,
@@ -52,7 +91,7 @@ impl Control {
         resolver: Resolver,
     ) -> Result<(Handle, Running), StartError> {
         let text = read(&flags).await?;
-        let settings = parse(text.clone(), &flags).await?;
+        let settings = compile(text.clone(), &flags, None).await?;
         let environment = Arc::new(Environment {
             limits: Limits::default(),
             workers: workers.count(),
@@ -97,7 +136,7 @@ impl Control {
         let state = self.state.clone();
         let stop = async {
             state.node.shutdown.cancelled().await;
-            let delay = state.table.load().settings.shutdown.delay.get();
+            let delay = state.table.load().settings.spec.shutdown.delay.get();
             sleep(delay).await;
         };
         let mut stop = std::pin::pin!(stop);
@@ -118,7 +157,7 @@ impl Control {
                 _ = secret_polls.tick(), if state.flags.secret_file_check.is_some() => self.recheck_secrets().await,
             }
         }
-        let grace = state.table.load().settings.shutdown.grace.get();
+        let grace = state.table.load().settings.spec.shutdown.grace.get();
         self.listeners.drain(grace).await;
         state.observer.close().await;
     }
@@ -155,19 +194,23 @@ impl Control {
 
     /// Puts a new `text` of the file in force, unless it is wrong or looks like an accident.
     async fn replace(&mut self, text: String, asked: bool) -> Result<(), StartError> {
-        let (settings, previous) =
-            (parse(text.clone(), &self.state.flags).await?, self.state.table.load().settings.clone());
+        let previous = self.state.table.load().settings.clone();
+        let settings = compile(text.clone(), &self.state.flags, Some(previous.clone())).await?;
         let (old, new) =
-            (Version { text: &self.in_force, settings: &previous }, Version { text: &text, settings: &settings });
-        config::check_reload(self.state.flags.file.as_deref(), old, new, asked)?;
+            (Version { text: &self.in_force, spec: &previous.spec }, Version { text: &text, spec: &settings.spec });
+        spec::check_reload(self.state.flags.file.as_deref(), old, new, asked)?;
         self.apply(settings.clone()).await?;
-        if previous.is_guarded() && !settings.is_guarded() {
+        if previous.spec.is_guarded() && !settings.spec.is_guarded() {
             tracing::warn!("no route has a guard any more, so anyone may call every back end");
         }
         if self.state.intake.is_some() {
-            for warning in durable::key_space_changes(&previous.routes, &settings.routes) {
+            for warning in key_space_changes(&previous.spec.routes, &settings.spec.routes) {
                 tracing::warn!("{warning}");
             }
+        }
+        // With nothing changed, fresh schemas are all that a reload can be for.
+        if text == self.in_force {
+            self.backends.values().for_each(Supervised::refresh_schema);
         }
         self.in_force = text;
         Ok(())
@@ -178,9 +221,8 @@ impl Control {
         let bound = self.listeners.bind(&settings).await?;
         let state = self.state.clone();
         // The last step that can fail.
-        state.observer.configure(&settings.observability).await?;
-        settings.inherit(&state.table.load().settings);
-        state.environment.limits.set(settings.limits);
+        state.observer.configure(&settings.spec.observability).await?;
+        state.environment.limits.set(settings.spec.limits);
         self.backends.retain(|name, _| settings.backends.contains_key(name));
         for (name, config) in &settings.backends {
             let new = || Supervised::new(name, config, state.environment.clone());
@@ -189,8 +231,8 @@ impl Control {
                 .or_insert_with(new)
                 .configure(config, settings.schemas.get(name).cloned());
         }
-        let edge = Edge::new(&settings.http, state.schemas.clone(), state.environment.limits.buffered.clone());
-        state.edge.store(Arc::new(edge.with_body_timeout(settings.limits.body_timeout.get())));
+        let edge = Edge::new(&settings.spec.http, state.schemas.clone(), state.environment.limits.buffered.clone());
+        state.edge.store(Arc::new(edge.with_body_timeout(settings.spec.limits.body_timeout.get())));
         self.publish(settings.clone());
 
         let listeners = self.listeners.commit(&settings, bound);
@@ -215,10 +257,10 @@ impl Control {
 
 async fn read(flags: &Config) -> Result<String, ConfigError> {
     let Some(file) = flags.file.clone() else { return Ok(String::new()) };
-    off_the_runtime(move || config::read(&file)).await
+    off_the_runtime(move || spec::read(&file)).await
 }
 
-async fn parse(text: String, flags: &Config) -> Result<Arc<Settings>, ConfigError> {
+async fn compile(text: String, flags: &Config, previous: Option<Arc<Settings>>) -> Result<Arc<Settings>, ConfigError> {
     let flags = flags.clone();
-    off_the_runtime(move || Settings::parse(&text, &flags).map(Arc::new)).await
+    off_the_runtime(move || Settings::load(&text, &flags, previous.as_deref()).map(Arc::new)).await
 }

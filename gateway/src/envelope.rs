@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use crate::limits::SMALL_BUFFER;
+use crate::buffers::SMALL_BUFFER;
 
 /// The flag of a compressed payload.
 pub(crate) const COMPRESSED: u8 = 0x01;

@@ -5,16 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use crate::body::Body;
-use crate::config::LimitsConfig;
-use crate::meter::{Meter, Share};
+use crate::meter::Meter;
+use crate::spec::LimitsConfig;
 use crate::stall;
-
-/// A buffer up to this size is part of the cost of any call, and is not counted.
-pub(crate) const SMALL_BUFFER: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Limits {
@@ -55,29 +52,4 @@ impl Limits {
             format!("{part} has {size} bytes, and the limit is {limit}; send less, or raise limits.max_metadata_size");
         Err(Reason::MetadataTooLarge.error(message))
     }
-}
-
-/// The part of [`Limits::buffered`] that one buffer takes.
-pub(crate) struct Held {
-    buffered: Arc<Meter>,
-    share: Option<Share>,
-}
-
-impl Held {
-    pub(crate) fn new(buffered: &Arc<Meter>) -> Self {
-        Self { buffered: buffered.clone(), share: None }
-    }
-
-    pub(crate) fn resize(&mut self, bytes: usize) -> Result<(), Status> {
-        let counted = if bytes > SMALL_BUFFER { bytes } else { 0 };
-        if Share::resize(&mut self.share, &self.buffered, counted) { Ok(()) } else { Err(buffers_full(&self.buffered)) }
-    }
-}
-
-pub(crate) fn buffers_full(buffered: &Meter) -> Status {
-    let limit = buffered.limit();
-    let message = format!(
-        "the gateway's buffers are at their limit of {limit} bytes; try again, or raise limits.max_buffered_size"
-    );
-    Reason::BuffersFull.error(message)
 }

@@ -1,10 +1,12 @@
 //! Facts about a call's headers.
 
-use http::{HeaderMap, HeaderName};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use tidegate_proto::tasks::v1::Header;
+use tidegate_rpc::Reason;
 pub(crate) use tidegate_rpc::is_grpc;
 use tidegate_rpc::version::VERSION;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tonic::Status;
 
 /// Asks for a durable call.
 pub(crate) const DURABLE: HeaderName = HeaderName::from_static("tidegate-durable");
@@ -56,4 +58,20 @@ pub(crate) fn refuse_unknown(headers: &HeaderMap) -> Result<(), Status> {
 /// What follows `tidegate-`, or `tidegate_` as it is easily typed in languages whose names have underscores.
 fn after_prefix(name: &HeaderName) -> Option<&str> {
     name.as_str().strip_prefix("tidegate")?.strip_prefix(['-', '_'])
+}
+
+/// Stored metadata as headers, or the words for what is wrong with it.
+pub(crate) fn from_stored(stored: &[Header]) -> Result<HeaderMap, String> {
+    let mut headers = HeaderMap::new();
+    for Header { name, value } in stored {
+        let entry = HeaderName::try_from(name).ok().zip(HeaderValue::from_maybe_shared(value.clone()).ok());
+        let (name, value) = entry.ok_or_else(|| format!("its metadata {name:?} has a malformed name or value"))?;
+        headers.try_append(name, value).map_err(|_| "it has too much metadata")?;
+    }
+    Ok(headers)
+}
+
+/// One entry as the journal keeps it.
+pub(crate) fn to_stored(name: &HeaderName, value: &HeaderValue) -> Header {
+    Header { name: name.to_string(), value: Bytes::copy_from_slice(value.as_bytes()) }
 }

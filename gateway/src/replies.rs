@@ -7,8 +7,8 @@ use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use crate::body::Body;
+use crate::buffers::Held;
 use crate::envelope::{Decoder, Envelope, TooLarge};
-use crate::limits::Held;
 
 /// What comes next in a response. The end is a status, OK too, whose metadata are the trailers.
 pub(crate) enum Next<T> {

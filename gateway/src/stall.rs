@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body as _, Frame};
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::time::{Sleep, sleep};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::body::{Body, Relay};
 use crate::meter::Meter;
@@ -91,6 +91,7 @@ impl Relay for Timed {
 #[cfg(test)]
 mod tests {
     use http_body_util::{BodyExt, StreamBody};
+    use tidegate_rpc::status;
 
     use super::*;
 

@@ -6,16 +6,17 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tidegate_proto::handshake::v1::Role;
-use tidegate_rpc::Node;
 use tidegate_rpc::handshake::Responder;
+use tidegate_rpc::{Address, Node, Reason};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+use tonic::Status;
 
-use crate::Config;
-use crate::durable::Intake;
 use crate::edge::Edge;
-use crate::listeners::Port;
+use crate::flags::Config;
+use crate::intake::Intake;
+use crate::meter::Meter;
 use crate::observe::Observer;
 use crate::routing::Table;
 use crate::schema::{DISCOVERY_WAIT, Schemas};
@@ -46,9 +47,15 @@ pub(crate) struct State {
 pub(crate) struct Report {
     pub(crate) generation: u64,
     pub(crate) error: Option<String>,
-    pub(crate) listeners: Vec<Arc<Port>>,
+    pub(crate) listeners: Vec<ListenerReport>,
     /// A secret file has failed its check since the configuration was put in force.
     pub(crate) exposed_secret: Option<String>,
+}
+
+pub(crate) struct ListenerReport {
+    /// Where callers reach it, with the port that was taken.
+    pub(crate) address: Address,
+    pub(crate) connections: Arc<Meter>,
 }
 
 impl State {
@@ -61,7 +68,7 @@ impl State {
                 node_id: tidegate_rpc::random_id(),
             },
             edge: ArcSwap::from_pointee(Edge::new(
-                &table.settings.http,
+                &table.settings.spec.http,
                 schemas.clone(),
                 environment.limits.buffered.clone(),
             )),
@@ -76,6 +83,12 @@ impl State {
             environment,
             schemas,
         }
+    }
+
+    /// The way to the resource manager, or the error for a durable call to a gateway that has none.
+    pub(crate) fn require_intake(&self) -> Result<&Intake, Status> {
+        let message = "this gateway cannot make calls durable; start it with --resource-manager, or use `tidegate up`";
+        self.intake.as_ref().ok_or_else(|| Reason::ManagerNotSet.error(message))
     }
 
     /// The table once it has an owner for a call, by the word of `claimed`, or no back end is about to answer. It waits

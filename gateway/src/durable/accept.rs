@@ -10,15 +10,16 @@ use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, KeyScope, SubmitCallRequest};
 use tidegate_proto::tasks::v1::{Reply, TaskState};
 use tidegate_rpc::deadline::Deadline;
-use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, status};
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason};
 use tokio::time::{Instant, timeout_at};
-use tonic::{Code, Status};
+use tonic::Status;
 
-use super::intake::as_outage;
-use super::routed::Storable;
 use super::same_message::same_message;
-use super::{Intake, Routed, Wish, message, span, stored};
+use super::storable::Storable;
+use super::{message, stored};
 use crate::body::Body;
+use crate::intake::{Intake, as_outage, to_proto};
+use crate::routing::{Routed, Wish};
 use crate::security::Caller;
 use crate::state::State;
 use crate::upstream::Backend;
@@ -44,7 +45,7 @@ pub(crate) async fn call(
     request: Request<Body>,
     deadline: Option<Deadline>,
 ) -> Result<Response<Body>, Status> {
-    let intake = Intake::of(state)?;
+    let intake = state.require_intake()?;
     let (uri, waits, has_key) = (request.uri().clone(), wish.waits, !wish.key.is_empty());
     let answer_by = deadline.map(|deadline| deadline.at() - head_start(deadline.remaining()));
     // A call that comes while the gateway lingers for its load balancer is served as usual.
@@ -101,9 +102,10 @@ async fn submit(
     answer_by: Option<Instant>,
 ) -> Result<Accepted, Status> {
     let (head, body) = request.into_parts();
-    let (path, backend) = (head.uri.path(), routed.choice.backend.clone());
-    let (caller, route_values) = (routed.caller.map(Caller::as_str), routed.matched.hash_for_key(&wish.key));
-    let Storable { mut call, mut destination, credentials_hash } = routed.storable(path, head.headers.clone())?;
+    let (path, backend) = (head.uri.path(), routed.forward.choice.backend.clone());
+    let (caller, route_values) =
+        (routed.forward.caller.as_ref().map(Caller::as_str), routed.matched.hash_for_key(&wish.key));
+    let Storable { mut call, mut destination, credentials_hash } = Storable::of(&routed, path, head.headers.clone())?;
     let (body, _held) = message::read_request(state, &head.headers, body, MAX_CALL_BODY_BYTES).await?;
     call.body = body;
     // Read now, since a reload may have changed them while the body arrived.
@@ -117,13 +119,13 @@ async fn submit(
         caller: caller.unwrap_or_default().to_owned(),
         key_scope: (!wish.key.is_empty()).then_some(KeyScope { route_values, credentials: credentials_hash }),
         idempotency_key: wish.key,
-        delay: wish.delay.map(span),
+        delay: wish.delay.map(to_proto),
         attempts: wish.attempts,
-        retention: config.retention.map(|time| span(time.get())),
-        failed_retention: config.failed_retention.map(|time| span(time.get())),
-        wait: wish.waits.then(|| span(wait)),
+        retention: config.retention.map(|time| to_proto(time.get())),
+        failed_retention: config.failed_retention.map(|time| to_proto(time.get())),
+        wait: wish.waits.then(|| to_proto(wait)),
     };
-    if let Some(refusal) = routed.unserved
+    if let Some(refusal) = &routed.unserved
         && Box::pin(first_body(intake, &request)).await?.is_none()
     {
         return Err(refusal.clone());

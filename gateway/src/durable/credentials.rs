@@ -6,12 +6,12 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
 use tidegate_proto::tasks::v1::Header;
-use tidegate_rpc::{Reason, credentials, status};
-use tonic::{Code, Status};
+use tidegate_rpc::{Reason, credentials};
+use tonic::Status;
 
-use super::stored;
-use crate::config::{BackendConfig, RouteConfig};
+use crate::metadata;
 use crate::security::Providers;
+use crate::spec::{BackendConfig, RouteConfig};
 
 pub(super) struct Rules<'a> {
     pub(super) route: &'a RouteConfig,
@@ -57,7 +57,7 @@ impl Rules<'_> {
             if self.never_reaches_backend(&name) {
                 // Nothing is lost, so there is nothing to store or to report.
             } else if durable.stores(&name) {
-                taken.stored.extend(values.iter().map(|value| stored::header(&name, value)));
+                taken.stored.extend(values.iter().map(|value| metadata::to_stored(&name, value)));
             } else if durable.drops(&name) || self.verified || self.backend.credential.is_some() {
                 taken.dropped.push(text);
             } else {

@@ -16,14 +16,15 @@ use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
 use super::target::{self, Target};
-use super::{Intake, matched, span, stored, upkeep};
+use super::{stored, upkeep};
 use crate::body::Body;
-use crate::config::RouteConfig;
+use crate::intake::{Intake, to_proto};
 use crate::replies::{self, Next};
-use crate::routing::Table;
+use crate::routing::{Table, edit_request, plan_of_stored, rule_of_stored, stored_uri};
+use crate::spec::RouteConfig;
 use crate::state::State;
 use crate::upstream::{Backend, Cancellation, Options, unsent};
-use crate::{envelope, metadata, proxy};
+use crate::{envelope, metadata};
 
 /// A back end's timer may fire this much before ours.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
@@ -36,7 +37,7 @@ pub(crate) struct Deliveries(pub(crate) Arc<State>);
 #[tonic::async_trait]
 impl DeliveryService for Deliveries {
     async fn deliver(&self, request: Request<DeliverRequest>) -> Result<Response<DeliverResponse>, Status> {
-        let (state, intake, order) = (&*self.0, Intake::of(&self.0)?, request.into_inner());
+        let (state, intake, order) = (&*self.0, self.0.require_intake()?, request.into_inner());
         upkeep::until_schemas_are_loaded(state).await;
         let table = state.discovered(|_| true).await;
         let prepared = Delivery::prepare(&table, intake, order);
@@ -79,8 +80,8 @@ impl Delivery {
         let call = order.call.take().unwrap_or_default();
         let mut request = request(&order, &call, context.as_ref())
             .map_err(|fault| held(format!("the stored call cannot be sent: {fault}"), None))?;
-        let (plan, service) = (matched::plan_of_stored(table, &call.method), catalog::service_of(&call.method));
-        let rule = matched::rule_of_stored(&plan, context.as_ref().unwrap_or(&CallContext::default()), &call.metadata);
+        let (plan, service) = (plan_of_stored(table, &call.method), catalog::service_of(&call.method));
+        let rule = rule_of_stored(&plan, context.as_ref().unwrap_or(&CallContext::default()), &call.metadata);
         let route = &rule.route;
 
         let target = match &context {
@@ -114,7 +115,7 @@ impl Delivery {
         }
         if route_leads_here {
             let version = context.as_ref().filter(|_| backend.config().versions.is_some()).map(|it| it.version);
-            proxy::edit_request(request.headers_mut(), route, version);
+            edit_request(request.headers_mut(), route, version);
             hidden_metadata.extend(route.remove_response_metadata.iter().map(|name| name.header().to_string()));
         }
         let (backend, route, context) = (backend.clone(), route.clone(), context.unwrap_or_default());
@@ -188,7 +189,7 @@ fn reroute(backend: &Backend, route: &RouteConfig) -> Destination {
     let config = &backend.config().durable;
     Destination {
         backend: backend.name().to_owned(),
-        attempt_timeout: Some(span(config.attempt_timeout_on(route))),
+        attempt_timeout: Some(to_proto(config.attempt_timeout_on(route))),
         limits: Some(config.limits()),
         ..Destination::default()
     }
@@ -229,8 +230,8 @@ fn own_error(failure: &Status) -> DeliverResponse {
 fn request(order: &DeliverRequest, call: &Call, context: Option<&CallContext>) -> Result<http::Request<Body>, String> {
     let DeliverRequest { job_id, index, attempt, caller, .. } = order;
     let value = |text: &str| HeaderValue::try_from(text).map_err(|_| format!("{text:?} is not fit for metadata"));
-    let mut headers = stored::with_content_type(stored::map(&call.metadata)?);
-    let mut credentials = stored::map(context.map_or(&[], |context| &context.credentials))?;
+    let mut headers = stored::with_content_type(metadata::from_stored(&call.metadata)?);
+    let mut credentials = metadata::from_stored(context.map_or(&[], |context| &context.credentials))?;
     credentials.values_mut().for_each(|value| value.set_sensitive(true));
     headers.extend(credentials);
     if !headers.contains_key(metadata::IDEMPOTENCY_KEY) {
@@ -245,7 +246,7 @@ fn request(order: &DeliverRequest, call: &Call, context: Option<&CallContext>) -
         headers.insert(metadata::CALLER, value(caller)?);
     }
     let mut request = http::Request::new(Body::full(envelope::encode(0, &call.body)));
-    *request.uri_mut() = matched::uri(context.map_or("", |context| &context.authority), &call.method)
+    *request.uri_mut() = stored_uri(context.map_or("", |context| &context.authority), &call.method)
         .map_err(|error| format!("its method or authority is malformed: {error}"))?;
     *request.headers_mut() = headers;
     Ok(request)

@@ -11,18 +11,17 @@ use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Reply, SubmitJobRequest};
 use tidegate_rpc::auth::{Holder, Scope};
 use tidegate_rpc::version::VersionRange;
-use tidegate_rpc::{MAX_MESSAGE_BYTES, Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::{MAX_MESSAGE_BYTES, Reason, catalog};
+use tonic::Status;
 
-use super::intake::as_outage;
-use super::{Intake, Matched, Routed, message, stored, until_schemas_are_loaded, wish};
+use super::storable::Storable;
+use super::{message, stored, until_schemas_are_loaded};
 use crate::body::Body;
-use crate::config::Durability;
-use crate::proxy::Origin;
-use crate::routing::{Table, split_path};
+use crate::intake::as_outage;
+use crate::routing::{Table, decide_in_job, split_path};
 use crate::security::Caller;
 use crate::state::State;
-use crate::{envelope, metadata, proxy, schema};
+use crate::{envelope, metadata};
 
 pub(crate) const SUBMIT_JOB: &str = "/tidegate.tasks.v1.TaskService/SubmitJob";
 /// In a job with calls. It bounds the work of decoding and routing them.
@@ -80,7 +79,7 @@ pub(crate) async fn submit_job<F: Future<Output = Result<tidegate_rpc::Response,
     let job_id = tidegate_rpc::random_id();
     let checked = SubmitCheckedJobRequest { job_id, job: Some(job), caller, destinations };
     let accepted =
-        Intake::of(&state)?.client().submit_checked_job(checked).await.map_err(as_outage)?.into_inner().accepted;
+        state.require_intake()?.client().submit_checked_job(checked).await.map_err(as_outage)?.into_inner().accepted;
     let body = accepted.unwrap_or_default().encode_to_vec().into();
     Ok(stored::response(Reply { body, ..Reply::default() }).map(tidegate_rpc::Body::new))
 }
@@ -102,7 +101,7 @@ async fn check(
     verified: &mut Option<Caller>,
 ) -> Result<Destination, Status> {
     let mut request = Request::new(());
-    *request.headers_mut() = stored::map(&call.metadata).map_err(invalid)?;
+    *request.headers_mut() = metadata::from_stored(&call.metadata).map_err(invalid)?;
     state.environment.limits.check_metadata(metadata::size(request.headers()), "its metadata")?;
     metadata::refuse_unknown(request.headers())?;
     for (name, field) in [(metadata::DELAY, "delay"), (metadata::ATTEMPTS, "attempts")] {
@@ -114,7 +113,7 @@ async fn check(
         .ok_or_else(|| invalid(format!("its method {:?} is not of the form /package.Service/Method", call.method)))?;
     *request.uri_mut() = uri.clone();
     let (service, method) = split_path(&uri).map_err(|error| invalid(error.message().to_owned()))?;
-    if schema::is_reserved(service) {
+    if catalog::is_reserved(service) {
         return Err(invalid(format!("{service} is Tidegate's own, and a call must go to a back end")));
     }
 
@@ -122,40 +121,14 @@ async fn check(
     let plan_in = |table: &Table| table.plan(uri.path(), service, method);
     let table = state.discovered(|table| plan_in(table).is_certain_of(&request, offered)).await;
     let plan = plan_in(&table);
-    let rule = plan.rule_for(&request);
-    let (route, providers) = (&*rule.route, &table.settings.providers);
-    let (matched, mut caller) = (Matched::of(route, &request), None);
-    if let Some(guard) = route.guard.get() {
-        let lent = providers.lend_credentials(&submitter.headers, request.headers_mut());
-        *request.extensions_mut() = submitter.extensions.clone();
-        let peer = submitter.extensions.get::<Origin>().and_then(|origin| origin.peer);
-        caller = guard.admit(&mut request, peer, state.node.tokens.as_ref(), |_| ()).await?;
-        for name in lent {
-            request.headers_mut().remove(name);
-        }
-    }
-    if let Some(caller) = &caller
+    let routed = decide_in_job(&table, &plan, &mut request, offered, submitter, state.node.tokens.as_ref()).await?;
+    if let Some(caller) = &routed.forward.caller
         && let Some(earlier) = verified.replace(caller.clone()).filter(|earlier| earlier != caller)
     {
         let (caller, earlier) = (caller.as_str(), earlier.as_str());
         return Err(invalid(format!("its caller is {caller}, and an earlier task's is {earlier}; split the job")));
     }
-    let (choice, version) = proxy::choose(&table, rule, offered, service)?;
-    if route.durable == Durability::Off {
-        return Err(wish::forbidden());
-    }
-    proxy::clean(state, request.headers_mut(), true);
-    let routed = Routed {
-        route,
-        matched: &matched,
-        providers,
-        caller: caller.as_ref(),
-        choice,
-        others_are_verified: false,
-        version,
-        unserved: None,
-    };
-    let storable = routed.storable(uri.path(), request.into_parts().0.headers)?;
+    let storable = Storable::of(&routed, uri.path(), request.into_parts().0.headers)?;
     *call = Call { body: std::mem::take(&mut call.body), ..storable.call };
     Ok(storable.destination)
 }

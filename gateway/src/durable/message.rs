@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body_util::BodyExt;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use crate::body::Body;
+use crate::buffers::buffers_full;
 use crate::edge::{GunzipError, gunzip};
 use crate::envelope::{COMPRESSED, Decoder, Envelope, TooLarge};
-use crate::limits::buffers_full;
 use crate::metadata::GRPC_ENCODING;
 use crate::meter::Share;
 use crate::state::State;
@@ -99,6 +99,7 @@ pub(super) fn not_unary(fact: &str) -> Status {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use tidegate_rpc::status;
 
     use super::*;
     use crate::envelope::encode;

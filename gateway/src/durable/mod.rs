@@ -1,38 +1,24 @@
 //! Durable calls: those that are journaled first, and delivered until their back end answers.
 //!
 //! [`call`] hands a call that the proxy has routed to the resource manager, and `jobs` does so for the calls in a job.
-//! Both store what `routed` leaves of it. An executor brings each back to `delivery`, which asks `target` where it goes
+//! Both store what `storable` leaves of it. An executor brings each back to `delivery`, which asks `target` where it goes
 //! by the configuration that is in force then. `results` gives the reply to a caller who asks later. `upkeep` keeps the
 //! resource manager's copy of limits and schemas fresh.
 
 mod accept;
 mod credentials;
 mod delivery;
-mod intake;
 mod jobs;
-mod matched;
 mod message;
-mod problems;
 mod results;
-mod routed;
 mod same_message;
+mod storable;
 mod stored;
 mod target;
 mod upkeep;
-mod wish;
-
-use std::time::Duration;
 
 pub(crate) use self::accept::call;
 pub(crate) use self::delivery::Deliveries;
-pub(crate) use self::intake::Intake;
 pub(crate) use self::jobs::{SUBMIT_JOB, submit_job};
-pub(crate) use self::matched::{Matched, key_space_changes};
 pub(crate) use self::results::Results;
-pub(crate) use self::routed::Routed;
 pub(crate) use self::upkeep::{is_loading_schemas, keep_up, until_schemas_are_loaded};
-pub(crate) use self::wish::Wish;
-
-fn span(time: Duration) -> prost_types::Duration {
-    time.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
-}

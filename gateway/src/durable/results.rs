@@ -7,11 +7,12 @@ use http::Uri;
 use tidegate_proto::calls::v1::call_service_server::CallService;
 use tidegate_proto::calls::v1::{DurableCall, GetCallRequest, GetCallResponse};
 use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status};
 
-use super::{Intake, matched, stored};
+use super::stored;
+use crate::routing::authorize_stored;
 use crate::security::Evidence;
 use crate::state::State;
 
@@ -20,7 +21,7 @@ pub(crate) struct Results(pub(crate) Arc<State>);
 #[tonic::async_trait]
 impl CallService for Results {
     async fn get_call(&self, request: Request<GetCallRequest>) -> Result<Response<GetCallResponse>, Status> {
-        let (intake, GetCallRequest { job_id, wait }) = (Intake::of(&self.0)?, request.get_ref());
+        let (intake, GetCallRequest { job_id, wait }) = (self.0.require_intake()?, request.get_ref());
         let wait = Duration::try_from(wait.unwrap_or_default())
             .map_err(|_| Reason::WaitInvalid.error("wait is negative; send a time such as 10s"))?;
         let fetched = intake.fetch(job_id, Duration::ZERO).await?;
@@ -39,23 +40,15 @@ impl CallService for Results {
 }
 
 impl Results {
-    /// Refuses anyone but the call's own caller, and that one too unless the call's route would let it in now.
     async fn authorize(&self, request: &Request<GetCallRequest>, fetched: &FetchCallResponse) -> Result<(), Status> {
         let table = self.0.table.load_full();
         let evidence = Evidence::of(request.metadata().as_ref(), request.extensions(), self.0.node.tokens.as_ref());
-        table.settings.providers.require_caller(&fetched.caller, evidence).await?;
-
         // A call with no context was stored without its authority, so that of this request stands in.
         let context = fetched.context.clone().unwrap_or_else(|| {
             let authority = request.extensions().get::<Uri>().and_then(Uri::authority);
             CallContext { authority: authority.map(ToString::to_string).unwrap_or_default(), ..CallContext::default() }
         });
-        let path = fetched.call.as_ref().map_or("", |call| &call.method);
-        let plan = matched::plan_of_stored(&table, path);
-        if let Some(guard) = matched::rule_of_stored(&plan, &context, &fetched.metadata).route.guard.get() {
-            guard.authorize(evidence, path, |_| ()).await?;
-        }
-        Ok(())
+        authorize_stored(&table, fetched, &context, evidence).await
     }
 
     async fn as_json(&self, call: &DurableCall) -> Option<prost_types::Value> {

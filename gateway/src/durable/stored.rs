@@ -80,8 +80,8 @@ fn without_retry_info(details: &[u8]) -> Option<String> {
 pub(super) fn response(reply: Reply) -> Response<Body> {
     let code = Code::from(reply.code);
     let mut trailers = status::trailers(&Status::new(code, reply.message));
-    trailers.extend(map(&reply.trailers).unwrap_or_default());
-    let mut headers = map(&reply.headers).unwrap_or_default();
+    trailers.extend(metadata::from_stored(&reply.trailers).unwrap_or_default());
+    let mut headers = metadata::from_stored(&reply.headers).unwrap_or_default();
     let body = if code != Code::Ok && headers.is_empty() {
         headers = trailers;
         Body::empty()
@@ -101,24 +101,9 @@ pub(super) fn with_content_type(mut headers: HeaderMap) -> HeaderMap {
     headers
 }
 
-/// Stored metadata as headers, or the words for what is wrong with it.
-pub(super) fn map(stored: &[Header]) -> Result<HeaderMap, String> {
-    let mut headers = HeaderMap::new();
-    for Header { name, value } in stored {
-        let entry = HeaderName::try_from(name).ok().zip(HeaderValue::from_maybe_shared(value.clone()).ok());
-        let (name, value) = entry.ok_or_else(|| format!("its metadata {name:?} has a malformed name or value"))?;
-        headers.try_append(name, value).map_err(|_| "it has too much metadata")?;
-    }
-    Ok(headers)
-}
-
 fn list(headers: &HeaderMap) -> Vec<Header> {
     let kept = headers.iter().filter(|(name, value)| {
         !(OF_A_HOP.contains(name) || metadata::VOUCHED.contains(name) || (*name == CONTENT_TYPE && *value == GRPC))
     });
-    kept.map(|(name, value)| header(name, value)).collect()
-}
-
-pub(super) fn header(name: &HeaderName, value: &HeaderValue) -> Header {
-    Header { name: name.to_string(), value: Bytes::copy_from_slice(value.as_bytes()) }
+    kept.map(|(name, value)| metadata::to_stored(name, value)).collect()
 }

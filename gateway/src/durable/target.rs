@@ -6,8 +6,7 @@ use tidegate_proto::internal::calls::v1::CallContext;
 use tidegate_rpc::version::VersionRange;
 use tonic::Code;
 
-use super::matched::has_same_conditions;
-use crate::routing::{Rule, Selection, Table};
+use crate::routing::{Rule, Selection, Table, has_same_conditions};
 use crate::upstream::{Backend, SchemaSource};
 
 pub(super) enum Target<'a> {

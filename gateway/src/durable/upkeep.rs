@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tidegate_proto::internal::calls::v1::{LoadSchemaRequest, SaveSchemaRequest, SetLimitsRequest};
-use tidegate_rpc::{Backoff, Reason, status, version};
+use tidegate_rpc::{Backoff, Reason};
 use tokio::time::timeout;
 use tonic::Status;
 
-use super::Intake;
-use super::intake::MANAGER_PATIENCE;
-use crate::config::{BackendConfig, Settings};
+use crate::compile::Settings;
+use crate::intake::{Intake, MANAGER_PATIENCE};
 use crate::routing::Table;
+use crate::spec::BackendConfig;
 use crate::state::State;
 use crate::upstream::{Backend, Knowledge, SchemaSource};
 use crate::workers::off_the_runtime;

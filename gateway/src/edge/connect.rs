@@ -18,8 +18,8 @@ use super::exchange::{self, Exchange, Messages, Requests};
 use super::upload::Upload;
 use super::{HttpConfig, convert, json, media, records, refusal, response, rest};
 use crate::body::Body;
+use crate::buffers::Held;
 use crate::envelope::{self, COMPRESSED, Decoder};
-use crate::limits::Held;
 use crate::replies::Next;
 use crate::schema::Method;
 

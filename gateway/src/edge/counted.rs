@@ -9,7 +9,7 @@ use http_body::{Body as _, Frame, SizeHint};
 use tonic::Status;
 
 use crate::body::Body;
-use crate::limits::SMALL_BUFFER;
+use crate::buffers::SMALL_BUFFER;
 use crate::meter::{Meter, Share};
 
 pub(super) fn body(inner: Body, buffered: &Arc<Meter>) -> Body {

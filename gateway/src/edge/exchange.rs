@@ -10,7 +10,7 @@ use http::header::*;
 use http::request::Parts;
 use http::{Request, Response, Uri};
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
-use tidegate_rpc::{Reason, catalog, status};
+use tidegate_rpc::{Reason, catalog};
 use tokio::sync::mpsc;
 use tonic::{Code, Status};
 
@@ -18,8 +18,8 @@ use super::compression::{self, GunzipError};
 use super::upload::Upload;
 use super::{Edge, HttpConfig, connect, headers, refusal, streamed};
 use crate::body::Body;
+use crate::buffers::{Held, SMALL_BUFFER};
 use crate::envelope::{COMPRESSED, Envelope};
-use crate::limits::{Held, SMALL_BUFFER};
 use crate::metadata::GRPC_ENCODING;
 use crate::meter::Meter;
 use crate::observe::Abandonment;

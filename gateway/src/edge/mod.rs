@@ -4,7 +4,6 @@
 //! gRPC never comes here: see [`crate::metadata::is_grpc`].
 
 mod compression;
-mod config;
 mod connect;
 mod cors;
 mod counted;
@@ -34,16 +33,16 @@ use tonic::Status;
 use tower::{Service, ServiceExt};
 
 pub(crate) use self::compression::{GunzipError, gunzip};
-pub(crate) use self::config::HttpConfig;
 use self::connect::Codec;
 use self::dialect::Dialect;
 use self::exchange::Exchange;
 use self::media::Media;
 pub(crate) use self::openapi::PATH as OPENAPI_PATH;
 use crate::body::Body;
-use crate::config::LimitsConfig;
 use crate::meter::Meter;
 use crate::schema::Schemas;
+use crate::spec::HttpConfig;
+use crate::spec::LimitsConfig;
 
 /// Conversions of more bytes than this leave the thread that serves calls.
 const HEAVY_BYTES: usize = 128 << 10;

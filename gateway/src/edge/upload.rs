@@ -11,7 +11,7 @@ use tonic::Status;
 
 use super::refusal;
 use crate::body::Body;
-use crate::limits::Held;
+use crate::buffers::Held;
 use crate::stall::StallTimer;
 
 /// How long the rest of a refused HTTP/1 body is read and thrown away.

@@ -10,7 +10,6 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tidegate_rpc::{Reason, status};
-use tonic::Code;
 
 use super::{METADATA_CEILING, ServerSettings, Wire};
 use crate::body::Body;

@@ -1,6 +1,7 @@
 //! Serves a caller's HTTP/2 connection. Its calls run inside its task, so that their frames leave in one write.
 
 use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,7 +17,7 @@ use http::{Request, Response};
 use http_body::Body as _;
 use tidegate_rpc::{Reason, status};
 use tokio::time::{Instant, timeout};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::heads::Timed;
 use super::keepalive::Keepalive;
@@ -150,11 +151,14 @@ async fn call<F: Future<Output = Response<Body>>>(
 ) -> Ended {
     let (started, grpc) = (Instant::now(), is_grpc(request.headers()));
     let response = {
-        let mut response = pin!(answer(request.map(|stream| Body::relayed(Incoming::new(stream)))));
+        let mut response = pin!(async { answer(request.map(|stream| Body::relayed(Incoming::new(stream)))).await });
         poll_fn(|cx| match respond.poll_reset(cx) {
             Poll::Ready(_) => Poll::Ready(None),
             Poll::Pending if closing.load(Relaxed) => Poll::Ready(grpc.then(|| status::response(&shutting_down()))),
-            Poll::Pending => response.as_mut().poll(cx).map(Some),
+            Poll::Pending => match unless_it_panics(|| response.as_mut().poll(cx)) {
+                Ok(response) => response.map(Some),
+                Err(fault) => Poll::Ready(Some(faulty(&fault, grpc))),
+            },
         })
         .await
     };
@@ -166,8 +170,13 @@ async fn call<F: Future<Output = Response<Body>>>(
         && !ended
     {
         let mut download = Download { body, outgoing: Outgoing::new(stream, None), waiting: None };
-        let sent =
-            poll_fn(|cx| if closing.load(Relaxed) { Err(shutting_down()).into() } else { download.poll(cx, settings) });
+        let sent = poll_fn(|cx| {
+            if closing.load(Relaxed) {
+                Err(shutting_down()).into()
+            } else {
+                unless_it_panics(|| download.poll(cx, settings))?
+            }
+        });
         match sent.await {
             Ok(()) => {}
             Err(status) if grpc => drop(download.outgoing.finish(Some(status::trailers(&status)))),
@@ -175,6 +184,16 @@ async fn call<F: Future<Output = Response<Body>>>(
         }
     }
     Ended::Normally
+}
+
+/// The calls of a connection share its task, so a panic in one would otherwise end them all.
+fn unless_it_panics<T>(step: impl FnOnce() -> T) -> Result<T, Status> {
+    catch_unwind(AssertUnwindSafe(step))
+        .map_err(|_| Reason::GatewayFault.error("the gateway met a bug in this call, which may have run; see its log"))
+}
+
+fn faulty(fault: &Status, grpc: bool) -> Response<Body> {
+    if grpc { status::response(fault) } else { tidegate_rpc::error_page(fault).map(Body::from) }
 }
 
 pub(crate) fn shutting_down() -> Status {

@@ -11,12 +11,12 @@ use bytes::{Bytes, BytesMut};
 use h2::RecvStream;
 use http::HeaderMap;
 use http_body::Frame;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use super::Fault;
 use crate::body::Relay;
-use crate::limits::buffers_full;
+use crate::buffers::buffers_full;
 use crate::meter::{Meter, Share};
 
 /// Below this size, a frame is cheaper to copy than to keep.

@@ -14,6 +14,8 @@ mod http2;
 mod incoming;
 mod keepalive;
 mod outgoing;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::fmt;

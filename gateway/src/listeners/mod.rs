@@ -14,22 +14,27 @@ use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use http::{Request, Response, StatusCode};
 use tidegate_rpc::tls::{self, Acceptor, ClientProof, Standing};
-use tidegate_rpc::{Address, ListenError, Listener, Reason, status};
+use tidegate_rpc::{Address, ListenError, Listener, Reason};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic::Code;
 
 use self::socket::{Accepted, Socket};
 use crate::body::Body;
-use crate::config::{Profile, Settings, Transport};
-use crate::engine::{self, ServerSettings};
+use crate::compile::{ListenerSettings, Settings};
+use crate::engine::{self, Pings, ServerSettings};
 use crate::meter::Meter;
-use crate::proxy::{Origin, Proxy};
+use crate::proxy::Proxy;
+use crate::routing::Origin;
 use crate::security::local_user;
+use crate::spec::MAX_METADATA_SIZE;
+use crate::state::ListenerReport;
 use crate::workers::Workers;
 
-/// Of connections past the limit that are being told so. Any more are closed without a word.
+// HTTP/2 must let in more than any configuration does, so that the gateway can say what the limit is.
+const _: () = assert!(2 * MAX_METADATA_SIZE <= engine::METADATA_CEILING as usize);
+
+/// How many connections past the limit are told so at once. Any more are closed without a word.
 const MAX_TURNED_AWAY: usize = 128;
 /// How long the edge has to put a last status into the terms of its protocols.
 const LAST_WORDS: Duration = Duration::from_millis(300);
@@ -38,21 +43,21 @@ const TURN_AWAY_LIMIT: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A listener, which lives as long as its address is configured.
-pub(crate) struct Port {
+struct Port {
     /// With the port that was taken.
     bound: Address,
     /// A reload can change it.
     tls: AtomicBool,
-    pub(crate) connections: Arc<Meter>,
+    connections: Arc<Meter>,
     turned_away: Arc<Meter>,
-    profile: ArcSwap<Profile>,
+    settings: ArcSwap<ListenerSettings>,
     /// Stops accepting, and tells the callers to go elsewhere.
     retire: CancellationToken,
 }
 
 impl Port {
     /// Where callers reach it now.
-    pub(crate) fn address(&self) -> Address {
+    fn address(&self) -> Address {
         self.bound.with_tls(self.tls.load(Relaxed))
     }
 }
@@ -89,41 +94,41 @@ impl Listeners {
 
     /// Takes the addresses of `settings` that are new.
     pub(crate) async fn bind(&self, settings: &Settings) -> Result<Bound, ListenError> {
-        for (address, profile) in &settings.listeners {
-            if address.is_tls() && profile.acceptor(address, self.shared.flagged.as_ref()).is_none() {
+        for (address, listener) in &settings.listeners {
+            if address.is_tls() && listener.acceptor(address, self.shared.flagged.as_ref()).is_none() {
                 let cause = io::Error::other("https:// needs a certificate; give --tls-cert, or a `tls` table");
                 return Err(ListenError { address: address.clone(), cause });
             }
         }
         let mut bound = HashMap::new();
         let port_of = |address: &Address| if let Address::Tcp { port, .. } = address { Some(*port) } else { None };
-        for (address, profile) in settings.listeners.iter().filter(|(address, _)| !self.ports.contains_key(address)) {
+        for (address, listener) in settings.listeners.iter().filter(|(address, _)| !self.ports.contains_key(address)) {
             let only_v6 =
                 settings.listeners.iter().any(|(other, _)| other != address && port_of(other) == port_of(address));
-            let socket = Socket::bind(address, profile, only_v6).await;
+            let socket = Socket::bind(address, &listener.profile, only_v6).await;
             bound.insert(address.clone(), socket.map_err(|cause| ListenError { address: address.clone(), cause })?);
         }
         Ok(Bound(bound))
     }
 
     /// Serves the listeners of `settings`, and returns them. The calls of any other run on, however long they take.
-    pub(crate) fn commit(&mut self, settings: &Settings, mut bound: Bound) -> Vec<Arc<Port>> {
+    pub(crate) fn commit(&mut self, settings: &Settings, mut bound: Bound) -> Vec<ListenerReport> {
         let (mut before, mut listed) = (std::mem::take(&mut self.ports), Vec::new());
-        for (address, profile) in &settings.listeners {
-            let tls = profile.acceptor(address, self.shared.flagged.as_ref()).is_some();
+        for (address, listener) in &settings.listeners {
+            let tls = listener.acceptor(address, self.shared.flagged.as_ref()).is_some();
             let port = before.remove(address).or_else(|| {
                 let (socket, taken) = bound.0.remove(address)?;
-                let port = self.port(taken.with_tls(tls), profile);
+                let port = self.port(taken.with_tls(tls), listener);
                 tracing::info!(address = %port.address(), "listening");
                 self.shared.tasks.spawn(self.shared.clone().accept(socket, port.clone()));
                 Some(port)
             });
             if let Some(port) = port {
-                port.connections.set_limit(profile.max_connections);
+                port.connections.set_limit(listener.profile.max_connections);
                 port.tls.store(tls, Relaxed);
-                port.profile.store(Arc::new(profile.clone()));
+                port.settings.store(Arc::new(listener.clone()));
                 self.ports.insert(address.clone(), port.clone());
-                listed.push(port);
+                listed.push(ListenerReport { address: port.address(), connections: port.connections.clone() });
             }
         }
         before.values().for_each(|port| port.retire.cancel());
@@ -132,7 +137,7 @@ impl Listeners {
 
     /// Serves the other roles of this process.
     pub(crate) fn serve_in_process(&self, mut listener: Listener) {
-        let (port, shared) = (self.port(listener.address().clone(), &Profile::default()), self.shared.clone());
+        let (port, shared) = (self.port(listener.address().clone(), &ListenerSettings::default()), self.shared.clone());
         self.shared.tasks.spawn(async move {
             while let Some(stream) = port.retire.run_until_cancelled(listener.accept()).await {
                 shared.serve(Accepted::InProcess(stream), &port);
@@ -156,25 +161,15 @@ impl Listeners {
         }
     }
 
-    fn port(&self, address: Address, profile: &Profile) -> Arc<Port> {
+    fn port(&self, address: Address, listener: &ListenerSettings) -> Arc<Port> {
         Arc::new(Port {
             tls: address.is_tls().into(),
             bound: address,
-            connections: Meter::new(profile.max_connections),
+            connections: Meter::new(listener.profile.max_connections),
             turned_away: Meter::new(MAX_TURNED_AWAY),
-            profile: ArcSwap::from_pointee(profile.clone()),
+            settings: ArcSwap::from_pointee(listener.clone()),
             retire: self.draining.child_token(),
         })
-    }
-}
-
-impl Profile {
-    fn acceptor<'a>(&'a self, address: &Address, flagged: Option<&'a Acceptor>) -> Option<&'a Acceptor> {
-        match &self.transport {
-            Transport::AsFlagged => flagged.filter(|_| matches!(address, Address::Tcp { .. })),
-            Transport::Plaintext => None,
-            Transport::Tls(acceptor) => Some(acceptor),
-        }
     }
 }
 
@@ -202,10 +197,11 @@ impl Shared {
         let (proxy, port, close) = (self.proxy.clone(), port.clone(), self.close.clone());
         let flagged = self.flagged.clone();
         self.workers.spawn(self.tasks.track_future(async move {
-            let (_place, profile, peer) = (place, port.profile.load_full(), connection.peer());
+            let (_place, listener, peer) = (place, port.settings.load_full(), connection.peer());
+            let profile = &listener.profile;
             let is_of_another_user = connection.unix_user().is_some_and(|user| !local_user::is_trusted(user));
-            let Ok(stream) = connection.open(&profile) else { return };
-            let acceptor = profile.acceptor(&port.bound, flagged.as_ref());
+            let Ok(stream) = connection.open(profile) else { return };
+            let acceptor = listener.acceptor(&port.bound, flagged.as_ref());
             // A certificate would show a browser that this is not the site that it asked for.
             let plain_loopback = acceptor.is_none() && peer.is_some_and(|peer| peer.ip().is_loopback());
             let tls::Accepted { stream, client, proof } = match acceptor {
@@ -223,27 +219,28 @@ impl Shared {
                 greeting_limit: profile.handshake_timeout,
                 head_limit: profile.header_timeout,
                 max_streams: profile.max_streams,
-                pings: profile.pings,
+                pings: Pings { interval: profile.keepalive_interval, timeout: profile.keepalive_timeout },
                 buffered: proxy.limits().buffered.clone(),
                 retire: retire.clone(),
                 close,
             };
             if is_admitted {
                 // A long connection must not keep an old configuration's certificate files followed.
-                drop(profile);
+                drop(listener);
                 let answer = |mut request: Request<Body>| {
                     if let Some(client) = &client {
                         request.extensions_mut().insert(client.clone());
                     }
-                    let profile = port.profile.load();
-                    let standing = proof.standing(profile.acceptor(&port.bound, flagged.as_ref()));
+                    let listener = port.settings.load();
+                    let profile = &listener.profile;
+                    let standing = proof.standing(listener.acceptor(&port.bound, flagged.as_ref()));
                     if standing != Standing::Good {
                         retire.cancel();
                     }
                     if standing == Standing::Refused {
                         return proxy.refuse(request, Standing::refusal()).boxed().right_future();
                     }
-                    let rebound = plain_loopback && locality::may_be_rebound(&request, &profile);
+                    let rebound = plain_loopback && locality::may_be_rebound(&request, profile);
                     if rebound && port.bound.ip().is_none_or(|ip| ip.is_loopback()) {
                         return refuse_host(&proxy, request).boxed().right_future();
                     }

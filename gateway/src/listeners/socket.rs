@@ -9,7 +9,7 @@ use socket2::{Domain, SockRef, TcpKeepalive, Type};
 use tidegate_rpc::{Address, Stream};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream, lookup_host};
 
-use crate::config::Profile;
+use crate::spec::Profile;
 
 /// The kernel cuts this to its own limit.
 const BACKLOG: i32 = 65_535;

@@ -13,8 +13,7 @@ use serde::{Serialize, Serializer};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::StartError;
-use crate::config::ObservabilityConfig;
+use crate::spec::ObservabilityConfig;
 use crate::workers::off_the_runtime;
 
 /// Lines that may wait. More are dropped and counted.
@@ -61,15 +60,23 @@ pub(super) struct AccessLog {
     ended: CancellationToken,
 }
 
+/// The access log cannot be opened.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot open the access log {}: {cause}; check observability.access_log", path.display())]
+pub struct AccessLogError {
+    path: PathBuf,
+    cause: io::Error,
+}
+
 impl AccessLog {
-    pub(super) async fn open(path: PathBuf, dropped: Arc<AtomicU64>) -> Result<Self, StartError> {
+    pub(super) async fn open(path: PathBuf, dropped: Arc<AtomicU64>) -> Result<Self, AccessLogError> {
         off_the_runtime(move || {
             let log = if path.as_os_str() == ObservabilityConfig::STDOUT {
                 Self::start(io::stdout(), dropped)
             } else {
                 open_private(&path).and_then(|file| Self::start(file, dropped))
             };
-            log.map_err(|cause| StartError::AccessLog { path, cause })
+            log.map_err(|cause| AccessLogError { path, cause })
         })
         .await
     }

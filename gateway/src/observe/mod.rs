@@ -1,12 +1,9 @@
 //! What the gateway tells about its calls: metrics, spans, request ids, the access log and the slow-call log.
 //!
-//! A [`Watch`] follows one call to the end of its answer. Unless a log or traces are on, it only counts the call in a
-//! [`Tally`], which `report` reads at a scrape.
+//! A [`Watch`] follows one call to the end of its answer. Unless a log or traces are on, it only counts the call.
 
 mod access_log;
-mod report;
 mod slow_log;
-mod tally;
 mod watch;
 
 use std::sync::Arc;
@@ -18,12 +15,10 @@ use tidegate_rpc::metrics::CallStats;
 use tidegate_rpc::trace::Tracer;
 
 use self::access_log::AccessLog;
-pub(crate) use self::report::report_to_metrics;
+pub use self::access_log::AccessLogError;
 use self::slow_log::SlowLog;
-pub(crate) use self::tally::Tally;
 pub(crate) use self::watch::{Abandonment, Watch};
-use crate::StartError;
-use crate::config::ObservabilityConfig;
+use crate::spec::ObservabilityConfig;
 use crate::workers::PerWorker;
 
 pub(crate) struct Observer {
@@ -31,8 +26,8 @@ pub(crate) struct Observer {
     logging: ArcSwap<Logging>,
     slow_log: SlowLog,
     /// The calls that ended before they had a back end.
-    unrouted: PerWorker<Arc<CallStats>>,
-    lines_dropped: Arc<AtomicU64>,
+    pub(crate) unrouted: PerWorker<Arc<CallStats>>,
+    pub(crate) lines_dropped: Arc<AtomicU64>,
 }
 
 /// `[observability]`, as it is in force.
@@ -55,7 +50,7 @@ impl Observer {
     }
 
     /// Puts `config` in force, or changes nothing.
-    pub(crate) async fn configure(&self, config: &ObservabilityConfig) -> Result<(), StartError> {
+    pub(crate) async fn configure(&self, config: &ObservabilityConfig) -> Result<(), AccessLogError> {
         let access_log = match config.access_log.clone() {
             Some(path) => Some(AccessLog::open(path, self.lines_dropped.clone()).await?),
             None => None,

@@ -22,7 +22,7 @@ use super::access_log::Entry;
 use crate::body::{Body, Relay};
 use crate::metadata::is_grpc;
 use crate::meter::Meter;
-use crate::routing::Choice;
+use crate::routing::{Choice, Witness};
 use crate::security::Caller;
 use crate::upstream::Backend;
 
@@ -144,16 +144,6 @@ impl Watch {
         }
     }
 
-    pub(crate) fn routed(&mut self, choice: &Choice) {
-        self.account = Account::Backend { backend: choice.backend.clone(), streams: choice.streams };
-    }
-
-    pub(crate) fn verified(&mut self, caller: &Caller) {
-        if let Some(detail) = &mut self.detail {
-            detail.caller = Some(caller.clone());
-        }
-    }
-
     /// The response for `outcome`, which is watched to its end.
     pub(crate) fn answered(mut self, outcome: Result<Response<Body>, Status>) -> Response<Body> {
         let mut response = outcome.unwrap_or_else(|status| status::response(&status));
@@ -217,6 +207,18 @@ impl Watch {
         }
         if let Some(log) = &logging.access_log {
             log.write(entry);
+        }
+    }
+}
+
+impl Witness for Watch {
+    fn routed(&mut self, choice: &Choice) {
+        self.account = Account::Backend { backend: choice.backend.clone(), streams: choice.streams };
+    }
+
+    fn verified(&mut self, caller: &Caller) {
+        if let Some(detail) = &mut self.detail {
+            detail.caller = Some(caller.clone());
         }
     }
 }

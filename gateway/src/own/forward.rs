@@ -11,10 +11,8 @@ use tidegate_proto::resource_manager::v1::{
 use tidegate_proto::task_executor::v1::task_executor_service_server;
 use tidegate_proto::tasks::v1::task_service_server;
 use tidegate_rpc::auth::Access;
-use tidegate_rpc::{
-    Address, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, Request, Response, Server, catalog, status,
-};
-use tonic::{Code, Status};
+use tidegate_rpc::{Address, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, Request, Response, Server, catalog};
+use tonic::Status;
 use tower::ServiceExt;
 
 use crate::durable;

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use tidegate_proto::handshake::v1::handshake_service_server::{HandshakeService, SERVICE_NAME};
 use tidegate_proto::handshake::v1::{HandshakeRequest, HandshakeResponse};
 use tidegate_rpc::version::{self, VersionRange};
-use tidegate_rpc::{Reason, handshake, status};
+use tidegate_rpc::{Reason, catalog, handshake};
 use tonic::{Code, Request, Response, Status};
 
 use crate::routing::{Selection, Unclaimed};
-use crate::schema;
 use crate::state::State;
 
 pub(super) struct Handshakes {
@@ -27,14 +26,14 @@ impl HandshakeService for Handshakes {
             let served = version::served(service);
             return Ok(Response::new(responder.agree(served.negotiate(offered, service)?, served)));
         }
-        if schema::is_reserved(service) {
+        if catalog::is_reserved(service) {
             return Err(responder.not_served(Code::NotFound, service));
         }
         let table = self.state.discovered(|table| table.knows(service)).await;
         let plan = table.plan_for_service(service);
         let choices = plan.choices().map_err(|unclaimed| match unclaimed {
             // The handshake passes no guard, and the usual message has the back ends' addresses and errors.
-            Unclaimed::Undiscovered if table.settings.is_guarded() => {
+            Unclaimed::Undiscovered if table.settings.spec.is_guarded() => {
                 let message = format!("no back end is known to serve {service} yet; `tidegate status` says why");
                 Reason::BackendUndiscovered.error(message)
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use tidegate_rpc::{Channel, Class, Reason, status};
+use tidegate_rpc::{Channel, Class, Reason, catalog};
 use tokio::time::sleep;
 use tonic::{Code, Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -14,9 +14,7 @@ use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
 
 use super::forward::Roles;
 use crate::routing::Unclaimed;
-use crate::schema;
 use crate::state::State;
-use crate::upstream::unsent;
 use crate::upstream::{self, Backend};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
@@ -38,7 +36,7 @@ impl Health {
                 Some(role) => of_role(role.clone()).await,
                 None => ServingStatus::Serving,
             }
-        } else if schema::is_reserved(service) {
+        } else if catalog::is_reserved(service) {
             ServingStatus::ServiceUnknown
         } else {
             self.of_backends(service).await

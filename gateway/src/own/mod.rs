@@ -18,19 +18,19 @@ use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
 use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, Node, Reason, Server, catalog};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status};
+use tonic::Status;
 use tonic_health::pb::health_server::{self, HealthServer};
 use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
 use self::forward::Roles;
 use crate::body::Body;
-use crate::config::Offer;
 use crate::console;
 use crate::durable::{Deliveries, Results};
-use crate::proxy::Origin;
+use crate::routing::Origin;
 use crate::schema::{self, Schema};
 use crate::security::local_user;
+use crate::spec::Offer;
 use crate::state::State;
 use crate::workers::off_the_runtime;
 

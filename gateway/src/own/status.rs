@@ -5,8 +5,8 @@ use tidegate_proto::gateway::v1::{self as api, GetStatusRequest, GetStatusRespon
 use tidegate_rpc::watched;
 use tonic::{Request, Response, Status};
 
-use crate::config::RouteConfig;
 use crate::routing::Table;
+use crate::spec::RouteConfig;
 use crate::state::State;
 use crate::upstream::{Backend, Health, Knowledge, Replica, SchemaSource};
 
@@ -16,7 +16,7 @@ impl GatewayService for State {
         let table = self.discovered(|_| true).await;
         let (report, limits) = (self.report.lock(), &self.environment.limits);
         let listeners = report.listeners.iter().map(|port| api::Listener {
-            address: port.address().to_string(),
+            address: port.address.to_string(),
             connections: port.connections.used() as u32,
         });
         let mut all_problems = [table.problems(), watched::problems(), table.settings.providers.problems()].concat();
@@ -32,8 +32,8 @@ impl GatewayService for State {
             config_error: report.error.clone().unwrap_or_default(),
             listeners: listeners.collect(),
             backends: table.backends().map(|(one, knowledge)| backend(&table, one, knowledge)).collect(),
-            routes: table.settings.routes.iter().map(|one| route(one)).collect(),
-            guarded: table.settings.is_guarded(),
+            routes: table.settings.spec.routes.iter().map(|one| route(one)).collect(),
+            guarded: table.settings.spec.is_guarded(),
             problems: all_problems,
             journal_addresses: self.flags.journal.iter().map(ToString::to_string).collect(),
             resource_manager_addresses: self.flags.resource_manager.iter().map(ToString::to_string).collect(),

@@ -14,10 +14,10 @@ use tokio::sync::mpsc;
 use tonic::Status;
 
 use crate::body::{Body, Relay};
-use crate::config::MirrorConfig;
 use crate::metadata::MIRRORED;
 use crate::meter::{Meter, Share};
 use crate::routing::Table;
+use crate::spec::MirrorConfig;
 use crate::upstream::Options;
 
 /// A copy that falls this many frames behind is cancelled.
@@ -40,7 +40,8 @@ pub(super) fn copy(table: &Table, mirror: &MirrorConfig, request: &mut Request<B
     let (source, buffered) = (std::mem::take(request.body_mut()), backend.limits().buffered.clone());
     *request.body_mut() = Body::relayed(Tee { source, copy: Some(sender), buffered });
 
-    let (route, deadline) = (table.default_route.clone(), deadline.or_else(|| Some(Deadline::after(MAX_TIME))));
+    let (route, deadline) =
+        (table.settings.default_route.config.clone(), deadline.or_else(|| Some(Deadline::after(MAX_TIME))));
     tokio::spawn(async move {
         let options = Options { route: &route, deadline, idempotent: false, single_reply: false };
         if let Ok(mut response) = backend.send(copy, options).await {

@@ -1,11 +1,9 @@
-//! The life of a call. [`Proxy::call`] and [`Proxy::forward`] list its steps in order.
+//! The life of a call. [`Proxy::call`] lists its steps in order.
 
-mod edits;
 mod mirror;
 mod tending;
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -15,42 +13,20 @@ use parking_lot::Mutex;
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::trace::Context;
 use tidegate_rpc::version::VersionRange;
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::{Reason, catalog, status};
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status};
+use tonic::Status;
 
-use self::edits::edit_response;
-pub(crate) use self::edits::{clean, edit_request};
 use crate::body::Body;
-use crate::config::{Offer, Offers};
-use crate::durable::{self, Matched, Routed, Wish};
+use crate::durable;
 use crate::limits::Limits;
 use crate::observe::Watch;
 use crate::own::{self, Own};
-use crate::routing::{Choice, Plan, Rule, Selection, Table, Unclaimed, split_path};
+use crate::routing::{CallHead, Decision, Forward, Origin, Table, decide, edit_request, edit_response, split_path};
+use crate::spec::Offer;
 use crate::state::State;
 use crate::upstream::Options;
-use crate::{console, edge, metadata, schema};
-
-/// Where a request came in.
-#[derive(Clone, Copy)]
-pub(crate) struct Origin {
-    pub(crate) serves: Offers,
-    /// `None` unless it came by TCP.
-    pub(crate) peer: Option<SocketAddr>,
-    /// It was made on this machine, and neither by another site's page nor through a proxy.
-    pub(crate) this_machine: bool,
-}
-
-impl Origin {
-    pub(crate) fn require(self, offer: Offer, path: &str) -> Result<(), Status> {
-        if self.serves.has(offer) {
-            return Ok(());
-        }
-        let message = format!("this listener does not serve {path}; call another, or add \"{offer}\" to its `serves`");
-        Err(Reason::NotServedHere.error(message))
-    }
-}
+use crate::{console, edge, metadata};
 
 pub(crate) struct Proxy {
     state: Arc<State>,
@@ -137,7 +113,7 @@ impl Proxy {
         watch: &mut Watch,
     ) -> Result<Response<Body>, Status> {
         self.limits().check_metadata(metadata::size(request.headers()), "the request's metadata")?;
-        if schema::is_reserved(tidegate_rpc::catalog::service_of(request.uri().path())) {
+        if catalog::is_reserved(catalog::service_of(request.uri().path())) {
             split_path(request.uri())?;
             watch.own();
             return Box::pin(self.own.call(origin, request)).await;
@@ -146,7 +122,7 @@ impl Proxy {
         let (service, method) = split_path(request.uri())?;
         let path = request.uri().path();
         origin.require(Offer::Backends, path)?;
-        let deadline = Deadline::from_headers(request.headers())?;
+        let mut deadline = Deadline::from_headers(request.headers())?;
         let addressed = metadata::addresses_tidegate(request.headers());
         let mut offered = None;
         if addressed {
@@ -175,60 +151,25 @@ impl Proxy {
             };
             plan = table.plan(path, service, method);
         }
-        self.forward(table, &plan, request, Terms { deadline, offered, addressed, peer: origin.peer }, watch).await
-    }
 
-    /// A call to a back end.
-    async fn forward(
-        &self,
-        table: Arc<Table>,
-        plan: &Plan,
-        mut request: Request<Body>,
-        Terms { mut deadline, offered, addressed, peer }: Terms,
-        watch: &mut Watch,
-    ) -> Result<Response<Body>, Status> {
-        let rule = plan.rule_for(&request);
-        let route = &rule.route;
-        let service = tidegate_rpc::catalog::service_of(request.uri().path());
-        let chosen = choose(&table, rule, offered, service).inspect(|(choice, _)| watch.routed(choice));
-        let matched = (addressed || route.is_durable()).then(|| Box::new(Matched::of(route, &request)));
-        // Its refusal comes first, so that no error tells a stranger about the back ends.
-        let caller = match route.guard.get() {
-            Some(guard) => {
-                let tokens = self.state.node.tokens.as_ref();
-                Box::pin(guard.admit(&mut request, peer, tokens, |caller| watch.verified(caller))).await?
-            }
-            None => None,
-        };
-        let ((choice, version), unserved) = match (chosen, &rule.former_owner) {
-            // Its key may be that of a call which has been answered, or is yet to run.
-            (Err(refusal), Some(former)) if matched.is_some() => ((former, None), Some(refusal)),
-            (chosen, _) => (chosen?, None),
-        };
+        let head = CallHead { offered, addressed, peer: origin.peer, tokens: self.state.node.tokens.as_ref() };
+        let decision = decide(&table, &plan, &mut request, head, watch).await?;
         if request.body().is_deferred() {
             request.body_mut().resolve().await?;
         }
-
-        clean(&self.state, request.headers_mut(), addressed);
-
-        // Route and back end are settled, so this is where a durable call leaves the proxy path.
-        if let Some(matched) = &matched
-            && let Some(wish) = Wish::of(request.headers(), route.durable)?
-        {
-            let others_are_verified = caller.is_none() && table.has_verified_callers(choice.backend.name());
-            let settings = table.settings.clone();
-            drop(table);
-            let (providers, caller, unserved) = (&settings.providers, caller.as_ref(), unserved.as_ref());
-            let routed = Routed { route, matched, providers, caller, choice, others_are_verified, version, unserved };
-            let context = Context::from_headers(request.headers());
-            let journaled = context.scope(durable::call(&self.state, routed, wish, request, deadline));
-            let mut response = Box::pin(journaled).await?;
-            edit_response(response.headers_mut(), route, version);
-            return Ok(response);
-        }
-        if let Some(refusal) = unserved {
-            return Err(refusal);
-        }
+        let Forward { route, choice, version, caller } = match decision {
+            Decision::Forward(forward) => forward,
+            Decision::Durable(durable) => {
+                drop(table);
+                let (routed, wish) = *durable;
+                let (route, version) = (routed.forward.route, routed.forward.version);
+                let context = Context::from_headers(request.headers());
+                let journaled = context.scope(durable::call(&self.state, routed, wish, request, deadline));
+                let mut response = Box::pin(journaled).await?;
+                edit_response(response.headers_mut(), route, version);
+                return Ok(response);
+            }
+        };
 
         edit_request(request.headers_mut(), route, version);
         if let Some(caller) = caller {
@@ -250,35 +191,10 @@ impl Proxy {
     }
 }
 
-/// What a call's metadata asks for, and where it came from.
-struct Terms {
-    deadline: Option<Deadline>,
-    offered: Option<VersionRange>,
-    /// Some name is meant for Tidegate.
-    addressed: bool,
-    peer: Option<SocketAddr>,
-}
-
 fn head_of(request: &Request<Body>) -> http::request::Parts {
     let (mut head, ()) = Request::new(()).into_parts();
     (head.uri, head.headers) = (request.uri().clone(), request.headers().clone());
     head
-}
-
-/// The back end for a call to `service`, and the version that it is to be told.
-pub(crate) fn choose<'a>(
-    table: &Table,
-    rule: &'a Rule,
-    offered: Option<VersionRange>,
-    service: &str,
-) -> Result<(&'a Choice, Option<u32>), Status> {
-    let choices = rule.choices.as_ref().map_err(|why| why.status(table, service, Code::Unimplemented))?;
-    let Selection { choice, version } = Selection::among(choices.iter(), offered, service).map_err(|mismatch| {
-        let pending = table.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
-        if pending { Unclaimed::Undiscovered.status(table, service, Code::Unavailable) } else { mismatch }
-    })?;
-    // A back end that knows nothing of versions hears of them only if its caller began it.
-    Ok((choice, (offered.is_some() || choice.declares_versions).then_some(version)))
 }
 
 /// The answer to gRPC that is not an HTTP/2 POST.

@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 use super::Table;
-use crate::config::BackendConfig;
-use crate::upstream::{Knowledge, SchemaSource};
+use crate::upstream::{BackendSettings, Knowledge, SchemaSource};
 
 pub(super) struct Claimant {
     pub(super) name: String,
-    pub(super) config: Arc<BackendConfig>,
+    pub(super) config: Arc<BackendSettings>,
     pub(super) knowledge: Knowledge,
 }
 
@@ -196,7 +195,8 @@ mod tests {
         let claimant = |(name, (keys, answered)): (char, &(&str, bool))| {
             let source = if *answered { SchemaSource::None } else { SchemaSource::Unknown };
             let knowledge = Knowledge { source, ..Knowledge::default() };
-            Claimant { name: name.into(), config: Arc::new(toml::from_str(keys).unwrap()), knowledge }
+            let config = BackendSettings { config: toml::from_str(keys).unwrap(), connector: None, secret: None };
+            Claimant { name: name.into(), config: Arc::new(config), knowledge }
         };
         Claims::new(('a'..='z').zip(backends).map(claimant).collect())
     }

@@ -1,8 +1,14 @@
-//! Decides where a call goes. Routing needs only the call's headers.
+//! Decides where a call goes, and whether it may. That needs only the call's headers.
 
 mod claims;
+mod decide;
+mod edits;
+mod guard_problems;
+mod matched;
+mod origin;
 mod path;
 mod plan;
+mod wish;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -11,9 +17,14 @@ use parking_lot::Mutex;
 
 pub(crate) use self::claims::Unclaimed;
 use self::claims::{Claimant, Claims};
+pub(crate) use self::decide::{CallHead, Decision, Forward, Routed, Witness, authorize_stored, decide, decide_in_job};
+pub(crate) use self::edits::{edit_request, edit_response};
+pub(crate) use self::matched::{has_same_conditions, key_space_changes, plan_of_stored, rule_of_stored, stored_uri};
+pub(crate) use self::origin::Origin;
 pub(crate) use self::path::split_path;
-pub(crate) use self::plan::{Choice, Plan, Rule, Selection, matches};
-use crate::config::{RouteConfig, Settings};
+pub(crate) use self::plan::{Choice, Plan, Rule, Selection};
+pub(crate) use self::wish::Wish;
+use crate::compile::{Route, Settings};
 use crate::schema::{Publication, Schema};
 use crate::upstream::{Backend, Knowledge};
 use crate::workers::PerWorker;
@@ -27,8 +38,6 @@ pub(crate) struct Table {
     pub(crate) settings: Arc<Settings>,
     /// Some back end is being asked for the first time, and the gateway has just started.
     pub(crate) starting: bool,
-    /// For calls that no route matches.
-    pub(crate) default_route: Arc<RouteConfig>,
     backends: BTreeMap<String, Arc<Backend>>,
     claims: Claims,
     /// The places of the routes that name one service, by its name in lower case.
@@ -50,14 +59,13 @@ impl Table {
             })
             .collect();
         let (mut routes_by_service, mut wildcard_routes) = (HashMap::<_, Vec<_>>::new(), Vec::new());
-        for (place, route) in settings.routes.iter().enumerate() {
+        for (place, route) in settings.spec.routes.iter().enumerate() {
             match route.service.as_ref().and_then(|service| service.literal()) {
                 Some(service) => routes_by_service.entry(service.to_ascii_lowercase()).or_default().push(place),
                 None => wildcard_routes.push(place),
             }
         }
         Self {
-            default_route: settings.default_route.clone(),
             settings,
             starting: young && claimants.iter().any(|claimant| !claimant.knowledge.tried),
             backends: backends.into_iter().map(|backend| (backend.name().to_owned(), backend)).collect(),
@@ -93,7 +101,8 @@ impl Table {
 
     /// Whether a back end lists or describes `service`, or a route names it. Otherwise it may not exist at all.
     pub(crate) fn knows(&self, service: &str) -> bool {
-        self.routes_for(service).any(|route| route.service.as_ref().and_then(|glob| glob.literal()) == Some(service))
+        self.routes_for(service)
+            .any(|route| route.config.service.as_ref().and_then(|glob| glob.literal()) == Some(service))
             || !self.claims.of(service).is_empty()
     }
 
@@ -105,7 +114,7 @@ impl Table {
     /// Whether a route that verifies its callers may lead to the back end `name`.
     pub(crate) fn has_verified_callers(&self, name: &str) -> bool {
         let owns = |service: &str| self.claims.of(service).iter().any(|claimant| claimant.name == name);
-        self.settings.routes.iter().filter(|route| !route.auth.is_empty()).any(|route| {
+        self.settings.spec.routes.iter().filter(|route| !route.auth.is_empty()).any(|route| {
             if route.names_backends() {
                 return route.backend.as_deref() == Some(name) || route.split.contains_key(name);
             }
@@ -140,28 +149,29 @@ impl Table {
     }
 
     /// The routes whose `service` matches, in order.
-    fn routes_for(&self, service: &str) -> impl Iterator<Item = &Arc<RouteConfig>> {
-        let routes = &self.settings.routes;
+    fn routes_for(&self, service: &str) -> impl Iterator<Item = &Route> {
+        let routes = &self.settings.spec.routes;
         let matching =
             |place: &&usize| routes[**place].service.as_ref().is_none_or(|glob| routes[**place].fits(glob, service));
         let named = self.routes_by_service.get(&service.to_ascii_lowercase()).into_iter().flatten();
         let mut places: Vec<_> = self.wildcard_routes.iter().chain(named).filter(matching).collect();
         places.sort_unstable();
-        places.into_iter().map(|place| &routes[*place])
+        places.into_iter().map(|place| &self.settings.routes[*place])
     }
 
     /// What an operator should put right, in words.
     pub(crate) fn problems(&self) -> Vec<String> {
         // A route that says where a service's calls go settles any contest for it.
-        let mut problems =
-            self.claims.problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(route)));
-        problems.extend(self.settings.guard_problems(|name| self.claims.named(name)?.knowledge.schema.as_deref()));
+        let mut problems = self
+            .claims
+            .problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(&route.config)));
+        problems.extend(self.settings.spec.guard_problems(|name| self.claims.named(name)?.knowledge.schema.as_deref()));
         problems
     }
 
     /// The services of which no caller may call any method, in any back end's schema.
     fn closed_services(&self) -> BTreeSet<String> {
-        if !self.settings.is_guarded() {
+        if !self.settings.spec.is_guarded() {
             return BTreeSet::new();
         }
         let (mut closed, mut callable) = (BTreeSet::new(), BTreeSet::new());

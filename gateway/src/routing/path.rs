@@ -1,8 +1,8 @@
 //! Accepts only the one spelling of a method's path, so that no other can slip past a route.
 
 use http::Uri;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 /// The service and the method of `/package.Service/Method`.
 pub(crate) fn split_path(uri: &Uri) -> Result<(&str, &str), Status> {
@@ -23,6 +23,7 @@ fn is_name(text: &str) -> bool {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+    use tonic::Code;
 
     use super::*;
 

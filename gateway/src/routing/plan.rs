@@ -8,7 +8,9 @@ use tonic::Status;
 
 use super::Table;
 use super::claims::{Claimant, Unclaimed};
-use crate::config::RouteConfig;
+use crate::compile::Route;
+use crate::security::Guard;
+use crate::spec::RouteConfig;
 use crate::upstream::Backend;
 
 pub(crate) struct Plan {
@@ -21,6 +23,8 @@ pub(crate) struct Plan {
 
 pub(crate) struct Rule {
     pub(crate) route: Arc<RouteConfig>,
+    /// Only `decide` applies it.
+    pub(super) guard: Option<Arc<Guard>>,
     pub(crate) choices: Result<Vec<Choice>, Unclaimed>,
     /// No route named the back ends, and none claimed the service, so a later discovery may change them.
     pub(crate) by_default: bool,
@@ -51,19 +55,20 @@ impl Plan {
     pub(super) fn new(table: &Table, service: &str, method: Option<(&str, &str)>) -> Self {
         let path = method.map(|(_, path)| path);
         let (mut conditional, past_early) = (Vec::new(), table.silent().all(|(_, known)| known.overdue));
-        for route in table.routes_for(service) {
+        for compiled in table.routes_for(service) {
+            let route = &compiled.config;
             let certain = match (&route.method, method) {
                 (Some(glob), Some((name, _))) if !route.fits(glob, name) => continue,
                 (Some(glob), None) => glob.as_str() == "*",
                 _ => true,
             };
-            let rule = Rule::new(table, route, service, path);
+            let rule = Rule::new(table, compiled, service, path);
             if certain && route.authority.is_none() && route.metadata.is_empty() {
                 return Self { conditional, otherwise: rule, past_early };
             }
             conditional.push(rule);
         }
-        Self { conditional, otherwise: Rule::new(table, &table.default_route, service, path), past_early }
+        Self { conditional, otherwise: Rule::new(table, &table.settings.default_route, service, path), past_early }
     }
 
     pub(crate) fn rule_for<B>(&self, request: &Request<B>) -> &Rule {
@@ -111,7 +116,8 @@ impl Plan {
 }
 
 impl Rule {
-    fn new(table: &Table, route: &Arc<RouteConfig>, service: &str, path: Option<&str>) -> Self {
+    fn new(table: &Table, compiled: &Route, service: &str, path: Option<&str>) -> Self {
+        let (route, guard) = (compiled.config.clone(), compiled.guard.clone());
         let choice = |claimant: &Claimant, weight| {
             let method = claimant.knowledge.schema.as_ref().zip(path).and_then(|(schema, path)| schema.method(path));
             Choice {
@@ -129,7 +135,7 @@ impl Rule {
         let named: Vec<_> =
             named.filter_map(|(name, weight)| Some(choice(table.claims.named(name)?, weight))).collect();
         if !named.is_empty() {
-            return Self { route: route.clone(), choices: Ok(named), by_default: false, former_owner: None };
+            return Self { route, guard, choices: Ok(named), by_default: false, former_owner: None };
         }
         let owners = table.claims.of(service);
         let by_default = owners.is_empty();
@@ -138,7 +144,7 @@ impl Rule {
         let had_method =
             |claimant: &&Claimant| path.is_some_and(|path| claimant.knowledge.former_methods.contains(path));
         let former_owner = choices.is_err().then(|| table.claims.all().iter().find(had_method)).flatten();
-        Self { route: route.clone(), choices, by_default, former_owner: former_owner.map(|owner| choice(owner, None)) }
+        Self { route, guard, choices, by_default, former_owner: former_owner.map(|owner| choice(owner, None)) }
     }
 }
 
@@ -175,7 +181,7 @@ pub(super) fn directs_every_call(route: &RouteConfig) -> bool {
 }
 
 /// Whether a request has the authority and metadata that `route` asks for.
-pub(crate) fn matches<B>(route: &RouteConfig, request: &Request<B>) -> bool {
+pub(super) fn matches<B>(route: &RouteConfig, request: &Request<B>) -> bool {
     let by_authority = route.authority.as_ref().is_none_or(|glob| {
         request.uri().authority().is_some_and(|authority| {
             // DNS takes a name with a final dot for the same host.

@@ -9,7 +9,7 @@ use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::StreamBody;
 use prost::Message;
-use tidegate_rpc::{BoxError, status};
+use tidegate_rpc::{BoxError, catalog, status};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
@@ -18,9 +18,9 @@ use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
 use tonic_reflection::pb::v1::{ServerReflectionRequest, ServerReflectionResponse};
 use tower::{Service, ServiceExt};
 
+use super::Schema;
 use super::file::File;
 use super::reflection::PATHS;
-use super::{Schema, is_reserved};
 use crate::body::Body;
 use crate::envelope;
 use crate::replies::{self, Next, Replies};
@@ -84,7 +84,7 @@ where
         _ => return Err(FetchError::Invalid("it did not list its services when asked".to_owned())),
     };
     let mut received = Received::default();
-    for service in services.iter().filter(|service| !is_reserved(service)) {
+    for service in services.iter().filter(|service| !catalog::is_reserved(service)) {
         if !received.services.contains(service) {
             received.add(client.ask(MessageRequest::FileContainingSymbol(service.clone())).await?)?;
         }

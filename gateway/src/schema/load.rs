@@ -5,10 +5,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use protox::file::FileResolver;
+use tidegate_rpc::text;
 use walkdir::WalkDir;
 
 use super::file::File;
 use super::{Schema, builtin};
+use crate::spec::SchemaConfig;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LoadError {
@@ -23,6 +25,16 @@ pub(crate) enum LoadError {
 }
 
 impl Schema {
+    /// Reads the files that `config` names, if it names any. It blocks.
+    pub(crate) fn from_files(config: &SchemaConfig) -> Option<Result<Self, String>> {
+        let loaded = match &config.descriptor_set {
+            Some(path) => Self::from_descriptor_set(path),
+            None if config.proto_files.is_empty() => return None,
+            None => Self::from_protos(&config.proto_files, &config.import_paths),
+        };
+        Some(loaded.map_err(|error| error.to_string()))
+    }
+
     pub(crate) fn from_descriptor_set(path: &Path) -> Result<Self, LoadError> {
         let bytes = fs::read(path).map_err(unreadable(path))?;
         let files = File::decode_set(bytes.into()).map_err(|_| LoadError::NotDescriptors(path.to_owned()))?;
@@ -92,8 +104,7 @@ impl FileResolver for Resolver {
     fn open_file(&self, name: &str) -> Result<protox::file::File, protox::Error> {
         if let Some(path) = self.0.iter().map(|root| root.join(name)).find(|path| path.is_file()) {
             let bytes = fs::read(&path).map_err(|error| protox::Error::new(unreadable(&path)(error).to_string()))?;
-            let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
-            return protox::file::File::from_source(name, text.trim_start_matches('\u{feff}'));
+            return protox::file::File::from_source(name, &text::decode_lossy(&bytes).replace("\r\n", "\n"));
         }
         let file = builtin::standard_file(name).ok_or_else(|| protox::Error::file_not_found(name))?;
         protox::file::File::decode_file_descriptor_proto(file.bytes.clone()).map_err(protox::Error::new)

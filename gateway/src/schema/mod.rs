@@ -54,7 +54,7 @@ impl Schema {
 
     /// A back end's schema, less the services that the gateway answers itself.
     fn of_backend(files: Vec<File>, services: impl IntoIterator<Item = String>) -> Self {
-        Self::new(files, services.into_iter().filter(|service| !is_reserved(service)).collect())
+        Self::new(files, services.into_iter().filter(|service| !catalog::is_reserved(service)).collect())
     }
 
     fn new(files: Vec<File>, names: BTreeSet<String>) -> Self {
@@ -118,11 +118,6 @@ impl std::fmt::Debug for Schema {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.debug_set().entries(self.services()).finish()
     }
-}
-
-/// Whether the gateway answers `service` itself, and never sends it to a back end.
-pub(crate) fn is_reserved(service: &str) -> bool {
-    ["tidegate.", "grpc.health.", "grpc.reflection."].iter().any(|prefix| service.starts_with(prefix))
 }
 
 /// Whether `service` is one of those that the gateway answers for anyone. Their requests are all small.

@@ -4,15 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::Request;
+use tidegate_rpc::Reason;
 use tidegate_rpc::auth::Tokens;
-use tidegate_rpc::{Reason, status};
 use tokio::time::Instant;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::provider::identify;
 use super::rate::{Limits, Who};
-use super::{Caller, Evidence, Provider};
-use crate::config::{CallerRule, RouteConfig};
+use super::{Caller, Evidence, Provider, Providers};
+use crate::spec::{CallerRule, RouteConfig};
 
 #[derive(Debug)]
 pub(crate) struct Guard {
@@ -25,14 +25,21 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    pub(crate) fn new(route: &RouteConfig, providers: Vec<Arc<Provider>>) -> Self {
-        let limits = Limits::new(route.rate_limit, route.caller_rate_limit);
-        Self { providers, allow: route.allow.clone(), deny: route.deny.clone(), limits, unmatched: false }
+    /// `None` for a route that asks nothing of its callers.
+    pub(crate) fn of(route: &RouteConfig, providers: &Providers) -> Option<Self> {
+        let asks = route.is_guarded() || route.rate_limit.is_some() || route.caller_rate_limit.is_some();
+        let provider = |name: &String| providers.get(name).expect("the spec has checked its names").clone();
+        asks.then(|| Self::new(route, route.auth.iter().map(provider).collect()))
     }
 
     /// The guard of the calls that match no route in a guarded configuration.
     pub(crate) fn unmatched() -> Self {
         Self { unmatched: true, ..Self::new(&RouteConfig::default(), Vec::new()) }
+    }
+
+    fn new(route: &RouteConfig, providers: Vec<Arc<Provider>>) -> Self {
+        let limits = Limits::new(route.rate_limit, route.caller_rate_limit);
+        Self { providers, allow: route.allow.clone(), deny: route.deny.clone(), limits, unmatched: false }
     }
 
     /// Goes on counting where the same route left off before a reload.

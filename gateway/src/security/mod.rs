@@ -15,25 +15,20 @@ use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 pub(crate) use self::caller::{Caller, Evidence};
 pub(crate) use self::guard::Guard;
-pub(crate) use self::jwt::{Algorithm, Jwks, Jwt, KeySource};
+pub(crate) use self::jwt::{Jwks, Jwt, KeySource};
 pub(crate) use self::provider::{Kind, Provider};
-
-const CERTIFICATE: &str = "certificate";
-const TOKEN: &str = "token";
+use crate::spec::{CERTIFICATE, TOKEN};
 
 /// The providers of one configuration, by name, with the built-in ones.
 #[derive(Debug)]
 pub(crate) struct Providers(BTreeMap<String, Arc<Provider>>);
 
 impl Providers {
-    /// The names that need no `[auth]` table.
-    pub(crate) const BUILT_IN: [&str; 2] = [CERTIFICATE, TOKEN];
-
     pub(crate) fn new(configured: Vec<Provider>) -> Self {
         let built_in = [Provider::new(CERTIFICATE, Kind::Certificate), Provider::new(TOKEN, Kind::Token)];
         Self(configured.into_iter().chain(built_in).map(|one| (one.name().to_owned(), Arc::new(one))).collect())
@@ -41,10 +36,6 @@ impl Providers {
 
     pub(crate) fn get(&self, name: &str) -> Option<&Arc<Provider>> {
         self.0.get(name)
-    }
-
-    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
     }
 
     /// Takes over fetched keys, so that a reload does not depend on an issuer being up.

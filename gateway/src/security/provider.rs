@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
+use tidegate_rpc::Reason;
 use tidegate_rpc::auth::{Keys, Scope, bearer};
 use tidegate_rpc::watched::Watched;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::{Caller, Evidence, Jwks, Jwt, Providers};
 

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::time::Instant;
-use tonic::{Code, Status};
+use tonic::Status;
 
-use crate::config::RateLimit;
 use crate::metadata::PUSHBACK;
+use crate::spec::RateLimit;
 
 /// Of one route: about 3 MiB. Further callers share a bucket until some of these have been idle.
 const MAX_CALLERS: usize = 100_000;

@@ -19,12 +19,13 @@ use super::cancellation::Cancellation;
 use super::lease::Lease;
 use super::replica::Replica;
 use super::retry::{Failure, Pushback};
+use super::settings::BackendSettings;
 use super::unsent;
 use super::upload::Feed;
 use crate::body::Body;
-use crate::config::{BackendConfig, RouteConfig};
 use crate::engine::{Fault, Incoming, header_list_size};
 use crate::metadata;
+use crate::spec::RouteConfig;
 
 /// A crash between a reply's headers and its trailers shows within this time.
 const BRIEF_HOLD: Duration = Duration::from_millis(50);
@@ -90,15 +91,13 @@ impl Attempt {
         mut lease: Lease,
         uri: &Uri,
         mut headers: HeaderMap,
-        config: &BackendConfig,
+        config: &BackendSettings,
     ) -> Result<Self, NotSent> {
         headers.insert(TE, HeaderValue::from_static("trailers"));
         for (name, value) in &config.set_metadata {
             headers.insert(name.header(), value.0.0.clone());
         }
-        if let Some(credential) = &config.credential {
-            credential.present(&mut headers);
-        }
+        config.present_credential(&mut headers);
         let mut target = uri.clone().into_parts();
         target.scheme = Some(if config.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP });
         target.authority = config.authority.as_deref().cloned().or(target.authority);

@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicUsize;
 
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::Environment;
 use super::admission::{Admission, Refusal};
@@ -18,18 +18,18 @@ use super::discovery::Knowledge;
 use super::ejection::Ejector;
 use super::replica::Replica;
 use super::resolve::Roster;
-use super::unsent;
-use crate::config::BackendConfig;
+use super::settings::BackendSettings;
+use super::tally::Tally;
 use crate::meter::Share;
-use crate::observe::Tally;
 use crate::schema::Schema;
+use crate::spec::BackendConfig;
 
 const MOST_DESCRIBED: usize = 5;
 
 /// What a back end shares with its replicas.
 pub(super) struct Context {
     pub(super) name: String,
-    pub(super) config: ArcSwap<BackendConfig>,
+    pub(super) config: ArcSwap<BackendSettings>,
     pub(super) environment: Arc<Environment>,
     /// The replicas, or the health of one, have changed.
     pub(super) changed: Notify,
@@ -70,7 +70,7 @@ impl Backend {
         &self.context.name
     }
 
-    pub(crate) fn config(&self) -> Arc<BackendConfig> {
+    pub(crate) fn config(&self) -> Arc<BackendSettings> {
         self.context.config.load_full()
     }
 
@@ -138,7 +138,7 @@ pub(crate) struct Supervised {
 
 impl Supervised {
     /// It does nothing until it is configured.
-    pub(crate) fn new(name: &str, config: &Arc<BackendConfig>, environment: Arc<Environment>) -> Self {
+    pub(crate) fn new(name: &str, config: &Arc<BackendSettings>, environment: Arc<Environment>) -> Self {
         let context = Context {
             name: name.to_owned(),
             config: ArcSwap::new(config.clone()),
@@ -163,13 +163,12 @@ impl Supervised {
     }
 
     /// Puts `config` in force, with the schema that was `loaded` from its files. Connections and counts carry over.
-    pub(crate) fn configure(&mut self, config: &Arc<BackendConfig>, loaded: Option<Arc<Schema>>) {
+    pub(crate) fn configure(&mut self, config: &Arc<BackendSettings>, loaded: Option<Arc<Schema>>) {
         let backend = &self.backend;
         backend.knowledge.lock().configure(&config.schema, loaded);
         let before = backend.context.config.swap(config.clone());
-        if before == *config && !self.tasks.is_empty() {
-            // A reload is also a way to ask for fresh schemas.
-            return backend.context.connected.notify_one();
+        if before.config == config.config && !self.tasks.is_empty() {
+            return;
         }
         backend.admission.calls.set_limit(config.max_calls as usize);
         backend.admission.queue.set_limit(config.max_queued as usize);
@@ -184,6 +183,11 @@ impl Supervised {
         backend.update_replicas();
         let tasks = [tokio::spawn(backend.clone().follow_dns()), tokio::spawn(backend.clone().discover())];
         self.tasks = tasks.map(AbortOnDropHandle::new).into();
+    }
+
+    /// Asks for its schema again, soon.
+    pub(crate) fn refresh_schema(&self) {
+        self.backend.context.connected.notify_one();
     }
 }
 

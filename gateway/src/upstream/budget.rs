@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::config::BudgetConfig;
+use crate::spec::BudgetConfig;
 
 /// One retry. Without calls, the floor refills at one a second, which is one unit a millisecond.
 const RETRY: u64 = 1000;

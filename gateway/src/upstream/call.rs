@@ -12,18 +12,19 @@ use http::{HeaderMap, Request, Response, Uri};
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
 use tidegate_rpc::{Reason, status};
 use tokio::time::{Instant, Sleep, sleep};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::attempt::{Attempt, Hold, NotSent, Outcome};
 use super::backend::{Backend, Permit};
 use super::lease::{Lease, Wish};
 use super::reply::{self, Expiry, Terms};
 use super::retry::{Attempts, Failure, Policy, Pushback, Verdict};
+use super::settings::BackendSettings;
 use super::unsent;
 use super::upload::Upload;
 use crate::body::Body;
-use crate::config::{BackendConfig, RouteConfig};
 use crate::metadata::PREVIOUS_ATTEMPTS;
+use crate::spec::RouteConfig;
 
 /// How a call is to be made.
 #[derive(Clone, Copy)]
@@ -63,7 +64,7 @@ enum Next {
 
 struct Call<'a> {
     backend: &'a Arc<Backend>,
-    config: &'a BackendConfig,
+    config: &'a BackendSettings,
     route: &'a Arc<RouteConfig>,
     uri: Uri,
     headers: HeaderMap,
@@ -82,7 +83,12 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    fn new(backend: &'a Arc<Backend>, config: &'a BackendConfig, request: Request<Body>, options: Options<'a>) -> Self {
+    fn new(
+        backend: &'a Arc<Backend>,
+        config: &'a BackendSettings,
+        request: Request<Body>,
+        options: Options<'a>,
+    ) -> Self {
         let (head, body) = request.into_parts();
         let policy = Policy::of(options.route, options.idempotent);
         let permit = backend.try_admit(config);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::config::EjectionConfig;
+use crate::spec::EjectionConfig;
 
 /// The longest pause between the connections that calls try to a replica that refuses them.
 pub(super) const MAX_REDIAL_PAUSE: Duration = Duration::from_millis(100);

@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::backend::Backend;
 use super::condition::Health;
-use crate::config::SchemaConfig;
 use crate::schema::{DISCOVERY_WAIT, FetchError, Schema};
+use crate::spec::SchemaConfig;
 
 /// How long the first discovery waits for the first health checks, so that the first calls can follow them.
 const FIRST_CHECKS: Duration = Duration::from_millis(250);
@@ -64,7 +64,10 @@ impl Knowledge {
             None if self.schema.is_some() => return self.source = SchemaSource::Reflection,
             None => return,
         };
-        self.replace_schema(loaded);
+        // What has been worked out from the schema stays valid for as long as it is the same one.
+        if self.schema != loaded {
+            self.replace_schema(loaded);
+        }
         (self.source, self.error, self.is_loaded) = (source, None, false);
     }
 
@@ -202,7 +205,7 @@ impl Backend {
         loop {
             sleep(config.interval.get()).await;
             let config = config.clone();
-            if let Ok(Some(loaded)) = tokio::task::spawn_blocking(move || config.load()).await {
+            if let Ok(Some(loaded)) = tokio::task::spawn_blocking(move || Schema::from_files(&config)).await {
                 self.learn(|knowledge| match loaded {
                     Ok(schema) => knowledge.take_in(Ok(schema)),
                     Err(cause) => knowledge.error = Some(cause),

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::{HeaderMap, Uri};
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 use xxhash_rust::xxh64::xxh64;
@@ -18,10 +18,9 @@ use super::lane::Lane;
 use super::load::Load;
 use super::pool::NoSlot;
 use super::replica::Replica;
-use super::unsent;
-use crate::config::{BackendConfig, Balance};
 use crate::engine::{Fault, Slot};
 use crate::limits::Limits;
+use crate::spec::{BackendConfig, Balance};
 
 /// What a call asks of a replica.
 #[derive(Clone)]

@@ -24,6 +24,8 @@ mod replica;
 mod reply;
 mod resolve;
 mod retry;
+mod settings;
+mod tally;
 pub(crate) mod unsent;
 mod upload;
 
@@ -38,6 +40,7 @@ pub(crate) use self::condition::Health;
 pub(crate) use self::discovery::{Knowledge, SchemaSource};
 pub(crate) use self::replica::Replica;
 pub(crate) use self::resolve::{Resolver, system_resolver};
+pub(crate) use self::settings::BackendSettings;
 use crate::limits::Limits;
 
 /// What all back ends share.

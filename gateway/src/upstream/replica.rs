@@ -24,8 +24,9 @@ use super::condition::{Condition, Health, Standing};
 use super::lane::Lane;
 use super::monitor::Control;
 use super::pool::Pool;
-use crate::config::BackendConfig;
+use super::settings::BackendSettings;
 use crate::engine::{ClientSettings, Complaints, Connection, Pings};
+use crate::spec::BackendConfig;
 use crate::workers::PerWorker;
 
 /// Finds a dead host between calls, when HTTP/2 pings are not allowed.
@@ -195,9 +196,9 @@ impl Replica {
         None
     }
 
-    async fn connect(&self, config: &BackendConfig, settings: ClientSettings) -> io::Result<Connection> {
+    async fn connect(&self, config: &BackendSettings, settings: ClientSettings) -> io::Result<Connection> {
         let stream = self.open_socket(config).await?;
-        let Some((tls, connector)) = config.tls.as_ref().zip(config.connector.get()) else {
+        let Some((tls, connector)) = config.tls.as_ref().zip(config.connector.as_ref()) else {
             let advise = |error| io::Error::other(format!("{error}; if it speaks TLS, write https:// in its address"));
             return Connection::open(stream, settings).await.map_err(advise);
         };

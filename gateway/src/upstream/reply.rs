@@ -20,10 +20,10 @@ use super::backend::Permit;
 use super::lease::Lease;
 use super::upload::Upload;
 use crate::body::{Body, Relay};
-use crate::config::RouteConfig;
 use crate::engine::Incoming;
 use crate::limits::Limits;
 use crate::meter::Meter;
+use crate::spec::RouteConfig;
 use crate::{metadata, replies};
 
 /// A back end's timer may fire this much before ours.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use http::HeaderMap;
 use tonic::Code;
 
-use crate::config::{HedgeConfig, RetryConfig, RouteConfig};
 use crate::metadata::PUSHBACK;
+use crate::spec::{HedgeConfig, RetryConfig, RouteConfig};
 
 const MAX_ATTEMPTS: u32 = 5;
 /// A back end that asks for a longer pause has its answer passed on, so that the caller decides.

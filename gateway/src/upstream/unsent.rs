@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tonic::Status;
 
 #[derive(Debug, thiserror::Error)]

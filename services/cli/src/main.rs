@@ -9,6 +9,7 @@ mod keeper;
 mod logs;
 mod output;
 mod private_file;
+mod process;
 mod roles;
 mod secret_files;
 mod serve;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tempfile::NamedTempFile;
+use tidegate_rpc::file::{directory_of, replace_with};
 
 pub(crate) const OWNER_ONLY: u32 = 0o600;
 
@@ -14,7 +15,7 @@ pub(crate) const OWNER_ONLY: u32 = 0o600;
 pub(crate) fn create(path: &Path, text: &str, mode: u32) -> anyhow::Result<bool> {
     let create = || match draft(path, text, mode)?.persist_noclobber(path) {
         Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
-        persisted => File::open(directory(path))?.sync_all().and(persisted.map(|_| true).map_err(io::Error::from)),
+        persisted => File::open(directory_of(path))?.sync_all().and(persisted.map(|_| true).map_err(io::Error::from)),
     };
     create().with_context(|| format!("cannot write {}", path.display()))
 }
@@ -53,12 +54,7 @@ impl Draft {
 
     pub(crate) fn finish(self) -> anyhow::Result<()> {
         let Self { path, draft } = self;
-        let finish = || {
-            draft.as_file().sync_all()?;
-            draft.persist(&path)?;
-            File::open(directory(&path))?.sync_all()
-        };
-        finish().with_context(|| format!("cannot write {}", path.display()))
+        replace_with(draft, &path).with_context(|| format!("cannot write {}", path.display()))
     }
 }
 
@@ -71,7 +67,7 @@ pub(crate) fn restrict_to_owner(file: &File) -> io::Result<()> {
 /// Keeps other commands from changing the files beside `path`, until it is dropped.
 pub(crate) fn lock_beside(path: &Path) -> anyhow::Result<File> {
     let lock = || File::open(made_directory(path)?).and_then(|directory| directory.lock().map(|()| directory));
-    lock().with_context(|| format!("cannot write in {}", directory(path).display()))
+    lock().with_context(|| format!("cannot write in {}", directory_of(path).display()))
 }
 
 fn draft(path: &Path, text: &str, mode: u32) -> io::Result<NamedTempFile> {
@@ -83,9 +79,5 @@ fn draft(path: &Path, text: &str, mode: u32) -> io::Result<NamedTempFile> {
 }
 
 fn made_directory(path: &Path) -> io::Result<&Path> {
-    DirBuilder::new().recursive(true).mode(0o755).create(directory(path)).map(|()| directory(path))
-}
-
-fn directory(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    DirBuilder::new().recursive(true).mode(0o755).create(directory_of(path)).map(|()| directory_of(path))
 }

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use tidegate_rpc::{Address, DataDir, Listener, Node};
 
 use crate::connection::default_data_dir;
-use crate::serve::Process;
+use crate::process::Process;
 use crate::supervisor::Supervisor;
 use crate::{secret_files, token, welcome};
 

@@ -8,7 +8,7 @@ use prost::Message;
 use tidegate_proto::internal::journal::v1::system_journal_service_server;
 use tidegate_proto::journal::v1::journal_admin_service_client::JournalAdminServiceClient;
 use tidegate_proto::journal::v1::*;
-use tidegate_rpc::{Backoff, Channel, Class, Idempotent, MAX_MESSAGE_BYTES, Reason, random_id, status};
+use tidegate_rpc::{Backoff, Channel, Class, Idempotent, MAX_MESSAGE_BYTES, Reason, random_id};
 pub use tidegate_rpc::{MAX_APPEND_BYTES, MAX_APPEND_RECORDS};
 use tokio::time::Instant;
 use tonic::client::Grpc;

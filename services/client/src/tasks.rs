@@ -12,7 +12,7 @@ use tidegate_proto::resource_manager::v1::resource_manager_service_client::Resou
 use tidegate_proto::resource_manager::v1::resource_manager_service_server;
 use tidegate_proto::tasks::v1::task_service_client::TaskServiceClient;
 use tidegate_proto::tasks::v1::*;
-use tidegate_rpc::{Backoff, Channel, Class, MAX_MESSAGE_BYTES, Reason, random_id, status};
+use tidegate_rpc::{Backoff, Channel, Class, MAX_MESSAGE_BYTES, Reason, random_id};
 use tokio::time::Instant;
 use tonic::{Code, Status};
 

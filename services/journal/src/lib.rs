@@ -10,6 +10,7 @@ mod cluster;
 mod disk;
 mod limits;
 pub mod offline;
+mod peers;
 mod raft;
 mod records;
 mod role;

@@ -99,7 +99,7 @@ impl Repair {
     /// Reads every file, and changes none of the journal's.
     pub fn plan(data_dir: &Path) -> io::Result<Self> {
         let (_lock, volume) = lock_existing(data_dir)?;
-        Ok(Self { plan: repair::Plan::of(volume)?, _lock })
+        Ok(Self { plan: repair::Plan::of(volume, &archive::offline::Stopped)?, _lock })
     }
 
     /// Each piece of damage, with what the repair does about it.

@@ -8,22 +8,19 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tidegate_proto::internal::journal::v1::FetchBlocksRequest;
-use tidegate_rpc::{Address, Class, Reason, status};
+use tidegate_rpc::{Address, Class, Reason};
 use tokio::time::sleep;
 use tonic::{Code, Status};
 
-use crate::archive;
-use crate::cluster::{PeerClients, other_addresses};
 use crate::disk::{Damage, blocking};
-use crate::raft::Consensus;
+use crate::peers::{PeerClients, other_addresses};
+use crate::raft::{CatchUp, Consensus, FULL_PAUSE};
 use crate::state::block::Blocks;
-use crate::state::{Extent, SegmentId};
+use crate::state::{Extent, SegmentId, is_partition};
 use crate::store::Store;
 use crate::store::checkpoint::{self, Held};
 
 const FETCH_LIMIT: Duration = Duration::from_secs(10);
-/// Slows the leader's tries at a node that has no room, and lets a write that was waiting for some go on.
-pub(crate) const FULL_PAUSE: Duration = Duration::from_secs(1);
 const PARALLEL_SEGMENTS: usize = 4;
 /// The scrub reads this much a second, so that it takes little from callers.
 const SCRUB_RATE: f64 = (16 << 20) as f64;
@@ -49,6 +46,13 @@ fn purged() -> Status {
     Reason::RecordsPurged.error(message)
 }
 
+#[tonic::async_trait]
+impl CatchUp for Records {
+    async fn catch_up(&self, checkpoint: &Held) -> Result<(), Status> {
+        self.fetch_missing(checkpoint).await
+    }
+}
+
 impl Records {
     pub(crate) fn new(store: Arc<Store>, consensus: Consensus, clients: PeerClients) -> Self {
         Self { store, consensus, clients, damaged: Mutex::default() }
@@ -62,7 +66,7 @@ impl Records {
 
     pub(crate) fn is_in_archive(&self, id: SegmentId) -> bool {
         self.store.machine.with_state(|state| {
-            state.system_journals().any(|(name, journal)| journal.id() == id.journal && archive::is_partition(name))
+            state.system_journals().any(|(name, journal)| journal.id() == id.journal && is_partition(name))
         })
     }
 
@@ -115,7 +119,7 @@ impl Records {
     }
 
     /// Gets all that `checkpoint` has and this node lacks, so a node that was away fetches only what it missed.
-    pub(crate) async fn catch_up(&self, checkpoint: &Held) -> Result<(), Status> {
+    async fn fetch_missing(&self, checkpoint: &Held) -> Result<(), Status> {
         let own = self.store.checkpoint().unwrap_or_default();
         let durable: std::collections::HashMap<_, _> =
             checkpoint::extents(&own).map(|extent| (extent.id, extent.end.file_offset)).collect();

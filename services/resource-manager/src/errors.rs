@@ -1,7 +1,7 @@
 //! The refusals that more than one module makes.
 
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 pub(crate) fn job_unknown(job_id: &str) -> Status {
     let message = format!("there is no job {job_id:?}; check the id, or it was deleted, or its retention has passed");

@@ -19,6 +19,7 @@ mod dependencies;
 mod errors;
 mod journal;
 mod metrics;
+mod name;
 mod scheduler;
 mod standby;
 mod state;

@@ -4,7 +4,7 @@ use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use tidegate_proto::internal::scheduler::v1::Manager;
 use tidegate_proto::journal::v1::Record;
-use tidegate_rpc::{Backoff, Leadership, Reason, status};
+use tidegate_rpc::{Backoff, Leadership, Reason};
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::{Code, Status};
 

@@ -6,6 +6,11 @@ use std::sync::LazyLock;
 use prost::Message;
 use prost_types::method_options::IdempotencyLevel;
 
+/// Whether a gateway answers `service` itself, and never sends it to a back end.
+pub fn is_reserved(service: &str) -> bool {
+    ["tidegate.", "grpc.health.", "grpc.reflection."].iter().any(|prefix| service.starts_with(prefix))
+}
+
 /// The shape of a method.
 #[derive(Clone, Copy, Debug)]
 pub struct Method {

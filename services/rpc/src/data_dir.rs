@@ -1,9 +1,13 @@
 //! A directory that one process owns.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use crate::file;
 
 const LOCK: &str = "lock";
 
@@ -60,12 +64,9 @@ impl DataDir {
     /// Replaces a small file, with mode 0600. After a crash it holds the old bytes or the new.
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<(), DataDirError> {
         let replace = || {
-            let draft = self.path.join(format!("{name}.new"));
-            let mut file = create_private(&draft)?;
-            file.write_all(bytes)?;
-            file.sync_all()?;
-            fs::rename(draft, self.path.join(name))?;
-            File::open(&self.path)?.sync_all()
+            let mut draft = NamedTempFile::new_in(&self.path)?;
+            draft.write_all(bytes)?;
+            file::replace_with(draft, &self.path.join(name))
         };
         replace().map_err(|cause| DataDirError::Unwritable { path: self.path.clone(), cause })
     }

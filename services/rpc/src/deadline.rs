@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::time::Instant;
-use tonic::{Code, Status};
+use tonic::Status;
 
-use crate::{Reason, status};
+use crate::Reason;
 
 /// The header that carries the time left.
 pub const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");

@@ -3,8 +3,8 @@
 use tidegate_proto::handshake::v1::{HandshakeRequest, HandshakeResponse, Role};
 use tonic::{Code, Status};
 
+use crate::Reason;
 use crate::version::VersionRange;
-use crate::{Reason, status};
 
 /// Who answers a handshake.
 #[derive(Clone, Debug)]

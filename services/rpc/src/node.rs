@@ -10,7 +10,7 @@ use crate::auth::Tokens;
 use crate::metrics::Metrics;
 use crate::tls::{Acceptor, Connector};
 use crate::trace::Tracer;
-use crate::{Address, BoxError, Peers};
+use crate::{Address, BoxError, Peers, watched};
 
 /// A role's place in its cluster.
 #[derive(Clone)]
@@ -37,13 +37,15 @@ impl Node {
     /// A node with connections of its own.
     pub fn new(cluster: &str, advertise: Address, tokens: Option<Tokens>) -> Self {
         let peers = Peers::of_role(cluster, tokens.clone(), None);
+        let metrics = Metrics::default();
+        metrics.add(watched::report);
         Self {
             cluster: cluster.to_owned(),
             advertise,
             tokens,
             acceptor: None,
             peers,
-            metrics: Metrics::default(),
+            metrics,
             tracer: Tracer::default(),
             shutdown: CancellationToken::new(),
         }

@@ -5,9 +5,9 @@ use std::str::FromStr;
 
 use http::{HeaderMap, HeaderName};
 use tidegate_proto::internal::calls::v1::{delivery_service_server, intake_service_server};
-use tonic::{Code, Status};
+use tonic::Status;
 
-use crate::{Reason, status};
+use crate::Reason;
 
 /// Carries the versions that a caller speaks and, in the reply, the one chosen.
 pub const VERSION: HeaderName = HeaderName::from_static("tidegate-version");

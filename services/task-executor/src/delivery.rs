@@ -9,7 +9,7 @@ use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome};
 use tidegate_rpc::trace::{Context, Kind, Span, Tracer};
-use tidegate_rpc::{Address, Channel, MAX_MESSAGE_BYTES, Node, Reason, status, version};
+use tidegate_rpc::{Address, Channel, MAX_MESSAGE_BYTES, Node, Reason, version};
 use tokio::time::{Duration, Instant, sleep};
 use tonic::{Code, Status};
 

@@ -15,10 +15,10 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
 use crate::command::{Commands, interrupted};
+use crate::counts::Tally;
 use crate::delivery::Gateways;
 use crate::holdings::{Delivery, Holdings};
 use crate::keeper::Stopper;
-use crate::metrics::Tally;
 use crate::output::{self, Store};
 
 /// How long a call may go on once the executor is stopping.

@@ -7,6 +7,7 @@
 mod account;
 mod command;
 mod config;
+mod counts;
 mod delivery;
 mod descriptors;
 mod executor;

@@ -6,9 +6,9 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use tidegate_proto::task_executor::v1::task_executor_service_server::TaskExecutorService;
 use tidegate_proto::task_executor::v1::*;
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::sync::watch;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response, Status};
 
 use crate::descriptors;
 use crate::executor::Executor;

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use percent_encoding::percent_decode_str;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, Value};
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use super::Target;
 use crate::edge::json::{self, MAX_DEPTH, numbers};

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tonic::Status;
 
-use crate::config::JwtConfig;
+use crate::spec::JwtConfig;
 use tidegate_rpc::Reason;
 
 #[derive(Deserialize)]

@@ -11,12 +11,12 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tidegate_rpc::tls::{Connector, Protocol};
-use tidegate_rpc::{BoxError, Reason, Stream, status};
+use tidegate_rpc::{BoxError, Reason, Stream};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::key_set::KeySet;
 

@@ -2,11 +2,12 @@
 
 use ring::hmac;
 use ring::signature::{self as ring_signature, RsaPublicKeyComponents, UnparsedPublicKey, VerificationAlgorithm};
-use schemars::JsonSchema;
-use serde::Deserialize;
 use yasna::{ASN1Result, BERReader};
 
 use super::decode;
+use crate::spec::Algorithm::{
+    self, EdDsa, Es256, Es384, Hs256, Hs384, Hs512, Ps256, Ps384, Ps512, Rs256, Rs384, Rs512,
+};
 
 const RSA: &[u64] = &[1, 2, 840, 113_549, 1, 1, 1];
 const ELLIPTIC_CURVE: &[u64] = &[1, 2, 840, 10_045, 2, 1];
@@ -15,49 +16,6 @@ const P384: &[u64] = &[1, 3, 132, 0, 34];
 const ED25519: &[u64] = &[1, 3, 101, 112];
 /// Starts a curve's point that has both coordinates.
 const UNCOMPRESSED: u8 = 4;
-
-/// A signature algorithm, as RFC 7518 and RFC 8037 name it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "UPPERCASE")]
-pub(crate) enum Algorithm {
-    Rs256,
-    Rs384,
-    Rs512,
-    Ps256,
-    Ps384,
-    Ps512,
-    Es256,
-    Es384,
-    #[serde(rename = "EdDSA")]
-    EdDsa,
-    Hs256,
-    Hs384,
-    Hs512,
-}
-
-use Algorithm::{EdDsa, Es256, Es384, Hs256, Hs384, Hs512, Ps256, Ps384, Ps512, Rs256, Rs384, Rs512};
-
-impl Algorithm {
-    pub(crate) const PUBLIC: &[Self] = &[Rs256, Rs384, Rs512, Ps256, Ps384, Ps512, Es256, Es384, EdDsa];
-    pub(crate) const SHARED: &[Self] = &[Hs256, Hs384, Hs512];
-
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Rs256 => "RS256",
-            Rs384 => "RS384",
-            Rs512 => "RS512",
-            Ps256 => "PS256",
-            Ps384 => "PS384",
-            Ps512 => "PS512",
-            Es256 => "ES256",
-            Es384 => "ES384",
-            EdDsa => "EdDSA",
-            Hs256 => "HS256",
-            Hs384 => "HS384",
-            Hs512 => "HS512",
-        }
-    }
-}
 
 pub(super) enum Key {
     Rsa(RsaPublicKeyComponents<Vec<u8>>),

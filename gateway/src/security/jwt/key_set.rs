@@ -8,8 +8,9 @@ use rustls::pki_types::pem::PemObject;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use super::Parts;
 use super::key::Key;
-use super::{Algorithm, Parts};
+use crate::spec::Algorithm;
 
 /// Each may have to be tried on a token that names none.
 const MAX_KEYS: usize = 100;

@@ -17,10 +17,9 @@ use tidegate_rpc::watched::{FileError, Watched};
 
 use self::claims::Claims;
 pub(crate) use self::jwks::Jwks;
-pub(crate) use self::key::Algorithm;
 use self::key_set::KeySet;
 use super::provider::{Refusal, keys_expired};
-use crate::config::JwtConfig;
+use crate::spec::JwtConfig;
 
 #[derive(Debug)]
 pub(crate) struct Jwt {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use tidegate_gateway::Config;
 use tidegate_rpc::{Address, AddressError, Node};
 
-use crate::serve::Process;
+use crate::process::Process;
 use crate::supervisor::Supervisor;
 
 /// The flags that `up` and `serve gateway` share.

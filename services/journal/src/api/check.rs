@@ -2,8 +2,8 @@
 
 use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::journal::v1::{AppendRequest, Retention};
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Result};
+use tidegate_rpc::Reason;
+use tonic::Result;
 
 use crate::limits::*;
 
@@ -88,6 +88,7 @@ fn invalid(reason: Reason, message: String) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use tidegate_rpc::status;
 
     #[test]
     fn an_age_is_refused_unless_json_can_show_it() {

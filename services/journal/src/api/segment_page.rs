@@ -13,8 +13,8 @@ use http_body::Frame;
 use http_body_util::StreamBody;
 use tidegate_proto::internal::journal::v1::Position;
 use tidegate_proto::journal::v1::Segment;
-use tidegate_rpc::{Body, Reason, Request, Response, status};
-use tonic::{Code, Status};
+use tidegate_rpc::{Body, Reason, Request, Response};
+use tonic::Status;
 
 use super::range::{self, Wanted};
 use crate::cluster::Cluster;

@@ -6,8 +6,8 @@ use prost::Message;
 use tidegate_proto::internal::journal::v1::Write;
 use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::journal::v1::*;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Result, Status, Streaming};
+use tidegate_rpc::Reason;
+use tonic::{Result, Status, Streaming};
 
 use super::{Journals, check, segment_page};
 use crate::state::{Outcome, Owner};

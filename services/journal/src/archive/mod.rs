@@ -23,16 +23,15 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use tidegate_proto::internal::archive::v1::archive_service_server::ArchiveService;
 use tidegate_proto::internal::archive::v1::*;
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response, Status};
 
 use self::compaction::Compaction;
 use self::index::Index;
 use self::partition::Layout;
-pub(crate) use self::partition::is_partition;
 use crate::cluster::Cluster;
 use crate::disk::blocking;
 

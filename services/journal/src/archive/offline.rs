@@ -1,5 +1,6 @@
 //! The archive of a node that is not running.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use tidegate_proto::internal::archive::v1::Totals;
@@ -9,6 +10,7 @@ use super::indexer::MEMTABLE_BYTES;
 use super::partition::{self, Layout};
 use crate::state::State;
 use crate::store::Segments;
+use crate::store::repair::Partitions;
 
 pub(crate) struct BuiltIndex(Index);
 
@@ -45,15 +47,18 @@ pub(crate) fn build_index(segments: &Segments, state: &State, cluster_id: u64) -
     save(&mut index).map(|()| BuiltIndex(index))
 }
 
-/// For each partition, the offset up to which the saved index knows its records. Empty if there is no sound index.
-pub(crate) fn indexed(segments: &Segments, cluster_id: u64) -> std::collections::BTreeMap<u64, u64> {
-    let root = segments.volume().root();
-    let index = root.join(super::index::DIRECTORY).exists().then(|| Index::open(root, cluster_id).ok()).flatten();
-    index.iter().flat_map(|index| &index.state.partitions).map(|(id, partition)| (*id, partition.end)).collect()
-}
+/// The archive of a node that is stopped.
+pub(crate) struct Stopped;
 
-/// Whether the index can take in the records of a damaged block all the same.
-pub(crate) fn heads_are_sound(segments: &Segments, partition: u64, offset: u64, end: u64) -> bool {
-    let block = segments.read_damaged(partition::segment(partition), offset).ok().flatten();
-    block.is_some_and(|block| Stretch::of(partition, offset, &block).is_ok_and(|stretch| stretch.end == end))
+impl Partitions for Stopped {
+    fn indexed(&self, segments: &Segments, cluster_id: u64) -> BTreeMap<u64, u64> {
+        let root = segments.volume().root();
+        let index = root.join(super::index::DIRECTORY).exists().then(|| Index::open(root, cluster_id).ok()).flatten();
+        index.iter().flat_map(|index| &index.state.partitions).map(|(id, partition)| (*id, partition.end)).collect()
+    }
+
+    fn heads_are_sound(&self, segments: &Segments, partition: u64, offset: u64, end: u64) -> bool {
+        let block = segments.read_damaged(partition::segment(partition), offset).ok().flatten();
+        block.is_some_and(|block| Stretch::of(partition, offset, &block).is_ok_and(|stretch| stretch.end == end))
+    }
 }

@@ -3,11 +3,10 @@
 //! Records that expire at about the same time share a partition, so expiry deletes whole files. A record's tombstone
 //! goes into the record's own partition, so each partition can be indexed, and deleted, without regard to the others.
 
-use crate::state::{Owner, SegmentId, State};
+use crate::state::{Owner, PARTITION_PREFIX, SegmentId, State};
 
 /// It has no records. Its epoch is the archive's version.
 pub(super) const VERSION_JOURNAL: &str = "archive";
-const PREFIX: &str = "archive.";
 /// The deadline of a partition whose calls have not ended.
 pub(super) const NEVER: u64 = 0;
 const SHORTEST_WINDOW: u64 = 4096;
@@ -33,7 +32,7 @@ pub(super) struct Layout {
 impl Layout {
     pub(super) fn of(state: &State) -> Self {
         let partitions = state.system_journals().filter_map(|(name, journal)| {
-            let deadline = name.strip_prefix(PREFIX)?.split_once('.')?.0.parse().ok()?;
+            let deadline = name.strip_prefix(PARTITION_PREFIX)?.split_once('.')?.0.parse().ok()?;
             let file_bytes = journal.extents(0).next()?.end.file_offset;
             Some(Partition { id: journal.id(), name: name.to_owned(), deadline, file_bytes })
         });
@@ -49,13 +48,9 @@ pub(super) fn version(state: &State) -> u64 {
     state.get(Owner::System, VERSION_JOURNAL).map_or(0, |journal| journal.epoch())
 }
 
-pub(crate) fn is_partition(system_journal: &str) -> bool {
-    system_journal.starts_with(PREFIX)
-}
-
 /// Of the partition that the write at `version` starts for `deadline`.
 pub(super) fn name(deadline: u64, version: u64) -> String {
-    format!("{PREFIX}{deadline}.{version}")
+    format!("{PARTITION_PREFIX}{deadline}.{version}")
 }
 
 /// A partition never starts a second segment.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tidegate_proto::internal::archive::v1::head::Kind;
 use tidegate_proto::internal::archive::v1::*;
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 use super::index::Row;

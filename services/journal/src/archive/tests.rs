@@ -238,7 +238,7 @@ async fn neither_a_late_request_nor_a_fenced_manager_writes() {
 
     scene.journals().new_epoch(NewEpochRequest { journal: MANAGER.into(), ..Default::default() }).await.unwrap();
     let refusal = scene.client().store(scene.request(vec![call(1, DAY, "third")], Vec::new())).await.unwrap_err();
-    assert_eq!(status::reason(&refusal), Some("EPOCH_FENCED"));
+    assert_eq!(tidegate_rpc::status::reason(&refusal), Some("EPOCH_FENCED"));
     assert_eq!(scene.find(By::Number(1)).await[0].payload, "second");
     scene.stop().await;
 }

@@ -10,8 +10,8 @@ use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::journal::v1::{
     AppendRequest, CreateJournalRequest, DeleteJournalRequest, NewEpochRequest, PurgeRequest,
 };
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use super::compaction::Compaction;
 use super::index::Row;

@@ -10,7 +10,8 @@ use tidegate_rpc::{Address, Backoff, Class};
 use tokio::time::{Instant, sleep};
 use tonic::Code;
 
-use super::{Cluster, format_id, other_addresses};
+use super::{Cluster, format_id};
+use crate::peers::other_addresses;
 use crate::store::identity::random_id;
 
 const CALL_LIMIT: Duration = Duration::from_secs(2);

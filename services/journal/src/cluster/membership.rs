@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_proto::internal::journal::v1::JoinRequest;
-use tidegate_rpc::{Address, Reason, status};
+use tidegate_rpc::{Address, Reason};
 use tokio::time::{Instant, sleep};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::{Cluster, format_id};
 use crate::limits::MAX_NODES;

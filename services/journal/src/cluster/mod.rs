@@ -11,17 +11,17 @@ mod upkeep;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tidegate_proto::internal::journal::v1::peer_service_client::PeerServiceClient;
-use tidegate_proto::internal::journal::v1::{GetReadIndexRequest, peer_service_server};
-use tidegate_rpc::{Address, Channel, Class, Leadership, MAX_MESSAGE_BYTES, Node, Peers, Reason, status};
+use tidegate_proto::internal::journal::v1::GetReadIndexRequest;
+use tidegate_rpc::{Address, Class, Leadership, Node, Reason, status};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tonic::{Code, Status};
+use tonic::Status;
 
 pub(crate) use self::peer_service::PeerService;
 use self::proposer::Proposer;
-use crate::raft::{Consensus, View};
+use crate::peers::PeerClients;
+use crate::raft::Consensus;
 use crate::records::Records;
 use crate::store::Store;
 
@@ -45,36 +45,6 @@ pub(crate) struct Cluster {
     changing: tokio::sync::Mutex<()>,
 }
 
-#[derive(Clone)]
-pub(crate) struct PeerClients {
-    peers: Peers,
-    seeds: Arc<[Address]>,
-}
-
-impl PeerClients {
-    /// The `--peers`.
-    pub(crate) fn seeds(&self) -> &[Address] {
-        &self.seeds
-    }
-
-    pub(crate) fn to(
-        &self,
-        addresses: impl Into<Vec<Address>>,
-        class: Class,
-        limit: Duration,
-    ) -> PeerServiceClient<Channel> {
-        let channel = self.peers.channel(peer_service_server::SERVICE_NAME, addresses).class(class).timeout(limit);
-        PeerServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
-    }
-}
-
-/// The addresses of the other members, the leader's first.
-pub(crate) fn other_addresses(view: &View, own_id: u64) -> Vec<Address> {
-    let mut others: Vec<_> = view.members.iter().filter(|(id, _)| **id != own_id).collect();
-    others.sort_by_key(|(id, _)| view.leader != Some(**id));
-    others.into_iter().filter_map(|(_, member)| member.address.parse().ok()).collect()
-}
-
 pub(crate) fn format_id(id: u64) -> String {
     format!("{id:016x}")
 }
@@ -92,7 +62,7 @@ impl Cluster {
         node: &Node,
         seeds: Vec<Address>,
     ) -> (Arc<Self>, JoinSet<()>) {
-        let clients = PeerClients { peers: node.peers.clone(), seeds: seeds.into() };
+        let clients = PeerClients::new(node.peers.clone(), seeds);
         let (proposer, queue) = Proposer::new();
         let cluster = Arc::new(Self {
             records: Arc::new(Records::new(store.clone(), consensus.clone(), clients.clone())),

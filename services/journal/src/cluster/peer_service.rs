@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tidegate_proto::internal::journal::v1::*;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Request, Response, Result};
+use tidegate_rpc::Reason;
+use tonic::{Request, Response, Result};
 
 use super::{Cluster, no_majority};
 use crate::state::SegmentId;

@@ -13,7 +13,7 @@ use tidegate_proto::internal::journal::v1::{Batch, Write};
 use tidegate_rpc::{Leadership, Reason, status};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::{Cluster, LEADER_WAIT, wall_clock};
 use crate::raft::NotCommitted;

@@ -19,7 +19,7 @@ use tidegate_rpc::Peers;
 
 use self::codec::{EncodedBatch, Types};
 use self::network::Network;
-pub(crate) use self::service::ConsensusService;
+pub(crate) use self::service::{CatchUp, ConsensusService, FULL_PAUSE};
 use self::storage::Storage;
 use self::view::Contact;
 pub(crate) use self::view::{Member, View};

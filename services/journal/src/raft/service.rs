@@ -2,31 +2,40 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use openraft::raft::{AppendEntriesRequest, StreamAppendError, TransferLeaderRequest, VoteRequest};
 use prost::Message;
 use tidegate_proto::internal::journal::v1::{self as pb, consensus_service_server};
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::time::sleep;
-use tonic::{Code, Request, Response, Result, Status, Streaming};
+use tonic::{Request, Response, Result, Status, Streaming};
 
 use super::codec::{self, Types};
 use super::{Consensus, storage};
-use crate::records::{FULL_PAUSE, Records};
+use crate::store::checkpoint::Held;
 
+/// Slows the leader's tries at a node that has no room, and lets a write that was waiting for some go on.
+pub(crate) const FULL_PAUSE: Duration = Duration::from_secs(1);
 /// Far above a checkpoint of as many segments and request ids as the limits allow.
 const MAX_CHECKPOINT_BYTES: usize = 1 << 30;
 
+/// Gets the segments that a leader's checkpoint names, before it is installed.
+#[tonic::async_trait]
+pub(crate) trait CatchUp: Send + Sync {
+    async fn catch_up(&self, checkpoint: &Held) -> Result<()>;
+}
+
 pub(crate) struct ConsensusService {
     consensus: Consensus,
-    records: Arc<Records>,
+    records: Arc<dyn CatchUp>,
     installing: tokio::sync::Mutex<()>,
 }
 
 impl ConsensusService {
-    pub(crate) fn new(consensus: Consensus, records: Arc<Records>) -> Self {
+    pub(crate) fn new(consensus: Consensus, records: Arc<dyn CatchUp>) -> Self {
         Self { consensus, records, installing: Default::default() }
     }
 

@@ -20,6 +20,14 @@ pub(crate) use self::refusal::Refusal;
 pub(crate) use self::segment::{Addition, Extent, SegmentId};
 use crate::limits::{DEFAULT_SEGMENT_BYTES, MAX_JOURNALS, MAX_SEGMENTS, REQUESTS_IN_ALL};
 
+/// Begins the names of the system journals that hold the archive's records.
+pub(crate) const PARTITION_PREFIX: &str = "archive.";
+
+/// Damage in a partition costs only the records that it hits, so it is treated apart.
+pub(crate) fn is_partition(system_journal: &str) -> bool {
+    system_journal.starts_with(PARTITION_PREFIX)
+}
+
 /// Whose journal a name stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Owner {

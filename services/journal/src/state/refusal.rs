@@ -1,7 +1,7 @@
 //! Why a call about a journal is refused.
 
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use crate::limits::{MAX_JOURNALS, MAX_SEGMENTS};
 

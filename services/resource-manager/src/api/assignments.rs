@@ -7,11 +7,11 @@ use futures_util::stream::BoxStream;
 use prost::Message;
 use tidegate_proto::internal::assignments::v1::assignment_service_server::AssignmentService;
 use tidegate_proto::internal::assignments::v1::{AttachRequest, AttachResponse};
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Request, Response, Status, Streaming};
+use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Reply};
 use crate::active::Handle;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use prost::Message;
 use tidegate_proto::task_executor::v1::{ExecutorInfo, GetInfoRequest};
-use tidegate_rpc::{Address, Class, Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::{Address, Class, Reason};
+use tonic::Status;
 
 use super::{Api, executor_client};
 use crate::active::Handle;

@@ -6,9 +6,9 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use tidegate_proto::task_executor::v1 as executor;
 use tidegate_proto::tasks::v1::{Attempt, ReadOutputRequest, ReadOutputResponse};
-use tidegate_rpc::{Address, Class, Reason, status};
+use tidegate_rpc::{Address, Class, Reason};
 use tokio::time::timeout;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::{Api, executor_client};
 use crate::state::job::Job;

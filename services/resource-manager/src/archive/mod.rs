@@ -15,7 +15,7 @@ use prost::Message;
 use tidegate_proto::internal::archive::v1::archive_service_client::ArchiveServiceClient;
 use tidegate_proto::internal::archive::v1::archive_service_server::SERVICE_NAME;
 use tidegate_proto::internal::archive::v1::*;
-use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, status, version};
+use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;

@@ -6,8 +6,8 @@ use tidegate_proto::internal::archive::v1::query::By;
 use tidegate_proto::internal::archive::v1::{Envelope, Query};
 use tidegate_proto::internal::scheduler::v1::JobImage;
 use tidegate_proto::tasks::v1::JobKind;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use super::codec;
 use crate::state::job::Job;

@@ -3,8 +3,8 @@
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{ExecutorRecord, QueueSettings};
 use tidegate_proto::tasks::v1::JobState;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use super::Scheduler;
 use super::locate::Located;

@@ -3,7 +3,7 @@
 use tidegate_proto::internal::archive::v1::Removal;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{JobNumbers, Removals};
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 use super::Scheduler;

@@ -6,8 +6,8 @@ use tidegate_proto::internal::assignments::v1::{AssignmentResult, AttachRequest,
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{ExecutorRecord, Started};
 use tidegate_proto::task_executor::v1::ExecutorInfo;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use super::settle::Report;
 use super::{Scheduler, Session, SessionId};

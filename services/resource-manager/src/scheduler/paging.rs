@@ -13,11 +13,11 @@ use super::Scheduler;
 use super::disk::Floor;
 use crate::archive::codec::Departure;
 use crate::archive::stored::Stored;
+use crate::name::listed_name;
 use crate::state::backlog::{QUEUES, Turn, turn_of};
 use crate::state::job::CALL_OVERHEAD;
 use crate::state::lane::Line;
 use crate::time::SECOND;
-use crate::views::listed_name;
 
 const LARGEST_WINDOW: u64 = 4 << 20;
 /// All back ends' windows together take this part of the memory for jobs.

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use tidegate_proto::internal::calls::v1::KeyScope;
 use tidegate_proto::tasks::v1::JobKind;
-use tidegate_rpc::{Reason, status};
-use tonic::{Code, Status};
+use tidegate_rpc::Reason;
+use tonic::Status;
 
 use super::Scheduler;
 use super::locate::Located;

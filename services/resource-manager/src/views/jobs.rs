@@ -6,18 +6,17 @@ use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{self as api, *};
-use tidegate_rpc::{Reason, credentials, status};
-use tonic::{Code, Status};
+use tidegate_rpc::{Reason, credentials};
+use tonic::Status;
 
 use super::View;
-use crate::command;
+use crate::name::listed_name;
 use crate::state::job::{Counts, Job};
 
 const DEFAULT_PAGE: u32 = 100;
 const MAX_TASKS_PAGE: u32 = 10_000;
 /// A page ends once it is this large, which keeps it under the 4 MiB that most clients accept.
 const PAGE_BYTES: usize = 1 << 20;
-const NAME_CHARACTERS: usize = 100;
 
 impl View<'_> {
     pub(crate) fn job(self, job: &Job) -> api::Job {
@@ -186,22 +185,6 @@ pub(super) fn task_counts(counts: &Counts) -> TaskCounts {
         lost: counts.of(TaskState::Lost),
         dependency_failed: counts.of(TaskState::DependencyFailed),
         expired: counts.of(TaskState::Expired),
-    }
-}
-
-/// The name that a job was given, or else its first command or method.
-pub(crate) fn listed_name(job: &Job) -> String {
-    if !job.header.name.is_empty() {
-        return job.header.name.clone();
-    }
-    match &job.group(0).spec.work {
-        Some(Work::Command(command)) => {
-            let words = command::arguments(command).flat_map(|word| b" ".iter().chain(word));
-            let start: Vec<u8> = words.skip(1).take(4 * NAME_CHARACTERS).copied().collect();
-            String::from_utf8_lossy(&start).chars().take(NAME_CHARACTERS).collect()
-        }
-        Some(Work::Call(call)) => call.method.clone(),
-        None => String::new(),
     }
 }
 

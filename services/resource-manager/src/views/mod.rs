@@ -6,7 +6,6 @@ mod list;
 mod problems;
 mod reasons;
 
-pub(crate) use self::jobs::listed_name;
 pub(crate) use self::jobs::page_token;
 pub(crate) use self::list::scan_for;
 use crate::scheduler::Scheduler;

@@ -7,11 +7,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::{Scope, Token};
+use crate::Reason;
 use crate::watched::{FileError, Watched};
-use crate::{Reason, status};
 
 pub(super) const DEFAULT_NAME: &str = "default";
 pub(super) const CLUSTER_NAME: &str = "cluster";

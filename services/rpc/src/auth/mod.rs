@@ -8,13 +8,13 @@ use std::sync::{Arc, LazyLock};
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
-use tonic::{Code, Status};
+use tonic::Status;
 
 pub use self::keys::{Holder, Keys};
 pub use self::scope::{Access, Scope};
 pub use self::token::{Token, TokenError, TokenSource, bearer};
+use crate::Reason;
 use crate::watched::Watched;
-use crate::{Reason, status};
 
 static DEFAULT: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::DEFAULT_NAME));
 static CLUSTER: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::CLUSTER_NAME));

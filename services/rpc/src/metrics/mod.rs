@@ -36,7 +36,6 @@ impl Default for Metrics {
             report.gauge("tidegate_build_info", "Always 1, labelled with the program's version.", &version, 1);
             report.gauge("process_start_time_seconds", "When this process started, in Unix time.", &[], started);
         });
-        metrics.add(crate::watched::report);
         metrics
     }
 }

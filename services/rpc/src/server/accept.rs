@@ -22,7 +22,7 @@ use tower::util::BoxCloneSyncService;
 use super::interrupt::GRACE;
 use crate::one_task::{OneTask, Spawner};
 use crate::tls::{Acceptor, ClientProof, Standing};
-use crate::{Body, Listener, Reason, Request, Response, Stream, http2, status};
+use crate::{Body, Listener, Reason, Request, Response, Stream, http2};
 
 const MAX_CONNECTIONS: usize = 10_000;
 /// A connection that has sent no request by then gives up its place.

@@ -7,7 +7,7 @@ use http_body_util::{BodyStream, StreamBody};
 use parking_lot::Mutex;
 use tidegate_proto::handshake::v1::Role;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::routes::Target;
 use crate::auth::Access;
@@ -15,7 +15,7 @@ use crate::body::holding;
 use crate::handshake::role_label;
 use crate::metrics::Metrics;
 use crate::stage::{Next, Stage};
-use crate::{Body, Class, Reason, Request, Response, status};
+use crate::{Body, Class, Reason, Request, Response};
 
 const MIB: usize = 1 << 20;
 

@@ -9,10 +9,10 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use super::Server;
-use super::outcome::text_page;
 use crate::auth::Access;
 use crate::handshake::{self, Responder};
-use crate::{Body, Reason, catalog, metrics, status, version};
+use crate::page::text_page;
+use crate::{Body, Reason, catalog, metrics, version};
 
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const STANDARD_SERVICES: [&str; 4] =

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::routes::Target;
 use crate::auth::{Access, Scope, Tokens};
 use crate::stage::{Next, Stage};
 use crate::version::{self, VERSION, VersionRange};
-use crate::{Reason, Request, Response, status};
+use crate::{Reason, Request, Response};
 
 #[derive(Clone)]
 pub(super) struct Guard(pub(super) Option<Arc<Tokens>>);

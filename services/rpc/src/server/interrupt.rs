@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use tokio::time::{sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::routes::Target;
 use crate::body::interruptible;
 use crate::deadline::{Deadline, INHERITED};
 use crate::stage::{Next, Stage};
-use crate::{Address, Reason, Request, Response, status};
+use crate::{Address, Reason, Request, Response};
 
 /// How long a running call may take once the role is stopping.
 pub(super) const GRACE: Duration = Duration::from_secs(2);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::routes::Target;
 use crate::client::{Attempt, FOLLOWS_LEADER, Replay};

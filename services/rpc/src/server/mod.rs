@@ -8,7 +8,6 @@ mod interrupt;
 mod leader;
 mod observe;
 mod outcome;
-mod plaintext;
 mod routes;
 
 use std::collections::{HashMap, HashSet};
@@ -23,8 +22,6 @@ use tower::util::BoxCloneSyncService;
 use tower::{Service, ServiceBuilder, ServiceExt};
 
 pub use self::leader::Leadership;
-pub use self::outcome::{error_page, is_grpc};
-pub(crate) use self::plaintext::answer_plaintext;
 use self::routes::{Route, Routes};
 use crate::auth::Access;
 use crate::handshake::Responder;

@@ -14,9 +14,9 @@ use tokio::time::Instant;
 use tonic::{Code, Status};
 use tower::Service;
 
-use super::outcome::is_grpc;
 use crate::handshake::role_label;
 use crate::metrics::{CallMetrics, CallStats, method_labels};
+use crate::page::is_grpc;
 use crate::trace::{Context, Span, Tracer};
 use crate::{Body, Node, Request, Response, catalog, status};
 

@@ -6,20 +6,15 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use http::HeaderMap;
 use http_body::Frame;
 use tonic::{Code, Status};
 use tower::Service;
 
+use crate::page::{error_page, is_grpc};
 use crate::stage::Next;
 use crate::status::ERROR_MARK;
 use crate::{Body, Reason, Request, Response, status};
-
-/// Whether headers announce plain gRPC.
-pub fn is_grpc(headers: &HeaderMap) -> bool {
-    let suffix = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
-    matches!(suffix, Some([] | [b'+' | b';', ..]))
-}
 
 #[derive(Clone)]
 pub(super) struct Outcome<S>(pub(super) S);
@@ -45,24 +40,6 @@ impl<S: Next> Service<Request> for Outcome<S> {
             Ok(response.map(|body| Body::new(Marked(body))))
         })
     }
-}
-
-pub(super) fn text_page(text: String) -> Response {
-    let mut response = Response::new(Body::new(text + "\n"));
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    response
-}
-
-/// An error as a line of text, with the HTTP status that fits its code.
-pub fn error_page(status: &Status) -> Response {
-    let mut response = text_page(status.message().to_owned());
-    *response.status_mut() = status::to_http(status.code());
-    response.headers_mut().extend(status.metadata().clone().into_headers());
-    if status.code() == Code::Unauthenticated {
-        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-    }
-    response
 }
 
 /// Marks an error that tonic made, or that a handler made without a [`Reason`].

@@ -8,11 +8,11 @@ use tonic::{Code, Status};
 use tower::Service;
 use tower::util::BoxCloneSyncService;
 
-use super::outcome::is_grpc;
 use crate::auth::Access;
 use crate::handshake::{Responder, role_name};
+use crate::page::is_grpc;
 use crate::stage::{Next, Stage};
-use crate::{Class, Reason, Request, Response, catalog, status};
+use crate::{Class, Reason, Request, Response, catalog};
 
 #[derive(Clone)]
 pub(super) struct Route {

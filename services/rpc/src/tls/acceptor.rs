@@ -14,8 +14,8 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
+use super::plaintext::answer_plaintext;
 use super::{ClientName, ClientProof, KeyPairFiles, Protocol, VERSIONS_SUPPORTED, pem, provider};
-use crate::server::answer_plaintext;
 use crate::watched::{Contents, FileError, Watched};
 use crate::{Response, Stream};
 

@@ -4,10 +4,10 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::acceptor::{Acceptor, Trust};
-use crate::{Reason, status};
+use crate::Reason;
 
 /// How often a certificate's dates are looked at, and how long its holder then has to connect again.
 const RECHECK_SECONDS: u64 = 30;

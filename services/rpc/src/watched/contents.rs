@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use crate::text;
+
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A file that cannot be used. The message never quotes it, for it may hold secrets.
@@ -37,7 +39,10 @@ impl Contents {
         let mut bytes = Vec::new();
         match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
             Ok(length) if length as u64 > MAX_FILE_BYTES => Err(FileError::new(path, "it is larger than 16 MiB")),
-            Ok(_) => Ok(Self { path: path.to_owned(), bytes }),
+            Ok(_) => match text::decode_bytes(&bytes) {
+                Ok(decoded) => Ok(Self { path: path.to_owned(), bytes: decoded.into_owned() }),
+                Err(_) => Err(FileError::new(path, "it is not UTF-8 text")),
+            },
             Err(error) => {
                 Err(FileError { is_gone: error.kind() == ErrorKind::NotFound, ..FileError::new(path, error) })
             }
@@ -46,7 +51,7 @@ impl Contents {
 
     /// Its bytes, without a byte order mark.
     pub fn bytes(&self) -> &[u8] {
-        self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes)
+        &self.bytes
     }
 
     /// Its text, without a byte order mark.

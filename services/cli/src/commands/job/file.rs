@@ -69,8 +69,8 @@ struct CallEntry {
 }
 
 pub(super) fn parse(text: &[u8]) -> anyhow::Result<SubmitJobRequest> {
-    let text = str::from_utf8(text).context("it is not UTF-8")?;
-    let file: JobFile = toml::from_str(&text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))?;
+    let text = tidegate_rpc::text::decode(text)?;
+    let file: JobFile = toml::from_str(&text.replace("\r\n", "\n"))?;
     ensure!(!file.tasks.is_empty(), "it has no [[tasks]]");
     let tasks = file
         .tasks

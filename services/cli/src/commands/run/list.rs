@@ -1,5 +1,7 @@
 //! Reads the list of `run --each`.
 
+use std::borrow::Cow;
+
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 
@@ -42,17 +44,14 @@ impl List {
     }
 }
 
-/// Does as a byte order mark says. Windows PowerShell writes UTF-16 by default.
+/// Windows PowerShell writes UTF-16 by default.
 fn decode(text: &Bytes) -> anyhow::Result<Bytes> {
-    let (unit, body): (fn([u8; 2]) -> u16, _) = match &text[..] {
-        [0xef, 0xbb, 0xbf, body @ ..] => return Ok(text.slice_ref(body)),
-        [0xff, 0xfe, body @ ..] if body.contains(&0) => (u16::from_le_bytes, body),
-        [0xfe, 0xff, body @ ..] if body.contains(&0) => (u16::from_be_bytes, body),
-        _ => return Ok(text.clone()),
-    };
-    let (pairs, rest) = body.as_chunks();
-    let decoded = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-    Ok(decoded.ok().filter(|_| rest.is_empty()).context("it begins as UTF-16 but is not; save it as UTF-8")?.into())
+    Ok(
+        match tidegate_rpc::text::decode_bytes(text).ok().context("it begins as UTF-16 but is not; save it as UTF-8")? {
+            Cow::Borrowed(same) => text.slice_ref(same),
+            Cow::Owned(converted) => converted.into(),
+        },
+    )
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use futures_util::stream::BoxStream;
 use tidegate_client::tasks::Tasks;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome, Output, ReadOutputRequest, ReadOutputResponse};
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 use super::console::Console;

@@ -3,6 +3,7 @@
 mod log;
 mod segments;
 
+use std::collections::BTreeMap;
 use std::io;
 
 use tidegate_proto::internal::journal::v1::{Checkpoint, Identity, Membership};
@@ -10,7 +11,6 @@ use tidegate_proto::internal::journal::v1::{Checkpoint, Identity, Membership};
 use self::log::SalvagedLog;
 use self::segments::SegmentRepair;
 use super::{Segments, checkpoint, identity};
-use crate::archive;
 use crate::disk::{Damage, Volume};
 
 /// A piece of damage, and what a repair does about it.
@@ -24,6 +24,15 @@ pub struct Finding {
     pub drops_data: bool,
 }
 
+/// What a repair must know of the archive, to leave it the damage that it can deal with itself.
+pub(crate) trait Partitions {
+    /// For each partition, the offset up to which the saved index knows its records. Empty if there is no sound index.
+    fn indexed(&self, segments: &Segments, cluster_id: u64) -> BTreeMap<u64, u64>;
+
+    /// Whether the index can take in the records of a damaged block all the same.
+    fn heads_are_sound(&self, segments: &Segments, partition: u64, offset: u64, end: u64) -> bool;
+}
+
 pub(crate) struct Plan {
     pub(crate) findings: Vec<Finding>,
     volume: Volume,
@@ -35,7 +44,7 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn of(volume: Volume) -> io::Result<Self> {
+    pub(crate) fn of(volume: Volume, archive: &dyn Partitions) -> io::Result<Self> {
         let mut findings = Vec::new();
         let checkpoint = load_checkpoint(&volume, &mut findings)?;
         let log = SalvagedLog::read(&volume, checkpoint.as_ref(), &mut findings)?;
@@ -52,11 +61,11 @@ impl Plan {
         };
 
         let (files, mut segments) = (Segments::new(volume.clone()), Vec::new());
-        let indexed = archive::offline::indexed(&files, cluster_id);
+        let indexed = archive.indexed(&files, cluster_id);
         for journal in checkpoint.iter().flat_map(|checkpoint| &checkpoint.journals) {
             for segment in &journal.segments {
                 let indexed = indexed.get(&journal.id).copied().unwrap_or(0);
-                segments.extend(SegmentRepair::of(&files, journal, segment, indexed, &mut findings)?);
+                segments.extend(SegmentRepair::of(&files, journal, segment, indexed, archive, &mut findings)?);
             }
         }
         Ok(Self { findings, volume, identity, checkpoint, log, segments })

@@ -6,11 +6,10 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 use tidegate_proto::internal::journal::v1::{Checkpoint, StoredJournal, StoredSegment};
 
-use super::{Finding, sound};
-use crate::archive;
+use super::{Finding, Partitions, sound};
 use crate::disk::{Volume, frame};
 use crate::state::block::{Block, HEAD_BYTES, LENGTH_BYTES};
-use crate::state::{Extent, segment};
+use crate::state::{self, Extent, segment};
 use crate::store::Segments;
 use crate::store::segments::{DIRECTORY, file_name};
 
@@ -33,6 +32,7 @@ impl SegmentRepair {
         journal: &StoredJournal,
         segment: &StoredSegment,
         indexed: u64,
+        archive: &dyn Partitions,
         findings: &mut Vec<Finding>,
     ) -> io::Result<Option<Self>> {
         let (extent, volume) = (Extent::of(journal.id, segment), files.volume());
@@ -42,11 +42,11 @@ impl SegmentRepair {
             findings.push(Finding::harmless(damage(end, "an earlier repair was cut short"), "it is finished"));
             return Ok(Some(Self { extent, gaps_to_fill: None }));
         }
-        let is_partition = journal.system && archive::is_partition(&journal.name);
+        let is_partition = journal.system && state::is_partition(&journal.name);
         gaps.retain(|Gap { offsets, sequences }| {
             let (damage, count) =
                 (damage(offsets.start, "its records cannot be read"), sequences.end - sequences.start);
-            let heads_are_sound = || archive::offline::heads_are_sound(files, journal.id, offsets.start, offsets.end);
+            let heads_are_sound = || archive.heads_are_sound(files, journal.id, offsets.start, offsets.end);
             if is_partition && (offsets.end <= indexed || heads_are_sound()) {
                 let remedy = "the node sees to it once it runs: the stored jobs and calls there answer DATA_LOSS, and \
                               their keys stay taken";

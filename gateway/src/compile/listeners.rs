@@ -1,0 +1,42 @@
+//! Reads the listeners' certificates.
+
+use tidegate_rpc::Address;
+use tidegate_rpc::tls::{Acceptor, ServerFiles};
+
+use crate::spec::{Problem, Profile, Spec, Transport};
+
+#[derive(Clone, Default)]
+pub(crate) struct ListenerSettings {
+    pub(crate) profile: Profile,
+    /// Set if the configuration names its certificate.
+    own_acceptor: Option<Acceptor>,
+}
+
+impl ListenerSettings {
+    /// `None` if it speaks plaintext. `flagged` is the acceptor of `--tls-cert`.
+    pub(crate) fn acceptor<'a>(&'a self, address: &Address, flagged: Option<&'a Acceptor>) -> Option<&'a Acceptor> {
+        match self.profile.transport {
+            Transport::AsFlagged => flagged.filter(|_| matches!(address, Address::Tcp { .. })),
+            Transport::Plaintext | Transport::Tls { .. } => self.own_acceptor.as_ref(),
+        }
+    }
+}
+
+pub(super) fn compile(spec: &Spec) -> Result<Vec<(Address, ListenerSettings)>, Problem> {
+    // Listeners with the same files share an acceptor, so that each file is followed once.
+    let mut loaded: Vec<(ServerFiles, Acceptor)> = Vec::new();
+    let mut load = |transport: &Transport| {
+        let Transport::Tls { files, key } = transport else { return Ok(None) };
+        if let Some((_, acceptor)) = loaded.iter().find(|(known, _)| known == files) {
+            return Ok(Some(acceptor.clone()));
+        }
+        let acceptor = key.blame(Acceptor::new(files))?;
+        loaded.push((files.clone(), acceptor.clone()));
+        Ok(Some(acceptor))
+    };
+    load(&spec.default_transport)?;
+    let compile = |(address, profile): &(Address, Profile)| {
+        Ok((address.clone(), ListenerSettings { profile: profile.clone(), own_acceptor: load(&profile.transport)? }))
+    };
+    spec.listeners.iter().map(compile).collect()
+}

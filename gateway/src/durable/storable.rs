@@ -1,0 +1,59 @@
+//! What is stored of a call once its route and back end are settled.
+
+use bytes::Bytes;
+use http::HeaderMap;
+use tidegate_proto::internal::calls::v1::{CallContext, Destination};
+use tidegate_proto::tasks::v1::Call;
+use tidegate_rpc::version::VERSION;
+use tonic::Status;
+
+use super::credentials::{self, Rules};
+use super::{message, stored};
+use crate::intake::to_proto;
+use crate::routing::{Forward, Routed};
+
+pub(super) struct Storable {
+    /// It has no body yet.
+    pub(super) call: Call,
+    pub(super) destination: Destination,
+    /// Tells one anonymous caller from another. Empty for a verified caller, or one with no credentials.
+    pub(super) credentials_hash: Bytes,
+}
+
+impl Storable {
+    /// Parts the `headers` of a call to `path` into what its deliveries need. The route's `set_metadata` is left to them.
+    pub(super) fn of(routed: &Routed, path: &str, mut headers: HeaderMap) -> Result<Self, Status> {
+        let Forward { route, choice, version, ref caller } = routed.forward;
+        if choice.streams.is_some_and(|(requests, replies)| requests || replies) {
+            return Err(message::not_unary(&format!("{path} is a streaming method")));
+        }
+        let (backend, config) = (choice.backend.name(), choice.backend.config());
+        let rules =
+            Rules { route, backend: &config, providers: &routed.settings.providers, verified: caller.is_some() };
+        let credentials = rules.take(&mut headers).map_err(|names| credentials::refusal(&names, backend))?;
+        for name in route.remove_metadata.iter().chain(route.set_metadata.keys()) {
+            headers.remove(name.header());
+        }
+        headers.extend(version.map(|version| (VERSION, version.into())));
+
+        let context = CallContext {
+            named_by_route: route.names_backends(),
+            version: version.unwrap_or(choice.versions.min()),
+            described: choice.streams.is_some(),
+            credentials: credentials.stored,
+            dropped_credentials: credentials.dropped,
+            flag_addresses: if config.is_flag { config.address_hashes().collect() } else { Vec::new() },
+            ..routed.matched.context(route, |name| rules.is_credential(name))
+        };
+        let destination = Destination {
+            backend: backend.to_owned(),
+            hidden_metadata: route.remove_response_metadata.iter().map(|name| name.header().to_string()).collect(),
+            attempt_timeout: Some(to_proto(config.durable.attempt_timeout_on(route))),
+            expiry: Some(to_proto(config.durable.expiry.get())),
+            limits: Some(config.durable.limits()),
+            context: Some(context),
+            others_are_verified: routed.others_are_verified,
+        };
+        Ok(Self { call: stored::call(path, headers), destination, credentials_hash: credentials.hash })
+    }
+}

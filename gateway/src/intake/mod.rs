@@ -1,0 +1,87 @@
+//! The gateway's client of the resource managers.
+
+mod problems;
+
+use std::time::Duration;
+
+use tidegate_proto::calls::v1::DurableCall;
+use tidegate_proto::internal::calls::v1::intake_service_client::IntakeServiceClient;
+use tidegate_proto::internal::calls::v1::{FetchCallRequest, FetchCallResponse, intake_service_server};
+use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, version};
+use tokio::sync::SetOnce;
+use tonic::{Code, Status};
+
+use self::problems::Problems;
+
+/// Covers a failover of the journal followed by one of the resource manager.
+pub(crate) const MANAGER_PATIENCE: Duration = Duration::from_secs(12);
+/// A longer wait is made of several, so that a manager that has frozen is noticed.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Intake {
+    channel: Channel,
+    /// Set once the schemas that were saved before this gateway started are in force, or are past waiting for.
+    pub(crate) schemas_loaded: SetOnce<()>,
+    pub(crate) problems: Problems,
+}
+
+impl Intake {
+    pub(crate) fn new(peers: &Peers, managers: &[Address]) -> Option<Self> {
+        (!managers.is_empty()).then(|| Self {
+            channel: peers.channel(intake_service_server::SERVICE_NAME, managers),
+            schemas_loaded: SetOnce::new(),
+            problems: Problems::default(),
+        })
+    }
+
+    /// Outlasts any outage of the resource managers, since the call does.
+    pub(crate) async fn until_ended(&self, job_id: &str) -> Result<DurableCall, Status> {
+        let mut backoff = Backoff::between_roles();
+        loop {
+            match self.fetch(job_id, LONGEST_WAIT).await.map(|fetched| fetched.call.unwrap_or_default()) {
+                Ok(call) if call.end_time.is_some() => return Ok(call),
+                Ok(_) => backoff.reset(),
+                Err(status) if matches!(status.code(), Code::Unavailable | Code::ResourceExhausted) => {
+                    backoff.wait().await;
+                }
+                Err(status) => return Err(status),
+            }
+        }
+    }
+
+    /// The call once it has ended, or after `wait`.
+    pub(crate) async fn fetch(&self, job_id: &str, wait: Duration) -> Result<FetchCallResponse, Status> {
+        let request = FetchCallRequest { job_id: job_id.to_owned(), wait: Some(to_proto(wait)) };
+        Ok(self.client_for(Class::Bulk, wait).fetch_call(request).await.map_err(as_outage)?.into_inner())
+    }
+
+    pub(crate) fn client(&self) -> IntakeServiceClient<Channel> {
+        self.client_for(Class::Ordinary, Duration::ZERO)
+    }
+
+    fn client_for(&self, class: Class, wait: Duration) -> IntakeServiceClient<Channel> {
+        let channel = self.channel.clone().class(class).wait_for_ready().timeout(MANAGER_PATIENCE + wait);
+        IntakeServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+}
+
+/// Our own patience is not the caller's deadline, nor our version the caller's, so to a caller both are outages.
+pub(crate) fn as_outage(mut status: Status) -> Status {
+    let cause = status.message();
+    if status.code() == Code::DeadlineExceeded {
+        let message = format!("no resource manager answered; repeat the call with the same key ({cause})");
+        Reason::ManagerUnreachable.error(message)
+    } else if Reason::of(&status) == Some(Reason::VersionMismatch) {
+        let message = format!("the resource manager is older than this gateway, so durable calls wait ({cause})");
+        Reason::UpgradeUnfinished.error(message)
+    } else {
+        // It is the version of the manager's service, which a caller would take for its own.
+        status.metadata_mut().as_mut().remove(version::VERSION);
+        status
+    }
+}
+
+/// A time as the resource manager's messages carry it.
+pub(crate) fn to_proto(time: Duration) -> prost_types::Duration {
+    time.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+}

@@ -1,0 +1,180 @@
+//! The only place that routes a caller's call and applies its route's guard.
+//!
+//! | Entry | For | Applies |
+//! |---|---|---|
+//! | [`decide`] | A call in any protocol, plain or durable | `Guard::admit` |
+//! | [`decide_in_job`] | Each call of a job that is being submitted | `Guard::admit` |
+//! | [`authorize_stored`] | `GetCall` | `Guard::authorize` |
+//!
+//! `Guard::admit` is `Guard::authorize` and then the rate limits. A delivery is not authorized again.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::Request;
+use http::request::Parts;
+use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
+use tidegate_rpc::auth::Tokens;
+use tidegate_rpc::catalog;
+use tidegate_rpc::version::VersionRange;
+use tonic::{Code, Status};
+
+use super::edits::clean;
+use super::matched::{Matched, plan_of_stored, rule_of_stored};
+use super::{Choice, Origin, Plan, Rule, Selection, Table, Unclaimed, Wish, wish};
+use crate::compile::Settings;
+use crate::security::{Caller, Evidence};
+use crate::spec::{Durability, RouteConfig};
+
+/// What is known of a call, beside its URI and metadata.
+#[derive(Clone, Copy)]
+pub(crate) struct CallHead<'a> {
+    /// The versions that the caller offers.
+    pub(crate) offered: Option<VersionRange>,
+    /// Some of its metadata is meant for Tidegate.
+    pub(crate) addressed: bool,
+    pub(crate) peer: Option<SocketAddr>,
+    /// Tidegate's own tokens, if it has any.
+    pub(crate) tokens: Option<&'a Tokens>,
+}
+
+/// Hears what is found out about a call, even if the call is then refused.
+pub(crate) trait Witness {
+    fn routed(&mut self, _: &Choice) {}
+    fn verified(&mut self, _: &Caller) {}
+}
+
+impl Witness for () {}
+
+/// What is done with a call that has passed its guard.
+pub(crate) enum Decision<'a> {
+    Forward(Forward<'a>),
+    Durable(Box<(Routed<'a>, Wish)>),
+}
+
+/// Where a call goes, and whose it is.
+pub(crate) struct Forward<'a> {
+    pub(crate) route: &'a Arc<RouteConfig>,
+    pub(crate) choice: &'a Choice,
+    /// The version that the back end is told, if it is told one.
+    pub(crate) version: Option<u32>,
+    pub(crate) caller: Option<Caller>,
+}
+
+/// The same for a call that is to be stored.
+pub(crate) struct Routed<'a> {
+    pub(crate) forward: Forward<'a>,
+    pub(crate) matched: Matched,
+    pub(crate) settings: Arc<Settings>,
+    /// It has no verified caller, and other calls to its back end may have one.
+    pub(crate) others_are_verified: bool,
+    /// No back end serves the method now, though `choice` did. Only a repeat may pass, and any other call gets this.
+    pub(crate) unserved: Option<Status>,
+}
+
+/// Decides about a call that has come over a connection, before its body is read. It leaves in the request only the
+/// metadata that may go on.
+pub(crate) async fn decide<'a, B>(
+    table: &Table,
+    plan: &'a Plan,
+    request: &mut Request<B>,
+    head: CallHead<'_>,
+    witness: &mut impl Witness,
+) -> Result<Decision<'a>, Status> {
+    let rule = plan.rule_for(request);
+    let matched = (head.addressed || rule.route.is_durable()).then(|| Box::new(Matched::of(&rule.route, request)));
+    let (forward, unserved) = admit(table, rule, request, head, matched.is_some(), witness).await?;
+    if let Some(matched) = matched
+        && let Some(wish) = Wish::of(request.headers(), rule.route.durable)?
+    {
+        let others_are_verified = forward.caller.is_none() && table.has_verified_callers(forward.choice.backend.name());
+        let settings = table.settings.clone();
+        let routed = Routed { forward, matched: *matched, settings, others_are_verified, unserved };
+        return Ok(Decision::Durable(Box::new((routed, wish))));
+    }
+    unserved.map_or(Ok(Decision::Forward(forward)), Err)
+}
+
+/// Decides about a call in a job as if the job's `submitter` had made it.
+pub(crate) async fn decide_in_job<'a>(
+    table: &Table,
+    plan: &'a Plan,
+    call: &mut Request<()>,
+    offered: Option<VersionRange>,
+    submitter: &Parts,
+    tokens: Option<&Tokens>,
+) -> Result<Routed<'a>, Status> {
+    let rule = plan.rule_for(call);
+    let matched = Matched::of(&rule.route, call);
+    let lent = table.settings.providers.lend_credentials(&submitter.headers, call.headers_mut());
+    *call.extensions_mut() = submitter.extensions.clone();
+    let peer = submitter.extensions.get::<Origin>().and_then(|origin| origin.peer);
+    let head = CallHead { offered, addressed: true, peer, tokens };
+    let (forward, unserved) = admit(table, rule, call, head, false, &mut ()).await?;
+    for name in lent {
+        call.headers_mut().remove(name);
+    }
+    if rule.route.durable == Durability::Off {
+        return Err(wish::forbidden());
+    }
+    Ok(Routed { forward, matched, settings: table.settings.clone(), others_are_verified: false, unserved })
+}
+
+/// Refuses anyone but a stored call's own caller, and that one too unless the call's route would let it in now.
+pub(crate) async fn authorize_stored(
+    table: &Table,
+    stored: &FetchCallResponse,
+    context: &CallContext,
+    evidence: Evidence<'_>,
+) -> Result<(), Status> {
+    table.settings.providers.require_caller(&stored.caller, evidence).await?;
+    let path = stored.call.as_ref().map_or("", |call| &call.method);
+    let plan = plan_of_stored(table, path);
+    if let Some(guard) = &rule_of_stored(&plan, context, &stored.metadata).guard {
+        guard.authorize(evidence, path, |_| ()).await?;
+    }
+    Ok(())
+}
+
+/// The steps of every new call: choose its back end, pass its guard, and remove what must not go on.
+///
+/// A call that `may_repeat` a durable one is let through to a back end that no longer serves its method, along with the
+/// refusal for the case that it is no repeat.
+async fn admit<'a, B>(
+    table: &Table,
+    rule: &'a Rule,
+    request: &mut Request<B>,
+    head: CallHead<'_>,
+    may_repeat: bool,
+    witness: &mut impl Witness,
+) -> Result<(Forward<'a>, Option<Status>), Status> {
+    let service = catalog::service_of(request.uri().path());
+    let chosen = choose(table, rule, head.offered, service).inspect(|(choice, _)| witness.routed(choice));
+    // The guard's refusal comes first, so that no error tells a stranger about the back ends.
+    let caller = match &rule.guard {
+        Some(guard) => Box::pin(guard.admit(request, head.peer, head.tokens, |it| witness.verified(it))).await?,
+        None => None,
+    };
+    let ((choice, version), unserved) = match (chosen, &rule.former_owner) {
+        (Err(refusal), Some(former)) if may_repeat => ((former, None), Some(refusal)),
+        (chosen, _) => (chosen?, None),
+    };
+    clean(head.tokens, request.headers_mut(), head.addressed);
+    Ok((Forward { route: &rule.route, choice, version, caller }, unserved))
+}
+
+/// The back end for a call to `service`, and the version that it is to be told.
+fn choose<'a>(
+    table: &Table,
+    rule: &'a Rule,
+    offered: Option<VersionRange>,
+    service: &str,
+) -> Result<(&'a Choice, Option<u32>), Status> {
+    let choices = rule.choices.as_ref().map_err(|why| why.status(table, service, Code::Unimplemented))?;
+    let Selection { choice, version } = Selection::among(choices.iter(), offered, service).map_err(|mismatch| {
+        let pending = table.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
+        if pending { Unclaimed::Undiscovered.status(table, service, Code::Unavailable) } else { mismatch }
+    })?;
+    // A back end that knows nothing of versions hears of them only if its caller began it.
+    Ok((choice, (offered.is_some() || choice.declares_versions).then_some(version)))
+}

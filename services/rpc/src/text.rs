@@ -1,0 +1,52 @@
+//! Turns the bytes of a file that a person has saved into text. A byte order mark says UTF-8 or UTF-16, and is dropped.
+
+use std::borrow::Cow;
+
+use encoding_rs::{Encoding, UTF_8};
+
+/// Bytes that are not in the encoding that they should be in.
+#[derive(Debug, thiserror::Error)]
+#[error("line {line} is not UTF-8")]
+pub struct NotText {
+    /// The first such line, from 1.
+    pub line: usize,
+}
+
+/// With no mark, it must be UTF-8.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    if is_malformed {
+        let line =
+            text.chars().take_while(|it| *it != char::REPLACEMENT_CHARACTER).filter(|it| *it == '\n').count() + 1;
+        return Err(NotText { line });
+    }
+    Ok(text)
+}
+
+/// The same, with U+FFFD for what is malformed.
+pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
+    UTF_8.decode(bytes).0
+}
+
+/// The same for what need not be text, such as a list of file names: all but UTF-16 is kept byte for byte.
+pub fn decode_bytes(bytes: &[u8]) -> Result<Cow<'_, [u8]>, NotText> {
+    match Encoding::for_bom(bytes).unwrap_or((UTF_8, 0)) {
+        (encoding, mark) if encoding == UTF_8 => Ok(Cow::Borrowed(&bytes[mark..])),
+        _ => Ok(Cow::Owned(decode(bytes)?.into_owned().into_bytes())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_marked_form_gives_the_same_text() {
+        for saved in [&b"a\xc3\xa9"[..], b"\xef\xbb\xbfa\xc3\xa9", b"\xff\xfea\0\xe9\0", b"\xfe\xff\0a\0\xe9"] {
+            assert_eq!(decode(saved).unwrap(), "aé");
+            assert_eq!(decode_bytes(saved).unwrap(), "aé".as_bytes());
+        }
+        assert_eq!(decode(b"a\n\xe9\n").unwrap_err().line, 2);
+        assert_eq!(decode_bytes(b"\xef\xbb\xbf\xe9").unwrap(), &b"\xe9"[..]);
+    }
+}
