@@ -11,7 +11,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use tonic::Status;
 
-use crate::meter::Meter;
+use crate::quota::Quota;
 
 /// A stream of bytes and optional trailers.
 ///
@@ -33,7 +33,7 @@ pub(crate) trait Relay: Send {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>>;
 
     /// Takes in what has arrived, at the cost of `buffered`, and keeps time. It yields no frame.
-    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Meter>) -> Result<(), Status>;
+    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status>;
 
     fn is_end_stream(&self) -> bool;
 }
@@ -82,7 +82,7 @@ impl Body {
     }
 
     /// For a reader that cannot take a frame now: see [`Relay::poll_stalled`]. An error ends the body.
-    pub(crate) fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Meter>) -> Result<(), Status> {
+    pub(crate) fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status> {
         match &mut self.0 {
             Kind::Relayed(relay) => relay.poll_stalled(cx, buffered),
             Kind::Empty | Kind::Boxed(_) | Kind::Deferred(_) => Ok(()),

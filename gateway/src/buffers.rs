@@ -5,19 +5,19 @@ use std::sync::Arc;
 use tidegate_rpc::Reason;
 use tonic::Status;
 
-use crate::meter::{Meter, Share};
+use crate::quota::{Quota, Share};
 
 /// A buffer up to this size is part of the cost of any call, and is not counted.
 pub(crate) const SMALL_BUFFER: usize = 64 << 10;
 
 /// The part of that limit that one buffer takes.
 pub(crate) struct Held {
-    buffered: Arc<Meter>,
+    buffered: Arc<Quota>,
     share: Option<Share>,
 }
 
 impl Held {
-    pub(crate) fn new(buffered: &Arc<Meter>) -> Self {
+    pub(crate) fn new(buffered: &Arc<Quota>) -> Self {
         Self { buffered: buffered.clone(), share: None }
     }
 
@@ -27,7 +27,7 @@ impl Held {
     }
 }
 
-pub(crate) fn buffers_full(buffered: &Meter) -> Status {
+pub(crate) fn buffers_full(buffered: &Quota) -> Status {
     let limit = buffered.limit();
     let message = format!(
         "the gateway's buffers are at their limit of {limit} bytes; try again, or raise limits.max_buffered_size"

@@ -10,20 +10,20 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::builtin::Builtin;
 use crate::compile::Settings;
 use crate::durable;
-use crate::edge::Edge;
 use crate::flags::Config;
 use crate::limits::Limits;
 use crate::listeners::Listeners;
 use crate::metrics::report_to_metrics;
 use crate::observe::AccessLogError;
-use crate::own::Own;
 use crate::proxy::Proxy;
-use crate::routing::{Table, key_space_changes};
+use crate::routing::{Snapshot, key_space_changes};
 use crate::schema::{DISCOVERY_WAIT, Schema};
 use crate::spec::{self, ConfigError, Version};
 use crate::state::State;
+use crate::transcode::Transcoder;
 use crate::upstream::{Environment, Resolver, Supervised};
 use crate::workers::{Workers, off_the_runtime};
 
@@ -31,7 +31,7 @@ use crate::workers::{Workers, off_the_runtime};
 const FILE_POLL: Duration = Duration::from_millis(500);
 /// Secret files are replaced with no reload, and a new one may have a wider mode.
 const SECRETS_POLL: Duration = Duration::from_secs(5);
-/// Gathers what many back ends report at once into one new table.
+/// Gathers what many back ends report at once into one new snapshot.
 const PUBLISH_PAUSE: Duration = Duration::from_millis(5);
 
 /// Why the gateway cannot start, or cannot take a new configuration.
@@ -98,16 +98,16 @@ impl Control {
             resolver,
             learnt: Arc::default(),
         });
-        // No call sees this table: listeners accept only once `apply` has replaced it.
-        let table = Table::new(settings.clone(), Vec::new(), true, workers.count());
-        let state = Arc::new(State::new(node, flags, environment, table));
+        // No call sees this snapshot: listeners accept only once `apply` has replaced it.
+        let snapshot = Snapshot::new(settings.clone(), Vec::new(), true, workers.count());
+        let state = Arc::new(State::new(node, flags, environment, snapshot));
         report_to_metrics(&state);
 
-        let own = Own::new(&state);
+        let builtin = Builtin::new(&state);
         let mut control = Self {
-            own_schema: own.schema(),
+            own_schema: builtin.schema(),
             listeners: Listeners::new(
-                Arc::new(Proxy::new(state.clone(), own)),
+                Arc::new(Proxy::new(state.clone(), builtin)),
                 workers,
                 state.draining.clone(),
                 state.node.acceptor.clone(),
@@ -136,7 +136,7 @@ impl Control {
         let state = self.state.clone();
         let stop = async {
             state.node.shutdown.cancelled().await;
-            let delay = state.table.load().settings.spec.shutdown.delay.get();
+            let delay = state.snapshot.load().settings.spec.shutdown.delay.get();
             sleep(delay).await;
         };
         let mut stop = std::pin::pin!(stop);
@@ -149,7 +149,7 @@ impl Control {
             tokio::select! {
                 () = &mut stop => break,
                 () = state.environment.learnt.notified() => {
-                    self.publish(state.table.load().settings.clone());
+                    self.publish(state.snapshot.load().settings.clone());
                     sleep(PUBLISH_PAUSE).await;
                 }
                 () = reload.notified() => self.reload(true).await,
@@ -157,7 +157,7 @@ impl Control {
                 _ = secret_polls.tick(), if state.flags.secret_file_check.is_some() => self.recheck_secrets().await,
             }
         }
-        let grace = state.table.load().settings.spec.shutdown.grace.get();
+        let grace = state.snapshot.load().settings.spec.shutdown.grace.get();
         self.listeners.drain(grace).await;
         state.observer.close().await;
     }
@@ -194,7 +194,7 @@ impl Control {
 
     /// Puts a new `text` of the file in force, unless it is wrong or looks like an accident.
     async fn replace(&mut self, text: String, asked: bool) -> Result<(), StartError> {
-        let previous = self.state.table.load().settings.clone();
+        let previous = self.state.snapshot.load().settings.clone();
         let settings = compile(text.clone(), &self.state.flags, Some(previous.clone())).await?;
         let (old, new) =
             (Version { text: &self.in_force, spec: &previous.spec }, Version { text: &text, spec: &settings.spec });
@@ -231,8 +231,9 @@ impl Control {
                 .or_insert_with(new)
                 .configure(config, settings.schemas.get(name).cloned());
         }
-        let edge = Edge::new(&settings.spec.http, state.schemas.clone(), state.environment.limits.buffered.clone());
-        state.edge.store(Arc::new(edge.with_body_timeout(settings.spec.limits.body_timeout.get())));
+        let transcoder =
+            Transcoder::new(&settings.spec.http, state.schemas.clone(), state.environment.limits.buffered.clone());
+        state.transcoder.store(Arc::new(transcoder.with_body_timeout(settings.spec.limits.body_timeout.get())));
         self.publish(settings.clone());
 
         let listeners = self.listeners.commit(&settings, bound);
@@ -243,12 +244,12 @@ impl Control {
 
     fn publish(&mut self, settings: Arc<Settings>) {
         let backends = self.backends.values().map(|supervised| supervised.backend.clone()).collect();
-        let table =
-            Table::new(settings, backends, self.started.elapsed() < DISCOVERY_WAIT, self.state.environment.workers);
+        let snapshot =
+            Snapshot::new(settings, backends, self.started.elapsed() < DISCOVERY_WAIT, self.state.environment.workers);
         let (publication, problems) =
-            (table.publication(self.own_schema.clone()), BTreeSet::from_iter(table.problems()));
-        self.state.table.store(Arc::new(table));
-        self.state.table_changed.notify_waiters();
+            (snapshot.publication(self.own_schema.clone()), BTreeSet::from_iter(snapshot.problems()));
+        self.state.snapshot.store(Arc::new(snapshot));
+        self.state.snapshot_changed.notify_waiters();
         self.state.schemas.publish(publication);
         problems.difference(&self.logged_problems).for_each(|problem| tracing::warn!("{problem}"));
         self.logged_problems = problems;

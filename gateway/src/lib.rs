@@ -5,23 +5,21 @@
 
 mod body;
 mod buffers;
+mod builtin;
 mod compile;
 mod console;
 mod control;
 mod durable;
-mod edge;
-mod engine;
 mod envelope;
 mod flags;
 mod intake;
 mod limits;
 mod listeners;
 mod metadata;
-mod meter;
 mod metrics;
 mod observe;
-mod own;
 mod proxy;
+mod quota;
 mod replies;
 mod routing;
 mod schema;
@@ -32,6 +30,8 @@ mod stall;
 mod state;
 #[cfg(test)]
 mod tests;
+mod transcode;
+mod transport;
 mod upstream;
 mod workers;
 

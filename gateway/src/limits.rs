@@ -9,7 +9,7 @@ use tidegate_rpc::Reason;
 use tonic::Status;
 
 use crate::body::Body;
-use crate::meter::Meter;
+use crate::quota::Quota;
 use crate::spec::LimitsConfig;
 use crate::stall;
 
@@ -19,9 +19,9 @@ pub(crate) struct Limits {
     max_replay_size_per_call: AtomicUsize,
     body_timeout_millis: AtomicU64,
     /// Bytes that wait for slow readers, and messages that are gathered whole.
-    pub(crate) buffered: Arc<Meter>,
+    pub(crate) buffered: Arc<Quota>,
     /// Bytes of requests that are kept to be sent again.
-    pub(crate) replay: Arc<Meter>,
+    pub(crate) replay: Arc<Quota>,
 }
 
 impl Limits {

@@ -22,9 +22,9 @@ pub(crate) fn report_to_metrics(state: &Arc<State>) {
 }
 
 fn gateway(report: &mut Report, state: &State) {
-    let table = state.table.load_full();
-    table.backends().for_each(|(one, _)| backend(report, one));
-    key_urls(report, &table.settings.providers);
+    let snapshot = state.snapshot.load_full();
+    snapshot.backends().for_each(|(one, _)| backend(report, one));
+    key_urls(report, &snapshot.settings.providers);
     state.observer.unrouted.iter().for_each(|stats| calls(report, "", "", stats));
 
     let help = "Lines of the access log that were lost because it was too slow, or could not be written.";
@@ -53,11 +53,11 @@ fn key_urls(report: &mut Report, providers: &Providers) {
 }
 
 fn backend(report: &mut Report, backend: &Backend) {
-    let (labels, tally, replicas) = ([("backend", backend.name())], &backend.tally, backend.replicas());
-    tally.for_each(|path, stats| calls(report, backend.name(), path, stats));
+    let (labels, stats, replicas) = ([("backend", backend.name())], &backend.stats, backend.replicas());
+    stats.for_each(|path, stats| calls(report, backend.name(), path, stats));
     for (name, help, count) in [
-        ("tidegate_gateway_retries_total", "Attempts after a call's first, hedges included.", &tally.retries),
-        ("tidegate_gateway_ejections_total", "Times that a replica was ejected for its failures.", &tally.ejections),
+        ("tidegate_gateway_retries_total", "Attempts after a call's first, hedges included.", &stats.retries),
+        ("tidegate_gateway_ejections_total", "Times that a replica was ejected for its failures.", &stats.ejections),
     ] {
         report.counter(name, help, &labels, count.load(Relaxed));
     }

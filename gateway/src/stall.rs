@@ -15,7 +15,7 @@ use tokio::time::{Sleep, sleep};
 use tonic::Status;
 
 use crate::body::{Body, Relay};
-use crate::meter::Meter;
+use crate::quota::Quota;
 
 /// So many bytes start the time anew.
 const PROGRESS: usize = 16 << 10;
@@ -77,7 +77,7 @@ impl Relay for Timed {
         self.timer.poll_frame(&mut self.body, cx)
     }
 
-    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Meter>) -> Result<(), Status> {
+    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status> {
         // It is the reader that is slow.
         self.timer.restart();
         self.body.poll_stalled(cx, buffered)

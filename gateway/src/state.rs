@@ -13,13 +13,13 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use crate::edge::Edge;
 use crate::flags::Config;
 use crate::intake::Intake;
-use crate::meter::Meter;
 use crate::observe::Observer;
-use crate::routing::Table;
+use crate::quota::Quota;
+use crate::routing::Snapshot;
 use crate::schema::{DISCOVERY_WAIT, Schemas};
+use crate::transcode::Transcoder;
 use crate::upstream::Environment;
 
 /// How often a call that waits for discovery looks at the back ends.
@@ -30,10 +30,10 @@ pub(crate) struct State {
     pub(crate) flags: Config,
     pub(crate) responder: Responder,
     pub(crate) environment: Arc<Environment>,
-    pub(crate) table: ArcSwap<Table>,
-    pub(crate) table_changed: Notify,
+    pub(crate) snapshot: ArcSwap<Snapshot>,
+    pub(crate) snapshot_changed: Notify,
     pub(crate) schemas: Schemas,
-    pub(crate) edge: ArcSwap<Edge>,
+    pub(crate) transcoder: ArcSwap<Transcoder>,
     /// `None` with no resource manager.
     pub(crate) intake: Option<Intake>,
     pub(crate) observer: Arc<Observer>,
@@ -55,11 +55,11 @@ pub(crate) struct Report {
 pub(crate) struct ListenerReport {
     /// Where callers reach it, with the port that was taken.
     pub(crate) address: Address,
-    pub(crate) connections: Arc<Meter>,
+    pub(crate) connections: Arc<Quota>,
 }
 
 impl State {
-    pub(crate) fn new(node: Node, flags: Config, environment: Arc<Environment>, table: Table) -> Self {
+    pub(crate) fn new(node: Node, flags: Config, environment: Arc<Environment>, snapshot: Snapshot) -> Self {
         let schemas = Schemas::default();
         Self {
             responder: Responder {
@@ -67,13 +67,13 @@ impl State {
                 cluster: node.cluster.clone(),
                 node_id: tidegate_rpc::random_id(),
             },
-            edge: ArcSwap::from_pointee(Edge::new(
-                &table.settings.spec.http,
+            transcoder: ArcSwap::from_pointee(Transcoder::new(
+                &snapshot.settings.spec.http,
                 schemas.clone(),
                 environment.limits.buffered.clone(),
             )),
-            table: ArcSwap::from_pointee(table),
-            table_changed: Notify::new(),
+            snapshot: ArcSwap::from_pointee(snapshot),
+            snapshot_changed: Notify::new(),
             intake: Intake::new(&node.peers, &flags.resource_manager),
             observer: Observer::new(node.tracer.clone(), environment.workers),
             report: Mutex::default(),
@@ -91,18 +91,18 @@ impl State {
         self.intake.as_ref().ok_or_else(|| Reason::ManagerNotSet.error(message))
     }
 
-    /// The table once it has an owner for a call, by the word of `claimed`, or no back end is about to answer. It waits
+    /// The snapshot once it has an owner for a call, by the word of `claimed`, or no back end is about to answer. It waits
     /// for [`DISCOVERY_WAIT`] at most.
-    pub(crate) async fn discovered(&self, claimed: impl Fn(&Table) -> bool) -> Arc<Table> {
+    pub(crate) async fn until_discovered(&self, claimed: impl Fn(&Snapshot) -> bool) -> Arc<Snapshot> {
         let asked = Instant::now();
         loop {
-            let changed = self.table_changed.notified();
-            let table = self.table.load_full();
-            let expected = || table.silent().any(|(backend, known)| !known.overdue || !backend.is_hopeless(asked));
-            if asked.elapsed() >= DISCOVERY_WAIT || (!table.starting && (claimed(&table) || !expected())) {
-                return table;
+            let changed = self.snapshot_changed.notified();
+            let snapshot = self.snapshot.load_full();
+            let expected = || snapshot.silent().any(|(backend, known)| !known.overdue || !backend.is_hopeless(asked));
+            if asked.elapsed() >= DISCOVERY_WAIT || (!snapshot.starting && (claimed(&snapshot) || !expected())) {
+                return snapshot;
             }
-            table.silent().for_each(|(backend, _)| backend.hurry());
+            snapshot.silent().for_each(|(backend, _)| backend.hurry());
             let _ = timeout(DISCOVERY_POLL, changed).await;
         }
     }

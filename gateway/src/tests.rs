@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::control::Control;
 use crate::upstream::Resolver;
 use crate::workers::Workers;
-use crate::{Config, envelope};
+use crate::{Config, Handle, envelope};
 
 const PATIENCE: Duration = Duration::from_secs(90);
 const MINUTE: Duration = Duration::from_secs(60);
@@ -27,11 +27,16 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// The addresses of every host name. With none, a look-up fails.
 type Zone = Arc<Mutex<Vec<SocketAddr>>>;
 
-async fn connect_to_gateway(mut config: Config, zone: Zone) -> SendRequest<Bytes> {
+async fn start_gateway(mut config: Config, zone: Zone) -> Handle {
     config.listen = "127.0.0.1:0".parse().ok();
     let node = Node::new("test", config.listen.clone().unwrap(), None);
     let resolver: Resolver = Arc::new(move |_: String, _: u16| std::future::ready(Ok(zone.lock().clone())).boxed());
     let (handle, _running) = Control::start(config, node, Workers::current(), resolver).await.unwrap();
+    handle
+}
+
+async fn connect_to_gateway(config: Config, zone: Zone) -> SendRequest<Bytes> {
+    let handle = start_gateway(config, zone).await;
     let stream = TcpStream::connect(handle.addresses()[0].to_string()).await.unwrap();
     stream.set_nodelay(true).unwrap();
     let (sender, connection) = h2::client::handshake(stream).await.unwrap();
@@ -109,6 +114,42 @@ async fn busy_and_silent_streams_outlive_every_default_and_pings_stay_tolerable(
     silent.assert_alive().await;
     let pings = pings.lock();
     assert!(matches!(pings[..], [first, second] if second - first >= 5 * MINUTE), "{pings:?}");
+}
+
+#[tokio::test]
+async fn a_reload_asks_only_a_changed_back_end_for_its_schema_unless_nothing_has_changed() {
+    let (backend, file) = (Backend::start().await, tempfile::NamedTempFile::new().unwrap());
+    // Each names itself to the server that they share.
+    let write = |changed: &str| {
+        let table = |number| {
+            let name = if number == 7 { changed.to_owned() } else { format!("b{number}") };
+            let address = backend.address();
+            format!("[backends.b{number}]\naddresses = ['{address}']\nauthority = '{name}'\n{QUIET_BACKEND}")
+        };
+        std::fs::write(&file, (0..BACKENDS).map(table).collect::<String>()).unwrap();
+    };
+    const BACKENDS: usize = 200;
+    const QUIET_BACKEND: &str = "services = []\nhealth.enabled = false\nschema.interval = '1h'\n";
+    let asked = async |count: usize| {
+        let enough = async {
+            while backend.reflected().len() < count {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        timeout(PATIENCE, enough).await.expect("the schemas are asked for");
+        backend.reflected()
+    };
+    write("b7");
+    let handle = start_gateway(Config { file: Some(file.path().into()), ..<_>::default() }, Zone::default()).await;
+    assert_eq!(asked(BACKENDS).await.len(), BACKENDS);
+
+    for (changes, name) in (1..).zip(["first", "second"]) {
+        write(name);
+        handle.reload();
+        assert_eq!(asked(BACKENDS + changes).await[BACKENDS..], ["first", "second"][..changes]);
+    }
+    handle.reload();
+    asked(2 * BACKENDS + 2).await;
 }
 
 #[tokio::test]

@@ -19,11 +19,11 @@ use super::storable::Storable;
 use super::{message, stored};
 use crate::body::Body;
 use crate::intake::{Intake, as_outage, to_proto};
-use crate::routing::{Routed, Wish};
+use crate::routing::{DurableOptions, Routed};
 use crate::security::Caller;
 use crate::state::State;
 use crate::upstream::Backend;
-use crate::{edge, metadata};
+use crate::{metadata, transcode};
 
 /// Most calls end within it, and so need one request. It is short, since it holds a place among ordinary calls.
 const FIRST_WAIT: Duration = Duration::from_millis(250);
@@ -41,17 +41,17 @@ struct Accepted {
 pub(crate) async fn call(
     state: &State,
     routed: Routed<'_>,
-    wish: Wish,
+    options: DurableOptions,
     request: Request<Body>,
     deadline: Option<Deadline>,
 ) -> Result<Response<Body>, Status> {
     let intake = state.require_intake()?;
-    let (uri, waits, has_key) = (request.uri().clone(), wish.waits, !wish.key.is_empty());
+    let (uri, waits, has_key) = (request.uri().clone(), options.waits, !options.key.is_empty());
     let answer_by = deadline.map(|deadline| deadline.at() - head_start(deadline.remaining()));
     // A call that comes while the gateway lingers for its load balancer is served as usual.
     let stopping = if state.node.shutdown.is_cancelled() { &state.draining } else { &state.node.shutdown };
 
-    let submitting = pin!(submit(state, intake, routed, wish, request, answer_by));
+    let submitting = pin!(submit(state, intake, routed, options, request, answer_by));
     let for_journal = |deadline: Deadline| deadline.expired(uri.path(), "the journal, which may yet take it");
     let Accepted { mut call, replayed } = within(deadline.map(|it| (it.at(), it)), submitting, for_journal).await?;
     let job_id = call.job_id.clone();
@@ -97,14 +97,14 @@ async fn submit(
     state: &State,
     intake: &Intake,
     routed: Routed<'_>,
-    wish: Wish,
+    options: DurableOptions,
     request: Request<Body>,
     answer_by: Option<Instant>,
 ) -> Result<Accepted, Status> {
     let (head, body) = request.into_parts();
     let (path, backend) = (head.uri.path(), routed.forward.choice.backend.clone());
     let (caller, route_values) =
-        (routed.forward.caller.as_ref().map(Caller::as_str), routed.matched.hash_for_key(&wish.key));
+        (routed.forward.caller.as_ref().map(Caller::as_str), routed.matched.hash_for_key(&options.key));
     let Storable { mut call, mut destination, credentials_hash } = Storable::of(&routed, path, head.headers.clone())?;
     let (body, _held) = message::read_request(state, &head.headers, body, MAX_CALL_BODY_BYTES).await?;
     call.body = body;
@@ -117,13 +117,13 @@ async fn submit(
         call: Some(call),
         destination: Some(destination),
         caller: caller.unwrap_or_default().to_owned(),
-        key_scope: (!wish.key.is_empty()).then_some(KeyScope { route_values, credentials: credentials_hash }),
-        idempotency_key: wish.key,
-        delay: wish.delay.map(to_proto),
-        attempts: wish.attempts,
+        key_scope: (!options.key.is_empty()).then_some(KeyScope { route_values, credentials: credentials_hash }),
+        idempotency_key: options.key,
+        delay: options.delay.map(to_proto),
+        attempts: options.attempts,
         retention: config.retention.map(|time| to_proto(time.get())),
         failed_retention: config.failed_retention.map(|time| to_proto(time.get())),
-        wait: wish.waits.then(|| to_proto(wait)),
+        wait: options.waits.then(|| to_proto(wait)),
     };
     if let Some(refusal) = &routed.unserved
         && Box::pin(first_body(intake, &request)).await?.is_none()
@@ -146,7 +146,7 @@ async fn adopt_first_encoding(
     backend: &Arc<Backend>,
     request: &mut SubmitCallRequest,
 ) -> Result<bool, Status> {
-    let schema = backend.knowledge().schema;
+    let schema = backend.discovered().schema;
     let method = request.call.as_ref().and_then(|call| schema.as_ref()?.method(&call.method));
     let Some(input) = method.and_then(|method| Some(method.types.as_ref().ok()?.input.clone())) else {
         return Ok(false);
@@ -154,7 +154,7 @@ async fn adopt_first_encoding(
     // A key that has just been forgotten is free again.
     let (Some(first), Some(call)) = (first_body(intake, request).await?, &mut request.call) else { return Ok(true) };
     let bodies = [std::mem::replace(&mut call.body, first.clone()), first];
-    Ok(edge::convert(bodies[0].len() + bodies[1].len(), move || same_message(&input, bodies)).await)
+    Ok(transcode::convert(bodies[0].len() + bodies[1].len(), move || same_message(&input, bodies)).await)
 }
 
 /// The request that the key of `request` was first used with, if it has been used.

@@ -26,7 +26,7 @@ pub(super) struct Credentials {
     pub(super) stored: Vec<Header>,
     /// The names of those that are dropped, though a plain call would have carried them to the back end.
     pub(super) dropped: Vec<String>,
-    /// Of them all. Empty if there are none, or the caller is verified.
+    /// A hash of them all. Empty if there are none, or the caller is verified.
     pub(super) hash: Bytes,
 }
 

@@ -20,7 +20,7 @@ use super::{stored, upkeep};
 use crate::body::Body;
 use crate::intake::{Intake, to_proto};
 use crate::replies::{self, Next};
-use crate::routing::{Table, edit_request, plan_of_stored, rule_of_stored, stored_uri};
+use crate::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri};
 use crate::spec::RouteConfig;
 use crate::state::State;
 use crate::upstream::{Backend, Cancellation, Options, unsent};
@@ -39,10 +39,10 @@ impl DeliveryService for Deliveries {
     async fn deliver(&self, request: Request<DeliverRequest>) -> Result<Response<DeliverResponse>, Status> {
         let (state, intake, order) = (&*self.0, self.0.require_intake()?, request.into_inner());
         upkeep::until_schemas_are_loaded(state).await;
-        let table = state.discovered(|_| true).await;
-        let prepared = Delivery::prepare(&table, intake, order);
-        // A long call must not keep an old table alive.
-        drop(table);
+        let snapshot = state.until_discovered(|_| true).await;
+        let prepared = Delivery::prepare(&snapshot, intake, order);
+        // A long call must not keep an old snapshot alive.
+        drop(snapshot);
         Ok(Response::new(match prepared {
             Ok((delivery, request)) => delivery.send(intake, request).await,
             Err(held) => held,
@@ -64,7 +64,7 @@ struct Delivery {
 impl Delivery {
     /// The error is the answer for a call that is not to be sent now.
     fn prepare(
-        table: &Table,
+        snapshot: &Snapshot,
         intake: &Intake,
         mut order: DeliverRequest,
     ) -> Result<(Self, http::Request<Body>), DeliverResponse> {
@@ -80,13 +80,13 @@ impl Delivery {
         let call = order.call.take().unwrap_or_default();
         let mut request = request(&order, &call, context.as_ref())
             .map_err(|fault| held(format!("the stored call cannot be sent: {fault}"), None))?;
-        let (plan, service) = (plan_of_stored(table, &call.method), catalog::service_of(&call.method));
+        let (plan, service) = (plan_of_stored(snapshot, &call.method), catalog::service_of(&call.method));
         let rule = rule_of_stored(&plan, context.as_ref().unwrap_or(&CallContext::default()), &call.metadata);
         let route = &rule.route;
 
         let target = match &context {
-            Some(context) => target::find(table, rule, &name, service, context),
-            None => target::find_by_name(table, &name, service),
+            Some(context) => target::find(snapshot, rule, &name, service, context),
+            None => target::find_by_name(snapshot, &name, service),
         };
         let (backend, route_leads_here) = match target {
             Target::Own { backend, route_leads_here } => (backend, route_leads_here),
@@ -95,7 +95,7 @@ impl Delivery {
                 return Err(held(why, Some(reroute(backend, route))));
             }
             Target::Undiscovered(why) => {
-                table.silent().for_each(|(backend, _)| backend.hurry());
+                snapshot.silent().for_each(|(backend, _)| backend.hurry());
                 return Err(held(why, None));
             }
             Target::Stranded(why) => {
@@ -163,14 +163,14 @@ impl Delivery {
 
     /// What the resource manager needs to know of the back end's error.
     fn facts(&self, ending: &Status) -> DeliveryFacts {
-        let (code, knowledge) = (ending.code(), self.backend.knowledge());
-        let method = knowledge.schema.as_ref().and_then(|schema| schema.method(&self.path));
+        let (code, discovered) = (ending.code(), self.backend.discovered());
+        let method = discovered.schema.as_ref().and_then(|schema| schema.method(&self.path));
         let pushback = ending.metadata().get(metadata::PUSHBACK);
         DeliveryFacts {
             code_is_retried: self.backend.config().durable.retry_on.contains(code)
                 || self.route.retry.as_ref().is_some_and(|retry| retry.codes.contains(code)),
             idempotent: self.route.may_run_twice(method.is_some_and(|method| method.idempotent)),
-            described: self.context.described || method.is_some() || knowledge.former_methods.contains(&self.path),
+            described: self.context.described || method.is_some() || discovered.former_methods.contains(&self.path),
             pushback_millis: pushback.map(|text| text.to_str().ok().and_then(|text| text.parse().ok()).unwrap_or(-1)),
             ..DeliveryFacts::default()
         }

@@ -18,7 +18,7 @@ use super::storable::Storable;
 use super::{message, stored, until_schemas_are_loaded};
 use crate::body::Body;
 use crate::intake::as_outage;
-use crate::routing::{Table, decide_in_job, split_path};
+use crate::routing::{Snapshot, decide_in_job, split_path};
 use crate::security::Caller;
 use crate::state::State;
 use crate::{envelope, metadata};
@@ -27,7 +27,7 @@ pub(crate) const SUBMIT_JOB: &str = "/tidegate.tasks.v1.TaskService/SubmitJob";
 /// In a job with calls. It bounds the work of decoding and routing them.
 const MAX_TASKS: usize = 10_000;
 
-/// Of a `SubmitJobRequest`, only which tasks are calls.
+/// The part of a `SubmitJobRequest` that says which tasks are calls.
 #[derive(Message)]
 struct Outline {
     #[prost(message, repeated, tag = "2")]
@@ -118,10 +118,10 @@ async fn check(
     }
 
     let offered = VersionRange::from_headers(request.headers())?;
-    let plan_in = |table: &Table| table.plan(uri.path(), service, method);
-    let table = state.discovered(|table| plan_in(table).is_certain_of(&request, offered)).await;
-    let plan = plan_in(&table);
-    let routed = decide_in_job(&table, &plan, &mut request, offered, submitter, state.node.tokens.as_ref()).await?;
+    let plan_in = |snapshot: &Snapshot| snapshot.plan(uri.path(), service, method);
+    let snapshot = state.until_discovered(|snapshot| plan_in(snapshot).is_certain_of(&request, offered)).await;
+    let plan = plan_in(&snapshot);
+    let routed = decide_in_job(&snapshot, &plan, &mut request, offered, submitter, state.node.tokens.as_ref()).await?;
     if let Some(caller) = &routed.forward.caller
         && let Some(earlier) = verified.replace(caller.clone()).filter(|earlier| earlier != caller)
     {

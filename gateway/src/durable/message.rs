@@ -8,11 +8,11 @@ use tonic::Status;
 
 use crate::body::Body;
 use crate::buffers::buffers_full;
-use crate::edge::{GunzipError, gunzip};
 use crate::envelope::{COMPRESSED, Decoder, Envelope, TooLarge};
 use crate::metadata::GRPC_ENCODING;
-use crate::meter::Share;
+use crate::quota::Share;
 use crate::state::State;
+use crate::transcode::{GunzipError, gunzip};
 
 pub(super) struct Unary {
     /// "request" or "reply".

@@ -41,18 +41,18 @@ impl CallService for Results {
 
 impl Results {
     async fn authorize(&self, request: &Request<GetCallRequest>, fetched: &FetchCallResponse) -> Result<(), Status> {
-        let table = self.0.table.load_full();
+        let snapshot = self.0.snapshot.load_full();
         let evidence = Evidence::of(request.metadata().as_ref(), request.extensions(), self.0.node.tokens.as_ref());
         // A call with no context was stored without its authority, so that of this request stands in.
         let context = fetched.context.clone().unwrap_or_else(|| {
             let authority = request.extensions().get::<Uri>().and_then(Uri::authority);
             CallContext { authority: authority.map(ToString::to_string).unwrap_or_default(), ..CallContext::default() }
         });
-        authorize_stored(&table, fetched, &context, evidence).await
+        authorize_stored(&snapshot, fetched, &context, evidence).await
     }
 
     async fn as_json(&self, call: &DurableCall) -> Option<prost_types::Value> {
         let reply = call.reply.as_ref().filter(|reply| reply.code == i32::from(Code::Ok))?;
-        self.0.edge.load_full().reply_as_value(&call.method, reply.body.clone()).await
+        self.0.transcoder.load_full().reply_as_value(&call.method, reply.body.clone()).await
     }
 }

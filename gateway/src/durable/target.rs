@@ -6,7 +6,7 @@ use tidegate_proto::internal::calls::v1::CallContext;
 use tidegate_rpc::version::VersionRange;
 use tonic::Code;
 
-use crate::routing::{Rule, Selection, Table, has_same_conditions};
+use crate::routing::{Rule, Selection, Snapshot, has_same_conditions};
 use crate::upstream::{Backend, SchemaSource};
 
 pub(super) enum Target<'a> {
@@ -35,7 +35,7 @@ enum Serves {
 
 /// Where a call to `service` goes that was accepted for the back end `name`, and whose route is now that of `rule`.
 pub(super) fn find<'a>(
-    table: &'a Table,
+    snapshot: &'a Snapshot,
     rule: &'a Rule,
     name: &str,
     service: &str,
@@ -44,14 +44,14 @@ pub(super) fn find<'a>(
     let (route, version) = (&rule.route, VersionRange::new(context.version, context.version).ok());
     let present = match &rule.choices {
         Ok(choices) => Selection::among(choices.iter(), version, service).map(|chosen| &chosen.choice.backend),
-        Err(unclaimed) => Err(unclaimed.status(table, service, Code::Unimplemented)),
+        Err(unclaimed) => Err(unclaimed.status(snapshot, service, Code::Unimplemented)),
     };
     let speaks = |backend: &&Arc<Backend>| backend.config().spoken_versions().choose(version).is_some();
-    let own = table.backend(name).filter(speaks);
+    let own = snapshot.backend(name).filter(speaks);
     let is_same_server = own.is_some_and(|own| has_flag_address(own, context));
     if !is_same_server {
-        let mut others = table.backends().map(|(backend, _)| backend).filter(speaks);
-        let may_serve = |backend: &Backend| serves(table, backend.name(), service) != Serves::No;
+        let mut others = snapshot.backends().map(|(backend, _)| backend).filter(speaks);
+        let may_serve = |backend: &Backend| serves(snapshot, backend.name(), service) != Serves::No;
         if let Some(renamed) = others.find(|backend| has_flag_address(backend, context) && may_serve(backend)) {
             return Target::Moved(renamed);
         }
@@ -60,7 +60,7 @@ pub(super) fn find<'a>(
         // A share of 0 drains a back end, and its backlog is a part of that.
         let is_named = route.backend.as_deref() == Some(name) || route.split.contains_key(name);
         let is_owner = !route.names_backends() && present.as_ref().is_ok_and(|owner| owner.name() == name);
-        let stays = match serves(table, name, service) {
+        let stays = match serves(snapshot, name, service) {
             Serves::Yes => true,
             Serves::No => false,
             _ if is_same_server => true,
@@ -73,21 +73,22 @@ pub(super) fn find<'a>(
         }
     }
 
-    let fate = if table.backend(name).is_some() { "does not serve it at its version" } else { "is gone" };
+    let fate = if snapshot.backend(name).is_some() { "does not serve it at its version" } else { "is gone" };
     if context.named_by_route && !(route.names_backends() && has_same_conditions(route, context)) {
         return Target::Stranded(format!(
             "a route sent {service} to back end {name}, which {fate}, and no route with the same `authority` and \
              `metadata` names another; bring that back end or such a route back"
         ));
     }
-    let young: Vec<_> = table.silent().filter(|(_, known)| !known.overdue).map(|(backend, _)| backend.name()).collect();
+    let young: Vec<_> =
+        snapshot.silent().filter(|(_, known)| !known.overdue).map(|(backend, _)| backend.name()).collect();
     match present {
         _ if !young.is_empty() && !route.names_backends() => {
             Target::Undiscovered(format!("back end {} has not yet said what it serves", young.join(", ")))
         }
         // A default back end must not get the backlog of one that is merely down.
-        Ok(_) if rule.by_default && table.has_silent() => {
-            let silent: Vec<_> = table.silent().map(|(backend, _)| backend.name()).collect();
+        Ok(_) if rule.by_default && snapshot.has_silent() => {
+            let silent: Vec<_> = snapshot.silent().map(|(backend, _)| backend.name()).collect();
             Target::Undiscovered(format!("back end {} may serve {service}, but has never answered", silent.join(", ")))
         }
         Ok(backend) => Target::Moved(backend),
@@ -99,10 +100,10 @@ pub(super) fn find<'a>(
 }
 
 /// The same for a call with no [`CallContext`]. Nothing says whether a route chose its back end, so it never moves.
-pub(super) fn find_by_name<'a>(table: &'a Table, name: &str, service: &str) -> Target<'a> {
-    let plan = table.plan_for_service(service);
+pub(super) fn find_by_name<'a>(snapshot: &'a Snapshot, name: &str, service: &str) -> Target<'a> {
+    let plan = snapshot.plan_for_service(service);
     let is_routed_here = plan.backends().any(|backend| backend.name() == name);
-    let fate = match (table.backend(name), serves(table, name, service)) {
+    let fate = match (snapshot.backend(name), serves(snapshot, name, service)) {
         (None, _) => "is gone",
         (Some(_), Serves::No) if !is_routed_here => "does not serve it",
         (Some(_), Serves::NeverAnswered) if !is_routed_here => {
@@ -119,12 +120,12 @@ fn has_flag_address(backend: &Backend, context: &CallContext) -> bool {
     !stored.is_empty() && backend.config().address_hashes().any(|hash| stored.contains(&hash))
 }
 
-fn serves(table: &Table, name: &str, service: &str) -> Serves {
-    let Some((backend, knowledge)) = table.backend(name).zip(table.knowledge(name)) else { return Serves::No };
-    let has_service = match (&backend.config().services, &knowledge.schema) {
+fn serves(snapshot: &Snapshot, name: &str, service: &str) -> Serves {
+    let Some((backend, discovered)) = snapshot.backend(name).zip(snapshot.discovered(name)) else { return Serves::No };
+    let has_service = match (&backend.config().services, &discovered.schema) {
         (Some(listed), _) => listed.iter().any(|glob| glob.matches(service)),
         (None, Some(schema)) => schema.services().any(|described| described == service),
-        (None, None) if knowledge.source == SchemaSource::Unknown => return Serves::NeverAnswered,
+        (None, None) if discovered.source == SchemaSource::Unknown => return Serves::NeverAnswered,
         (None, None) => return Serves::CannotSay,
     };
     if has_service { Serves::Yes } else { Serves::No }

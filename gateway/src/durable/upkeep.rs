@@ -10,10 +10,10 @@ use tonic::Status;
 
 use crate::compile::Settings;
 use crate::intake::{Intake, MANAGER_PATIENCE};
-use crate::routing::Table;
+use crate::routing::Snapshot;
 use crate::spec::BackendConfig;
 use crate::state::State;
-use crate::upstream::{Backend, Knowledge, SchemaSource};
+use crate::upstream::{Backend, DiscoveredSchema, SchemaSource};
 use crate::workers::off_the_runtime;
 
 /// Leaves room in a message between roles.
@@ -26,7 +26,7 @@ pub(crate) async fn keep_up(state: Arc<State>) {
         let _ = timeout(MANAGER_PATIENCE, intake.schemas_loaded.wait()).await;
         let _ = intake.schemas_loaded.set(());
     };
-    tokio::join!(follow_tables(&state, intake), stop_waiting);
+    tokio::join!(follow_snapshots(&state, intake), stop_waiting);
 }
 
 /// Whether the gateway has just started, and may yet learn the schemas of back ends that are down.
@@ -40,11 +40,11 @@ pub(crate) async fn until_schemas_are_loaded(state: &State) {
     }
 }
 
-async fn follow_tables(state: &State, intake: &Intake) {
+async fn follow_snapshots(state: &State, intake: &Intake) {
     let (mut copy, mut backoff) = (ManagersCopy::default(), Backoff::between_roles());
     loop {
-        let changed = state.table_changed.notified();
-        match copy.update(intake, &state.table.load_full()).await {
+        let changed = state.snapshot_changed.notified();
+        match copy.update(intake, &state.snapshot.load_full()).await {
             Ok(()) => {
                 backoff.reset();
                 changed.await;
@@ -66,33 +66,35 @@ async fn follow_tables(state: &State, intake: &Intake) {
 struct ManagersCopy {
     limits_of: Option<Arc<Settings>>,
     /// By the back end's name and source.
-    schemas: HashMap<(String, String), Knowledge>,
+    schemas: HashMap<(String, String), DiscoveredSchema>,
 }
 
 impl ManagersCopy {
-    async fn update(&mut self, intake: &Intake, table: &Table) -> Result<(), Status> {
-        if self.limits_of.as_ref().is_none_or(|sent| !Arc::ptr_eq(sent, &table.settings)) {
-            send_limits(intake, &table.settings).await?;
+    async fn update(&mut self, intake: &Intake, snapshot: &Snapshot) -> Result<(), Status> {
+        if self.limits_of.as_ref().is_none_or(|sent| !Arc::ptr_eq(sent, &snapshot.settings)) {
+            send_limits(intake, &snapshot.settings).await?;
             intake.problems.clear();
-            self.limits_of = Some(table.settings.clone());
+            self.limits_of = Some(snapshot.settings.clone());
         }
         self.schemas
-            .retain(|(name, source), _| table.backend(name).is_some_and(|it| source_of(&it.config()) == *source));
+            .retain(|(name, source), _| snapshot.backend(name).is_some_and(|it| source_of(&it.config()) == *source));
         let mut is_outdated = false;
-        for (backend, knowledge) in table.backends().filter(|(backend, _)| backend.config().schema.is_by_reflection()) {
-            let (source, has_answered) = (source_of(&backend.config()), knowledge.source != SchemaSource::Unknown);
+        for (backend, discovered) in
+            snapshot.backends().filter(|(backend, _)| backend.config().schema.is_by_reflection())
+        {
+            let (source, has_answered) = (source_of(&backend.config()), discovered.source != SchemaSource::Unknown);
             let key = (backend.name().to_owned(), source.clone());
-            if self.schemas.get(&key).is_none_or(|known| !known.says_the_same(knowledge)) {
+            if self.schemas.get(&key).is_none_or(|known| !known.says_the_same(discovered)) {
                 if !has_answered {
                     load(intake, backend, source).await?;
-                } else if !knowledge.is_loaded {
-                    save(intake, backend.name(), knowledge, source).await?;
+                } else if !discovered.is_loaded {
+                    save(intake, backend.name(), discovered, source).await?;
                 }
-                self.schemas.insert(key, knowledge.clone());
+                self.schemas.insert(key, discovered.clone());
             }
-            is_outdated |= backend.knowledge().source != knowledge.source;
+            is_outdated |= backend.discovered().source != discovered.source;
         }
-        // Another table follows one that is outdated.
+        // Another snapshot follows one that is outdated.
         if !is_outdated {
             let _ = intake.schemas_loaded.set(());
         }
@@ -113,9 +115,9 @@ async fn load(intake: &Intake, backend: &Arc<Backend>, source: String) -> Result
     Ok(())
 }
 
-async fn save(intake: &Intake, backend: &str, knowledge: &Knowledge, source: String) -> Result<(), Status> {
-    let knowledge = knowledge.clone();
-    let schema = off_the_runtime(move || knowledge.to_saved(source)).await;
+async fn save(intake: &Intake, backend: &str, discovered: &DiscoveredSchema, source: String) -> Result<(), Status> {
+    let discovered = discovered.clone();
+    let schema = off_the_runtime(move || discovered.to_saved(source)).await;
     if schema.files.len() > MAX_SCHEMA_BYTES {
         tracing::warn!(backend, "its schema is too large to outlast a restart; give it a schema.descriptor_set");
         return Ok(());

@@ -22,21 +22,21 @@ use tokio_util::task::TaskTracker;
 use self::socket::{Accepted, Socket};
 use crate::body::Body;
 use crate::compile::{ListenerSettings, Settings};
-use crate::engine::{self, Pings, ServerSettings};
-use crate::meter::Meter;
 use crate::proxy::Proxy;
+use crate::quota::Quota;
 use crate::routing::Origin;
 use crate::security::local_user;
 use crate::spec::MAX_METADATA_SIZE;
 use crate::state::ListenerReport;
+use crate::transport::{self, Pings, ServerSettings};
 use crate::workers::Workers;
 
 // HTTP/2 must let in more than any configuration does, so that the gateway can say what the limit is.
-const _: () = assert!(2 * MAX_METADATA_SIZE <= engine::METADATA_CEILING as usize);
+const _: () = assert!(2 * MAX_METADATA_SIZE <= transport::METADATA_CEILING as usize);
 
 /// How many connections past the limit are told so at once. Any more are closed without a word.
 const MAX_TURNED_AWAY: usize = 128;
-/// How long the edge has to put a last status into the terms of its protocols.
+/// How long the transcoder has to put a last status into the terms of its protocols.
 const LAST_WORDS: Duration = Duration::from_millis(300);
 const TURN_AWAY_LIMIT: Duration = Duration::from_secs(2);
 /// After a failure such as a lack of file descriptors.
@@ -48,8 +48,8 @@ struct Port {
     bound: Address,
     /// A reload can change it.
     tls: AtomicBool,
-    connections: Arc<Meter>,
-    turned_away: Arc<Meter>,
+    connections: Arc<Quota>,
+    turned_away: Arc<Quota>,
     settings: ArcSwap<ListenerSettings>,
     /// Stops accepting, and tells the callers to go elsewhere.
     retire: CancellationToken,
@@ -165,8 +165,8 @@ impl Listeners {
         Arc::new(Port {
             tls: address.is_tls().into(),
             bound: address,
-            connections: Meter::new(listener.profile.max_connections),
-            turned_away: Meter::new(MAX_TURNED_AWAY),
+            connections: Quota::new(listener.profile.max_connections),
+            turned_away: Quota::new(MAX_TURNED_AWAY),
             settings: ArcSwap::from_pointee(listener.clone()),
             retire: self.draining.child_token(),
         })
@@ -248,7 +248,7 @@ impl Shared {
                         !rebound && !is_of_another_user && locality::is_from_this_machine(&request, peer);
                     proxy.answer(Origin { serves: profile.serves, peer, this_machine }, request).left_future()
                 };
-                return engine::serve(stream, settings, answer).await;
+                return transport::serve(stream, settings, answer).await;
             }
             let (address, limit) = (port.address(), profile.max_connections);
             let message =
@@ -259,7 +259,7 @@ impl Shared {
                 retire.cancel();
                 proxy.refuse(request, refusal.clone())
             };
-            let _ = timeout(TURN_AWAY_LIMIT, Box::pin(engine::serve(stream, settings, refuse))).await;
+            let _ = timeout(TURN_AWAY_LIMIT, Box::pin(transport::serve(stream, settings, refuse))).await;
         }));
     }
 }

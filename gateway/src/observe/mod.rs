@@ -1,10 +1,10 @@
 //! What the gateway tells about its calls: metrics, spans, request ids, the access log and the slow-call log.
 //!
-//! A [`Watch`] follows one call to the end of its answer. Unless a log or traces are on, it only counts the call.
+//! A [`CallSpan`] follows one call to the end of its answer. Unless a log or traces are on, it only counts the call.
 
 mod access_log;
+mod call_span;
 mod slow_log;
-mod watch;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -16,8 +16,8 @@ use tidegate_rpc::trace::Tracer;
 
 use self::access_log::AccessLog;
 pub use self::access_log::AccessLogError;
+pub(crate) use self::call_span::{Abandonment, CallSpan};
 use self::slow_log::SlowLog;
-pub(crate) use self::watch::{Abandonment, Watch};
 use crate::spec::ObservabilityConfig;
 use crate::workers::PerWorker;
 

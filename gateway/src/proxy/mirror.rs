@@ -15,8 +15,8 @@ use tonic::Status;
 
 use crate::body::{Body, Relay};
 use crate::metadata::MIRRORED;
-use crate::meter::{Meter, Share};
-use crate::routing::Table;
+use crate::quota::{Quota, Share};
+use crate::routing::Snapshot;
 use crate::spec::MirrorConfig;
 use crate::upstream::Options;
 
@@ -25,9 +25,14 @@ const MAX_LAG: usize = 256;
 /// For a copy whose call has no deadline, since no caller will ever cancel it.
 const MAX_TIME: Duration = Duration::from_secs(60);
 
-pub(super) fn copy(table: &Table, mirror: &MirrorConfig, request: &mut Request<Body>, deadline: Option<Deadline>) {
+pub(super) fn copy(
+    snapshot: &Snapshot,
+    mirror: &MirrorConfig,
+    request: &mut Request<Body>,
+    deadline: Option<Deadline>,
+) {
     let chosen = mirror.percent.is_none_or(|percent| fastrand::f64() * 100.0 < percent);
-    let Some(backend) = table.backend(&mirror.backend).filter(|_| chosen).cloned() else { return };
+    let Some(backend) = snapshot.backend(&mirror.backend).filter(|_| chosen).cloned() else { return };
 
     let (sender, mut frames) = mpsc::channel::<Piece>(MAX_LAG);
     let body = async_stream::try_stream! {
@@ -41,10 +46,10 @@ pub(super) fn copy(table: &Table, mirror: &MirrorConfig, request: &mut Request<B
     *request.body_mut() = Body::relayed(Tee { source, copy: Some(sender), buffered });
 
     let (route, deadline) =
-        (table.settings.default_route.config.clone(), deadline.or_else(|| Some(Deadline::after(MAX_TIME))));
+        (snapshot.settings.default_route.config.clone(), deadline.or_else(|| Some(Deadline::after(MAX_TIME))));
     tokio::spawn(async move {
-        let options = Options { route: &route, deadline, idempotent: false, single_reply: false };
-        if let Ok(mut response) = backend.send(copy, options).await {
+        let sending = Options { route: &route, deadline, idempotent: false, single_reply: false };
+        if let Ok(mut response) = backend.send(copy, sending).await {
             while response.body_mut().frame().await.is_some() {}
         }
     });
@@ -56,7 +61,7 @@ type Piece = Option<(Bytes, Share)>;
 struct Tee {
     source: Body,
     copy: Option<mpsc::Sender<Piece>>,
-    buffered: Arc<Meter>,
+    buffered: Arc<Quota>,
 }
 
 impl Tee {
@@ -81,7 +86,7 @@ impl Relay for Tee {
         Poll::Ready(frame.map(Ok))
     }
 
-    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Meter>) -> Result<(), Status> {
+    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status> {
         self.source.poll_stalled(cx, buffered)
     }
 

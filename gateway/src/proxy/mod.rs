@@ -1,7 +1,7 @@
 //! The life of a call. [`Proxy::call`] lists its steps in order.
 
+mod backpressure;
 mod mirror;
-mod tending;
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -18,25 +18,25 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::body::Body;
+use crate::builtin::{self, Builtin};
 use crate::durable;
 use crate::limits::Limits;
-use crate::observe::Watch;
-use crate::own::{self, Own};
-use crate::routing::{CallHead, Decision, Forward, Origin, Table, decide, edit_request, edit_response, split_path};
+use crate::observe::CallSpan;
+use crate::routing::{CallHead, Decision, Forward, Origin, Snapshot, decide, edit_request, edit_response, split_path};
 use crate::spec::Offer;
 use crate::state::State;
 use crate::upstream::Options;
-use crate::{console, edge, metadata};
+use crate::{console, metadata, transcode};
 
 pub(crate) struct Proxy {
     state: Arc<State>,
-    own: Own,
+    builtin: Builtin,
     grace_over: CancellationToken,
 }
 
 impl Proxy {
-    pub(crate) fn new(state: Arc<State>, own: Own) -> Self {
-        Self { state, own, grace_over: CancellationToken::new() }
+    pub(crate) fn new(state: Arc<State>, builtin: Builtin) -> Self {
+        Self { state, builtin, grace_over: CancellationToken::new() }
     }
 
     pub(crate) fn limits(&self) -> &Limits {
@@ -56,9 +56,9 @@ impl Proxy {
         if request.version() != Version::HTTP_2 || request.method() != Method::POST {
             return misdirected(request.version());
         }
-        let mut watch = self.state.observer.watch(&mut request, origin.peer);
-        let outcome = self.call(origin, request, &mut watch).await;
-        watch.answered(outcome)
+        let mut call_span = self.state.observer.begin(&mut request, origin.peer);
+        let outcome = self.call(origin, request, &mut call_span).await;
+        call_span.answered(outcome)
     }
 
     /// Fails a request in the terms of its own protocol.
@@ -66,38 +66,41 @@ impl Proxy {
         if metadata::is_grpc(request.headers()) {
             return status::response(&refusal);
         }
-        self.state.edge.load().refuse(&request, refusal)
+        self.state.transcoder.load().refuse(&request, refusal)
     }
 
     async fn answer_http(self: &Arc<Self>, origin: Origin, mut request: Request<Body>) -> Response<Body> {
         let path = request.uri().path();
-        let is_openapi = path == edge::OPENAPI_PATH;
-        if !is_openapi && own::is_page(path) {
-            return self.own.page(origin, request).await;
+        let is_openapi = path == transcode::OPENAPI_PATH;
+        if !is_openapi && builtin::is_page(path) {
+            return self.builtin.page(origin, request).await;
         }
         if let Err(closed) = origin.require(if is_openapi { Offer::Reflection } else { Offer::Http }, path) {
-            return own::error_page(&closed);
+            return builtin::error_page(&closed);
         }
-        self.state.table.load().silent().for_each(|(backend, _)| backend.hurry());
+        self.state.snapshot.load().silent().for_each(|(backend, _)| backend.hurry());
         if request.headers().contains_key(metadata::DURABLE) {
             durable::until_schemas_are_loaded(&self.state).await;
         }
-        // The call takes it, if the request becomes one.
-        let unused = Arc::new(Mutex::new(Some(self.state.observer.watch(&mut request, origin.peer))));
+        // If the request becomes a gRPC call, that call takes this span. Otherwise it is ended below.
+        let unused = Arc::new(Mutex::new(Some(self.state.observer.begin(&mut request, origin.peer))));
         let (proxy, offered) = (self.clone(), unused.clone());
         let as_grpc = tower::service_fn(move |mut request| {
-            let (proxy, watch) = (proxy.clone(), offered.lock().take());
-            let mut watch = watch.unwrap_or_else(|| proxy.state.observer.watch(&mut request, origin.peer));
-            watch.adapted(&request);
+            let (proxy, call_span) = (proxy.clone(), offered.lock().take());
+            let mut call_span = call_span.unwrap_or_else(|| proxy.state.observer.begin(&mut request, origin.peer));
+            call_span.adapted(&request);
             async move {
                 let (grace_over, buffered) = (proxy.grace_over().clone(), proxy.limits().buffered.clone());
-                let outcome = tending::unless_over(&grace_over, pin!(proxy.call(origin, request, &mut watch))).await;
-                Ok::<_, Infallible>(watch.answered(outcome).map(|reply| tending::tend(reply, grace_over, buffered)))
+                let outcome =
+                    backpressure::unless_over(&grace_over, pin!(proxy.call(origin, request, &mut call_span))).await;
+                Ok::<_, Infallible>(
+                    call_span.answered(outcome).map(|reply| backpressure::apply(reply, grace_over, buffered)),
+                )
             }
         });
-        let mut response = self.state.edge.load_full().serve(request, as_grpc).await;
-        if let Some(watch) = unused.lock().take() {
-            watch.not_adapted(&mut response);
+        let mut response = self.state.transcoder.load_full().serve(request, as_grpc).await;
+        if let Some(call_span) = unused.lock().take() {
+            call_span.not_adapted(&mut response);
         }
         if origin.serves.has(Offer::Tidegate) && self.state.node.tokens.is_some() {
             console::keep_apart(response.headers_mut());
@@ -110,15 +113,15 @@ impl Proxy {
         &self,
         origin: Origin,
         mut request: Request<Body>,
-        watch: &mut Watch,
+        call_span: &mut CallSpan,
     ) -> Result<Response<Body>, Status> {
         self.limits().check_metadata(metadata::size(request.headers()), "the request's metadata")?;
         if catalog::is_reserved(catalog::service_of(request.uri().path())) {
             split_path(request.uri())?;
-            watch.own();
-            return Box::pin(self.own.call(origin, request)).await;
+            call_span.builtin();
+            return Box::pin(self.builtin.call(origin, request)).await;
         }
-        watch.trace(&mut request);
+        call_span.trace(&mut request);
         let (service, method) = split_path(request.uri())?;
         let path = request.uri().path();
         origin.require(Offer::Backends, path)?;
@@ -130,41 +133,43 @@ impl Proxy {
             offered = VersionRange::from_headers(request.headers())?;
         }
 
-        let mut table = self.state.table.load_full();
-        let mut plan = table.plan(path, service, method);
+        let mut snapshot = self.state.snapshot.load_full();
+        let mut plan = snapshot.plan(path, service, method);
         let needs_saved_schemas = durable::is_loading_schemas(&self.state)
             && (request.headers().contains_key(metadata::DURABLE) || plan.rule_for(&request).route.is_durable());
-        if table.starting || needs_saved_schemas || (table.has_silent() && !plan.is_certain_of(&request, offered)) {
+        if snapshot.starting || needs_saved_schemas || (snapshot.has_silent() && !plan.is_certain_of(&request, offered))
+        {
             let conditions = Box::new(Request::from_parts(head_of(&request), ()));
-            let certain = |table: &Table| table.plan(path, service, method).is_certain_of(&conditions, offered);
+            let certain =
+                |snapshot: &Snapshot| snapshot.plan(path, service, method).is_certain_of(&conditions, offered);
             let discovery = Box::pin(async {
                 if needs_saved_schemas {
                     durable::until_schemas_are_loaded(&self.state).await;
                 }
-                self.state.discovered(certain).await
+                self.state.until_discovered(certain).await
             });
-            table = match deadline {
+            snapshot = match deadline {
                 Some(deadline) => tokio::time::timeout_at(deadline.at(), discovery)
                     .await
                     .map_err(|_| deadline.expired(path, "the back ends to say what they serve"))?,
                 None => discovery.await,
             };
-            plan = table.plan(path, service, method);
+            plan = snapshot.plan(path, service, method);
         }
 
         let head = CallHead { offered, addressed, peer: origin.peer, tokens: self.state.node.tokens.as_ref() };
-        let decision = decide(&table, &plan, &mut request, head, watch).await?;
+        let decision = decide(&snapshot, &plan, &mut request, head, call_span).await?;
         if request.body().is_deferred() {
             request.body_mut().resolve().await?;
         }
         let Forward { route, choice, version, caller } = match decision {
             Decision::Forward(forward) => forward,
             Decision::Durable(durable) => {
-                drop(table);
-                let (routed, wish) = *durable;
+                drop(snapshot);
+                let (routed, options) = *durable;
                 let (route, version) = (routed.forward.route, routed.forward.version);
                 let context = Context::from_headers(request.headers());
-                let journaled = context.scope(durable::call(&self.state, routed, wish, request, deadline));
+                let journaled = context.scope(durable::call(&self.state, routed, options, request, deadline));
                 let mut response = Box::pin(journaled).await?;
                 edit_response(response.headers_mut(), route, version);
                 return Ok(response);
@@ -179,13 +184,13 @@ impl Proxy {
             deadline = deadline.filter(|deadline| deadline.at() < limit.at()).or(Some(limit));
         }
         if let Some(mirror) = &route.mirror {
-            mirror::copy(&table, mirror, &mut request, deadline);
+            mirror::copy(&snapshot, mirror, &mut request, deadline);
         }
-        // A long call must not keep an old table alive.
-        drop(table);
+        // A long call must not keep an old snapshot alive.
+        drop(snapshot);
         let single_reply = choice.streams.is_some_and(|(_, server_streaming)| !server_streaming);
-        let options = Options { route, deadline, idempotent: choice.idempotent, single_reply };
-        let mut response = choice.backend.send(request, options).await?;
+        let sending = Options { route, deadline, idempotent: choice.idempotent, single_reply };
+        let mut response = choice.backend.send(request, sending).await?;
         edit_response(response.headers_mut(), route, version);
         Ok(response)
     }

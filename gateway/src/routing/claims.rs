@@ -6,18 +6,18 @@ use std::sync::Arc;
 use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
-use super::Table;
-use crate::upstream::{BackendSettings, Knowledge, SchemaSource};
+use super::Snapshot;
+use crate::upstream::{BackendSettings, DiscoveredSchema, SchemaSource};
 
 pub(super) struct Claimant {
     pub(super) name: String,
     pub(super) config: Arc<BackendSettings>,
-    pub(super) knowledge: Knowledge,
+    pub(super) discovered: DiscoveredSchema,
 }
 
 impl Claimant {
     pub(super) fn has_never_answered(&self) -> bool {
-        self.knowledge.source == SchemaSource::Unknown
+        self.discovered.source == SchemaSource::Unknown
     }
 }
 
@@ -33,10 +33,10 @@ pub(crate) enum Unclaimed {
 
 impl Unclaimed {
     /// The error for a call to `service`. `absent` is the code that says that nobody serves it.
-    pub(crate) fn status(&self, table: &Table, service: &str, absent: Code) -> Status {
+    pub(crate) fn status(&self, snapshot: &Snapshot, service: &str, absent: Code) -> Status {
         match self {
             Self::Undiscovered => {
-                let silent = table.silent().map(|(backend, known)| match &known.error {
+                let silent = snapshot.silent().map(|(backend, known)| match &known.error {
                     Some(error) => format!("{} ({error})", backend.name()),
                     None => format!("{} ({})", backend.name(), backend.describe_replicas()),
                 });
@@ -71,7 +71,7 @@ enum Strength {
     Described,
 }
 
-pub(super) struct Claims {
+pub(super) struct ServiceOwners {
     /// By name.
     claimants: Vec<Claimant>,
     by_service: BTreeMap<String, Vec<(Strength, usize)>>,
@@ -80,13 +80,13 @@ pub(super) struct Claims {
     fallback: Result<Vec<usize>, Unclaimed>,
 }
 
-impl Claims {
+impl ServiceOwners {
     pub(super) fn new(claimants: Vec<Claimant>) -> Self {
         let (mut by_service, mut with_globs) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        for (place, Claimant { config, knowledge, .. }) in claimants.iter().enumerate() {
+        for (place, Claimant { config, discovered, .. }) in claimants.iter().enumerate() {
             let mut claim =
                 |service: &str, strength| by_service.entry(service.to_owned()).or_default().push((strength, place));
-            let described = knowledge.schema.iter().flat_map(|schema| schema.services());
+            let described = discovered.schema.iter().flat_map(|schema| schema.services());
             let Some(listed) = &config.services else {
                 described.for_each(|service| claim(service, Strength::Described));
                 continue;
@@ -167,7 +167,7 @@ fn fallback(claimants: &[Claimant], silent: &[usize]) -> Result<Vec<usize>, Uncl
         return Err(Unclaimed::Undiscovered);
     }
     let opaque = places(claimants, |claimant| {
-        claimant.config.services.is_none() && claimant.knowledge.source == SchemaSource::None
+        claimant.config.services.is_none() && claimant.discovered.source == SchemaSource::None
     });
     let candidates: Vec<_> = opaque.iter().map(|place| &claimants[*place]).collect();
     match rivals(&candidates) {
@@ -191,14 +191,14 @@ mod tests {
     use super::*;
 
     /// Back ends `a`, `b` and so on, each with its keys and whether it has answered that it has no reflection.
-    fn claims(backends: &[(&str, bool)]) -> Claims {
+    fn claims(backends: &[(&str, bool)]) -> ServiceOwners {
         let claimant = |(name, (keys, answered)): (char, &(&str, bool))| {
             let source = if *answered { SchemaSource::None } else { SchemaSource::Unknown };
-            let knowledge = Knowledge { source, ..Knowledge::default() };
+            let discovered = DiscoveredSchema { source, ..DiscoveredSchema::default() };
             let config = BackendSettings { config: toml::from_str(keys).unwrap(), connector: None, secret: None };
-            Claimant { name: name.into(), config: Arc::new(config), knowledge }
+            Claimant { name: name.into(), config: Arc::new(config), discovered }
         };
-        Claims::new(('a'..='z').zip(backends).map(claimant).collect())
+        ServiceOwners::new(('a'..='z').zip(backends).map(claimant).collect())
     }
 
     fn names(claimants: Vec<&Claimant>) -> String {

@@ -21,7 +21,7 @@ use tonic::{Code, Status};
 
 use super::edits::clean;
 use super::matched::{Matched, plan_of_stored, rule_of_stored};
-use super::{Choice, Origin, Plan, Rule, Selection, Table, Unclaimed, Wish, wish};
+use super::{Choice, DurableOptions, Origin, Plan, Rule, Selection, Snapshot, Unclaimed, options};
 use crate::compile::Settings;
 use crate::security::{Caller, Evidence};
 use crate::spec::{Durability, RouteConfig};
@@ -49,7 +49,7 @@ impl Witness for () {}
 /// What is done with a call that has passed its guard.
 pub(crate) enum Decision<'a> {
     Forward(Forward<'a>),
-    Durable(Box<(Routed<'a>, Wish)>),
+    Durable(Box<(Routed<'a>, DurableOptions)>),
 }
 
 /// Where a call goes, and whose it is.
@@ -75,7 +75,7 @@ pub(crate) struct Routed<'a> {
 /// Decides about a call that has come over a connection, before its body is read. It leaves in the request only the
 /// metadata that may go on.
 pub(crate) async fn decide<'a, B>(
-    table: &Table,
+    snapshot: &Snapshot,
     plan: &'a Plan,
     request: &mut Request<B>,
     head: CallHead<'_>,
@@ -83,21 +83,22 @@ pub(crate) async fn decide<'a, B>(
 ) -> Result<Decision<'a>, Status> {
     let rule = plan.rule_for(request);
     let matched = (head.addressed || rule.route.is_durable()).then(|| Box::new(Matched::of(&rule.route, request)));
-    let (forward, unserved) = admit(table, rule, request, head, matched.is_some(), witness).await?;
+    let (forward, unserved) = admit(snapshot, rule, request, head, matched.is_some(), witness).await?;
     if let Some(matched) = matched
-        && let Some(wish) = Wish::of(request.headers(), rule.route.durable)?
+        && let Some(options) = DurableOptions::of(request.headers(), rule.route.durable)?
     {
-        let others_are_verified = forward.caller.is_none() && table.has_verified_callers(forward.choice.backend.name());
-        let settings = table.settings.clone();
+        let others_are_verified =
+            forward.caller.is_none() && snapshot.has_verified_callers(forward.choice.backend.name());
+        let settings = snapshot.settings.clone();
         let routed = Routed { forward, matched: *matched, settings, others_are_verified, unserved };
-        return Ok(Decision::Durable(Box::new((routed, wish))));
+        return Ok(Decision::Durable(Box::new((routed, options))));
     }
     unserved.map_or(Ok(Decision::Forward(forward)), Err)
 }
 
 /// Decides about a call in a job as if the job's `submitter` had made it.
 pub(crate) async fn decide_in_job<'a>(
-    table: &Table,
+    snapshot: &Snapshot,
     plan: &'a Plan,
     call: &mut Request<()>,
     offered: Option<VersionRange>,
@@ -106,30 +107,30 @@ pub(crate) async fn decide_in_job<'a>(
 ) -> Result<Routed<'a>, Status> {
     let rule = plan.rule_for(call);
     let matched = Matched::of(&rule.route, call);
-    let lent = table.settings.providers.lend_credentials(&submitter.headers, call.headers_mut());
+    let lent = snapshot.settings.providers.lend_credentials(&submitter.headers, call.headers_mut());
     *call.extensions_mut() = submitter.extensions.clone();
     let peer = submitter.extensions.get::<Origin>().and_then(|origin| origin.peer);
     let head = CallHead { offered, addressed: true, peer, tokens };
-    let (forward, unserved) = admit(table, rule, call, head, false, &mut ()).await?;
+    let (forward, unserved) = admit(snapshot, rule, call, head, false, &mut ()).await?;
     for name in lent {
         call.headers_mut().remove(name);
     }
     if rule.route.durable == Durability::Off {
-        return Err(wish::forbidden());
+        return Err(options::forbidden());
     }
-    Ok(Routed { forward, matched, settings: table.settings.clone(), others_are_verified: false, unserved })
+    Ok(Routed { forward, matched, settings: snapshot.settings.clone(), others_are_verified: false, unserved })
 }
 
 /// Refuses anyone but a stored call's own caller, and that one too unless the call's route would let it in now.
 pub(crate) async fn authorize_stored(
-    table: &Table,
+    snapshot: &Snapshot,
     stored: &FetchCallResponse,
     context: &CallContext,
     evidence: Evidence<'_>,
 ) -> Result<(), Status> {
-    table.settings.providers.require_caller(&stored.caller, evidence).await?;
+    snapshot.settings.providers.require_caller(&stored.caller, evidence).await?;
     let path = stored.call.as_ref().map_or("", |call| &call.method);
-    let plan = plan_of_stored(table, path);
+    let plan = plan_of_stored(snapshot, path);
     if let Some(guard) = &rule_of_stored(&plan, context, &stored.metadata).guard {
         guard.authorize(evidence, path, |_| ()).await?;
     }
@@ -141,7 +142,7 @@ pub(crate) async fn authorize_stored(
 /// A call that `may_repeat` a durable one is let through to a back end that no longer serves its method, along with the
 /// refusal for the case that it is no repeat.
 async fn admit<'a, B>(
-    table: &Table,
+    snapshot: &Snapshot,
     rule: &'a Rule,
     request: &mut Request<B>,
     head: CallHead<'_>,
@@ -149,7 +150,7 @@ async fn admit<'a, B>(
     witness: &mut impl Witness,
 ) -> Result<(Forward<'a>, Option<Status>), Status> {
     let service = catalog::service_of(request.uri().path());
-    let chosen = choose(table, rule, head.offered, service).inspect(|(choice, _)| witness.routed(choice));
+    let chosen = choose(snapshot, rule, head.offered, service).inspect(|(choice, _)| witness.routed(choice));
     // The guard's refusal comes first, so that no error tells a stranger about the back ends.
     let caller = match &rule.guard {
         Some(guard) => Box::pin(guard.admit(request, head.peer, head.tokens, |it| witness.verified(it))).await?,
@@ -165,15 +166,16 @@ async fn admit<'a, B>(
 
 /// The back end for a call to `service`, and the version that it is to be told.
 fn choose<'a>(
-    table: &Table,
+    snapshot: &Snapshot,
     rule: &'a Rule,
     offered: Option<VersionRange>,
     service: &str,
 ) -> Result<(&'a Choice, Option<u32>), Status> {
-    let choices = rule.choices.as_ref().map_err(|why| why.status(table, service, Code::Unimplemented))?;
+    let choices = rule.choices.as_ref().map_err(|why| why.status(snapshot, service, Code::Unimplemented))?;
     let Selection { choice, version } = Selection::among(choices.iter(), offered, service).map_err(|mismatch| {
-        let pending = table.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
-        if pending { Unclaimed::Undiscovered.status(table, service, Code::Unavailable) } else { mismatch }
+        let pending =
+            snapshot.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
+        if pending { Unclaimed::Undiscovered.status(snapshot, service, Code::Unavailable) } else { mismatch }
     })?;
     // A back end that knows nothing of versions hears of them only if its caller began it.
     Ok((choice, (offered.is_some() || choice.declares_versions).then_some(version)))

@@ -12,7 +12,7 @@ use tidegate_proto::tasks::v1::Header;
 use tidegate_rpc::catalog;
 
 use super::plan::matches;
-use super::{Plan, Rule, Table};
+use super::{Plan, Rule, Snapshot};
 use crate::metadata;
 use crate::spec::{Durability, RouteConfig};
 
@@ -65,8 +65,8 @@ impl Matched {
 }
 
 /// What is done now with calls to `path`, which was checked when its call was stored.
-pub(crate) fn plan_of_stored(table: &Table, path: &str) -> Arc<Plan> {
-    table.plan(path, catalog::service_of(path), path.rsplit('/').next().unwrap_or_default())
+pub(crate) fn plan_of_stored(snapshot: &Snapshot, path: &str) -> Arc<Plan> {
+    snapshot.plan(path, catalog::service_of(path), path.rsplit('/').next().unwrap_or_default())
 }
 
 /// The rule that is in force now for a stored call with this `metadata`.

@@ -5,10 +5,10 @@ mod decide;
 mod edits;
 mod guard_problems;
 mod matched;
+mod options;
 mod origin;
 mod path;
 mod plan;
-mod wish;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -16,30 +16,30 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub(crate) use self::claims::Unclaimed;
-use self::claims::{Claimant, Claims};
+use self::claims::{Claimant, ServiceOwners};
 pub(crate) use self::decide::{CallHead, Decision, Forward, Routed, Witness, authorize_stored, decide, decide_in_job};
 pub(crate) use self::edits::{edit_request, edit_response};
 pub(crate) use self::matched::{has_same_conditions, key_space_changes, plan_of_stored, rule_of_stored, stored_uri};
+pub(crate) use self::options::DurableOptions;
 pub(crate) use self::origin::Origin;
 pub(crate) use self::path::split_path;
 pub(crate) use self::plan::{Choice, Plan, Rule, Selection};
-pub(crate) use self::wish::Wish;
 use crate::compile::{Route, Settings};
 use crate::schema::{Publication, Schema};
-use crate::upstream::{Backend, Knowledge};
+use crate::upstream::{Backend, DiscoveredSchema};
 use crate::workers::PerWorker;
 
-/// Of the plans that each worker remembers. Callers choose the paths, so the number and their length are bounded.
+/// The most plans that each worker remembers. Callers choose the paths, so the number and their length are bounded.
 const MAX_PLANS: usize = 16_384;
 const MAX_REMEMBERED_PATH: usize = 256;
 
 /// The routes and back ends at one moment. A reload or a new schema makes a new one.
-pub(crate) struct Table {
+pub(crate) struct Snapshot {
     pub(crate) settings: Arc<Settings>,
     /// Some back end is being asked for the first time, and the gateway has just started.
     pub(crate) starting: bool,
     backends: BTreeMap<String, Arc<Backend>>,
-    claims: Claims,
+    claims: ServiceOwners,
     /// The places of the routes that name one service, by its name in lower case.
     routes_by_service: HashMap<String, Vec<usize>>,
     /// The places of the others.
@@ -47,7 +47,7 @@ pub(crate) struct Table {
     plans: PerWorker<Mutex<HashMap<Box<str>, Arc<Plan>>>>,
 }
 
-impl Table {
+impl Snapshot {
     /// `backends` has those of `settings`.
     pub(crate) fn new(settings: Arc<Settings>, backends: Vec<Arc<Backend>>, young: bool, workers: usize) -> Self {
         let claimants: Vec<_> = backends
@@ -55,7 +55,7 @@ impl Table {
             .map(|backend| Claimant {
                 name: backend.name().to_owned(),
                 config: backend.config(),
-                knowledge: backend.knowledge(),
+                discovered: backend.discovered(),
             })
             .collect();
         let (mut routes_by_service, mut wildcard_routes) = (HashMap::<_, Vec<_>>::new(), Vec::new());
@@ -67,9 +67,9 @@ impl Table {
         }
         Self {
             settings,
-            starting: young && claimants.iter().any(|claimant| !claimant.knowledge.tried),
+            starting: young && claimants.iter().any(|claimant| !claimant.discovered.tried),
             backends: backends.into_iter().map(|backend| (backend.name().to_owned(), backend)).collect(),
-            claims: Claims::new(claimants),
+            claims: ServiceOwners::new(claimants),
             routes_by_service,
             wildcard_routes,
             plans: PerWorker::new(workers),
@@ -80,19 +80,19 @@ impl Table {
         self.backends.get(name)
     }
 
-    /// What was known of the back end `name` when this table was made.
-    pub(crate) fn knowledge(&self, name: &str) -> Option<&Knowledge> {
-        self.claims.named(name).map(|claimant| &claimant.knowledge)
+    /// What was known of the back end `name` when this snapshot was made.
+    pub(crate) fn discovered(&self, name: &str) -> Option<&DiscoveredSchema> {
+        self.claims.named(name).map(|claimant| &claimant.discovered)
     }
 
-    /// Each back end with what was known of it when this table was made.
-    pub(crate) fn backends(&self) -> impl Iterator<Item = (&Arc<Backend>, &Knowledge)> {
-        self.claims.all().iter().map(|claimant| (&self.backends[&claimant.name], &claimant.knowledge))
+    /// Each back end with what was known of it when this snapshot was made.
+    pub(crate) fn backends(&self) -> impl Iterator<Item = (&Arc<Backend>, &DiscoveredSchema)> {
+        self.claims.all().iter().map(|claimant| (&self.backends[&claimant.name], &claimant.discovered))
     }
 
     /// The back ends that may yet claim any service, because they have no `services` list and have never answered.
-    pub(crate) fn silent(&self) -> impl Iterator<Item = (&Arc<Backend>, &Knowledge)> {
-        self.claims.silent().map(|claimant| (&self.backends[&claimant.name], &claimant.knowledge))
+    pub(crate) fn silent(&self) -> impl Iterator<Item = (&Arc<Backend>, &DiscoveredSchema)> {
+        self.claims.silent().map(|claimant| (&self.backends[&claimant.name], &claimant.discovered))
     }
 
     pub(crate) fn has_silent(&self) -> bool {
@@ -119,7 +119,7 @@ impl Table {
                 return route.backend.as_deref() == Some(name) || route.split.contains_key(name);
             }
             let Some(glob) = &route.service else { return true };
-            match (glob.literal(), self.knowledge(name).and_then(|knowledge| knowledge.schema.as_ref())) {
+            match (glob.literal(), self.discovered(name).and_then(|discovered| discovered.schema.as_ref())) {
                 (Some(service), _) => owns(service) || (self.claims.of(service).is_empty() && self.is_fallback(name)),
                 (None, Some(schema)) => schema.services().any(|service| route.fits(glob, service)),
                 (None, None) => true,
@@ -165,7 +165,8 @@ impl Table {
         let mut problems = self
             .claims
             .problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(&route.config)));
-        problems.extend(self.settings.spec.guard_problems(|name| self.claims.named(name)?.knowledge.schema.as_deref()));
+        problems
+            .extend(self.settings.spec.guard_problems(|name| self.claims.named(name)?.discovered.schema.as_deref()));
         problems
     }
 
@@ -175,7 +176,7 @@ impl Table {
             return BTreeSet::new();
         }
         let (mut closed, mut callable) = (BTreeSet::new(), BTreeSet::new());
-        for schema in self.claims.all().iter().filter_map(|claimant| claimant.knowledge.schema.as_ref()) {
+        for schema in self.claims.all().iter().filter_map(|claimant| claimant.discovered.schema.as_ref()) {
             for service in schema.services() {
                 let mut methods = schema.method_names(service).peekable();
                 let is_closed = match methods.peek() {
@@ -209,13 +210,13 @@ impl Table {
         let routed = claimants.into_iter().filter_map(|claimant| {
             let reachable =
                 |service: &str| self.plan_for_service(service).backends().any(|b| b.name() == claimant.name);
-            Some(Arc::new(claimant.knowledge.schema.as_ref()?.only(reachable)))
+            Some(Arc::new(claimant.discovered.schema.as_ref()?.only(reachable)))
         });
         let unanswered = || self.claims.all().iter().filter(|claimant| claimant.has_never_answered());
         Publication {
             schemas: std::iter::once(own).chain(routed).collect(),
             closed: self.closed_services(),
-            discovering: unanswered().any(|claimant| !claimant.knowledge.overdue),
+            discovering: unanswered().any(|claimant| !claimant.discovered.overdue),
             silent: unanswered().map(|claimant| claimant.name.clone()).collect(),
         }
     }

@@ -6,7 +6,7 @@ use http::Request;
 use tidegate_rpc::version::{self, VersionRange};
 use tonic::Status;
 
-use super::Table;
+use super::Snapshot;
 use super::claims::{Claimant, Unclaimed};
 use crate::compile::Route;
 use crate::security::Guard;
@@ -52,23 +52,27 @@ pub(crate) struct Selection<'a> {
 
 impl Plan {
     /// `method` is its name and its whole path.
-    pub(super) fn new(table: &Table, service: &str, method: Option<(&str, &str)>) -> Self {
+    pub(super) fn new(snapshot: &Snapshot, service: &str, method: Option<(&str, &str)>) -> Self {
         let path = method.map(|(_, path)| path);
-        let (mut conditional, past_early) = (Vec::new(), table.silent().all(|(_, known)| known.overdue));
-        for compiled in table.routes_for(service) {
+        let (mut conditional, past_early) = (Vec::new(), snapshot.silent().all(|(_, known)| known.overdue));
+        for compiled in snapshot.routes_for(service) {
             let route = &compiled.config;
             let certain = match (&route.method, method) {
                 (Some(glob), Some((name, _))) if !route.fits(glob, name) => continue,
                 (Some(glob), None) => glob.as_str() == "*",
                 _ => true,
             };
-            let rule = Rule::new(table, compiled, service, path);
+            let rule = Rule::new(snapshot, compiled, service, path);
             if certain && route.authority.is_none() && route.metadata.is_empty() {
                 return Self { conditional, otherwise: rule, past_early };
             }
             conditional.push(rule);
         }
-        Self { conditional, otherwise: Rule::new(table, &table.settings.default_route, service, path), past_early }
+        Self {
+            conditional,
+            otherwise: Rule::new(snapshot, &snapshot.settings.default_route, service, path),
+            past_early,
+        }
     }
 
     pub(crate) fn rule_for<B>(&self, request: &Request<B>) -> &Rule {
@@ -116,12 +120,12 @@ impl Plan {
 }
 
 impl Rule {
-    fn new(table: &Table, compiled: &Route, service: &str, path: Option<&str>) -> Self {
+    fn new(snapshot: &Snapshot, compiled: &Route, service: &str, path: Option<&str>) -> Self {
         let (route, guard) = (compiled.config.clone(), compiled.guard.clone());
         let choice = |claimant: &Claimant, weight| {
-            let method = claimant.knowledge.schema.as_ref().zip(path).and_then(|(schema, path)| schema.method(path));
+            let method = claimant.discovered.schema.as_ref().zip(path).and_then(|(schema, path)| schema.method(path));
             Choice {
-                backend: table.backends[&claimant.name].clone(),
+                backend: snapshot.backends[&claimant.name].clone(),
                 idempotent: method.is_some_and(|method| method.idempotent),
                 streams: method.map(|method| (method.client_streaming, method.server_streaming)),
                 declares_versions: claimant.config.versions.is_some(),
@@ -133,17 +137,17 @@ impl Rule {
             route.split.iter().filter(|(_, weight)| **weight > 0).map(|(name, weight)| (name, Some(*weight)));
         let named = route.backend.iter().map(|name| (name, None)).chain(weighted);
         let named: Vec<_> =
-            named.filter_map(|(name, weight)| Some(choice(table.claims.named(name)?, weight))).collect();
+            named.filter_map(|(name, weight)| Some(choice(snapshot.claims.named(name)?, weight))).collect();
         if !named.is_empty() {
             return Self { route, guard, choices: Ok(named), by_default: false, former_owner: None };
         }
-        let owners = table.claims.of(service);
+        let owners = snapshot.claims.of(service);
         let by_default = owners.is_empty();
-        let owners = if by_default { table.claims.fallback() } else { Ok(owners) };
+        let owners = if by_default { snapshot.claims.fallback() } else { Ok(owners) };
         let choices = owners.map(|owners| owners.into_iter().map(|owner| choice(owner, None)).collect());
         let had_method =
-            |claimant: &&Claimant| path.is_some_and(|path| claimant.knowledge.former_methods.contains(path));
-        let former_owner = choices.is_err().then(|| table.claims.all().iter().find(had_method)).flatten();
+            |claimant: &&Claimant| path.is_some_and(|path| claimant.discovered.former_methods.contains(path));
+        let former_owner = choices.is_err().then(|| snapshot.claims.all().iter().find(had_method)).flatten();
         Self { route, guard, choices, by_default, former_owner: former_owner.map(|owner| choice(owner, None)) }
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Types {
     pub(crate) method: MethodDescriptor,
     pub(crate) input: MessageDescriptor,
     pub(crate) output: MessageDescriptor,
-    /// Of the input and the output, made at their first use.
+    /// The layouts of the input and the output, made at their first use.
     layouts: [OnceLock<Option<Layout>>; 2],
 }
 

@@ -28,8 +28,8 @@ pub(crate) use self::builtin::standard_types;
 pub(crate) use self::fetch::FetchError;
 use self::file::File;
 pub(crate) use self::method::{Binding, BodyRule, Method, Types, field_named, field_path};
-use self::pool::Pool;
-pub(crate) use self::published::{DISCOVERY_WAIT, Publication, Schemas, Snapshot};
+use self::pool::TypePool;
+pub(crate) use self::published::{DISCOVERY_WAIT, Publication, SchemaSnapshot, Schemas};
 pub(crate) use self::router::Routed;
 
 /// The API of one back end, or Tidegate's own.
@@ -60,7 +60,7 @@ impl Schema {
     fn new(files: Vec<File>, names: BTreeSet<String>) -> Self {
         let mut problems = Vec::new();
         let files = file::with_imports_first(files, &mut problems);
-        let pool = Pool::new(&files);
+        let pool = TypePool::new(&files);
         let mut services = BTreeMap::new();
         for file in &files {
             for (name, service) in file.services().filter(|(name, _)| names.contains(name)) {

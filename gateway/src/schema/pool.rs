@@ -9,13 +9,13 @@ use prost_reflect::{DescriptorPool, Kind, MessageDescriptor};
 use super::builtin;
 use super::file::{File, RawSet};
 
-pub(super) struct Pool {
+pub(super) struct TypePool {
     pub(super) types: DescriptorPool,
     /// The reason for each file that was left out.
     left_out: HashMap<String, String>,
 }
 
-impl Pool {
+impl TypePool {
     /// `files` come after their imports.
     pub(super) fn new(files: &[File]) -> Self {
         let names: HashSet<_> = files.iter().map(File::name).collect();

@@ -28,30 +28,30 @@ pub(crate) struct Publication {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Schemas(watch::Sender<Arc<Snapshot>>);
+pub(crate) struct Schemas(watch::Sender<Arc<SchemaSnapshot>>);
 
 impl Schemas {
     pub(crate) fn publish(&self, publication: Publication) {
-        self.0.send_replace(Arc::new(Snapshot::new(publication)));
+        self.0.send_replace(Arc::new(SchemaSnapshot::new(publication)));
     }
 
     /// The schemas once they are `enough`, or discovery is over, or it has taken too long.
-    pub(crate) async fn when(&self, enough: impl Fn(&Snapshot) -> bool) -> Arc<Snapshot> {
-        let settled = |snapshot: &Arc<Snapshot>| !snapshot.publication.discovering || enough(snapshot);
+    pub(crate) async fn when(&self, enough: impl Fn(&SchemaSnapshot) -> bool) -> Arc<SchemaSnapshot> {
+        let settled = |snapshot: &Arc<SchemaSnapshot>| !snapshot.publication.discovering || enough(snapshot);
         if !settled(&self.0.borrow()) {
             let _ = tokio::time::timeout(DISCOVERY_WAIT, self.0.subscribe().wait_for(settled)).await;
         }
         self.0.borrow().clone()
     }
 
-    pub(crate) async fn discovered(&self) -> Arc<Snapshot> {
+    pub(crate) async fn discovered(&self) -> Arc<SchemaSnapshot> {
         self.when(|_| false).await
     }
 }
 
 /// A publication with its indexes.
 #[derive(Default)]
-pub(crate) struct Snapshot {
+pub(crate) struct SchemaSnapshot {
     publication: Publication,
     /// The place in the publication of each service's schema.
     owners: BTreeMap<String, usize>,
@@ -61,7 +61,7 @@ pub(crate) struct Snapshot {
     merged: OnceLock<Merged>,
 }
 
-impl Snapshot {
+impl SchemaSnapshot {
     fn new(publication: Publication) -> Self {
         let mut snapshot = Self::default();
         for (place, schema) in publication.schemas.iter().enumerate() {

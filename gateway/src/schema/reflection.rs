@@ -12,7 +12,7 @@ use tonic_reflection::pb::v1::{
     ServerReflectionResponse, ServiceResponse,
 };
 
-use super::{Schemas, Snapshot};
+use super::{SchemaSnapshot, Schemas};
 use crate::body::Body;
 
 /// The method of each version, newest first.
@@ -49,7 +49,7 @@ pub(crate) async fn answer(schemas: Schemas, request: http::Request<Body>) -> ht
 }
 
 fn look_up(
-    snapshot: &Snapshot,
+    snapshot: &SchemaSnapshot,
     question: Option<&MessageRequest>,
     sent: &mut HashSet<String>,
 ) -> Result<MessageResponse, ErrorResponse> {

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tonic::Status;
 
 use super::provider::identify;
-use super::rate::{Limits, Who};
+use super::rate::{RateLimits, Who};
 use super::{Caller, Evidence, Provider, Providers};
 use crate::spec::{CallerRule, RouteConfig};
 
@@ -19,7 +19,7 @@ pub(crate) struct Guard {
     providers: Vec<Arc<Provider>>,
     allow: Option<Vec<CallerRule>>,
     deny: Vec<CallerRule>,
-    limits: Limits,
+    limits: RateLimits,
     /// It stands for no route, and refuses the calls that match none.
     unmatched: bool,
 }
@@ -38,7 +38,7 @@ impl Guard {
     }
 
     fn new(route: &RouteConfig, providers: Vec<Arc<Provider>>) -> Self {
-        let limits = Limits::new(route.rate_limit, route.caller_rate_limit);
+        let limits = RateLimits::new(route.rate_limit, route.caller_rate_limit);
         Self { providers, allow: route.allow.clone(), deny: route.deny.clone(), limits, unmatched: false }
     }
 

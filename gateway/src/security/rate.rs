@@ -15,7 +15,7 @@ use tonic::Status;
 use crate::metadata::PUSHBACK;
 use crate::spec::RateLimit;
 
-/// Of one route: about 3 MiB. Further callers share a bucket until some of these have been idle.
+/// The callers that one route tracks, in about 3 MiB. More share a bucket until some of these have been idle.
 const MAX_CALLERS: usize = 100_000;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -38,7 +38,7 @@ impl Who<'_> {
 
 /// The limits of one route.
 #[derive(Debug)]
-pub(super) struct Limits {
+pub(super) struct RateLimits {
     route: Option<RateLimit>,
     caller: Option<RateLimit>,
     buckets: ArcSwap<Mutex<Buckets>>,
@@ -71,7 +71,7 @@ impl Bucket {
     }
 }
 
-impl Limits {
+impl RateLimits {
     pub(super) fn new(route: Option<RateLimit>, caller: Option<RateLimit>) -> Self {
         let buckets = Buckets {
             start: Instant::now(),
@@ -101,7 +101,7 @@ impl Limits {
 }
 
 impl Buckets {
-    fn count(&mut self, limits: &Limits, who: Who<'_>, now: Instant) -> Result<(), (&'static str, Duration)> {
+    fn count(&mut self, limits: &RateLimits, who: Who<'_>, now: Instant) -> Result<(), (&'static str, Duration)> {
         let now = now.saturating_duration_since(self.start);
         let route = limits.route.map_or(Ok(self.route), |limit| self.route.spend(limit, now));
         if let Some(limit) = limits.caller {
@@ -147,7 +147,7 @@ mod tests {
     }
 
     /// The pushback in milliseconds, or 0 if the call passes.
-    fn wait(limits: &Limits, who: &str, at_millis: u64) -> u64 {
+    fn wait(limits: &RateLimits, who: &str, at_millis: u64) -> u64 {
         let now = limits.buckets.load().lock().start + Duration::from_millis(at_millis);
         let pushback = |status: Status| status.metadata().get(PUSHBACK).unwrap().to_str().unwrap().parse().unwrap();
         limits.count(Who::Named(who), now).map_or_else(pushback, |()| 0)
@@ -155,21 +155,21 @@ mod tests {
 
     #[test]
     fn a_burst_passes_and_then_the_rate() {
-        let limits = Limits::new(limit("calls = 10\nburst = 3"), None);
+        let limits = RateLimits::new(limit("calls = 10\nburst = 3"), None);
         let waits = [0, 0, 0, 0, 40, 100, 100, 9000, 9000, 9000, 9000].map(|at| wait(&limits, "a", at));
         assert_eq!(waits, [0, 0, 0, 100, 60, 0, 100, 0, 0, 0, 100]);
     }
 
     #[test]
     fn a_refused_call_costs_nobody_anything() {
-        let limits = Limits::new(limit("calls = 2"), limit("calls = 1\nper = '1h'"));
+        let limits = RateLimits::new(limit("calls = 2"), limit("calls = 1\nper = '1h'"));
         let waits = [("a", 0), ("a", 0), ("b", 0), ("c", 0), ("c", 500)].map(|(who, at)| wait(&limits, who, at));
         assert_eq!(waits, [0, 3_600_000, 0, 500, 0]);
     }
 
     #[test]
     fn a_crowd_neither_grows_the_table_nor_frees_those_in_it() {
-        let limits = Limits::new(None, limit("calls = 1\nper = '1m'"));
+        let limits = RateLimits::new(None, limit("calls = 1\nper = '1m'"));
         let passed = (0..MAX_CALLERS + 50).filter(|n| wait(&limits, &n.to_string(), 0) == 0).count();
         assert_eq!((passed, limits.buckets.load().lock().callers.len()), (MAX_CALLERS + 1, MAX_CALLERS));
         assert_eq!(wait(&limits, "0", 30_000), 30_000);
@@ -187,7 +187,7 @@ mod tests {
 
     #[test]
     fn the_widest_limit_does_not_overflow() {
-        let limits = Limits::new(limit("calls = 1\nper = '365d'\nburst = 4000000000"), None);
+        let limits = RateLimits::new(limit("calls = 1\nper = '365d'\nburst = 4000000000"), None);
         assert!((0..1000).all(|at| wait(&limits, "a", at) == 0));
     }
 }

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use crate::meter::{Meter, Share};
+use crate::quota::{Quota, Share};
 
 #[derive(Default)]
 pub(super) struct Admission {
-    pub(super) calls: Arc<Meter>,
-    pub(super) queue: Arc<Meter>,
+    pub(super) calls: Arc<Quota>,
+    pub(super) queue: Arc<Quota>,
     room: Notify,
 }
 

@@ -23,9 +23,9 @@ use super::settings::BackendSettings;
 use super::unsent;
 use super::upload::Feed;
 use crate::body::Body;
-use crate::engine::{Fault, Incoming, header_list_size};
 use crate::metadata;
 use crate::spec::RouteConfig;
+use crate::transport::{Fault, Incoming, header_list_size};
 
 /// A crash between a reply's headers and its trailers shows within this time.
 const BRIEF_HOLD: Duration = Duration::from_millis(50);

@@ -14,13 +14,13 @@ use tonic::Status;
 use super::Environment;
 use super::admission::{Admission, Refusal};
 use super::budget::Budget;
-use super::discovery::Knowledge;
+use super::discovery::DiscoveredSchema;
 use super::ejection::Ejector;
 use super::replica::Replica;
-use super::resolve::Roster;
+use super::resolve::EndpointSet;
 use super::settings::BackendSettings;
-use super::tally::Tally;
-use crate::meter::Share;
+use super::stats::BackendStats;
+use crate::quota::Share;
 use crate::schema::Schema;
 use crate::spec::BackendConfig;
 
@@ -40,12 +40,12 @@ pub(super) struct Context {
 }
 
 pub(crate) struct Backend {
-    pub(crate) tally: Tally,
+    pub(crate) stats: BackendStats,
     pub(super) context: Arc<Context>,
     pub(super) added: Instant,
     pub(super) replicas: ArcSwap<Vec<Arc<Replica>>>,
-    pub(super) roster: Mutex<Roster>,
-    pub(super) knowledge: Mutex<Knowledge>,
+    pub(super) endpoints: Mutex<EndpointSet>,
+    pub(super) discovered: Mutex<DiscoveredSchema>,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
     pub(super) ejector: Ejector,
@@ -92,7 +92,7 @@ impl Backend {
 
     /// The host names that cannot be resolved, each with its cause.
     pub(crate) fn unresolved(&self) -> Vec<String> {
-        self.roster.lock().problems().collect()
+        self.endpoints.lock().problems().collect()
     }
 
     /// The first few replicas with what ails them, for an error.
@@ -148,12 +148,12 @@ impl Supervised {
             lost: Notify::new(),
         };
         let backend = Backend {
-            tally: Tally::new(context.environment.workers),
+            stats: BackendStats::new(context.environment.workers),
             context: Arc::new(context),
             added: Instant::now(),
             replicas: ArcSwap::default(),
-            roster: Mutex::default(),
-            knowledge: Mutex::default(),
+            endpoints: Mutex::default(),
+            discovered: Mutex::default(),
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),
             admission: Admission::default(),
@@ -165,7 +165,7 @@ impl Supervised {
     /// Puts `config` in force, with the schema that was `loaded` from its files. Connections and counts carry over.
     pub(crate) fn configure(&mut self, config: &Arc<BackendSettings>, loaded: Option<Arc<Schema>>) {
         let backend = &self.backend;
-        backend.knowledge.lock().configure(&config.schema, loaded);
+        backend.discovered.lock().configure(&config.schema, loaded);
         let before = backend.context.config.swap(config.clone());
         if before.config == config.config && !self.tasks.is_empty() {
             return;

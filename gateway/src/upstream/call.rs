@@ -16,8 +16,8 @@ use tonic::Status;
 
 use super::attempt::{Attempt, Hold, NotSent, Outcome};
 use super::backend::{Backend, Permit};
-use super::lease::{Lease, Wish};
-use super::reply::{self, Expiry, Terms};
+use super::lease::{Lease, LeaseRequest};
+use super::reply::{self, Expiry, ReplyOptions};
 use super::retry::{Attempts, Failure, Policy, Pushback, Verdict};
 use super::settings::BackendSettings;
 use super::unsent;
@@ -69,7 +69,7 @@ struct Call<'a> {
     uri: Uri,
     headers: HeaderMap,
     upload: Upload,
-    wish: Wish,
+    wanted: LeaseRequest,
     hold: Hold<'a>,
     attempts: Attempts<'a>,
     next: Next,
@@ -96,7 +96,7 @@ impl<'a> Call<'a> {
             backend,
             config,
             route: options.route,
-            wish: Wish::new(&head.headers, config, options.route.wait_for_ready),
+            wanted: LeaseRequest::new(&head.headers, config, options.route.wait_for_ready),
             uri: head.uri,
             headers: head.headers,
             upload: Upload::new(body),
@@ -129,17 +129,17 @@ impl<'a> Call<'a> {
                 }
                 Poll::Pending => match ready!(self.poll_running(cx))? {
                     (attempt, Outcome::Answered(head, incoming)) => {
-                        let terms = Terms {
+                        let reply_options = ReplyOptions {
                             uri: std::mem::take(&mut self.uri),
                             expiry: self.expiry.take(),
                             route: (!self.route.remove_response_metadata.is_empty()).then(|| self.route.clone()),
                             _permit: self.permit.take(),
                         };
-                        let body = reply::body(attempt, incoming, std::mem::take(&mut self.upload), terms);
+                        let body = reply::body(attempt, incoming, std::mem::take(&mut self.upload), reply_options);
                         return Poll::Ready(Ok(Response::from_parts(head, body)));
                     }
                     (attempt, outcome) => {
-                        self.wish.tried.push(attempt.lease.replica.clone());
+                        self.wanted.tried.push(attempt.lease.replica.clone());
                         if matches!(outcome, Outcome::Ended(_, Failure { never_ran: true, .. })) {
                             self.accepted -= 1;
                         }
@@ -189,12 +189,12 @@ impl<'a> Call<'a> {
                 return self.then(next);
             }
             Next::Choice => {
-                let mut wish = self.wish.clone();
-                wish.tried.extend(self.running.iter().map(|attempt| attempt.lease.replica.clone()));
-                match self.backend.try_lease(self.config, &wish) {
+                let mut wanted = self.wanted.clone();
+                wanted.tried.extend(self.running.iter().map(|attempt| attempt.lease.replica.clone()));
+                match self.backend.try_lease(self.config, &wanted) {
                     Ok(lease) => Ok(lease),
                     Err(chosen) => {
-                        let lease = self.backend.clone().lease(chosen, wish, self.uri.clone());
+                        let lease = self.backend.clone().lease(chosen, wanted, self.uri.clone());
                         return self.then(Next::Connection(lease.boxed()));
                     }
                 }
@@ -206,7 +206,7 @@ impl<'a> Call<'a> {
             Ok(()) => Poll::Ready(Ok(None)),
             Err(NotSent::Failed(status)) => Poll::Ready(Ok(Some(Outcome::failed(&status, true)))),
             Err(NotSent::TooLarge { replica, size, refusal }) => {
-                self.wish.rule_out(replica, &self.backend.replicas(), size, refusal);
+                self.wanted.rule_out(replica, &self.backend.replicas(), size, refusal);
                 self.then(Next::Choice)
             }
         }
@@ -230,8 +230,8 @@ impl<'a> Call<'a> {
             headers.insert(PREVIOUS_ATTEMPTS, self.attempts.repeats().into());
         }
         let attempt = Attempt::start(lease, &self.uri, headers, self.config)?;
-        if !self.running.is_empty() || !self.wish.tried.is_empty() {
-            self.backend.tally.retries.fetch_add(1, Relaxed);
+        if !self.running.is_empty() || !self.wanted.tried.is_empty() {
+            self.backend.stats.retries.fetch_add(1, Relaxed);
         }
         self.running.push(attempt);
         self.accepted += 1;
@@ -298,7 +298,7 @@ impl<'a> Call<'a> {
     fn expired(&self) -> Result<(), Status> {
         let Some(expiry) = &self.expiry else { return Ok(()) };
         let name = self.backend.name();
-        let replica = self.running.first().map(|attempt| &attempt.lease.replica).or(self.wish.tried.last());
+        let replica = self.running.first().map(|attempt| &attempt.lease.replica).or(self.wanted.tried.last());
         let peer = match (replica, &self.next) {
             (Some(replica), _) => replica.to_string(),
             (None, Next::Place(_)) => format!("a place in the queue of back end {name}"),

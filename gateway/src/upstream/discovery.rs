@@ -37,7 +37,7 @@ pub(crate) enum SchemaSource {
 
 /// What is known about a back end's API.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Knowledge {
+pub(crate) struct DiscoveredSchema {
     pub(crate) source: SchemaSource,
     /// The last good one.
     pub(crate) schema: Option<Arc<Schema>>,
@@ -53,7 +53,7 @@ pub(crate) struct Knowledge {
     pub(crate) overdue: bool,
 }
 
-impl Knowledge {
+impl DiscoveredSchema {
     /// Takes in where the configuration says that the schema comes from.
     pub(super) fn configure(&mut self, config: &SchemaConfig, loaded: Option<Arc<Schema>>) {
         let source = match &loaded {
@@ -73,7 +73,7 @@ impl Knowledge {
 
     /// Whether both would be saved alike.
     pub(crate) fn says_the_same(&self, other: &Self) -> bool {
-        let schema = |knowledge: &Self| knowledge.schema.as_ref().map(Arc::as_ptr);
+        let schema = |discovered: &Self| discovered.schema.as_ref().map(Arc::as_ptr);
         (self.source, schema(self)) == (other.source, schema(other))
     }
 
@@ -129,8 +129,8 @@ impl SchemaConfig {
 }
 
 impl Backend {
-    pub(crate) fn knowledge(&self) -> Knowledge {
-        self.knowledge.lock().clone()
+    pub(crate) fn discovered(&self) -> DiscoveredSchema {
+        self.discovered.lock().clone()
     }
 
     /// Takes in what was known before a restart, unless the back end has answered meanwhile.
@@ -142,27 +142,27 @@ impl Backend {
             }
             schema => schema.and_then(Result::ok).map(Arc::new),
         };
-        self.learn(|knowledge| {
-            if knowledge.source == SchemaSource::Unknown {
-                knowledge.source = if schema.is_some() { SchemaSource::Reflection } else { SchemaSource::None };
-                knowledge.former_methods = Arc::new(saved.former_methods.into_iter().collect());
-                (knowledge.schema, knowledge.is_loaded) = (schema, true);
+        self.learn(|discovered| {
+            if discovered.source == SchemaSource::Unknown {
+                discovered.source = if schema.is_some() { SchemaSource::Reflection } else { SchemaSource::None };
+                discovered.former_methods = Arc::new(saved.former_methods.into_iter().collect());
+                (discovered.schema, discovered.is_loaded) = (schema, true);
             }
         });
     }
 
-    fn learn(&self, change: impl FnOnce(&mut Knowledge)) {
-        let mut knowledge = self.knowledge.lock();
-        let before = knowledge.clone();
-        change(&mut knowledge);
-        if *knowledge == before {
+    fn learn(&self, change: impl FnOnce(&mut DiscoveredSchema)) {
+        let mut discovered = self.discovered.lock();
+        let before = discovered.clone();
+        change(&mut discovered);
+        if *discovered == before {
             return;
         }
-        match (&knowledge.schema, &knowledge.error) {
-            (Some(schema), _) if knowledge.schema != before.schema => {
+        match (&discovered.schema, &discovered.error) {
+            (Some(schema), _) if discovered.schema != before.schema => {
                 tracing::info!(backend = self.name(), services = schema.services().count(), "learnt a schema");
             }
-            (_, Some(cause)) if knowledge.error != before.error && knowledge.source != SchemaSource::Unknown => {
+            (_, Some(cause)) if discovered.error != before.error && discovered.source != SchemaSource::Unknown => {
                 tracing::info!(backend = self.name(), cause, "got no new schema");
             }
             _ => {}
@@ -173,7 +173,7 @@ impl Backend {
     pub(super) async fn discover(self: Arc<Self>) {
         let ageing = async {
             sleep_until(self.added + DISCOVERY_WAIT).await;
-            self.learn(|knowledge| knowledge.overdue = true);
+            self.learn(|discovered| discovered.overdue = true);
         };
         let learning = async {
             let checked = || self.replicas().iter().all(|replica| replica.health().0 != Health::Unchecked);
@@ -182,7 +182,7 @@ impl Backend {
             if config.schema.is_by_reflection() {
                 return self.follow_reflection(&config.schema).await;
             }
-            self.learn(|knowledge| knowledge.tried = true);
+            self.learn(|discovered| discovered.tried = true);
             if config.schema.is_in_files() {
                 self.follow_files(&config.schema).await;
             }
@@ -206,9 +206,9 @@ impl Backend {
             sleep(config.interval.get()).await;
             let config = config.clone();
             if let Ok(Some(loaded)) = tokio::task::spawn_blocking(move || Schema::from_files(&config)).await {
-                self.learn(|knowledge| match loaded {
-                    Ok(schema) => knowledge.take_in(Ok(schema)),
-                    Err(cause) => knowledge.error = Some(cause),
+                self.learn(|discovered| match loaded {
+                    Ok(schema) => discovered.take_in(Ok(schema)),
+                    Err(cause) => discovered.error = Some(cause),
                 });
             }
         }
@@ -228,8 +228,8 @@ impl Backend {
                 _ => backoff.next_delay().min(config.interval.get()),
             };
             match outcome {
-                Some(outcome) => self.learn(|knowledge| knowledge.take_in(outcome)),
-                None if self.is_hopeless(self.added) => self.learn(|knowledge| knowledge.tried = true),
+                Some(outcome) => self.learn(|discovered| discovered.take_in(outcome)),
+                None if self.is_hopeless(self.added) => self.learn(|discovered| discovered.tried = true),
                 None => {}
             }
             let connected = async {

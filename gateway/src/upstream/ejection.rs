@@ -77,7 +77,7 @@ impl Backend {
         if self.can_spare(replica) {
             replica.failures_in_a_row.store(0, Relaxed);
             let time = replica.update(|condition| condition.eject(&self.config().ejection, Instant::now()));
-            self.tally.ejections.fetch_add(1, Relaxed);
+            self.stats.ejections.fetch_add(1, Relaxed);
             tracing::warn!(backend = self.name(), replica = %replica.address, cause, ?time, "replica is ejected");
         }
     }

@@ -13,24 +13,24 @@ use xxhash_rust::xxh64::xxh64;
 
 use super::backend::Backend;
 use super::balance::{self, Strategy};
+use super::class::ConnectionClass;
 use super::condition::{MAX_REDIAL_PAUSE, Standing};
-use super::lane::Lane;
 use super::load::Load;
 use super::pool::NoSlot;
 use super::replica::Replica;
-use crate::engine::{Fault, Slot};
 use crate::limits::Limits;
 use crate::spec::{BackendConfig, Balance};
+use crate::transport::{Fault, StreamPermit};
 
 /// What a call asks of a replica.
 #[derive(Clone)]
-pub(super) struct Wish {
+pub(super) struct LeaseRequest {
     /// The replicas that have had an attempt, which come last.
     pub(super) tried: Vec<Arc<Replica>>,
     /// Set once a replica has proved unable to take the call's metadata.
     oversized: Option<Box<Oversized>>,
     key: Option<u64>,
-    lane: Lane,
+    class: ConnectionClass,
     wait_for_ready: bool,
 }
 
@@ -41,10 +41,10 @@ struct Oversized {
     replicas: Vec<Arc<Replica>>,
 }
 
-impl Wish {
+impl LeaseRequest {
     pub(super) fn new(headers: &HeaderMap, config: &BackendConfig, wait_for_ready: bool) -> Self {
         let key = config.hash_key.as_ref().and_then(|name| headers.get(&name.0.0)).map(|key| xxh64(key.as_bytes(), 0));
-        Self { tried: Vec::new(), oversized: None, key, lane: Lane::of(headers), wait_for_ready }
+        Self { tried: Vec::new(), oversized: None, key, class: ConnectionClass::of(headers), wait_for_ready }
     }
 
     /// Rules out `replica`, which cannot take `size` bytes of metadata, and the `others` that are known to be like it.
@@ -66,20 +66,20 @@ fn is_among(replica: &Arc<Replica>, list: &[Arc<Replica>]) -> bool {
 
 /// A stream to a replica.
 pub(super) struct Lease {
-    pub(super) slot: Slot,
+    pub(super) slot: StreamPermit,
     pub(super) replica: Arc<Replica>,
     /// `None` for the gateway's own calls, which count for nothing.
     pub(super) load: Option<Load>,
-    lane: Lane,
+    class: ConnectionClass,
 }
 
 impl Lease {
-    pub(super) fn uncounted(slot: Slot, replica: Arc<Replica>) -> Self {
-        Self { slot, replica, load: None, lane: Lane::Usual }
+    pub(super) fn uncounted(slot: StreamPermit, replica: Arc<Replica>) -> Self {
+        Self { slot, replica, load: None, class: ConnectionClass::Usual }
     }
 
-    fn new(slot: Slot, load: Load, lane: Lane) -> Self {
-        Self { slot, replica: load.replica.clone(), load: Some(load), lane }
+    fn new(slot: StreamPermit, load: Load, class: ConnectionClass) -> Self {
+        Self { slot, replica: load.replica.clone(), load: Some(load), class }
     }
 
     pub(super) fn limits(&self) -> &Limits {
@@ -99,7 +99,7 @@ impl Lease {
         self.slot.ended();
         let status = self.explain(path, fault, answered);
         // GOAWAY is good manners, and a connection for odd metadata may have been closed over just that.
-        let is_blameless = fault.is_connection_lost() && (fault.is_refusal() || self.lane != Lane::Usual);
+        let is_blameless = fault.is_connection_lost() && (fault.is_refusal() || self.class != ConnectionClass::Usual);
         match &mut self.load {
             Some(load) if is_blameless => load.excuse(),
             Some(load) => load.ended(status.code()),
@@ -109,26 +109,31 @@ impl Lease {
     }
 
     pub(super) fn explain(&self, path: &str, fault: &Fault, answered: bool) -> Status {
-        let (code, reason, advice) = if !answered && fault.is_protest() && self.lane == Lane::MalformedMetadata {
-            let advice = "send only base64 under names that end in -bin, and only ASCII in other metadata";
-            (Code::InvalidArgument, Reason::MetadataRejected, advice)
-        } else if !answered && fault.is_refusal() {
-            (fault.code(), Reason::BackendRefused, "the call did not run, so try again")
-        } else if fault.is_connection_lost() {
-            (fault.code(), Reason::ConnectionLost, "the call may have run, so repeat it if that is safe")
-        } else {
-            (fault.code(), Reason::StreamReset, "see the back end's log")
-        };
+        let (code, reason, advice) =
+            if !answered && fault.is_protest() && self.class == ConnectionClass::MalformedMetadata {
+                let advice = "send only base64 under names that end in -bin, and only ASCII in other metadata";
+                (Code::InvalidArgument, Reason::MetadataRejected, advice)
+            } else if !answered && fault.is_refusal() {
+                (fault.code(), Reason::BackendRefused, "the call did not run, so try again")
+            } else if fault.is_connection_lost() {
+                (fault.code(), Reason::ConnectionLost, "the call may have run, so repeat it if that is safe")
+            } else {
+                (fault.code(), Reason::StreamReset, "see the back end's log")
+            };
         reason.error_with_code(code, format!("{path} failed at {}: {fault}; {advice}", self.replica))
     }
 }
 
 impl Backend {
     /// A lease, if the chosen replica has a connection with room. Otherwise [`Self::lease`] goes on with that choice.
-    pub(super) fn try_lease(self: &Arc<Self>, config: &BackendConfig, wish: &Wish) -> Result<Lease, Option<Load>> {
-        let load = self.choose(config, wish, &[]).ok_or(None)?;
-        match load.replica.try_slot(wish.lane) {
-            Some(slot) => Ok(Lease::new(slot, load, wish.lane)),
+    pub(super) fn try_lease(
+        self: &Arc<Self>,
+        config: &BackendConfig,
+        wanted: &LeaseRequest,
+    ) -> Result<Lease, Option<Load>> {
+        let load = self.choose(config, wanted, &[]).ok_or(None)?;
+        match load.replica.try_slot(wanted.class) {
+            Some(slot) => Ok(Lease::new(slot, load, wanted.class)),
             None => Err(Some(load)),
         }
     }
@@ -137,7 +142,7 @@ impl Backend {
     pub(super) async fn lease(
         self: Arc<Self>,
         mut chosen: Option<Load>,
-        wish: Wish,
+        wanted: LeaseRequest,
         uri: Uri,
     ) -> Result<Lease, Status> {
         let (started, mut failed, mut full) = (Instant::now(), Vec::new(), false);
@@ -148,9 +153,9 @@ impl Backend {
             let queue_until = started + config.queue_timeout.get();
             // Asked before the choice and after it, since another thread may end a look-up or start one meanwhile.
             let was_resolving = self.is_resolving();
-            if let Some(load) = chosen.take().or_else(|| self.choose(&config, &wish, &failed)) {
-                match load.replica.slot(wish.lane, queue_until).await {
-                    Ok(slot) => return Ok(Lease::new(slot, load, wish.lane)),
+            if let Some(load) = chosen.take().or_else(|| self.choose(&config, &wanted, &failed)) {
+                match load.replica.slot(wanted.class, queue_until).await {
+                    Ok(slot) => return Ok(Lease::new(slot, load, wanted.class)),
                     Err(refusal) => full |= refusal == NoSlot::Full,
                 }
                 failed.push(load.replica.clone());
@@ -166,14 +171,15 @@ impl Backend {
                 return Err(Reason::ConnectionsFull.error(message));
             }
             // A replica with a larger limit may only be away for now.
-            let may_fit = |replica: &Arc<Replica>| !wish.rules_out(replica) && replica.max_header_list_size().is_some();
-            if let Some(oversized) = &wish.oversized
+            let may_fit =
+                |replica: &Arc<Replica>| !wanted.rules_out(replica) && replica.max_header_list_size().is_some();
+            if let Some(oversized) = &wanted.oversized
                 && !self.replicas().iter().any(may_fit)
             {
                 return Err(oversized.refusal.clone());
             }
             let resolving = (was_resolving || self.is_resolving()) && started.elapsed() < config.connect_timeout.get();
-            if !wish.wait_for_ready && !resolving {
+            if !wanted.wait_for_ready && !resolving {
                 let replicas = self.describe_replicas();
                 let message = format!("no replica of back end {name} can take {path} ({replicas}); check that it runs");
                 return Err(Reason::NoReplica.error(message));
@@ -184,17 +190,22 @@ impl Backend {
         }
     }
 
-    fn choose(self: &Arc<Self>, config: &BackendConfig, wish: &Wish, failed: &[Arc<Replica>]) -> Option<Load> {
-        let strategy = match (config.balance, wish.key) {
+    fn choose(
+        self: &Arc<Self>,
+        config: &BackendConfig,
+        wanted: &LeaseRequest,
+        failed: &[Arc<Replica>],
+    ) -> Option<Load> {
+        let strategy = match (config.balance, wanted.key) {
             (Balance::RoundRobin, _) => Strategy::RoundRobin(self.turn.fetch_add(1, Relaxed)),
             (Balance::Hash, Some(key)) => Strategy::Hash(key),
             _ => Strategy::LeastLoaded,
         };
         let replicas = self.replicas();
         let replica = balance::choose(&replicas, strategy, |replica| {
-            let was_tried = is_among(replica, &wish.tried);
+            let was_tried = is_among(replica, &wanted.tried);
             match replica.standing() {
-                _ if is_among(replica, failed) || wish.rules_out(replica) => None,
+                _ if is_among(replica, failed) || wanted.rules_out(replica) => None,
                 Standing::Good => Some(if was_tried { 2 } else { 0 }),
                 Standing::Doubtful => Some(if was_tried { 3 } else { 1 }),
                 Standing::Redial => Some(4),

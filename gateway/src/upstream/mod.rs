@@ -1,6 +1,6 @@
 //! Back ends: their replicas, and the way of a call to one of them.
 //!
-//! [`Backend::send`] is the entry. `balance`, `budget`, `condition`, `lane`, `lookups`, `outliers` and `retry` decide;
+//! [`Backend::send`] is the entry. `balance`, `budget`, `condition`, `class`, `lookups`, `outliers` and `retry` decide;
 //! `call` drives a call's attempts; `resolve`, `monitor` and `discovery` keep what is known about a back end fresh.
 
 mod admission;
@@ -10,10 +10,10 @@ mod balance;
 mod budget;
 mod call;
 mod cancellation;
+mod class;
 mod condition;
 mod discovery;
 mod ejection;
-mod lane;
 mod lease;
 mod load;
 mod lookups;
@@ -25,7 +25,7 @@ mod reply;
 mod resolve;
 mod retry;
 mod settings;
-mod tally;
+mod stats;
 pub(crate) mod unsent;
 mod upload;
 
@@ -37,7 +37,7 @@ pub(crate) use self::backend::{Backend, Supervised};
 pub(crate) use self::call::Options;
 pub(crate) use self::cancellation::Cancellation;
 pub(crate) use self::condition::Health;
-pub(crate) use self::discovery::{Knowledge, SchemaSource};
+pub(crate) use self::discovery::{DiscoveredSchema, SchemaSource};
 pub(crate) use self::replica::Replica;
 pub(crate) use self::resolve::{Resolver, system_resolver};
 pub(crate) use self::settings::BackendSettings;
@@ -48,6 +48,6 @@ pub(crate) struct Environment {
     pub(crate) limits: Limits,
     pub(crate) workers: usize,
     pub(crate) resolver: Resolver,
-    /// Notified when some back end's [`Knowledge`] has changed.
+    /// Notified when some back end's [`DiscoveredSchema`] has changed.
     pub(crate) learnt: Arc<Notify>,
 }

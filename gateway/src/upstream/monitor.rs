@@ -21,12 +21,12 @@ use super::attempt::{Attempt, Hold, Outcome};
 use super::condition::{Health, MAX_REDIAL_PAUSE};
 use super::lease::Lease;
 use super::replica::Replica;
-use super::reply::{self, Terms};
+use super::reply::{self, ReplyOptions};
 use super::upload::Upload;
 use crate::body::Body;
-use crate::engine::Connection;
 use crate::envelope;
 use crate::replies::{self, Next, Replies};
+use crate::transport::Connection;
 
 const REDIAL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(5));
 /// A connection that lasted this long was sound, so the next is opened at once.
@@ -137,8 +137,8 @@ impl Replica {
         Ok(match outcome.await? {
             Outcome::Ended(response, _) => response,
             Outcome::Answered(parts, incoming) => {
-                let terms = Terms { uri: head.uri, ..Terms::default() };
-                Response::from_parts(parts, reply::body(attempt, incoming, upload, terms))
+                let reply_options = ReplyOptions { uri: head.uri, ..ReplyOptions::default() };
+                Response::from_parts(parts, reply::body(attempt, incoming, upload, reply_options))
             }
         })
     }

@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::lane::Lane;
+use super::class::ConnectionClass;
 use super::replica::Replica;
-use crate::engine::{Connection, Slot};
+use crate::transport::{Connection, StreamPermit};
 
 const IDLE_PERIOD: Duration = Duration::from_secs(120);
-/// Of connections that are gone before they carry a call, after which the replica counts as unreachable.
+/// After this many connections that are gone before they carry a call, the replica counts as unreachable.
 const MAX_WASTED_DIALS: u32 = 3;
 
 #[derive(Debug, PartialEq)]
@@ -28,7 +28,7 @@ pub(super) enum NoSlot {
 type Dial = Shared<BoxFuture<'static, bool>>;
 
 #[derive(Default)]
-pub(super) struct Pool {
+pub(super) struct ConnectionPool {
     state: Mutex<State>,
     room: Arc<Notify>,
 }
@@ -39,14 +39,14 @@ struct State {
     dial: Option<Dial>,
 }
 
-impl Pool {
+impl ConnectionPool {
     /// Fills the oldest connection first, so that the others fall idle and close.
-    fn try_slot(&self) -> Option<Slot> {
+    fn try_slot(&self) -> Option<StreamPermit> {
         self.state.lock().connections.iter().filter(|connection| !connection.is_congested()).find_map(Connection::slot)
     }
 
     /// Puts up with a congested connection. The newest is the least likely to be stuck.
-    fn any_slot(&self) -> Option<Slot> {
+    fn any_slot(&self) -> Option<StreamPermit> {
         self.try_slot().or_else(|| self.state.lock().connections.iter().rev().find_map(Connection::slot))
     }
 
@@ -63,17 +63,21 @@ impl Pool {
 }
 
 impl Replica {
-    fn pool(&self, lane: Lane) -> &Pool {
-        &self.pools.here()[lane as usize]
+    fn pool(&self, class: ConnectionClass) -> &ConnectionPool {
+        &self.pools.here()[class as usize]
     }
 
-    pub(super) fn try_slot(&self, lane: Lane) -> Option<Slot> {
-        self.pool(lane).try_slot()
+    pub(super) fn try_slot(&self, class: ConnectionClass) -> Option<StreamPermit> {
+        self.pool(class).try_slot()
     }
 
     /// Opens another connection if need be. At the limit on connections it waits for room, until `queue_until`.
-    pub(super) async fn slot(self: &Arc<Self>, lane: Lane, queue_until: Instant) -> Result<Slot, NoSlot> {
-        let (pool, mut wasted, mut choosy) = (self.pool(lane), 0, true);
+    pub(super) async fn slot(
+        self: &Arc<Self>,
+        class: ConnectionClass,
+        queue_until: Instant,
+    ) -> Result<StreamPermit, NoSlot> {
+        let (pool, mut wasted, mut choosy) = (self.pool(class), 0, true);
         loop {
             let mut room = pin!(pool.room.notified());
             room.as_mut().enable();
@@ -82,7 +86,7 @@ impl Replica {
                 pool.room.notify_one();
                 return Ok(slot);
             }
-            match self.dial_for(lane) {
+            match self.dial_for(class) {
                 Some(dial) => {
                     let opened = dial.await;
                     wasted += u32::from(pool.live() == 0);
@@ -99,8 +103,8 @@ impl Replica {
     }
 
     /// The dial in progress, or a new one if the limit allows. Each worker may always have one connection.
-    fn dial_for(self: &Arc<Self>, lane: Lane) -> Option<Dial> {
-        let pool = self.pool(lane);
+    fn dial_for(self: &Arc<Self>, class: ConnectionClass) -> Option<Dial> {
+        let pool = self.pool(class);
         let _one_at_a_time = self.dialling.lock();
         if let Some(dial) = pool.state.lock().dial.clone() {
             return Some(dial);
@@ -112,7 +116,7 @@ impl Replica {
         // A task, so that it goes on for the others when the call that began it leaves.
         let (replica, mut state) = (self.clone(), pool.state.lock());
         let task = tokio::spawn(async move {
-            let pool = replica.pool(lane);
+            let pool = replica.pool(class);
             let was_down = replica.is_down();
             let connection = replica.dial(IDLE_PERIOD, pool.room.clone()).await;
             if was_down != connection.is_none() {
@@ -127,6 +131,6 @@ impl Replica {
 
     /// The connections for calls, over all workers.
     pub(crate) fn connections(&self) -> usize {
-        self.pools.iter().flatten().map(Pool::live).sum()
+        self.pools.iter().flatten().map(ConnectionPool::live).sum()
     }
 }

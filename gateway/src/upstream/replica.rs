@@ -20,13 +20,13 @@ use xxhash_rust::xxh64::xxh64;
 
 use super::backend::Context;
 use super::balance::{self, Candidate};
+use super::class::ConnectionClass;
 use super::condition::{Condition, Health, Standing};
-use super::lane::Lane;
 use super::monitor::Control;
-use super::pool::Pool;
+use super::pool::ConnectionPool;
 use super::settings::BackendSettings;
-use crate::engine::{ClientSettings, Complaints, Connection, Pings};
 use crate::spec::BackendConfig;
+use crate::transport::{ClientSettings, Complaints, Connection, Pings};
 use crate::workers::PerWorker;
 
 /// Finds a dead host between calls, when HTTP/2 pings are not allowed.
@@ -37,10 +37,10 @@ const QUIET_MILLIS: u64 = 20;
 pub(crate) struct Replica {
     /// An IP address and port, or a Unix socket.
     pub(crate) address: Address,
-    /// Of the configured address that it was resolved from.
+    /// The authority of the configured address that it was resolved from.
     pub(super) authority: Authority,
     pub(super) context: Arc<Context>,
-    pub(super) pools: PerWorker<[Pool; Lane::COUNT]>,
+    pub(super) pools: PerWorker<[ConnectionPool; ConnectionClass::COUNT]>,
     pub(super) dialling: Mutex<()>,
     /// The connection for health checks and reflection, which calls never fill.
     pub(super) control: ArcSwapOption<Control>,
@@ -188,7 +188,7 @@ impl Replica {
             Err(_) => (true, format!("no answer within {}", humantime::format_duration(limit))),
         };
         if timed_out {
-            self.pools.iter().flatten().for_each(Pool::clear);
+            self.pools.iter().flatten().for_each(ConnectionPool::clear);
         }
         self.failures_in_a_row.store(0, Relaxed);
         self.update(|condition| condition.dial_failed(timed_out, cause, Instant::now()));

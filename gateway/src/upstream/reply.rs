@@ -20,10 +20,10 @@ use super::backend::Permit;
 use super::lease::Lease;
 use super::upload::Upload;
 use crate::body::{Body, Relay};
-use crate::engine::Incoming;
 use crate::limits::Limits;
-use crate::meter::Meter;
+use crate::quota::Quota;
 use crate::spec::RouteConfig;
+use crate::transport::Incoming;
 use crate::{metadata, replies};
 
 /// A back end's timer may fire this much before ours.
@@ -52,7 +52,7 @@ impl Expiry {
 
 /// What a call hands to its answer.
 #[derive(Default)]
-pub(super) struct Terms {
+pub(super) struct ReplyOptions {
     pub(super) uri: Uri,
     pub(super) expiry: Option<Expiry>,
     /// Set only if it removes response metadata.
@@ -68,16 +68,16 @@ struct Open {
     /// The request goes on in a task of its own, so that a caller that is slow to read can still write.
     uploading: Option<AbortOnDropHandle<Result<(), Status>>>,
     lease: Lease,
-    terms: Terms,
+    reply_options: ReplyOptions,
 }
 
-pub(super) fn body(attempt: Attempt, incoming: Incoming, upload: Upload, terms: Terms) -> Body {
+pub(super) fn body(attempt: Attempt, incoming: Incoming, upload: Upload, reply_options: ReplyOptions) -> Body {
     let Attempt { feed, lease, .. } = attempt;
     let uploading = (!feed.done).then(|| {
         let environment = lease.replica.context.environment.clone();
         AbortOnDropHandle::new(tokio::spawn(async move { upload.finish(feed, &environment.limits).await }))
     });
-    Body::relayed(Reply(Some(Open { incoming, uploading, lease, terms })))
+    Body::relayed(Reply(Some(Open { incoming, uploading, lease, reply_options })))
 }
 
 /// A back end's trailers, fit to pass on, and their code.
@@ -96,12 +96,16 @@ fn code_of(ending: &Result<(HeaderMap, Code), Status>) -> Code {
 
 impl Open {
     fn check_time(&mut self, cx: &mut Context<'_>) -> Result<(), Status> {
-        if self.terms.expiry.as_mut().is_some_and(|expiry| expiry.has_passed(cx)) { self.expired() } else { Ok(()) }
+        if self.reply_options.expiry.as_mut().is_some_and(|expiry| expiry.has_passed(cx)) {
+            self.expired()
+        } else {
+            Ok(())
+        }
     }
 
     fn expired(&self) -> Result<(), Status> {
-        let expired = |expiry: &Expiry| expiry.deadline.expired(self.terms.uri.path(), &self.lease.replica);
-        self.terms.expiry.as_ref().map(expired).map_or(Ok(()), Err)
+        let expired = |expiry: &Expiry| expiry.deadline.expired(self.reply_options.uri.path(), &self.lease.replica);
+        self.reply_options.expiry.as_ref().map(expired).map_or(Ok(()), Err)
     }
 
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame<Bytes>, Status>> {
@@ -129,14 +133,14 @@ impl Open {
                 if let Some(Ok(failed_upload)) = self.uploading.take().and_then(FutureExt::now_or_never) {
                     failed_upload?;
                 }
-                Err(self.lease.broke(self.terms.uri.path(), &fault, true))
+                Err(self.lease.broke(self.reply_options.uri.path(), &fault, true))
             }
         };
-        if self.terms.expiry.as_ref().is_some_and(|expiry| expiry.explains(code_of(&ending))) {
+        if self.reply_options.expiry.as_ref().is_some_and(|expiry| expiry.explains(code_of(&ending))) {
             self.expired()?;
         }
         let (mut trailers, _) = ending?;
-        for name in self.terms.route.iter().flat_map(|route| &route.remove_response_metadata) {
+        for name in self.reply_options.route.iter().flat_map(|route| &route.remove_response_metadata) {
             trailers.remove(name.header());
         }
         Poll::Ready(Ok(Frame::trailers(trailers)))
@@ -153,7 +157,7 @@ impl Relay for Reply {
         Poll::Ready(Some(Ok(frame)))
     }
 
-    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Meter>) -> Result<(), Status> {
+    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status> {
         let Some(open) = &mut self.0 else { return Ok(()) };
         open.check_time(cx).and_then(|()| open.incoming.poll_stalled(cx, buffered)).inspect_err(|_| self.0 = None)
     }

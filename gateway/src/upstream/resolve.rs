@@ -29,13 +29,13 @@ pub(crate) fn system_resolver() -> Resolver {
 }
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct EndpointSet {
     /// The host names that have been looked up.
     names: BTreeMap<Address, Lookups>,
     monitored: BTreeMap<Address, (Arc<Replica>, AbortOnDropHandle<()>)>,
 }
 
-impl Roster {
+impl EndpointSet {
     pub(super) fn problems(&self) -> impl Iterator<Item = String> {
         self.names.iter().filter_map(|(name, lookups)| Some(format!("cannot resolve {name}: {}", lookups.problem()?)))
     }
@@ -51,30 +51,30 @@ fn host_name(address: &Address) -> Option<(String, u16)> {
 impl Backend {
     /// Whether some host name has yet to be looked up for the first time.
     pub(super) fn is_resolving(&self) -> bool {
-        let roster = self.roster.lock();
+        let endpoints = self.endpoints.lock();
         let config = self.config();
         let mut names = config.addresses.iter().filter(|address| host_name(address).is_some());
-        names.any(|name| !roster.names.contains_key(name))
+        names.any(|name| !endpoints.names.contains_key(name))
     }
 
     /// Brings the replicas in line with the configuration and the look-ups so far. Those that stay keep their state.
     pub(super) fn update_replicas(&self) {
-        self.update_replicas_in(&mut self.roster.lock());
+        self.update_replicas_in(&mut self.endpoints.lock());
     }
 
-    fn update_replicas_in(&self, roster: &mut Roster) {
+    fn update_replicas_in(&self, endpoints: &mut EndpointSet) {
         let config = self.config();
         let configured = |address: &Address| config.addresses.iter().any(|listed| listed.0 == *address);
-        roster.names.retain(|name, _| configured(name));
+        endpoints.names.retain(|name, _| configured(name));
 
-        let mut before = std::mem::take(&mut roster.monitored);
+        let mut before = std::mem::take(&mut endpoints.monitored);
         for listed in &config.addresses {
             let found = match host_name(listed) {
-                Some(_) => roster.names.get(listed).map(|lookups| lookups.addresses().to_vec()).unwrap_or_default(),
+                Some(_) => endpoints.names.get(listed).map(|lookups| lookups.addresses().to_vec()).unwrap_or_default(),
                 None => vec![listed.0.clone()],
             };
             for address in found {
-                roster.monitored.entry(address).or_insert_with_key(|address| {
+                endpoints.monitored.entry(address).or_insert_with_key(|address| {
                     before.remove(address).unwrap_or_else(|| {
                         let replica = Arc::new(Replica::new(address.clone(), listed.authority(), self.context.clone()));
                         (replica.clone(), AbortOnDropHandle::new(tokio::spawn(monitor::watch(replica))))
@@ -82,13 +82,13 @@ impl Backend {
                 });
             }
         }
-        self.replicas.store(Arc::new(roster.monitored.values().map(|(replica, _)| replica.clone()).collect()));
+        self.replicas.store(Arc::new(endpoints.monitored.values().map(|(replica, _)| replica.clone()).collect()));
         self.context.changed.notify_waiters();
     }
 
     /// Stops every monitor. Calls that hold a replica go on.
     pub(super) fn stop_monitors(&self) {
-        self.roster.lock().monitored.clear();
+        self.endpoints.lock().monitored.clear();
     }
 
     pub(super) async fn follow_dns(self: Arc<Self>) {
@@ -96,7 +96,7 @@ impl Backend {
         let names: Vec<_> = config.addresses.iter().filter_map(|name| Some((&name.0, host_name(name)?))).collect();
         while !names.is_empty() {
             join_all(names.iter().map(|(name, (host, port))| self.look_up(name, host, *port))).await;
-            let failing = self.roster.lock().problems().next().is_some();
+            let failing = self.endpoints.lock().problems().next().is_some();
             let sooner = async {
                 sleep(MIN_INTERVAL).await;
                 if !failing {
@@ -112,8 +112,8 @@ impl Backend {
         let sockets = lookup.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let found = sockets.map(|sockets| sockets.into_iter().map(Address::from).collect());
         // Held to the end, so that no call finds the name resolved and its replicas missing.
-        let mut roster = self.roster.lock();
-        let lookups = roster.names.entry(name.clone()).or_default();
+        let mut endpoints = self.endpoints.lock();
+        let lookups = endpoints.names.entry(name.clone()).or_default();
         let (was_failing, had_addresses) = (lookups.problem().is_some(), !lookups.addresses().is_empty());
         lookups.record(found, self.config().dns_interval.get(), Instant::now());
         match lookups.problem() {
@@ -123,6 +123,6 @@ impl Backend {
             None if was_failing => tracing::info!(backend = self.name(), %name, "the name resolves again"),
             _ => {}
         }
-        self.update_replicas_in(&mut roster);
+        self.update_replicas_in(&mut endpoints);
     }
 }

@@ -10,9 +10,9 @@ use http_body::Body as _;
 use tonic::Status;
 
 use crate::body::Body;
-use crate::engine::Outgoing;
 use crate::limits::Limits;
-use crate::meter::Share;
+use crate::quota::Share;
+use crate::transport::Outgoing;
 
 /// Less than this is not counted against the process's limit: the limit on calls bounds it.
 const UNCOUNTED_BYTES: usize = 8 << 10;

@@ -6,12 +6,8 @@ use anyhow::{Context, ensure};
 use tidegate_rpc::auth::Tokens;
 use tidegate_rpc::{Address, Listener, Node};
 
-use crate::connection::DEFAULT_ADDRESS;
-use crate::logs::Logs;
 use crate::process::Process;
 use crate::supervisor::Supervisor;
-use crate::tls::RoleTls;
-use crate::traces::Traces;
 use crate::{secret_files, token};
 
 #[derive(clap::Subcommand)]

@@ -8,7 +8,7 @@ use tidegate_rpc::metrics::Report;
 
 /// Counts the attempts at commands that have ended here.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct AttemptCounts {
     succeeded: AtomicU64,
     failed: AtomicU64,
     timed_out: AtomicU64,
@@ -17,7 +17,7 @@ pub(crate) struct Tally {
     truncated: AtomicU64,
 }
 
-impl Tally {
+impl AttemptCounts {
     pub(crate) fn count(&self, outcome: &Outcome) {
         let counter = match outcome.end {
             Some(End::ExitCode(0)) if !outcome.unfinished => &self.succeeded,

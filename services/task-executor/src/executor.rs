@@ -15,7 +15,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
 use crate::command::{Commands, interrupted};
-use crate::counts::Tally;
+use crate::counts::AttemptCounts;
 use crate::delivery::Gateways;
 use crate::holdings::{Delivery, Holdings};
 use crate::keeper::Stopper;
@@ -30,7 +30,7 @@ pub(crate) struct Executor {
     startable: Condvar,
     /// Wakes the session when a report has become due sooner.
     pub(crate) changed: Notify,
-    pub(crate) tally: Tally,
+    pub(crate) counts: AttemptCounts,
     slots: u32,
     commands: Commands,
     store: Store,
@@ -56,7 +56,7 @@ impl Executor {
             state,
             startable: Condvar::new(),
             changed: Notify::new(),
-            tally: Tally::default(),
+            counts: AttemptCounts::default(),
             slots,
             commands,
             store,
@@ -181,7 +181,7 @@ impl Executor {
         {
             (outcome.end, outcome.message) = (Some(interrupted(Interruption::Lost)), "its executor was stopped".into());
         }
-        result.outcome.iter().filter(|_| state.holdings.is_running(id)).for_each(|outcome| self.tally.count(outcome));
+        result.outcome.iter().filter(|_| state.holdings.is_running(id)).for_each(|outcome| self.counts.count(outcome));
         self.changing(state, |holdings| holdings.finish(result, Instant::now()));
     }
 

@@ -23,6 +23,6 @@ pub(crate) fn add(metrics: &Metrics, executor: &Arc<Executor>, store: Store, reg
             report.gauge(name, help, &[], value);
         }
         report.gauge("tidegate_executor_output_bytes", "Disk space that kept output takes.", &[], store.used_bytes());
-        executor.tally.report(report);
+        executor.counts.report(report);
     });
 }

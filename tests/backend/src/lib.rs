@@ -108,6 +108,7 @@ struct State {
     health: HealthReporter,
     faults: Mutex<Faults>,
     connections: AtomicU32,
+    reflected: Mutex<Vec<String>>,
     draining: CancellationToken,
 }
 
@@ -142,6 +143,11 @@ impl Backend {
     pub async fn wait_for_calls(&self, condition: impl Fn(&[Call]) -> bool) -> Vec<Call> {
         let calls = tokio::time::timeout(Duration::from_secs(30), self.state.record.wait_for(condition)).await;
         calls.unwrap_or_else(|_| panic!("the calls never met the condition: {:#?}", self.calls()))
+    }
+
+    /// The `:authority` of each call to reflection so far, oldest first.
+    pub fn reflected(&self) -> Vec<String> {
+        self.state.reflected.lock().clone()
     }
 
     /// The number of connections accepted so far.

@@ -97,6 +97,9 @@ impl Router {
         let (uri, state) = (request.uri().clone(), &self.state);
         let (service, method) = uri.path().get(1..).and_then(|path| path.split_once('/')).unwrap_or_default();
         if let Some(standard) = self.standard.get(service) {
+            if state.options.record && service.starts_with("grpc.reflection.") {
+                state.reflected.lock().extend(uri.authority().map(ToString::to_string));
+            }
             let draining = state.draining.clone().cancelled_owned();
             let response = standard.clone().oneshot(request).await?;
             // A health watch would hold a draining server for ever.

@@ -48,7 +48,7 @@ pub(super) fn version(state: &State) -> u64 {
     state.get(Owner::System, VERSION_JOURNAL).map_or(0, |journal| journal.epoch())
 }
 
-/// Of the partition that the write at `version` starts for `deadline`.
+/// The name of the partition that the write at `version` starts for `deadline`.
 pub(super) fn name(deadline: u64, version: u64) -> String {
     format!("{PARTITION_PREFIX}{deadline}.{version}")
 }
@@ -58,7 +58,7 @@ pub(super) fn segment(partition: u64) -> SegmentId {
     SegmentId { journal: partition, first_sequence: 1 }
 }
 
-/// Of the partition for a record.
+/// The deadline of the partition that a record belongs in.
 pub(super) fn deadline(expires_at: u64, now: u64) -> u64 {
     let window = (expires_at.saturating_sub(now) / WINDOWS_PER_RETENTION).max(SHORTEST_WINDOW);
     expires_at.checked_next_multiple_of(1 << window.ilog2()).unwrap_or(u64::MAX)

@@ -18,8 +18,9 @@ use lsm_tree::{AbstractTree, AnyTree, Cache, CompressionType, Config, Guard, Seq
 use prost::Message;
 use tidegate_proto::internal::archive::v1::{IndexState, Posting, Postings};
 
-/// With the memtable, this is all the memory that the index takes, whatever its size.
-const CACHE_BYTES: u64 = 48 << 20;
+/// With the memtable, this is all the memory that the index takes, whatever its size. It is small, because it also keeps
+/// the blocks of tables that have been merged away, and a miss costs only a read from the kernel's cache.
+const CACHE_BYTES: u64 = 16 << 20;
 const TABLE_BYTES: u64 = 16 << 20;
 const MAX_SECTIONS: u32 = 1000;
 const STATE_KEY: &[u8] = b"state";
@@ -159,7 +160,7 @@ impl Factory for Partitions {
     }
 }
 
-/// Of `Postings`, only the partitions.
+/// The part of `Postings` that names the partitions.
 #[derive(Message)]
 struct Outline {
     #[prost(message, repeated, tag = "1")]

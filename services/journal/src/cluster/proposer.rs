@@ -25,7 +25,7 @@ const BATCH_BYTES: usize = 1 << 20;
 const PIPELINE: usize = 4;
 /// Callers beyond it wait in the server's own bounded queue.
 const QUEUE: usize = 4096;
-/// Of users' records. It bounds the memory that a flood takes, and how long the roles' own records wait behind one.
+/// The bytes of users' records that may wait. It bounds a flood's memory, and the wait of the roles' own records.
 const QUEUE_BYTES: usize = 256 << 20;
 const LEASE_PAUSE: Duration = Duration::from_millis(20);
 

@@ -28,7 +28,7 @@ use self::machine::Machine;
 pub(crate) use self::segments::Segments;
 use crate::disk::{Volume, blocking};
 
-/// Of every file in a data directory, and of a backup.
+/// The version of every file in a data directory, and of a backup.
 pub(crate) const FORMAT_VERSION: u32 = 1;
 /// Such as a deletion, which must get in while anything can.
 pub(crate) const SMALL_WRITE: u64 = 64 << 10;

@@ -7,8 +7,8 @@ use tidegate_rpc::trace::Context;
 use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
-use super::desk::{Answer, Desk};
 use super::mailbox::Mailbox;
+use super::outbox::{Answer, Outbox};
 use crate::archive::Archive;
 use crate::errors::deposed;
 use crate::scheduler::{Scheduler, SessionId};
@@ -16,7 +16,7 @@ use crate::views::View;
 
 const UNREAD_ORDERS: usize = 4096;
 
-pub(super) type Request = Box<dyn FnOnce(&mut Desk) + Send>;
+pub(super) type Request = Box<dyn FnOnce(&mut Outbox) + Send>;
 
 /// Good for one spell as the active manager. After it, every method fails with UNAVAILABLE.
 #[derive(Clone)]
@@ -45,7 +45,7 @@ impl Handle {
         &self,
         act: impl FnOnce(&mut Scheduler) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        self.ask(&self.callers, |desk| act(&mut desk.scheduler)).await
+        self.ask(&self.callers, |outbox| act(&mut outbox.scheduler)).await
     }
 
     pub(crate) async fn view<T: Send + 'static>(
@@ -60,7 +60,7 @@ impl Handle {
         &self,
         act: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        self.ask(&self.executors, |desk| Ok(act(&mut desk.scheduler))).await
+        self.ask(&self.executors, |outbox| Ok(act(&mut outbox.scheduler))).await
     }
 
     /// Hands a caller's `request` to the active task, which is to answer it.
@@ -70,21 +70,22 @@ impl Handle {
 
     /// Runs `act` for an executor, and waits for nothing but a place in the mailbox.
     pub(crate) async fn tell(&self, act: impl FnOnce(&mut Scheduler) + Send + 'static) -> Result<(), Status> {
-        self.send(&self.executors, Box::new(|desk| act(&mut desk.scheduler))).await
+        self.send(&self.executors, Box::new(|outbox| act(&mut outbox.scheduler))).await
     }
 
     /// What the executor with this id said when it last registered.
     pub(crate) async fn registration(&self, id: String) -> Result<Option<ExecutorInfo>, Status> {
-        let look = move |desk: &mut Desk| Ok(desk.scheduler.state.executors.get(&id).and_then(|it| it.info.clone()));
+        let look =
+            move |outbox: &mut Outbox| Ok(outbox.scheduler.state.executors.get(&id).and_then(|it| it.info.clone()));
         self.ask(&self.executors, look).await
     }
 
     /// Opens an executor's session, and gives the messages for it.
     pub(crate) async fn attach(&self, id: SessionId, hello: Hello) -> Result<mpsc::Receiver<AttachResponse>, Status> {
-        self.ask(&self.executors, move |desk| {
-            desk.scheduler.attach(id, hello)?;
+        self.ask(&self.executors, move |outbox| {
+            outbox.scheduler.attach(id, hello)?;
             let (sender, orders) = mpsc::channel(UNREAD_ORDERS);
-            desk.sessions.insert(id, sender);
+            outbox.sessions.insert(id, sender);
             Ok(orders)
         })
         .await
@@ -93,12 +94,12 @@ impl Handle {
     async fn ask<T: Send + 'static>(
         &self,
         inbox: &mpsc::Sender<Request>,
-        act: impl FnOnce(&mut Desk) -> Result<T, Status> + Send + 'static,
+        act: impl FnOnce(&mut Outbox) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
         let (sender, receiver) = oneshot::channel();
-        let request = move |desk: &mut Desk| {
-            let result = act(desk);
-            desk.answers.push(answer(sender, result));
+        let request = move |outbox: &mut Outbox| {
+            let result = act(outbox);
+            outbox.answers.push(answer(sender, result));
         };
         self.send(inbox, Box::new(request)).await?;
         receiver.await.map_err(|_| deposed())?
@@ -106,9 +107,9 @@ impl Handle {
 
     async fn send(&self, inbox: &mpsc::Sender<Request>, mut request: Request) -> Result<(), Status> {
         if let Some(trace) = self.trace.clone() {
-            request = Box::new(move |desk| {
-                desk.traces.push(trace);
-                request(desk);
+            request = Box::new(move |outbox| {
+                outbox.traces.push(trace);
+                request(outbox);
             });
         }
         inbox.send(request).await.map_err(|_| status::not_leader(None))

@@ -8,8 +8,8 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tonic::Status;
 
-use super::desk::Desk;
 use super::handle::{Handle, answer};
+use super::outbox::Outbox;
 use crate::archive::stored::{self, Stored};
 use crate::errors::deposed;
 use crate::scheduler::{Located, Scheduler};
@@ -111,13 +111,13 @@ impl Handle {
         L: FnMut(View, &Job) -> Option<Result<T, Status>> + Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
-        let request = move |desk: &mut Desk| {
-            let located = match find(&mut desk.scheduler) {
+        let request = move |outbox: &mut Outbox| {
+            let located = match find(&mut outbox.scheduler) {
                 Ok(Ok(located)) => located,
-                Ok(Err(job_id)) => return desk.answers.push(answer(sender, Waited::Elsewhere(job_id, look))),
-                Err(status) => return desk.answers.push(answer(sender, Waited::Answered(Err(status)))),
+                Ok(Err(job_id)) => return outbox.answers.push(answer(sender, Waited::Elsewhere(job_id, look))),
+                Err(status) => return outbox.answers.push(answer(sender, Waited::Answered(Err(status)))),
             };
-            let header = &desk.scheduler.job(&located).header;
+            let header = &outbox.scheduler.job(&located).header;
             let (number, job_id) = (header.number, header.job_id.clone());
             let (mut copy, mut waiting) = (without_request(located), Some((sender, look)));
             let waiter = move |scheduler: &Scheduler| {
@@ -131,7 +131,7 @@ impl Handle {
                 let (sender, look) = waiting.take()?;
                 Some(answer(sender, outcome.map_or_else(|| Waited::Elsewhere(job_id.clone(), look), Waited::Answered)))
             };
-            desk.wait(number, Box::new(waiter));
+            outbox.wait(number, Box::new(waiter));
         };
         self.hand_in(Box::new(request)).await?;
         receiver.await.map_err(|_| deposed())

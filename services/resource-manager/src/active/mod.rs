@@ -3,10 +3,10 @@
 //! One task owns the scheduler, and one batch at a time is on its way to the journal. What arrives meanwhile shares
 //! the next batch, and so the next sync. No answer or assignment leaves before the batch that it follows from is safe.
 
-mod desk;
 mod handle;
 mod jobs;
 mod mailbox;
+mod outbox;
 mod paging;
 
 use std::collections::BTreeMap;
@@ -23,9 +23,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use tonic::Status;
 
-use self::desk::{Desk, Effects};
 pub(crate) use self::handle::Handle;
 use self::mailbox::Mailbox;
+use self::outbox::{Effects, Outbox};
 use crate::Role;
 use crate::archive::Archive;
 use crate::journal::Writer;
@@ -51,7 +51,7 @@ type Commit = BoxFuture<'static, Result<(Writer, Effects), Status>>;
 
 pub(crate) struct Active<'a> {
     role: &'a Role,
-    desk: Desk,
+    outbox: Outbox,
     clock: Clock,
     /// When the last entry was sealed.
     written: Now,
@@ -64,7 +64,7 @@ impl<'a> Active<'a> {
         let now = clock.now();
         let scheduler = Scheduler::new(state, journal_bytes, role.settings, writer.epoch, now, fastrand::u64(..));
         let mut active =
-            Self { role, written: scheduler.now, desk: Desk::new(scheduler), clock, problems: BTreeMap::new() };
+            Self { role, written: scheduler.now, outbox: Outbox::new(scheduler), clock, problems: BTreeMap::new() };
         match active.serve(writer).await {
             Ok(()) => Ending::Stopped,
             Err(status) if is_fenced(&status) => Ending::Fenced,
@@ -84,7 +84,7 @@ impl<'a> Active<'a> {
         role.active.send_replace(Some(handle));
         self.publish_overview();
         self.set_leadership(Leadership::Here);
-        tracing::info!(epoch = writer.epoch, jobs = self.desk.scheduler.state.jobs.len(), "now the active manager");
+        tracing::info!(epoch = writer.epoch, jobs = self.outbox.scheduler.state.jobs.len(), "now the active manager");
 
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -100,29 +100,29 @@ impl<'a> Active<'a> {
                 committed = &mut commit => {
                     let (writer, effects) = committed?;
                     (idle, commit) = (Some(writer), never());
-                    self.desk.release(effects);
+                    self.outbox.release(effects);
                     self.set_leadership(Leadership::Here);
                 }
                 _ = ticks.tick() => ticked = true,
                 () = mailbox.arrival() => {}
             }
-            if stop_by.is_some_and(|by| by <= Instant::now() || self.desk.scheduler.wind_down()) {
+            if stop_by.is_some_and(|by| by <= Instant::now() || self.outbox.scheduler.wind_down()) {
                 break;
             }
-            self.desk.scheduler.advance(self.clock.now());
+            self.outbox.scheduler.advance(self.clock.now());
             // A report that has arrived must count before anybody is judged silent.
-            mailbox.serve(|request| request(&mut self.desk));
+            mailbox.serve(|request| request(&mut self.outbox));
             self.publish_readiness(idle.is_some());
             let Some(writer) = idle.take() else {
                 self.step_aside_if_overdue();
                 continue;
             };
 
-            self.desk.scheduler.decide();
+            self.outbox.scheduler.decide();
             if std::mem::take(&mut ticked) {
-                self.desk.recheck_waiters();
+                self.outbox.recheck_waiters();
                 self.publish_overview();
-            } else if !self.desk.is_urgent() && !mailbox.is_spent() {
+            } else if !self.outbox.is_urgent() && !mailbox.is_spent() {
                 idle = Some(writer);
                 continue;
             }
@@ -141,18 +141,19 @@ impl<'a> Active<'a> {
 
     /// While a commit outlasts the lease, a standby may have taken over. Executors that stayed here would be lost there.
     fn step_aside_if_overdue(&mut self) {
-        if self.role.can_have_standby() && self.desk.scheduler.now.at - self.written.at > whole_millis(self.role.lease)
+        if self.role.can_have_standby()
+            && self.outbox.scheduler.now.at - self.written.at > whole_millis(self.role.lease)
         {
             if self.set_leadership(Leadership::Unknown) {
                 tracing::warn!("the lease has run out during a write to the journal; taking no calls until it ends");
             }
-            self.desk.sessions.clear();
-            self.desk.scheduler.excuse_silence();
+            self.outbox.sessions.clear();
+            self.outbox.scheduler.excuse_silence();
         }
     }
 
     fn publish_overview(&mut self) {
-        let (view, at) = (View(&self.desk.scheduler), self.desk.scheduler.now.at);
+        let (view, at) = (View(&self.outbox.scheduler), self.outbox.scheduler.now.at);
         self.role.overview.send_replace(view.cluster());
         for (name, problem) in view.problems(&view.0.quotas()) {
             if self.problems.insert(name, at).is_none() {
@@ -165,7 +166,7 @@ impl<'a> Active<'a> {
 
     /// Ready means that work is being taken, or refused for a stated reason, and not left hanging.
     fn publish_readiness(&self, is_idle: bool) {
-        let scheduler = &self.desk.scheduler;
+        let scheduler = &self.outbox.scheduler;
         let is_stuck = !is_idle && scheduler.now.at - self.written.at > whole_millis(self.role.lease);
         let archive_answers = scheduler.disk.is_known() && scheduler.disk.trouble.is_none();
         let is_ready = *self.role.leadership.borrow() == Leadership::Here && !is_stuck && archive_answers;
@@ -187,27 +188,27 @@ impl<'a> Active<'a> {
             Some(writer) => writer,
             None => {
                 let (writer, effects) = commit.await?;
-                self.desk.release(effects);
+                self.outbox.release(effects);
                 writer
             }
         };
         let (_, effects) = self.commit(writer, None).await?;
-        self.desk.release(effects);
+        self.outbox.release(effects);
         Ok(())
     }
 
     /// Seals the batch and starts it on its way. One with nothing new is safe already.
     fn commit(&mut self, mut writer: Writer, manager: Option<Manager>) -> Commit {
-        let now = self.desk.scheduler.now;
+        let now = self.outbox.scheduler.now;
         let is_due = manager.is_none() || self.role.active.borrow().is_none() || self.entry_is_due(now);
-        let (batch, effects) = self.desk.seal(manager);
+        let (batch, effects) = self.outbox.seal(manager);
         let Batch { entry, has_changes, begins_snapshot, ends_snapshot, .. } = batch;
-        let mut traces = std::mem::take(&mut self.desk.traces);
+        let mut traces = std::mem::take(&mut self.outbox.traces);
         if !has_changes && !is_due {
             return std::future::ready(Ok((writer, effects))).boxed();
         }
         self.written = now;
-        self.desk.scheduler.journaled(entry.len());
+        self.outbox.scheduler.journaled(entry.len());
         let span = |trace| self.role.node.tracer.span(ResourceManager, Kind::Internal, "commit", trace);
         let spans: Vec<_> = traces.iter_mut().filter_map(span).collect();
         // The calls of a batch share one append, whose span can be in the trace of only one.

@@ -13,7 +13,7 @@ use crate::active::Handle;
 const ANSWER_LIMIT: Duration = Duration::from_millis(1500);
 const MAX_ID_BYTES: usize = 128;
 const MAX_INFO_BYTES: usize = 4096;
-/// Of slots, calls or one named resource.
+/// The most slots, calls or units of one named resource that an executor may offer.
 const MAX_COUNT: u32 = 65_536;
 
 impl Api {

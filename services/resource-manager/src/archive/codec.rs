@@ -54,7 +54,7 @@ pub(crate) fn job_id(envelope: &Envelope) -> String {
     if !envelope.job_id.is_empty() {
         return envelope.job_id.clone();
     }
-    // Of a lost job's id only the start may be known, which is all that a lookup needs.
+    // Only the start of a lost job's id may be known, which is all that a lookup needs.
     format!("{:0<digits$}", hex::encode(&envelope.id), digits = 2 * ID_BYTES)
 }
 

@@ -9,13 +9,13 @@ use tonic::Status;
 use super::Scheduler;
 use super::locate::Located;
 use crate::archive::stored::Stored;
-use crate::state::job::lanes_of;
+use crate::state::job::queue_keys_of;
 use crate::state::key::salted;
 use crate::submission::Submission;
 use tidegate_rpc::Reason;
 
-/// Placing tasks takes time for each lane.
-const MAX_LANES: usize = 4096;
+/// Placing tasks takes time for each line.
+const MAX_LINES: usize = 4096;
 
 impl Scheduler {
     /// Gives the new job, or the one that it repeats. `stored` is what the archive has under its key or its id.
@@ -23,7 +23,7 @@ impl Scheduler {
         if let Some(earlier) = self.repeat_of(&submission, stored)? {
             return Ok(earlier);
         }
-        if let Err(refusal) = self.check_quotas(&submission).and_then(|()| self.check_lanes(&submission)) {
+        if let Err(refusal) = self.check_quotas(&submission).and_then(|()| self.check_lines(&submission)) {
             self.refusals.note(&refusal, submission.destinations.first().map_or("", |to| &to.backend), self.now.at);
             return Err(refusal);
         }
@@ -48,18 +48,19 @@ impl Scheduler {
         Ok(Located::InMemory(number))
     }
 
-    fn check_lanes(&self, Submission { header, specs, destinations, .. }: &Submission) -> Result<(), Status> {
-        let lanes = &self.state.index.lanes;
-        if lanes.len() + specs.len() <= MAX_LANES {
+    fn check_lines(&self, Submission { header, specs, destinations, .. }: &Submission) -> Result<(), Status> {
+        let lines = &self.state.index.lines;
+        if lines.len() + specs.len() <= MAX_LINES {
             return Ok(());
         }
-        let new: BTreeSet<_> =
-            lanes_of(specs, destinations, &header.queue).filter(|lane| !lanes.contains_key(lane)).collect();
-        if new.is_empty() || lanes.len() + new.len() <= MAX_LANES {
+        let new: BTreeSet<_> = queue_keys_of(specs, destinations, &header.queue)
+            .filter(|queue_key| !lines.contains_key(queue_key))
+            .collect();
+        if new.is_empty() || lines.len() + new.len() <= MAX_LINES {
             return Ok(());
         }
         let message = format!(
-            "unfinished tasks may have {MAX_LANES} different combinations of queue and requirements; \
+            "unfinished tasks may have {MAX_LINES} different combinations of queue and requirements; \
              round the requirements, or wait for other jobs"
         );
         Err(Reason::TooManyRequirements.error(message))

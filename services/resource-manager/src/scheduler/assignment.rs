@@ -10,7 +10,7 @@ use super::Scheduler;
 use crate::command;
 use crate::state::TaskId;
 use crate::state::job::Job;
-use crate::state::lane::Lane;
+use crate::state::line::QueueKey;
 use crate::time::{MINUTE, duration, millis};
 
 const DEFAULT_CALL_TIMEOUT: u64 = 5 * MINUTE;
@@ -19,11 +19,11 @@ impl Scheduler {
     pub(super) fn assign(&mut self, (number, index): TaskId, executor_id: &str) {
         let (job, assignment_id) = (&self.state.jobs[&number], self.next_assignment);
         self.next_assignment += 1;
-        let lane = &*job.group(index).lane;
-        let grants = self.grants(lane, executor_id);
+        let queue_key = &*job.group(index).queue_key;
+        let grants = self.grants(queue_key, executor_id);
         let session = self.sessions.get_mut(executor_id).expect("only a connected executor has room");
         session.sent(assignment_id);
-        let is_call = matches!(lane, Lane::Calls { .. });
+        let is_call = matches!(queue_key, QueueKey::Calls { .. });
         if !is_call {
             session.unstarted.insert(assignment_id, self.now.at);
         }
@@ -42,8 +42,8 @@ impl Scheduler {
     }
 
     /// The lowest free units of each named resource.
-    fn grants(&self, lane: &Lane, executor_id: &str) -> Vec<Grant> {
-        let Lane::Commands { needs, .. } = lane else { return Vec::new() };
+    fn grants(&self, queue_key: &QueueKey, executor_id: &str) -> Vec<Grant> {
+        let QueueKey::Commands { needs, .. } = queue_key else { return Vec::new() };
         let grant = |(resource, count): (&String, &u32)| {
             let taken = self.state.load(executor_id).units.get(resource);
             let free = (0..).filter(|unit| taken.is_none_or(|taken| !taken.contains(unit)));

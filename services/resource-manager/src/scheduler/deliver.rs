@@ -12,7 +12,7 @@ use super::disk::Floor;
 use super::pace::Pace;
 use super::settle::final_state;
 use crate::state::TaskId;
-use crate::state::lane::{Lane, Line};
+use crate::state::line::{Line, QueueKey};
 use crate::time::SECOND;
 
 /// A reply goes to the manager's journal and to the archive, and each time to the log as well.
@@ -27,19 +27,19 @@ impl Scheduler {
     pub(super) fn deliver_calls(&mut self) {
         let lines =
             self.state.index.call_lines().filter(|(backend, line)| line.has_deliverable() && !self.is_held(backend));
-        let mut backends: Vec<_> = lines.map(|(backend, line)| (line.assigned, Lane::of_calls(backend))).collect();
+        let mut backends: Vec<_> = lines.map(|(backend, line)| (line.assigned, QueueKey::of_calls(backend))).collect();
         if backends.is_empty() || self.replies_fill_memory() {
             return;
         }
         backends.sort();
-        let mut turns: VecDeque<_> = backends.into_iter().map(|(_, lane)| lane).collect();
+        let mut turns: VecDeque<_> = backends.into_iter().map(|(_, queue_key)| queue_key).collect();
         let (mut couriers, mut places) = self.couriers();
         let mut bytes = self.byte_budget();
-        while let Some(lane) = turns.pop_front()
-            && let Lane::Calls { backend } = &lane
+        while let Some(queue_key) = turns.pop_front()
+            && let QueueKey::Calls { backend } = &queue_key
             && let Some(mut courier) = couriers.peek_mut()
         {
-            let Some(line) = self.state.index.lanes.get(&lane) else { continue };
+            let Some(line) = self.state.index.lines.get(&queue_key) else { continue };
             if !self.paces.contains_key(backend) {
                 self.paces.insert(backend.clone(), Pace::default());
             }
@@ -60,7 +60,7 @@ impl Scheduler {
                 courier.1 -= 1;
                 courier.0 &= courier.1 > 0;
             }
-            turns.push_back(lane);
+            turns.push_back(queue_key);
         }
     }
 

@@ -16,7 +16,7 @@ use tonic::Code;
 use super::redelivery::Others;
 use crate::state::TaskId;
 use crate::state::job::Group;
-use crate::state::lane::Line;
+use crate::state::line::Line;
 use crate::time::SECOND;
 
 /// How much of its rate a back end can save up. It spans the time between two rounds, or the rate could not be reached.

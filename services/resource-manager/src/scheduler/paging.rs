@@ -16,7 +16,7 @@ use crate::archive::stored::Stored;
 use crate::name::listed_name;
 use crate::state::backlog::{QUEUES, Turn, turn_of};
 use crate::state::job::CALL_OVERHEAD;
-use crate::state::lane::Line;
+use crate::state::line::Line;
 use crate::time::SECOND;
 
 const LARGEST_WINDOW: u64 = 4 << 20;

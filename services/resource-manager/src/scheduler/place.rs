@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
 use super::Scheduler;
+use super::capacity::FreeCapacity;
 use super::control::MAX_WEIGHT;
-use super::room::Room;
-use crate::state::lane::{Lane, Needs};
+use crate::state::line::{Needs, QueueKey};
 use crate::state::ready::Rank;
 
 /// What one slot counts for at weight 1. Large enough that dividing by any weight loses nothing that matters.
@@ -19,8 +19,8 @@ const SLOT: u64 = 1000 * MAX_WEIGHT as u64;
 /// A queue during one round of placing.
 #[derive(Default)]
 struct Contender {
-    /// Its lanes, by the rank of their first task.
-    lanes: BinaryHeap<Reverse<(Rank, Arc<Lane>)>>,
+    /// Its lines, by the rank of their first task.
+    lines: BinaryHeap<Reverse<(Rank, Arc<QueueKey>)>>,
     commands: u32,
     slots: u64,
 }
@@ -28,7 +28,7 @@ struct Contender {
 /// An executor during one round of placing.
 struct Offer {
     executor_id: String,
-    room: Room,
+    room: FreeCapacity,
     /// Some command is saving up for it.
     held: bool,
 }
@@ -44,8 +44,8 @@ impl Scheduler {
         {
             let limit = self.state.queues.get(&queue).map_or(0, |queue| queue.concurrency);
             if (limit == 0 || contender.commands < limit)
-                && let Some(Reverse((rank, lane))) = contender.lanes.pop()
-                && let Lane::Commands { needs, .. } = &*lane
+                && let Some(Reverse((rank, queue_key))) = contender.lines.pop()
+                && let QueueKey::Commands { needs, .. } = &*queue_key
             {
                 if let Some(executor_id) = self.choose(&mut offers, needs) {
                     self.assign((rank.job, rank.index), &executor_id);
@@ -53,8 +53,8 @@ impl Scheduler {
                     contender.slots += u64::from(needs.slots);
                     let cost = self.weighed(&queue, needs.slots.into());
                     self.served.entry(queue.clone()).and_modify(|served| *served += cost);
-                    let next = self.state.index.lanes[&lane].ready.first();
-                    contender.lanes.extend(next.map(|rank| Reverse((rank, lane.clone()))));
+                    let next = self.state.index.lines[&queue_key].ready.first();
+                    contender.lines.extend(next.map(|rank| Reverse((rank, queue_key.clone()))));
                 }
                 turns.push(self.turn(queue, contender));
             }
@@ -64,15 +64,15 @@ impl Scheduler {
     /// The queues that have commands ready.
     fn contenders(&mut self) -> BTreeMap<String, Contender> {
         let mut contenders = BTreeMap::<_, Contender>::new();
-        for (lane, line) in &self.state.index.lanes {
-            if let Lane::Commands { queue, needs } = &**lane {
+        for (queue_key, line) in &self.state.index.lines {
+            if let QueueKey::Commands { queue, needs } = &**queue_key {
                 let contender = contenders.entry(queue.clone()).or_default();
                 contender.commands += line.assigned;
                 contender.slots += u64::from(line.assigned) * u64::from(needs.slots);
-                contender.lanes.extend(line.ready.first().map(|rank| Reverse((rank, lane.clone()))));
+                contender.lines.extend(line.ready.first().map(|rank| Reverse((rank, queue_key.clone()))));
             }
         }
-        contenders.retain(|_, contender| !contender.lanes.is_empty());
+        contenders.retain(|_, contender| !contender.lines.is_empty());
 
         // A queue saves up little credit while it is idle, or while none of its commands can run.
         self.served.retain(|queue, _| contenders.contains_key(queue));
@@ -88,7 +88,7 @@ impl Scheduler {
     fn offers(&self) -> Vec<Offer> {
         let offers = self.takers().filter(|(_, session)| session.strays.is_empty()).map(|(id, session)| Offer {
             executor_id: id.clone(),
-            room: Room::left(&session.info, self.state.load(id), session.queue_length(self.now.at)),
+            room: FreeCapacity::left(&session.info, self.state.load(id), session.queue_length(self.now.at)),
             held: false,
         });
         offers.collect()
@@ -111,7 +111,8 @@ impl Scheduler {
             offer.room.take(needs);
             return Some(offer.executor_id.clone());
         }
-        let suits = |offer: &Offer| needs.selects(info(offer)) && Room::whole(info(offer)).lack(needs).is_none();
+        let suits =
+            |offer: &Offer| needs.selects(info(offer)) && FreeCapacity::whole(info(offer)).lack(needs).is_none();
         if !needs.can_queue()
             && let Some(offer) = offers.iter_mut().find(|offer| !offer.held && suits(offer))
         {

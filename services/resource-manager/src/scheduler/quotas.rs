@@ -13,13 +13,13 @@ use super::Scheduler;
 use super::disk::Floor;
 use crate::state::backlog::PARKED_BYTES;
 use crate::state::job::{Job, call_bytes, call_of, footprint};
-use crate::state::lane::Line;
+use crate::state::line::Line;
 use crate::state::pending::Amount;
 use crate::submission::Submission;
 use crate::time::millis;
 use tidegate_rpc::Reason;
 
-/// Of the journal's disk.
+/// The part of the journal's disk that calls may take.
 const CALLS_PERCENT: u64 = 70;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -286,7 +286,7 @@ impl Scheduler {
         Standing { line: self.state.line(backend), stored: stored.copied().unwrap_or_default(), limits }
     }
 
-    /// Of each back end's calls in the archive.
+    /// The bytes of each back end's calls in the archive.
     fn stored_bytes(&self) -> impl Iterator<Item = u64> {
         self.disk
             .totals()

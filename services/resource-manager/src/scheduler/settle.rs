@@ -132,12 +132,12 @@ impl Scheduler {
         let record = settled.setbacks.insert(group.setbacks);
         let pause = redelivery::pause_after(setback, facts, record, pace.others, at, &mut self.random);
         if setback == Setback::Busy {
-            pace.note_refused(group, &limits, self.state.index.lanes[&group.lane].assigned, at);
+            pace.note_refused(group, &limits, self.state.index.lines[&group.queue_key].assigned, at);
         } else {
             pace.note_failed(group);
         }
         let failures = settled.strikes.unwrap_or_default().failures.saturating_add(1);
-        settled.strikes = Some(Strikes { failures, mishaps: 0 });
+        settled.strikes = Some(Strikes { failures, lost_attempts: 0 });
         match pause {
             Some(pause) if attempt_limit.is_none_or(|limit| failures < limit) => Verdict::AgainAfter(pause),
             _ => Verdict::End(final_state(outcome)),
@@ -149,7 +149,7 @@ impl Scheduler {
         let (pace, mut backoff) = (self.paces.entry(group.backend().to_owned()).or_default(), RESEND);
         if facts.held {
             pace.refund(&self.state.limits(group.backend()));
-            let backlog = u64::from(self.state.index.lanes[&group.lane].unfinished);
+            let backlog = u64::from(self.state.index.lines[&group.queue_key].unfinished);
             backoff.cap = backoff.cap.max(backlog * HELD_MILLIS_PER_CALL);
         } else {
             pace.note_sent(false);
@@ -158,8 +158,8 @@ impl Scheduler {
         let setbacks = Setbacks { stalled: false, held: facts.held, ..group.setbacks };
         settled.setbacks = (setbacks != group.setbacks).then_some(setbacks);
         let strikes = settled.strikes.get_or_insert_default();
-        strikes.mishaps = strikes.mishaps.saturating_add(1);
-        let pause = backoff.pause(strikes.mishaps, &mut self.random);
+        strikes.lost_attempts = strikes.lost_attempts.saturating_add(1);
+        let pause = backoff.pause(strikes.lost_attempts, &mut self.random);
         settled.reroute = facts.reroute.map(|mut destination| {
             self.adopt_limits(&mut destination);
             destination
@@ -203,8 +203,8 @@ fn judge_command(spec: &TaskSpec, outcome: &Outcome, strikes: &mut Strikes, rand
         return Verdict::End(state);
     }
     if state == TaskState::Lost {
-        strikes.mishaps += 1;
-        return if strikes.mishaps < MAX_LOST_ATTEMPTS { Verdict::Again } else { Verdict::End(state) };
+        strikes.lost_attempts += 1;
+        return if strikes.lost_attempts < MAX_LOST_ATTEMPTS { Verdict::Again } else { Verdict::End(state) };
     }
     strikes.failures = strikes.failures.saturating_add(1);
     if strikes.failures >= spec.attempts {

@@ -10,7 +10,7 @@ use super::TaskId;
 use super::backlog::turn_of;
 use super::job::{Counts, Group, Job};
 use super::key::Keys;
-use super::lane::{Lane, Line};
+use super::line::{Line, QueueKey};
 use super::pending::Charge;
 use super::ready::Rank;
 use crate::time::SECOND;
@@ -21,7 +21,7 @@ pub(crate) struct Index {
     pub(crate) at: u64,
     pub(crate) ids: HashMap<String, u64>,
     pub(crate) keys: Keys,
-    pub(crate) lanes: BTreeMap<Arc<Lane>, Line>,
+    pub(crate) lines: BTreeMap<Arc<QueueKey>, Line>,
     pub(crate) delayed: BTreeSet<(u64, TaskId)>,
     /// The jobs that have ended, and wait to go to the archive.
     pub(crate) ended: BTreeSet<u64>,
@@ -107,29 +107,29 @@ impl Index {
 
     /// The back ends that have pending calls.
     pub(crate) fn call_lines(&self) -> impl Iterator<Item = (&String, &Line)> {
-        self.lanes.range(Lane::of_calls("")..).filter_map(|(lane, line)| match &**lane {
-            Lane::Calls { backend } => Some((backend, line)),
-            Lane::Commands { .. } => None,
+        self.lines.range(QueueKey::of_calls("")..).filter_map(|(queue_key, line)| match &**queue_key {
+            QueueKey::Calls { backend } => Some((backend, line)),
+            QueueKey::Commands { .. } => None,
         })
     }
 
     /// It must not be parked already.
-    pub(super) fn park(&mut self, lane: &Arc<Lane>, call: ParkedCall) {
-        let line = self.lanes.entry(lane.clone()).or_default();
+    pub(super) fn park(&mut self, queue_key: &Arc<QueueKey>, call: ParkedCall) {
+        let line = self.lines.entry(queue_key.clone()).or_default();
         line.unfinished += 1;
         line.pending.add(charge_of_parked(&call), self.at);
         line.parked.insert(call);
         self.parked += 1;
     }
 
-    pub(super) fn unpark(&mut self, lane: &Lane, number: u64) {
-        let Some(line) = self.lanes.get_mut(lane) else { return };
+    pub(super) fn unpark(&mut self, queue_key: &QueueKey, number: u64) {
+        let Some(line) = self.lines.get_mut(queue_key) else { return };
         let Some(call) = line.parked.remove(number) else { return };
         line.unfinished -= 1;
         line.pending.remove(charge_of_parked(&call), self.at);
         self.parked -= 1;
         if line.unfinished == 0 {
-            self.lanes.remove(lane);
+            self.lines.remove(queue_key);
         }
     }
 
@@ -140,7 +140,7 @@ impl Index {
             return;
         }
         let (group, id) = (job.group(index), (job.number(), index));
-        let line = self.lanes.entry(group.lane.clone()).or_default();
+        let line = self.lines.entry(group.queue_key.clone()).or_default();
         line.unfinished += 1;
         if group.call().is_some() {
             line.pending.add(charge_of(job, group), self.at);
@@ -175,7 +175,7 @@ impl Index {
             return;
         }
         let (group, id) = (job.group(index), (job.number(), index));
-        let Some(line) = self.lanes.get_mut(&group.lane) else { return };
+        let Some(line) = self.lines.get_mut(&group.queue_key) else { return };
         line.unfinished -= 1;
         if group.call().is_some() {
             line.pending.remove(charge_of(job, group), self.at);
@@ -195,13 +195,13 @@ impl Index {
             }
         }
         if line.unfinished == 0 {
-            self.lanes.remove(&group.lane);
+            self.lines.remove(&group.queue_key);
         }
     }
 
     pub(super) fn advance(&mut self, at: u64, jobs: &BTreeMap<u64, Box<Job>>) {
         if at / SECOND > self.at / SECOND {
-            self.lanes.values_mut().for_each(|line| line.pending.advance(at));
+            self.lines.values_mut().for_each(|line| line.pending.advance(at));
         }
         self.at = self.at.max(at);
         while let Some(&(ready_at, (number, index))) = self.delayed.first()
@@ -210,7 +210,7 @@ impl Index {
             self.delayed.pop_first();
             let job = &jobs[&number];
             let group = job.group(index);
-            if let Some(line) = self.lanes.get_mut(&group.lane) {
+            if let Some(line) = self.lines.get_mut(&group.queue_key) {
                 line.stalled.remove(&(group.setbacks.last_at, (number, index)));
                 line.queue_for(&group.setbacks).insert(rank(job, index));
             }
@@ -220,9 +220,9 @@ impl Index {
     pub(super) fn add_attempt(&mut self, job: &Job, attempt: &OpenAttempt) {
         let load = self.loads.entry(attempt.executor_id.clone()).or_default();
         load.assignments.insert(attempt.assignment_id, (attempt.job, attempt.index));
-        match &*job.group(attempt.index).lane {
-            Lane::Calls { .. } => load.calls += 1,
-            Lane::Commands { needs, .. } => {
+        match &*job.group(attempt.index).queue_key {
+            QueueKey::Calls { .. } => load.calls += 1,
+            QueueKey::Commands { needs, .. } => {
                 load.slots += needs.slots;
                 load.cpu_millis += needs.cpu_millis;
                 load.memory_bytes += needs.memory_bytes;
@@ -236,9 +236,9 @@ impl Index {
     pub(super) fn remove_attempt(&mut self, job: &Job, attempt: &OpenAttempt) {
         let Some(load) = self.loads.get_mut(&attempt.executor_id) else { return };
         load.assignments.remove(&attempt.assignment_id);
-        match &*job.group(attempt.index).lane {
-            Lane::Calls { .. } => load.calls -= 1,
-            Lane::Commands { needs, .. } => {
+        match &*job.group(attempt.index).queue_key {
+            QueueKey::Calls { .. } => load.calls -= 1,
+            QueueKey::Commands { needs, .. } => {
                 load.slots -= needs.slots;
                 load.cpu_millis -= needs.cpu_millis;
                 load.memory_bytes -= needs.memory_bytes;

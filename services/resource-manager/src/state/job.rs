@@ -14,7 +14,7 @@ use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, JobKind, JobState, TaskSpec, TaskState};
 
 use super::key::Key;
-use super::lane::{Lane, Needs};
+use super::line::{Needs, QueueKey};
 use crate::time::millis;
 
 /// What a job, a spec, a task and an array's item take beyond their encoding, with their entries in the indexes.
@@ -46,7 +46,7 @@ pub(crate) struct Group {
     pub(crate) setbacks: Setbacks,
     /// When the last task that a call depends on succeeded, plus any time for which the call was held back since.
     pub(crate) released_at: u64,
-    pub(crate) lane: Arc<Lane>,
+    pub(crate) queue_key: Arc<QueueKey>,
     pub(crate) tasks: Range<u32>,
     /// What it counts for in its back end's quota.
     pub(crate) call_bytes: u64,
@@ -107,7 +107,7 @@ impl Task {
         state: TaskState::Waiting,
         assigned: false,
         attempts: 0,
-        strikes: Strikes { failures: 0, mishaps: 0 },
+        strikes: Strikes { failures: 0, lost_attempts: 0 },
         ready_at: 0,
         history: Bytes::new(),
     };
@@ -321,23 +321,23 @@ pub(crate) fn footprint(specs: &[TaskSpec], destinations: &[Destination]) -> u64
     JOB_OVERHEAD + specs.iter().map(of_spec).chain(destinations.iter().map(context_bytes)).sum::<u64>()
 }
 
-/// The lane of each spec, given the destinations of those that are calls.
-pub(crate) fn lanes_of<'a>(
+/// The line of each spec, given the destinations of those that are calls.
+pub(crate) fn queue_keys_of<'a>(
     specs: &'a [TaskSpec],
     destinations: &'a [Destination],
     queue: &'a str,
-) -> impl Iterator<Item = Lane> + 'a {
+) -> impl Iterator<Item = QueueKey> + 'a {
     let mut destinations = destinations.iter();
     specs.iter().map(move |spec| match call_of(spec).and_then(|_| destinations.next()) {
-        Some(destination) => Lane::Calls { backend: destination.backend.clone() },
-        None => Lane::Commands { queue: queue.to_owned(), needs: Needs::of(spec) },
+        Some(destination) => QueueKey::Calls { backend: destination.backend.clone() },
+        None => QueueKey::Commands { queue: queue.to_owned(), needs: Needs::of(spec) },
     })
 }
 
 fn groups_of(specs: Vec<TaskSpec>, destinations: Vec<Destination>, queue: &str) -> Vec<Group> {
-    let lanes: Vec<_> = lanes_of(&specs, &destinations, queue).map(Arc::new).collect();
+    let lines: Vec<_> = queue_keys_of(&specs, &destinations, queue).map(Arc::new).collect();
     let (mut destinations, mut end) = (destinations.into_iter(), 0);
-    let group = |(spec, lane): (TaskSpec, _)| {
+    let group = |(spec, queue_key): (TaskSpec, _)| {
         let start = end;
         end += task_count(&spec) as u32;
         let destination = call_of(&spec).and_then(|_| destinations.next());
@@ -347,14 +347,14 @@ fn groups_of(specs: Vec<TaskSpec>, destinations: Vec<Destination>, queue: &str) 
             setbacks: Setbacks::default(),
             released_at: 0,
             spec,
-            lane,
+            queue_key,
             tasks: start..end,
             succeeded: 0,
             unmet: 0,
             dependents: Vec::new(),
         }
     };
-    specs.into_iter().zip(lanes).map(group).collect()
+    specs.into_iter().zip(lines).map(group).collect()
 }
 
 fn link_dependencies(groups: &mut [Group]) {

@@ -8,7 +8,7 @@ mod holds;
 mod index;
 pub(crate) mod job;
 pub(crate) mod key;
-pub(crate) mod lane;
+pub(crate) mod line;
 pub(crate) mod pending;
 pub(crate) mod ready;
 mod transition;
@@ -30,7 +30,7 @@ use self::holds::Holds;
 use self::index::Index;
 pub(crate) use self::index::Load;
 use self::job::Job;
-use self::lane::{Lane, Line};
+use self::line::{Line, QueueKey};
 use self::transition::Transition;
 use crate::errors;
 
@@ -119,7 +119,7 @@ impl State {
 
     /// The pending calls of a back end.
     pub(crate) fn line(&self, backend: &str) -> Option<&Line> {
-        self.index.lanes.get(&Lane::of_calls(backend))
+        self.index.lines.get(&QueueKey::of_calls(backend))
     }
 
     pub(crate) fn parked(&self, backend: &str, number: u64) -> Option<ParkedCall> {
@@ -172,9 +172,9 @@ impl State {
 
     fn release(&mut self, number: u64) {
         if !self.remove(number) {
-            let lanes = self.index.call_lines().filter(|(_, line)| line.parked.get(number).is_some());
-            if let Some(lane) = lanes.map(|(backend, _)| Lane::of_calls(backend)).last() {
-                self.index.unpark(&lane, number);
+            let lines = self.index.call_lines().filter(|(_, line)| line.parked.get(number).is_some());
+            if let Some(queue_key) = lines.map(|(backend, _)| QueueKey::of_calls(backend)).last() {
+                self.index.unpark(&queue_key, number);
             }
         }
     }
@@ -191,11 +191,11 @@ impl State {
     }
 
     fn park(&mut self, ParkedCalls { backend, calls }: ParkedCalls) {
-        let lane = Arc::new(Lane::Calls { backend });
+        let queue_key = Arc::new(QueueKey::Calls { backend });
         for call in calls {
             self.remove(call.number);
-            self.index.unpark(&lane, call.number);
-            self.index.park(&lane, call);
+            self.index.unpark(&queue_key, call.number);
+            self.index.park(&queue_key, call);
         }
     }
 
@@ -215,7 +215,7 @@ impl State {
         self.counters.last_job = self.counters.last_job.max(job.number());
         self.index.add_job(&job);
         if self.index.parked > 0 && job.is_durable_call() {
-            self.index.unpark(&job.group(0).lane, job.number());
+            self.index.unpark(&job.group(0).queue_key, job.number());
         }
         self.jobs.insert(job.number(), job);
         open.into_iter().for_each(|attempt| self.assign(attempt));

@@ -1,4 +1,4 @@
-//! The tasks of a lane that lack nothing but an executor.
+//! The tasks of a line that lack nothing but an executor.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

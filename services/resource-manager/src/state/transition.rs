@@ -8,7 +8,7 @@ use tidegate_proto::tasks::v1::TaskState;
 
 use super::index::Index;
 use super::job::{Group, Job, Task};
-use super::lane::Lane;
+use super::line::QueueKey;
 
 const COMMAND_ATTEMPTS_KEPT: usize = 100;
 /// A call can be tried thousands of times before it expires.
@@ -47,7 +47,7 @@ impl Transition<'_> {
             (task.strikes, task.ready_at) = (settled.strikes.unwrap_or_default(), settled.ready_at);
             group.setbacks = settled.setbacks.unwrap_or(group.setbacks);
             if let (Some(destination), Some(new)) = (&mut group.destination, settled.reroute.take()) {
-                group.lane = Arc::new(Lane::Calls { backend: new.backend.clone() });
+                group.queue_key = Arc::new(QueueKey::Calls { backend: new.backend.clone() });
                 (destination.backend, destination.attempt_timeout) = (new.backend, new.attempt_timeout);
             }
         });

@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::View;
 use super::jobs::task_counts;
-use crate::state::lane::{Lane, Line};
+use crate::state::line::{Line, QueueKey};
 use crate::time::duration;
 
 impl View<'_> {
@@ -46,8 +46,8 @@ impl View<'_> {
 
     pub(crate) fn queue(self, name: &str) -> Queue {
         let mut view = self.idle_queue(name);
-        for (lane, line) in &self.0.state.index.lanes {
-            if matches!(&**lane, Lane::Commands { queue, .. } if queue == name) {
+        for (queue_key, line) in &self.0.state.index.lines {
+            if matches!(&**queue_key, QueueKey::Commands { queue, .. } if queue == name) {
                 count(&mut view, line);
             }
         }
@@ -79,10 +79,10 @@ impl View<'_> {
             cluster.used_slots = cluster.used_slots.saturating_add(state.load(id).slots.min(slots));
         }
         let mut queues: BTreeMap<_, _> = state.queues.keys().map(|name| (name, self.idle_queue(name))).collect();
-        for (lane, line) in &state.index.lanes {
-            match &**lane {
-                Lane::Commands { queue, .. } => count(queues.entry(queue).or_insert(self.idle_queue(queue)), line),
-                Lane::Calls { backend } => cluster.backlogs.push(CallBacklog {
+        for (queue_key, line) in &state.index.lines {
+            match &**queue_key {
+                QueueKey::Commands { queue, .. } => count(queues.entry(queue).or_insert(self.idle_queue(queue)), line),
+                QueueKey::Calls { backend } => cluster.backlogs.push(CallBacklog {
                     backend: backend.clone(),
                     pending: line.unfinished,
                     pending_bytes: line.pending.all.bytes,

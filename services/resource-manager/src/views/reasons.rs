@@ -6,10 +6,10 @@ use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, TaskState};
 
 use super::View;
-use crate::scheduler::room::Room;
+use crate::scheduler::capacity::FreeCapacity;
 use crate::state::backlog::turn_of;
 use crate::state::job::{Job, Task};
-use crate::state::lane::{Lane, Needs};
+use crate::state::line::{Needs, QueueKey};
 use crate::time::{Now, SECOND, timestamp};
 
 const DEPENDENCIES_NAMED: usize = 5;
@@ -37,9 +37,9 @@ impl View<'_> {
             let time = wall_time(job, task.ready_at);
             return format!("will be tried again at {time}{sooner}{}", Self::last_failure(task));
         }
-        match &*group.lane {
-            Lane::Commands { queue, needs } => self.command_reason(queue, needs),
-            Lane::Calls { backend } => self.call_reason(backend) + &Self::last_failure(task),
+        match &*group.queue_key {
+            QueueKey::Commands { queue, needs } => self.command_reason(queue, needs),
+            QueueKey::Calls { backend } => self.call_reason(backend) + &Self::last_failure(task),
         }
     }
 
@@ -73,15 +73,16 @@ impl View<'_> {
             let labels: Vec<_> = needs.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
             return format!("no executor has the labels {}", labels.join(", "));
         };
-        let Some((id, session)) = selected.iter().find(|(_, it)| Room::whole(&it.info).lack(needs).is_none()) else {
-            let lack = Room::whole(&first.info).lack(needs).map(|lack| lack.to_string());
+        let Some((id, session)) = selected.iter().find(|(_, it)| FreeCapacity::whole(&it.info).lack(needs).is_none())
+        else {
+            let lack = FreeCapacity::whole(&first.info).lack(needs).map(|lack| lack.to_string());
             return format!("no executor is large enough: it needs {}", lack.unwrap_or_default());
         };
         let limit = scheduler.state.queues.get(queue).map_or(0, |queue| queue.concurrency);
         if limit > 0 && self.queue(queue).assigned >= limit {
             return format!("queue {queue} is at its concurrency of {limit}");
         }
-        match Room::left(&session.info, scheduler.state.load(id), 0).lack(needs) {
+        match FreeCapacity::left(&session.info, scheduler.state.load(id), 0).lack(needs) {
             Some(lack) => format!("waits for {lack} to be free"),
             None => "waits behind other tasks".to_owned(),
         }

@@ -13,7 +13,7 @@ use super::{Attempt, Channel, Idempotent, Replay};
 use crate::deadline::{Deadline, GRPC_TIMEOUT};
 use crate::{Address, Backoff, Peers, Reason, Request, Response, catalog, status};
 
-/// Of a call that may have run.
+/// The most attempts at a call that may have run.
 const MAX_ATTEMPTS: u32 = 5;
 /// Longer than an election or a takeover.
 const LEADER_WAIT: Duration = Duration::from_secs(8);

@@ -7,7 +7,7 @@ use webpki::EndEntityCert;
 
 const COMMON_NAME: [u64; 4] = [2, 5, 4, 3];
 
-/// Of a verified certificate: its first URI (such as a SPIFFE id), else its first DNS name, else its common name.
+/// A verified certificate's name: its first URI (such as a SPIFFE id), else its first DNS name, else its common name.
 #[derive(Clone, Debug)]
 pub struct ClientName(Arc<str>);
 

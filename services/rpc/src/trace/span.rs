@@ -15,7 +15,7 @@ use crate::status::code_name;
 
 /// Spans that may wait for export. More are dropped, so that a slow collector never slows a call.
 const QUEUE: usize = 8192;
-/// Of a name or an attribute, which may hold a caller's text.
+/// The most bytes of a name or an attribute, which may hold a caller's text.
 const MAX_TEXT: usize = 256;
 
 /// Makes spans. The default is off, and makes none.

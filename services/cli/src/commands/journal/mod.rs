@@ -24,7 +24,7 @@ pub(crate) enum Args {
         /// Its name: 1 to 255 bytes, with no "/"
         journal: String,
         #[command(flatten)]
-        limits: Limits,
+        limits: JournalLimits,
         /// The size at which a segment ends, from 1KiB to 1GiB [default: 64MiB]
         #[arg(long, value_name = "SIZE")]
         segment_size: Option<ByteSize>,
@@ -98,7 +98,7 @@ pub(crate) enum Args {
         /// The journal
         journal: String,
         #[command(flatten)]
-        limits: Limits,
+        limits: JournalLimits,
         #[command(flatten)]
         format: Format,
     },
@@ -115,7 +115,7 @@ pub(crate) enum Args {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Limits {
+pub(crate) struct JournalLimits {
     /// Drop the oldest segments while the journal is larger than this
     #[arg(long, value_name = "SIZE")]
     max_size: Option<ByteSize>,
@@ -140,7 +140,7 @@ pub(crate) struct Format {
     json: bool,
 }
 
-impl Limits {
+impl JournalLimits {
     fn retention(&self) -> anyhow::Result<Retention> {
         let max_age = self.max_age.map(TryInto::try_into).transpose()?;
         Ok(Retention { max_bytes: self.max_size.unwrap_or_default().as_u64(), max_age })

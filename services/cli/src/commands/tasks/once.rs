@@ -12,7 +12,7 @@ const BLOCK_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub(super) struct Once {
     hasher: RandomState,
-    /// Of the whole blocks that have been printed.
+    /// A hash of each whole block that has been printed.
     hashes: Vec<u64>,
     /// What has been printed after those.
     tail: Vec<u8>,

@@ -15,7 +15,7 @@ pub(crate) type Pieces = BoxStream<'static, Result<ReadOutputResponse, Status>>;
 
 pub(crate) struct Transcript {
     request: ReadOutputRequest,
-    /// Of both streams.
+    /// The bytes of stdout and stderr together.
     pub(crate) printed_bytes: u64,
     truncated: bool,
 }

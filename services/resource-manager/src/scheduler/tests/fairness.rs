@@ -56,7 +56,7 @@ fn retries_that_all_fail_are_spaced_out_until_one_succeeds() {
     let good = rig.call(call(DEFAULTS));
     rig.executor("a").finish(0, Some(answer(Code::Ok)), 1);
     answer_all(&mut rig, 4 * SECOND, 10, |_| Code::Ok);
-    assert!(rig.states(&good) == [Succeeded] && rig.scheduler.state.index.lanes.is_empty());
+    assert!(rig.states(&good) == [Succeeded] && rig.scheduler.state.index.lines.is_empty());
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn a_backlog_waits_in_the_archive_and_is_delivered_once_and_in_order() {
     assert_eq!(rig.view().cluster().backlogs[0].pending, 200);
     rig.add("a", 0);
     assert_eq!(deliver(&mut rig, 10 * SECOND, Some(answer(Code::Ok))), ids);
-    assert!(rig.scheduler.state.jobs.is_empty() && rig.scheduler.state.index.lanes.is_empty());
+    assert!(rig.scheduler.state.jobs.is_empty() && rig.scheduler.state.index.lines.is_empty());
     assert!(ids.iter().all(|id| rig.states(id) == [Succeeded]));
 }
 

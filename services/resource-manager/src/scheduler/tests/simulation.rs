@@ -24,7 +24,7 @@ use super::rig::{Rig, SETTINGS};
 use super::specs::{answer, call, command, gpus, job};
 use crate::scheduler::Settings;
 use crate::state::State;
-use crate::state::lane::Lane;
+use crate::state::line::QueueKey;
 use crate::submission::Submission;
 use crate::time::{SECOND, duration};
 
@@ -229,10 +229,10 @@ impl Simulation {
             self.rig.connect(id);
         }
         let is_busy = |rig: &Rig| {
-            !rig.scheduler.state.index.lanes.is_empty() || rig.executors.values().any(|it| !it.held().is_empty())
+            !rig.scheduler.state.index.lines.is_empty() || rig.executors.values().any(|it| !it.held().is_empty())
         };
         for round in 0.. {
-            assert!(round < 2000, "the work never ended: {:?}", self.standby.index.lanes);
+            assert!(round < 2000, "the work never ended: {:?}", self.standby.index.lines);
             for id in EXECUTORS {
                 while self.rig.executor(id).read_order() {}
                 (0..3).for_each(|_| self.finish(id));
@@ -304,7 +304,7 @@ impl Simulation {
             assert!(load.slots <= SLOTS + QUEUE && load.cpu_millis <= 4000, "{load:?}");
         }
         assert!(self.rig.view().queue("narrow").assigned <= 2);
-        let calls = self.standby.index.lanes.get(&Lane::Calls { backend: "shop".into() });
+        let calls = self.standby.index.lines.get(&QueueKey::Calls { backend: "shop".into() });
         assert!(calls.is_none_or(|line| line.assigned <= CONCURRENCY));
     }
 

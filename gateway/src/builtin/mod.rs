@@ -1,0 +1,201 @@
+//! What the gateway answers itself, or passes to another role. All of it runs under the stack that every role shares.
+
+mod forward;
+mod handshake;
+mod health;
+mod status;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use http::{Request, Response};
+use tidegate_proto::calls::v1::call_service_server::{self, CallServiceServer};
+use tidegate_proto::gateway::v1::gateway_service_server::{self, GatewayServiceServer};
+use tidegate_proto::handshake::v1::handshake_service_server::{self, HandshakeServiceServer};
+use tidegate_proto::internal::calls::v1::delivery_service_server::{self, DeliveryServiceServer};
+use tidegate_rpc::auth::Access;
+use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
+use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, Node, Reason, Server, catalog};
+use tokio::sync::{Mutex, watch};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use tonic_health::pb::health_server::{self, HealthServer};
+use tower::ServiceExt;
+use tower::util::BoxCloneSyncService;
+
+use self::forward::Roles;
+use crate::body::Body;
+use crate::console;
+use crate::durable::{Deliveries, Results};
+use crate::routing::Origin;
+use crate::schema::{self, Schema};
+use crate::security::local_user;
+use crate::spec::Offer;
+use crate::state::State;
+use crate::workers::off_the_runtime;
+
+const PAGES: &str = "/_tidegate";
+const READY_PAGE: &str = "/_tidegate/ready";
+const REFLECTION: [&str; 2] = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
+const CALLS: &str = call_service_server::SERVICE_NAME;
+const DELIVERIES: &str = delivery_service_server::SERVICE_NAME;
+/// What every listener serves.
+const ALWAYS: [&str; 2] = [health_server::SERVICE_NAME, handshake_service_server::SERVICE_NAME];
+
+pub(crate) struct Builtin {
+    stack: BoxCloneSyncService<tidegate_rpc::Request, tidegate_rpc::Response, Infallible>,
+    services: Arc<[&'static str]>,
+    state: Arc<State>,
+    /// One at a time, since each reads the machine's whole table of sockets.
+    user_lookup: Mutex<()>,
+}
+
+impl Builtin {
+    /// Readiness fails on the node's shutdown. Calls are ended only once the gateway is draining.
+    pub(crate) fn new(state: &Arc<State>) -> Self {
+        let (roles, has_token) = (Arc::new(Roles::new(state)), state.node.tokens.is_some());
+        let answered = ALWAYS.into_iter().chain(REFLECTION).chain([gateway_service_server::SERVICE_NAME]);
+        let durable = state.intake.iter().flat_map(|_| [CALLS, DELIVERIES]);
+        let services: Arc<[_]> = answered.chain(roles.services()).chain(durable).collect();
+
+        let node = Node { shutdown: state.draining.clone(), ..state.node.clone() };
+        let health = health::Health { state: state.clone(), roles: roles.clone(), own: services.clone() };
+        let handshakes = handshake::Handshakes { state: state.clone(), own: services.clone() };
+        let mut server = Server::new(&node, state.responder.role, &state.responder.node_id)
+            .ready(until_cancelled(state.node.shutdown.clone()))
+            .service_for(Access::Open, HealthServer::new(health))
+            .class("/grpc.health.v1.Health/Watch", Class::Bulk)
+            .service_for(Access::Open, HandshakeServiceServer::new(handshakes))
+            // With no token, `call` keeps it to this machine.
+            .service_for(
+                if has_token { Access::User } else { Access::Open },
+                GatewayServiceServer::from_arc(state.clone()),
+            );
+        for name in REFLECTION {
+            let state = state.clone();
+            server = server.service_fn(name, Access::Open, move |request| reflect(state.clone(), request));
+        }
+        if state.intake.is_some() {
+            let deliveries = DeliveryServiceServer::new(Deliveries(state.clone()));
+            server = server
+                .service_for(Access::Open, CallServiceServer::new(Results(state.clone())))
+                .class(CALLS, Class::Bulk)
+                .service(deliveries.max_decoding_message_size(MAX_MESSAGE_BYTES))
+                .class(DELIVERIES, Class::Bulk);
+        }
+        Self {
+            stack: roles.add_to(server, state).into_service(),
+            services,
+            state: state.clone(),
+            user_lookup: Mutex::new(()),
+        }
+    }
+
+    /// The public services that this gateway answers or forwards.
+    pub(crate) fn schema(&self) -> Arc<Schema> {
+        Arc::new(Schema::own().only(|service| self.services.contains(&service)))
+    }
+
+    /// Answers a call to a service that never goes to a back end.
+    pub(crate) async fn call(&self, origin: Origin, mut request: Request<Body>) -> Result<Response<Body>, Status> {
+        let path = request.uri().path();
+        match catalog::service_of(path) {
+            service if ALWAYS.contains(&service) => {}
+            service if REFLECTION.contains(&service) => origin.require(Offer::Reflection, path)?,
+            // Whoever can make a durable call can fetch its result in the same place.
+            CALLS if origin.serves.has(Offer::Backends) => forward::require_role(CALLS, &self.services)?,
+            _ => {
+                origin.require(Offer::Tidegate, path)?;
+                forward::require_role(catalog::service_of(path), &self.services)?;
+                if self.state.node.tokens.is_none() && !self.is_local_operator(origin).await {
+                    let message = "this gateway has no token, so it answers this only to its own user and root on its \
+                                   own machine, and not through a proxy; start it with TIDEGATE_TOKEN";
+                    return Err(Reason::TokenNotSet.error(message));
+                }
+            }
+        }
+        self.prepare_body(&mut request).await?;
+        // tonic keeps the URI from a handler.
+        let uri = request.uri().clone();
+        request.extensions_mut().insert(uri);
+        request.extensions_mut().insert(origin);
+        Ok(self.serve(request).await)
+    }
+
+    async fn is_local_operator(&self, origin: Origin) -> bool {
+        let Some(peer) = origin.peer.filter(|_| origin.this_machine) else { return origin.this_machine };
+        let _turn = self.user_lookup.lock().await;
+        off_the_runtime(move || local_user::owns(peer)).await
+    }
+
+    /// Converts a request that came in another protocol, and bounds the wait for any other that has one message.
+    async fn prepare_body(&self, request: &mut Request<Body>) -> Result<(), Status> {
+        let path = request.uri().path();
+        let service = catalog::service_of(path);
+        if !request.body().is_deferred() {
+            if !REFLECTION.contains(&service) && !catalog::method(path).is_some_and(|method| method.client_streaming) {
+                *request.body_mut() = self.state.environment.limits.timed(std::mem::take(request.body_mut()));
+            }
+            return Ok(());
+        }
+        // The stack refuses a caller with no token, and so never reads the body.
+        let tokens = self.state.node.tokens.as_ref().filter(|_| !schema::needs_no_token(service));
+        if tokens.is_none_or(|tokens| tokens.check(request.headers(), Access::AnyToken).is_ok()) {
+            let deadline = Deadline::from_headers(request.headers())?;
+            request.body_mut().resolve().await?;
+            request.headers_mut().extend(deadline.map(|deadline| (GRPC_TIMEOUT, deadline.header())));
+        }
+        Ok(())
+    }
+
+    /// Answers a request for which [`is_page`] holds.
+    pub(crate) async fn page(&self, origin: Origin, request: Request<Body>) -> Response<Body> {
+        match request.uri().path() {
+            path if path != READY_PAGE
+                && let Err(closed) = origin.require(Offer::Tidegate, path) =>
+            {
+                error_page(&closed)
+            }
+            // Proxied calls need nothing of it, so a listener that serves only back ends stays ready.
+            READY_PAGE
+                if origin.serves.has(Offer::Tidegate)
+                    && self.state.flags.durable_side.as_ref().is_some_and(|ready| !*ready.borrow()) =>
+            {
+                let message = "jobs and durable calls cannot be taken; the log of this process says why";
+                error_page(&Reason::NotReady.error(message))
+            }
+            _ if let Some(file) = console::answer(&request) => file,
+            _ => self.serve(request).await,
+        }
+    }
+
+    async fn serve(&self, request: Request<Body>) -> Response<Body> {
+        let Ok(response) = self.stack.clone().oneshot(request.map(tidegate_rpc::Body::new)).await;
+        response.map(Body::from)
+    }
+}
+
+pub(crate) fn is_page(path: &str) -> bool {
+    path.strip_prefix(PAGES).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+pub(crate) fn error_page(status: &Status) -> Response<Body> {
+    tidegate_rpc::error_page(status).map(Body::from)
+}
+
+async fn reflect(state: Arc<State>, request: tidegate_rpc::Request) -> Result<tidegate_rpc::Response, Status> {
+    if !schema::reflection::serves(request.uri().path()) {
+        return Err(Status::unimplemented(""));
+    }
+    state.until_discovered(|_| false).await;
+    Ok(schema::reflection::answer(state.schemas.clone(), request.map(Body::from)).await.map(tidegate_rpc::Body::new))
+}
+
+fn until_cancelled(token: CancellationToken) -> watch::Receiver<bool> {
+    let (ready, receiver) = watch::channel(true);
+    tokio::spawn(async move {
+        token.cancelled().await;
+        ready.send_replace(false);
+    });
+    receiver
+}

@@ -1,0 +1,112 @@
+//! `GatewayService`: what is in force, and how the back ends are.
+
+use tidegate_proto::gateway::v1::gateway_service_server::GatewayService;
+use tidegate_proto::gateway::v1::{self as api, GetStatusRequest, GetStatusResponse, ReplicaState};
+use tidegate_rpc::watched;
+use tonic::{Request, Response, Status};
+
+use crate::routing::Snapshot;
+use crate::spec::RouteConfig;
+use crate::state::State;
+use crate::upstream::{Backend, DiscoveredSchema, Health, Replica, SchemaSource};
+
+#[tonic::async_trait]
+impl GatewayService for State {
+    async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
+        let snapshot = self.until_discovered(|_| true).await;
+        let (report, limits) = (self.report.lock(), &self.environment.limits);
+        let listeners = report.listeners.iter().map(|port| api::Listener {
+            address: port.address.to_string(),
+            connections: port.connections.used() as u32,
+        });
+        let mut all_problems =
+            [snapshot.problems(), watched::problems(), snapshot.settings.providers.problems()].concat();
+        all_problems.extend(snapshot.backends().flat_map(|(backend, discovered)| problems(backend, discovered)));
+        all_problems.extend(report.exposed_secret.clone());
+        all_problems.extend(self.intake.iter().flat_map(|intake| intake.problems.current()));
+        Ok(Response::new(GetStatusResponse {
+            node_id: self.responder.node_id.clone(),
+            cluster_name: self.node.cluster.clone(),
+            release: env!("CARGO_PKG_VERSION").to_owned(),
+            config_file: self.flags.file.as_ref().map(|file| file.display().to_string()).unwrap_or_default(),
+            config_generation: report.generation,
+            config_error: report.error.clone().unwrap_or_default(),
+            listeners: listeners.collect(),
+            backends: snapshot.backends().map(|(one, discovered)| backend(&snapshot, one, discovered)).collect(),
+            routes: snapshot.settings.spec.routes.iter().map(|one| route(one)).collect(),
+            guarded: snapshot.settings.spec.is_guarded(),
+            problems: all_problems,
+            journal_addresses: self.flags.journal.iter().map(ToString::to_string).collect(),
+            resource_manager_addresses: self.flags.resource_manager.iter().map(ToString::to_string).collect(),
+            buffered_bytes: limits.buffered.used() as u64,
+            replay_bytes: limits.replay.used() as u64,
+        }))
+    }
+}
+
+fn problems(backend: &Backend, discovered: &DiscoveredSchema) -> Vec<String> {
+    let stale = discovered.error.as_ref().filter(|_| discovered.schema.is_some());
+    let stale = stale.map(|error| format!("its last good schema is in use: {error}"));
+    let of_schema = discovered.schema.iter().flat_map(|schema| schema.problems()).cloned();
+    let all = backend.unresolved().into_iter().chain(stale).chain(of_schema);
+    all.map(|problem| format!("back end {}: {problem}", backend.name())).collect()
+}
+
+fn backend(snapshot: &Snapshot, backend: &Backend, discovered: &DiscoveredSchema) -> api::Backend {
+    let config = backend.config();
+    let source = match discovered.source {
+        SchemaSource::Unknown => api::SchemaSource::Pending,
+        SchemaSource::None => api::SchemaSource::None,
+        SchemaSource::Reflection => api::SchemaSource::Reflection,
+        SchemaSource::DescriptorSet => api::SchemaSource::DescriptorSet,
+        SchemaSource::ProtoFiles => api::SchemaSource::ProtoFiles,
+    };
+    api::Backend {
+        name: backend.name().to_owned(),
+        addresses: config.addresses.iter().map(|address| address.to_string()).collect(),
+        replicas: backend.replicas().iter().map(|one| replica(one)).collect(),
+        schema_source: source.into(),
+        schema_error: discovered.error.clone().unwrap_or_default(),
+        services: match &config.services {
+            Some(listed) => listed.iter().map(|glob| glob.as_str().to_owned()).collect(),
+            None => discovered.schema.iter().flat_map(|schema| schema.services()).map(str::to_owned).collect(),
+        },
+        fallback: snapshot.is_fallback(backend.name()),
+        versions: config.versions.map(|versions| versions.0.to_string()).unwrap_or_default(),
+        calls: backend.calls() as u32,
+        queued_calls: backend.queued() as u32,
+    }
+}
+
+fn replica(replica: &Replica) -> api::Replica {
+    let (health, detail) = replica.health();
+    let state = match health {
+        Health::Serving if replica.is_ejected() => ReplicaState::Ejected,
+        Health::Serving => ReplicaState::Serving,
+        Health::Unchecked => ReplicaState::Unchecked,
+        Health::NotServing => ReplicaState::NotServing,
+        Health::Unresponsive => ReplicaState::Unresponsive,
+        Health::Refusing | Health::Silent => ReplicaState::Unreachable,
+    };
+    api::Replica {
+        address: replica.address.to_string(),
+        state: state.into(),
+        detail,
+        calls: replica.calls() as u32,
+        connections: replica.connections() as u32,
+    }
+}
+
+fn route(route: &RouteConfig) -> api::Route {
+    let [service, method, authority] = [&route.service, &route.method, &route.authority]
+        .map(|glob| glob.as_ref().map_or("*", |glob| glob.as_str()).to_owned());
+    api::Route {
+        service,
+        method,
+        authority,
+        metadata_names: route.metadata.keys().map(|name| name.0.0.to_string()).collect(),
+        backends: route.backend.iter().map(|name| (name.clone(), 1)).chain(route.split.clone()).collect(),
+        mirror: route.mirror.as_ref().map(|mirror| mirror.backend.clone()).unwrap_or_default(),
+        guard: route.describe_guard(),
+    }
+}

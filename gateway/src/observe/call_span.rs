@@ -1,0 +1,279 @@
+//! Follows one call from its headers to the end of its answer.
+
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{self, Poll, ready};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderValue, Request, Response};
+use http_body::{Body as _, Frame};
+use tidegate_proto::handshake::v1::Role;
+use tidegate_rpc::metrics::CallStats;
+use tidegate_rpc::status;
+use tidegate_rpc::trace::{Context, REQUEST_ID, Span};
+use tokio::time::Instant;
+use tonic::{Code, Status};
+
+use super::Observer;
+use super::access_log::Entry;
+use crate::body::{Body, Relay};
+use crate::metadata::is_grpc;
+use crate::quota::Quota;
+use crate::routing::{Choice, Witness};
+use crate::security::Caller;
+use crate::upstream::Backend;
+
+/// A caller chooses its path, so a log has only this many bytes of it.
+const MAX_LOGGED_PATH: usize = 256;
+
+/// Records its call when it is dropped, so one whose caller left counts too.
+pub(crate) struct CallSpan {
+    started: Instant,
+    path: Option<PathAndQuery>,
+    code: Code,
+    account: Account,
+    abandonment: Option<Abandonment>,
+    /// Only while a log, request ids or traces are on.
+    detail: Option<Box<Detail>>,
+}
+
+/// A request extension with which the maker of a call says why it gave the call up. That would look like a cancel.
+#[derive(Clone, Default)]
+pub(crate) struct Abandonment(Arc<OnceLock<Status>>);
+
+impl Abandonment {
+    /// It must come before the answer is dropped.
+    pub(crate) fn explain(&self, error: &Status) {
+        self.0.get_or_init(|| error.clone());
+    }
+}
+
+/// Where a call is counted.
+enum Account {
+    Unrouted(Arc<CallStats>),
+    Backend {
+        backend: Arc<Backend>,
+        streams: Option<(bool, bool)>,
+    },
+    /// By the stack that every role shares, or not at all.
+    Elsewhere,
+}
+
+struct Detail {
+    observer: Arc<Observer>,
+    protocol: &'static str,
+    peer: Option<SocketAddr>,
+    caller: Option<Caller>,
+    context: Context,
+    returned_id: Option<HeaderValue>,
+    span: Option<Span>,
+    error: Option<String>,
+}
+
+impl Observer {
+    /// Begins to watch a request in any protocol, and gives it a request id if that is wanted.
+    pub(crate) fn begin(self: &Arc<Self>, request: &mut Request<Body>, peer: Option<SocketAddr>) -> CallSpan {
+        let logging = self.logging.load();
+        let detailed =
+            self.tracer.is_on() || logging.request_ids || logging.access_log.is_some() || logging.slow_call.is_some();
+        let detail = detailed.then(|| {
+            let mut context = Context::from_headers(request.headers());
+            let returned_id = logging.request_ids.then(|| context.ensure_request_id().clone());
+            if let Some(id) = &returned_id {
+                request.headers_mut().insert(REQUEST_ID, id.clone());
+            }
+            let protocol = if is_grpc(request.headers()) { "grpc" } else { "http" };
+            Box::new(Detail {
+                observer: self.clone(),
+                protocol,
+                peer,
+                caller: None,
+                context,
+                returned_id,
+                span: None,
+                error: None,
+            })
+        });
+        CallSpan {
+            started: Instant::now(),
+            path: request.uri().path_and_query().cloned(),
+            code: Code::Cancelled,
+            account: Account::Unrouted(self.unrouted.here().clone()),
+            abandonment: None,
+            detail,
+        }
+    }
+}
+
+impl CallSpan {
+    /// A request in another protocol has become this call.
+    pub(crate) fn adapted(&mut self, call: &Request<Body>) {
+        self.path = call.uri().path_and_query().cloned();
+        self.abandonment = call.extensions().get().cloned();
+    }
+
+    /// A request in another protocol was answered with no call. That is recorded only if it is a refusal.
+    pub(crate) fn not_adapted(mut self, response: &mut Response<Body>) {
+        // The console asks for Tidegate's services, whether this gateway has them or not.
+        if ["/tidegate/", "/tidegate.", "/_tidegate/"].iter().any(|prefix| self.path().starts_with(prefix)) {
+            self.builtin();
+        }
+        match response.extensions().get::<Code>() {
+            Some(code) => {
+                self.ends_with(*code, response.headers());
+                self.return_request_id(response.headers_mut());
+            }
+            None => (self.account, self.detail) = (Account::Elsewhere, None),
+        }
+    }
+
+    /// The call is for one of Tidegate's own services, which count and trace their calls themselves.
+    pub(crate) fn builtin(&mut self) {
+        self.account = Account::Elsewhere;
+    }
+
+    /// The call is for some back end. If it is traced, its span becomes the parent in its headers.
+    pub(crate) fn trace(&mut self, request: &mut Request<Body>) {
+        let Some(detail) = &mut self.detail else { return };
+        detail.span = detail.observer.tracer.call(Role::Gateway, request.uri().path(), &mut detail.context);
+        if detail.span.is_some() {
+            detail.context.write(request.headers_mut());
+        }
+    }
+
+    /// The response for `outcome`, which is watched to its end.
+    pub(crate) fn answered(mut self, outcome: Result<Response<Body>, Status>) -> Response<Body> {
+        let mut response = outcome.unwrap_or_else(|status| status::response(&status));
+        self.return_request_id(response.headers_mut());
+        if let Some(code) = status::code(response.headers()) {
+            self.ends_with(code, response.headers());
+            return response;
+        }
+        response.map(|body| Body::relayed(SpanBody { body, call_span: Some(self) }))
+    }
+
+    fn return_request_id(&mut self, headers: &mut HeaderMap) {
+        if let Some(id) = self.detail.as_mut().and_then(|detail| detail.returned_id.take()) {
+            headers.entry(REQUEST_ID).or_insert(id);
+        }
+    }
+
+    fn ends_with(&mut self, code: Code, trailers: &HeaderMap) {
+        self.code = code;
+        if let Some(detail) = self.detail.as_mut().filter(|_| code != Code::Ok) {
+            detail.error = trailers.get(status::ERROR_MARK).and_then(|reason| reason.to_str().ok()).map(str::to_owned);
+        }
+    }
+
+    fn path(&self) -> &str {
+        self.path.as_ref().map_or("", PathAndQuery::path)
+    }
+
+    fn describe(&self, detail: Detail, duration: Duration) {
+        let Detail { observer, protocol, peer, caller, context, span, error, .. } = detail;
+        let (backend, may_be_unary) = match &self.account {
+            Account::Backend { backend, streams } => {
+                (Some(backend.name()), streams.is_none_or(|s| s == (false, false)))
+            }
+            Account::Unrouted(_) | Account::Elsewhere => (None, false),
+        };
+        if let Some(mut span) = span {
+            span.status(self.code);
+            backend.map(|name| span.text("tidegate.backend", name));
+        }
+        let logging = observer.logging.load();
+        let slow = may_be_unary && logging.slow_call.is_some_and(|limit| duration >= limit);
+        if !slow && logging.access_log.is_none() {
+            return;
+        }
+        let entry = Entry {
+            time: SystemTime::now() - duration,
+            method: self.path()[..self.path().floor_char_boundary(MAX_LOGGED_PATH)].to_owned(),
+            code: status::code_name(self.code),
+            duration_ms: duration.as_micros() as f64 / 1e3,
+            protocol,
+            backend: backend.map(str::to_owned),
+            peer,
+            caller: caller.map(|caller| caller.as_str().to_owned()),
+            error,
+            request_id: context.request_id().map(str::to_owned),
+            trace_id: context.parent().map(|parent| format!("{:032x}", parent.trace_id)),
+        };
+        if slow {
+            observer.slow_log.write(&entry);
+        }
+        if let Some(log) = &logging.access_log {
+            log.write(entry);
+        }
+    }
+}
+
+impl Witness for CallSpan {
+    fn routed(&mut self, choice: &Choice) {
+        self.account = Account::Backend { backend: choice.backend.clone(), streams: choice.streams };
+    }
+
+    fn verified(&mut self, caller: &Caller) {
+        if let Some(detail) = &mut self.detail {
+            detail.caller = Some(caller.clone());
+        }
+    }
+}
+
+impl Drop for CallSpan {
+    fn drop(&mut self) {
+        let duration = self.started.elapsed();
+        if let Some(Abandonment(cause)) = self.abandonment.take().filter(|_| self.code == Code::Cancelled)
+            && let Some(error) = cause.get()
+        {
+            self.ends_with(error.code(), error.metadata().as_ref());
+        }
+        match &self.account {
+            Account::Unrouted(stats) => stats.record(self.code, duration),
+            Account::Backend { backend, streams } => {
+                backend.stats.record(self.path(), streams.is_some(), self.code, duration);
+            }
+            Account::Elsewhere => {}
+        }
+        if let Some(detail) = self.detail.take() {
+            self.describe(*detail, duration);
+        }
+    }
+}
+
+struct SpanBody {
+    body: Body,
+    call_span: Option<CallSpan>,
+}
+
+impl SpanBody {
+    fn end(&mut self, code: Option<Code>, trailers: &HeaderMap) {
+        if let Some(mut call_span) = self.call_span.take() {
+            call_span.ends_with(code.unwrap_or(Code::Unknown), trailers);
+        }
+    }
+}
+
+impl Relay for SpanBody {
+    fn poll_frame(&mut self, cx: &mut task::Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        match &frame {
+            Some(Ok(frame)) => frame.trailers_ref().into_iter().for_each(|end| self.end(status::code(end), end)),
+            Some(Err(error)) => self.end(Some(error.code()), error.metadata().as_ref()),
+            None => self.end(None, &HeaderMap::new()),
+        }
+        Poll::Ready(frame)
+    }
+
+    fn poll_stalled(&mut self, cx: &mut task::Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status> {
+        let outcome = self.body.poll_stalled(cx, buffered);
+        outcome.inspect_err(|error| self.end(Some(error.code()), error.metadata().as_ref()))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}
