@@ -42,8 +42,10 @@ async fn a_call_follows_its_service_when_its_back_end_gets_another_name() {
 async fn a_backlog_stays_with_its_server_when_flags_that_serve_one_service_change_places() {
     let route = |name: &str| format!("[[routes]]\nbackend = '{name}'");
     let in_a_file = format!("[backends.echo]\naddresses = ['$0']\n{}", route("backend-1"));
+    let beside_another = format!("[backends.admin]\naddresses = ['$0']\nauthority = 'admin'\n{}", route("backend-1"));
     for (config, flags) in [
         (route("backend-1"), &["--backend", "$1", "--backend", "$0"][..]),
+        (beside_another, &["--backend", "$1", "--backend", "$0"]),
         (route("backend-2"), &["--backend", "$1", "--backend", "$2,$0"]),
         (in_a_file, &["--backend", "$1"]),
     ] {
@@ -56,6 +58,7 @@ async fn a_backlog_stays_with_its_server_when_flags_that_serve_one_service_chang
         let backend = scene.backend().await;
         assert_eq!(scene.ended(&job).await.state(), TaskState::Succeeded, "{config} {flags:?}");
         assert_eq!((backend.calls().len(), other.calls().len()), (1, 0), "{config} {flags:?}");
+        assert_ne!(backend.calls()[0].authority, "admin");
     }
 }
 

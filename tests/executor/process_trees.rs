@@ -90,6 +90,16 @@ async fn no_task_builds_on_the_work_of_a_helper_that_was_stopped() {
 }
 
 #[tokio::test]
+async fn a_task_that_is_stopped_while_its_helper_works_is_cancelled_and_not_failed() {
+    let tidegate = Tidegate::up(&["--helper-grace", "10m"]).await;
+    let job = tidegate.detach(&[], "(while kill -0 $$; do sleep 0.05; done; echo > ready; sleep 600) &").await;
+    tidegate.lines("ready", 1).await;
+    tidegate.stdout(&["job", "cancel", &job]).await;
+    tidegate.tasks().wait(&job).await.unwrap();
+    assert_eq!(tidegate.tasks().task(&job, 0).await.unwrap().state(), TaskState::Cancelled);
+}
+
+#[tokio::test]
 async fn a_task_that_dies_of_a_sigterm_for_the_whole_service_runs_again() {
     let tidegate = Tidegate::up(&[]).await;
     let script = "[ $TIDEGATE_TASK_ATTEMPT = 2 ] || kill -TERM $PPID $$; echo done";

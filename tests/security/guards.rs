@@ -142,9 +142,12 @@ async fn a_file_that_is_cut_in_mid_line_keeps_its_deny_and_one_that_is_edited_do
     let gateway = scene.gateway(&format!("{route}  # Not yet.\n  deny = [{{ method = 'Echo' }}]\n")).await;
     let (whole, nobody) =
         (std::fs::read_to_string(scene.site.path("gateway.toml")).unwrap(), Caller::at(&gateway.address));
-    scene.write("gateway.toml", whole.split_once(" yet").unwrap().0);
-    refuses_file(&gateway, "in the middle of a line").await;
-    nobody.assert_refused(ECHO, PermissionDenied, "CALLER_DENIED").await;
+    for (refusals, lost) in (1..).zip([" yet", "deny"]) {
+        scene.write("gateway.toml", whole.split_once(lost).unwrap().0);
+        let is_refused = || gateway.log().matches("in the middle of a line").count() >= refusals;
+        eventually("the refusal", async || is_refused().then_some(()).ok_or(())).await;
+        nobody.assert_refused(ECHO, PermissionDenied, "CALLER_DENIED").await;
+    }
     scene.write("gateway.toml", whole.split_once("  deny").unwrap().0);
     nobody.until(ECHO, Code::Ok).await;
 }

@@ -49,11 +49,23 @@ pub(super) fn find<'a>(
     let speaks = |backend: &&Arc<Backend>| backend.config().spoken_versions().choose(version).is_some();
     let own = snapshot.backend(name).filter(speaks);
     let is_same_server = own.is_some_and(|own| has_flag_address(own, context));
-    if !is_same_server {
-        let mut others = snapshot.backends().map(|(backend, _)| backend).filter(speaks);
+    if !is_same_server && !context.flag_addresses.is_empty() {
         let may_serve = |backend: &Backend| serves(snapshot, backend.name(), service) != Serves::No;
-        if let Some(renamed) = others.find(|backend| has_flag_address(backend, context) && may_serve(backend)) {
-            return Target::Moved(renamed);
+        let all = snapshot.backends().map(|(backend, _)| backend).filter(speaks);
+        let (flags, in_file): (Vec<_>, Vec<_>) =
+            all.filter(|it| has_flag_address(it, context) && may_serve(it)).partition(|it| it.config().is_flag);
+        match (&flags[..], &in_file[..]) {
+            ([renamed, ..], _) => return Target::Moved(renamed),
+            // One with a credential may be a privileged way to the same server.
+            ([], [renamed]) if renamed.config().credential.is_none() => return Target::Moved(renamed),
+            ([], [other, ..]) if own.is_some() => {
+                return Target::Stranded(format!(
+                    "{service} went to the --backend flag {name}, which now has other addresses, while back end {} has \
+                     the old ones; give those as a --backend flag again",
+                    other.name()
+                ));
+            }
+            ([], _) => {}
         }
     }
     if let Some(backend) = own {

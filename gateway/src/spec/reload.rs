@@ -40,8 +40,8 @@ fn opens_on_purpose(old: &Spec, new: &Spec) -> bool {
 
 /// What is left may be valid and yet lack a `deny`. A cut between two lines cannot be told from an edit.
 fn is_cut_in_mid_line(old: &str, new: &str) -> bool {
-    let Some((rest_of_line, lost)) = old.strip_prefix(new).and_then(|rest| rest.split_once('\n')) else { return false };
-    !new.ends_with('\n') && !rest_of_line.trim().is_empty() && !is_empty(lost)
+    let Some((rest_of_line, _)) = old.strip_prefix(new).and_then(|rest| rest.split_once('\n')) else { return false };
+    !new.ends_with('\n') && !rest_of_line.trim().is_empty()
 }
 
 /// Comments and white space count for nothing.

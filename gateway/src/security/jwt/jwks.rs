@@ -71,7 +71,6 @@ impl Jwks {
     pub(super) fn inherit(self: &Arc<Self>, old: &Self) {
         // The set itself is shared: its tokens were checked against these very keys.
         if self.url == old.url {
-            // One lock at a time, since the first configuration inherits from itself.
             let (keys, was_failing) = {
                 let old = old.cache.lock();
                 (old.keys.clone(), old.failure.is_some())

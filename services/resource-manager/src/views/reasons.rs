@@ -51,6 +51,7 @@ impl View<'_> {
         }
         let Some(outcome) = history.attempts.pop().and_then(|attempt| attempt.outcome) else { return String::new() };
         let ending = match outcome.end {
+            Some(End::ExitCode(0)) => format!("exited with 0, but {}", outcome.message),
             Some(End::ExitCode(code)) => format!("exited with {code}"),
             Some(End::Signal(signal)) => format!("was ended by signal {signal}"),
             Some(End::Reply(reply)) => format!("was answered {}", tidegate_rpc::status::code_name(reply.code.into())),

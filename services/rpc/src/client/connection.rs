@@ -155,6 +155,10 @@ impl Connection {
         if reason == Some(Reason::NotLeader) {
             return Attempt::NotLeader(status::leader_hint(response.headers()));
         }
+        // The peer is closing this connection, and the next one presents our present certificate.
+        if reason == Some(Reason::CertificateUntrusted) {
+            return Attempt::NeverRan(format!("{} no longer trusts this connection's certificate", self.address));
+        }
         // During an upgrade, another replica may speak the version.
         if reason == Some(Reason::VersionMismatch)
             && let Some(mismatch) = status::read(response.headers())

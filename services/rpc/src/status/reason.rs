@@ -32,6 +32,7 @@ impl Reason {
             self,
             Self::BackendBusy
                 | Self::BackendRefused
+                | Self::CertificateUntrusted
                 | Self::ConnectionsFull
                 | Self::NoReplica
                 | Self::NotLeader

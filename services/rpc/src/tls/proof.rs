@@ -1,6 +1,7 @@
 //! Checks a connection's client certificate again as calls arrive, since a connection can outlast the trust in it.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, UnixTime};
@@ -11,6 +12,8 @@ use crate::Reason;
 
 /// How often a certificate's dates are looked at, and how long its holder then has to connect again.
 const RECHECK_SECONDS: u64 = 30;
+/// One that is found to have expired longer ago gets no such time.
+const LEEWAY_SECONDS: u64 = 2 * RECHECK_SECONDS;
 
 /// What a client proved in its handshake. The default is for a connection that had none.
 #[derive(Default)]
@@ -19,7 +22,6 @@ pub struct ClientProof(Option<Box<Certified>>);
 struct Certified {
     own: CertificateDer<'static>,
     intermediates: Vec<CertificateDer<'static>>,
-    proved_at: UnixTime,
     last: Mutex<Check>,
 }
 
@@ -52,9 +54,8 @@ impl Standing {
 impl ClientProof {
     pub(super) fn new(chain: &[CertificateDer<'static>], by: Weak<Trust>) -> Self {
         Self(chain.split_first().map(|(own, intermediates)| {
-            let proved_at = UnixTime::now();
-            let last = Mutex::new(Check { by, at: proved_at, standing: Standing::Good });
-            Box::new(Certified { own: own.clone(), intermediates: intermediates.to_vec(), proved_at, last })
+            let last = Mutex::new(Check { by, at: UnixTime::now(), standing: Standing::Good });
+            Box::new(Certified { own: own.clone(), intermediates: intermediates.to_vec(), last })
         }))
     }
 
@@ -81,9 +82,10 @@ impl Certified {
             let verifier = trust.as_ref().and_then(|trust| trust.verifier.as_ref());
             let was_valid =
                 |at| verifier.map(|verifier| verifier.verify_client_cert(&self.own, &self.intermediates, at).is_ok());
+            let lately = UnixTime::since_unix_epoch(Duration::from_secs(now.as_secs().saturating_sub(LEEWAY_SECONDS)));
             let standing = if was_valid(now) == Some(true) {
                 Standing::Good
-            } else if last.standing == Standing::Good && was_valid(self.proved_at) != Some(false) {
+            } else if last.standing == Standing::Good && was_valid(lately) != Some(false) {
                 Standing::Lapsed
             } else {
                 Standing::Refused
@@ -96,8 +98,6 @@ impl Certified {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use rcgen::{CertificateParams, KeyPair, date_time_ymd};
 
     use super::*;
@@ -115,11 +115,17 @@ mod tests {
         let key_pair = KeyPairFiles { certificate: pem.clone(), key: key_file };
         let acceptor = Acceptor::new(&ServerFiles { key_pair, client_ca: Some(pem), client_optional: false }).unwrap();
 
-        let proof = ClientProof::new(&[certificate.der().clone()], Weak::new()).0.unwrap();
-        let at = |seconds| proof.standing(Some(&acceptor), UnixTime::since_unix_epoch(Duration::from_secs(seconds)));
-        let standings = [end - 40, end + 1, end + 30, end + 31, end + 99].map(at);
+        let standings = |times: &[u64]| {
+            let proof = ClientProof::new(&[certificate.der().clone()], Weak::new()).0.unwrap();
+            let times = times.iter().map(|seconds| UnixTime::since_unix_epoch(Duration::from_secs(*seconds)));
+            times.map(|now| proof.standing(Some(&acceptor), now)).collect::<Vec<_>>()
+        };
         use Standing::*;
-        assert_eq!(standings, [Good, Lapsed, Lapsed, Refused, Refused]);
+        assert_eq!(
+            standings(&[end - 40, end + 1, end + 30, end + 31, end + 99]),
+            [Good, Lapsed, Lapsed, Refused, Refused]
+        );
+        assert_eq!(standings(&[end - 40, end + 61]), [Good, Refused]);
         assert_eq!(ClientProof::default().standing(Some(&acceptor)), Refused);
     }
 }

@@ -178,6 +178,8 @@ impl Process {
                     Some(_) => {
                         end.helpers_stopped = true;
                         end.output_cut = outputs.iter().any(|(_, output)| output.is_some());
+                        // A cancel or a drain, and not the task, is then why its work is unfinished.
+                        end.stopped = stop && end.output_cut;
                     }
                 }
                 tree.end(if self.link.socket.is_some() { grace } else { Duration::ZERO }, now);
