@@ -76,7 +76,15 @@ impl Restored {
 /// Makes an empty directory that of the only node of a new cluster. `name` stands for the backup in errors.
 pub async fn restore(data_dir: &Path, backup: impl Read, name: &Path) -> io::Result<Restored> {
     let (_lock, volume) = lock(data_dir)?;
-    let ((state, cluster_id), segments) = (backup::restore(&volume, backup, name).await?, Segments::new(volume));
+    let (state, cluster_id) = match backup::restore(&volume, backup, name).await {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists && crate::store::is_data_directory(&volume)? => {
+            let advice =
+                format!("{} holds a part of the backup, so delete it before you restore again", data_dir.display());
+            return Err(io::Error::new(error.kind(), format!("{error}; {advice}")));
+        }
+        outcome => outcome?,
+    };
+    let segments = Segments::new(volume);
     let index = archive::offline::build_index(&segments, &state, cluster_id)?;
     let Totals { jobs, calls, .. } = index.totals();
     Ok(Restored {

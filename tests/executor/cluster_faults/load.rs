@@ -22,7 +22,7 @@ const TASK: &str = r#"
     exec 9> slot.$executor.0
     flock -n 9 || { exec 9> slot.$executor.1; flock -n 9 || echo $executor >> overfull; }
     echo $TIDEGATE_JOB_ID $TIDEGATE_TASK_INDEX $TIDEGATE_TASK_ATTEMPT >> runs
-    sleep 600 9>&- &
+    sleep 600 9>&- > /dev/null 2>&1 &
     sleep $0
     exit $1
 "#;

@@ -92,20 +92,6 @@ pub(crate) async fn restore(volume: &Volume, backup: impl Read, name: &Path) -> 
     let journals: Checkpoint = reader.document()?;
     check_version(journals.format_version, name)?;
 
-    fill(volume, reader, journals).await.map_err(|error| {
-        let root = volume.root().display();
-        io::Error::new(
-            error.kind(),
-            format!("{error}; {root} holds a part of the backup, so delete it before you restore again"),
-        )
-    })
-}
-
-async fn fill(
-    volume: &Volume,
-    mut reader: frame::Reader<'_, impl Read>,
-    journals: Checkpoint,
-) -> io::Result<(State, u64)> {
     volume.create_directory(segments::DIRECTORY)?;
     let segments = Segments::new(volume.clone());
     // From here on the directory is not empty, so a restore that fails is never taken for a new node.
