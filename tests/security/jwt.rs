@@ -1,6 +1,6 @@
 //! JWTs, with keys from files and from a URL.
 
-use ring::hmac;
+use aws_lc_rs::hmac;
 use serde_json::{Value, json};
 use tidegate_test_harness::eventually;
 use tonic::Code::{self, Unauthenticated, Unavailable};

@@ -147,6 +147,11 @@ pub(super) fn providers(
     tables.into_iter().map(provider).collect()
 }
 
+/// Whether the host of a URL is a loopback address or `localhost`.
+pub(crate) fn is_this_machine(host: &str) -> bool {
+    format!("{host}:80").parse().is_ok_and(|address: Address| address.is_loopback())
+}
+
 impl JwtConfig {
     pub(crate) fn algorithms(&self) -> &[Algorithm] {
         self.algorithms.as_deref().unwrap_or(self.possible_algorithms())
@@ -195,7 +200,7 @@ impl JwtConfig {
                 Some(ClientFiles { ca: self.jwks_ca.as_ref().map(|ca| directory.join(ca)), key_pair: None })
             }
             Some("http") => {
-                let local = format!("{}:80", authority.host()).parse().is_ok_and(|at: Address| at.is_loopback());
+                let local = is_this_machine(authority.host());
                 key.require(local, "jwks_url", "anyone on the way could replace the keys; use https://")?;
                 key.require(self.jwks_ca.is_none(), "jwks_ca", "this has no effect; use https:// in jwks_url")?;
                 None

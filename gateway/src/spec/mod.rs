@@ -28,7 +28,7 @@ use tidegate_rpc::{Address, text};
 
 pub(crate) use self::algorithm::Algorithm;
 use self::auth::AuthConfig;
-pub(crate) use self::auth::{CERTIFICATE, CallerRule, JwtConfig, KeyLocation, ProviderSpec, RateLimit, TOKEN};
+pub(crate) use self::auth::{CERTIFICATE, CallerRule, JwtConfig, KeyLocation, ProviderSpec, RateLimit, TOKEN, is_this_machine};
 pub(crate) use self::backend::{BackendConfig, Balance, BudgetConfig, EjectionConfig, SchemaConfig};
 pub use self::error::ConfigError;
 pub(crate) use self::error::{Key, Problem, suggest};

@@ -4,21 +4,19 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::header::{ACCEPT, HOST, USER_AGENT};
-use http::{Request, StatusCode, Uri};
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::rt::TokioIo;
+use http::header::ACCEPT;
+use http::{StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
-use tidegate_rpc::tls::{Connector, Protocol};
-use tidegate_rpc::{BoxError, Reason, Stream};
-use tokio::net::TcpStream;
+use reqwest::redirect;
+use tidegate_rpc::tls::Connector;
+use tidegate_rpc::{BoxError, Reason, status};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::key_set::KeySet;
+use crate::spec::is_this_machine;
 
 const FETCH_LIMIT: Duration = Duration::from_secs(5);
 /// Anyone can send a token that no key fits, so that causes a fetch only this often.
@@ -187,25 +185,24 @@ impl Jwks {
     }
 
     async fn fetch(&self) -> Result<KeySet, BoxError> {
-        let authority = self.url.authority().ok_or("the URL has no host")?;
-        let host = authority.host().trim_matches(['[', ']']);
-        let port = authority.port_u16().unwrap_or(if self.connector.is_some() { 443 } else { 80 });
-        let mut stream: Stream = Box::pin(TcpStream::connect((host, port)).await?);
-        if let Some(connector) = &self.connector {
-            (stream, _) = connector.connect(host, stream, Protocol::Http1).await?;
+        // A redirect could lead to plaintext, or to a host that the operator never named.
+        let mut client = reqwest::Client::builder().user_agent("tidegate").redirect(redirect::Policy::none());
+        client = match &self.connector {
+            Some(connector) => client.tls_backend_preconfigured(connector.config()),
+            None => client.tls_certs_only([]),
+        };
+        // Plaintext is allowed only to this machine, and must not leave it for a proxy.
+        if self.url.host().is_some_and(is_this_machine) {
+            client = client.no_proxy();
         }
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        let _driver = AbortOnDropHandle::new(tokio::spawn(connection));
-        let request = Request::get(self.url.path_and_query().map_or("/", |path| path.as_str()))
-            .header(HOST, authority.as_str())
-            .header(ACCEPT, "application/jwk-set+json, application/json")
-            .header(USER_AGENT, "tidegate")
-            .body(Empty::<Bytes>::new())?;
-        let response = sender.send_request(request).await?;
+        let request = client.build()?.get(self.url.to_string());
+        let response = request.header(ACCEPT, "application/jwk-set+json, application/json").send().await;
+        // The error's own text has the URL, whose query may hold a credential.
+        let response = response.map_err(|error| status::root_cause(&error.without_url()).to_string())?;
         if response.status() != StatusCode::OK {
             return Err(format!("it answered {}, and only 200 is taken", response.status()).into());
         }
-        Ok(KeySet::jwks(&Limited::new(response.into_body(), MAX_BYTES).collect().await?.to_bytes())?)
+        Ok(KeySet::jwks(&Limited::new(reqwest::Body::from(response), MAX_BYTES).collect().await?.to_bytes())?)
     }
 }
 

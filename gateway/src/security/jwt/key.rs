@@ -1,109 +1,67 @@
-//! One key, and the algorithms that it can check.
+//! Makes the library's keys from JWKs and from `PUBLIC KEY` blocks.
 
-use ring::hmac;
-use ring::signature::{self as ring_signature, RsaPublicKeyComponents, UnparsedPublicKey, VerificationAlgorithm};
-use yasna::{ASN1Result, BERReader};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use jsonwebtoken::DecodingKey;
+use jsonwebtoken::jwk::{AlgorithmParameters, EllipticCurve, Jwk};
+use x509_cert::der::oid::db::rfc5912::{ID_EC_PUBLIC_KEY, RSA_ENCRYPTION, SECP_256_R_1, SECP_384_R_1};
+use x509_cert::der::oid::db::rfc8410::ID_ED_25519;
+use x509_cert::spki::SubjectPublicKeyInfoRef;
 
-use super::decode;
-use crate::spec::Algorithm::{
-    self, EdDsa, Es256, Es384, Hs256, Hs384, Hs512, Ps256, Ps384, Ps512, Rs256, Rs384, Rs512,
-};
-
-const RSA: &[u64] = &[1, 2, 840, 113_549, 1, 1, 1];
-const ELLIPTIC_CURVE: &[u64] = &[1, 2, 840, 10_045, 2, 1];
-const P256: &[u64] = &[1, 2, 840, 10_045, 3, 1, 7];
-const P384: &[u64] = &[1, 3, 132, 0, 34];
-const ED25519: &[u64] = &[1, 3, 101, 112];
 /// Starts a curve's point that has both coordinates.
 const UNCOMPRESSED: u8 = 4;
 
-pub(super) enum Key {
-    Rsa(RsaPublicKeyComponents<Vec<u8>>),
-    P256(Vec<u8>),
-    P384(Vec<u8>),
-    Ed25519(Vec<u8>),
-    Secret(Vec<u8>),
-}
-
-impl Key {
-    /// From a JWK's members. Never a secret, since a JWK set is public.
-    pub(super) fn from_jwk<'a>(member: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
-        // Some issuers pad, or write numbers with a sign byte or without their leading zeros.
-        let bytes = |name| decode(member(name)?.trim_end_matches('='));
-        let point = |size: usize| {
-            let [x, y] = [bytes("x")?, bytes("y")?].map(unsigned);
-            let zeros = |number: &[u8]| Some(vec![0; size.checked_sub(number.len())?]);
-            Some([vec![UNCOMPRESSED], zeros(&x)?, x, zeros(&y)?, y].concat())
-        };
-        match (member("kty")?, member("crv")) {
-            ("RSA", _) => Self::rsa(bytes("n")?, bytes("e")?),
-            ("EC", Some("P-256")) => point(32).map(Self::P256),
-            ("EC", Some("P-384")) => point(48).map(Self::P384),
-            ("OKP", Some("Ed25519")) => bytes("x").map(Self::Ed25519),
-            _ => None,
+/// Never a secret, since a JWK set is public.
+///
+/// Some issuers pad, or write numbers with a sign byte or without their leading zeros. `DecodingKey::from_jwk` would
+/// refuse every token of theirs, so the numbers are read here.
+pub(super) fn from_jwk(jwk: &Jwk) -> Option<DecodingKey> {
+    match &jwk.algorithm {
+        AlgorithmParameters::RSA(key) => {
+            let (modulus, exponent) = (number(&key.n)?, number(&key.e)?);
+            let is_supported = (2048..=8192).contains(&(modulus.len() * 8));
+            is_supported.then(|| DecodingKey::from_rsa_raw_components(&modulus, &exponent))
         }
-    }
-
-    /// From a `SubjectPublicKeyInfo` (RFC 5280).
-    pub(super) fn from_der(der: &[u8]) -> Option<Self> {
-        let ((kind, parameters), (bits, _)) = pair(
-            der,
-            |reader| reader.read_sequence(|r| Ok((r.next().read_oid()?, r.read_optional(|r| r.read_der())?))),
-            |reader| reader.read_bitvec_bytes(),
-        )?;
-        let curve = parameters.and_then(|der| yasna::parse_der(&der, |reader| reader.read_oid()).ok());
-        match (kind.components().as_slice(), curve.as_ref().map(|curve| curve.components().as_slice())) {
-            (RSA, _) => {
-                let ((n, _), (e, _)) = pair(&bits, |r| r.read_bigint_bytes(), |r| r.read_bigint_bytes())?;
-                Self::rsa(n, e)
-            }
-            (ELLIPTIC_CURVE, Some(P256)) => Some(Self::P256(bits)),
-            (ELLIPTIC_CURVE, Some(P384)) => Some(Self::P384(bits)),
-            (ED25519, _) => Some(Self::Ed25519(bits)),
-            _ => None,
+        AlgorithmParameters::EllipticCurve(key) => {
+            let size = match key.curve {
+                EllipticCurve::P256 => 32,
+                EllipticCurve::P384 => 48,
+                _ => return None,
+            };
+            let point = [vec![UNCOMPRESSED], coordinate(&key.x, size)?, coordinate(&key.y, size)?].concat();
+            Some(DecodingKey::from_ec_der(&point))
         }
-    }
-
-    fn rsa(n: Vec<u8>, e: Vec<u8>) -> Option<Self> {
-        let (n, e) = (unsigned(n), unsigned(e));
-        (2048..=8192).contains(&(n.len() * 8)).then_some(Self::Rsa(RsaPublicKeyComponents { n, e }))
-    }
-
-    /// False for an algorithm of another kind of key, so a public key is never taken for a secret.
-    pub(super) fn verifies(&self, algorithm: Algorithm, message: &[u8], signature: &[u8]) -> bool {
-        let rsa = |key: &RsaPublicKeyComponents<_>, scheme| key.verify(scheme, message, signature);
-        let curve = |key: &[u8], scheme: &'static dyn VerificationAlgorithm| {
-            UnparsedPublicKey::new(scheme, key).verify(message, signature)
-        };
-        let shared = |key: &[u8], scheme| hmac::verify(&hmac::Key::new(scheme, key), message, signature);
-        let verdict = match (self, algorithm) {
-            (Self::Rsa(key), Rs256) => rsa(key, &ring_signature::RSA_PKCS1_2048_8192_SHA256),
-            (Self::Rsa(key), Rs384) => rsa(key, &ring_signature::RSA_PKCS1_2048_8192_SHA384),
-            (Self::Rsa(key), Rs512) => rsa(key, &ring_signature::RSA_PKCS1_2048_8192_SHA512),
-            (Self::Rsa(key), Ps256) => rsa(key, &ring_signature::RSA_PSS_2048_8192_SHA256),
-            (Self::Rsa(key), Ps384) => rsa(key, &ring_signature::RSA_PSS_2048_8192_SHA384),
-            (Self::Rsa(key), Ps512) => rsa(key, &ring_signature::RSA_PSS_2048_8192_SHA512),
-            (Self::P256(key), Es256) => curve(key, &ring_signature::ECDSA_P256_SHA256_FIXED),
-            (Self::P384(key), Es384) => curve(key, &ring_signature::ECDSA_P384_SHA384_FIXED),
-            (Self::Ed25519(key), EdDsa) => curve(key, &ring_signature::ED25519),
-            (Self::Secret(key), Hs256) => shared(key, hmac::HMAC_SHA256),
-            (Self::Secret(key), Hs384) => shared(key, hmac::HMAC_SHA384),
-            (Self::Secret(key), Hs512) => shared(key, hmac::HMAC_SHA512),
-            _ => return false,
-        };
-        verdict.is_ok()
+        AlgorithmParameters::OctetKeyPair(key) if key.curve == EllipticCurve::Ed25519 => {
+            Some(DecodingKey::from_ed_der(&bytes(&key.x)?))
+        }
+        _ => None,
     }
 }
 
-fn unsigned(number: Vec<u8>) -> Vec<u8> {
-    number.into_iter().skip_while(|byte| *byte == 0).collect()
+/// From a `SubjectPublicKeyInfo` (RFC 5280).
+pub(super) fn from_der(der: &[u8]) -> Option<DecodingKey> {
+    let info = SubjectPublicKeyInfoRef::try_from(der).ok()?;
+    let key = info.subject_public_key.as_bytes()?;
+    match info.algorithm.oids().ok()? {
+        // By way of a JWK, which has the modulus, so that its size is checked.
+        (RSA_ENCRYPTION, _) => from_jwk(&Jwk::from_decoding_key(&DecodingKey::from_rsa_der(key), None).ok()?),
+        (ID_EC_PUBLIC_KEY, Some(SECP_256_R_1 | SECP_384_R_1)) => Some(DecodingKey::from_ec_der(key)),
+        (ID_ED_25519, _) => Some(DecodingKey::from_ed_der(key)),
+        _ => None,
+    }
 }
 
-/// Reads a DER sequence of two.
-fn pair<A, B>(
-    der: &[u8],
-    first: impl FnOnce(BERReader<'_, '_>) -> ASN1Result<A>,
-    second: impl FnOnce(BERReader<'_, '_>) -> ASN1Result<B>,
-) -> Option<(A, B)> {
-    yasna::parse_der(der, |reader| reader.read_sequence(|r| Ok((first(r.next())?, second(r.next())?)))).ok()
+fn bytes(text: &str) -> Option<Vec<u8>> {
+    URL_SAFE_NO_PAD.decode(text.trim_end_matches('=')).ok()
+}
+
+/// With no leading zeros.
+fn number(text: &str) -> Option<Vec<u8>> {
+    Some(bytes(text)?.into_iter().skip_while(|byte| *byte == 0).collect())
+}
+
+/// With as many leading zeros as make `size` bytes.
+fn coordinate(text: &str, size: usize) -> Option<Vec<u8>> {
+    let number = number(text)?;
+    Some([vec![0; size.checked_sub(number.len())?], number].concat())
 }

@@ -2,15 +2,17 @@
 
 use std::collections::HashSet;
 
+use jsonwebtoken::jwk::{Jwk, KeyAlgorithm, KeyOperations, PublicKeyUse};
+use jsonwebtoken::{DecodingKey, Header, Validation};
 use parking_lot::Mutex;
 use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::pki_types::pem::PemObject;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::Parts;
-use super::key::Key;
-use crate::spec::Algorithm;
+use super::key;
 
 /// Each may have to be tried on a token that names none.
 const MAX_KEYS: usize = 100;
@@ -24,14 +26,14 @@ pub(crate) struct KeySet {
 }
 
 struct Entry {
-    key: Key,
+    key: DecodingKey,
     id: Option<String>,
     /// The only one that it may be used with.
-    algorithm: Option<String>,
+    algorithm: Option<KeyAlgorithm>,
 }
 
-impl From<Key> for Entry {
-    fn from(key: Key) -> Self {
+impl From<DecodingKey> for Entry {
+    fn from(key: DecodingKey) -> Self {
         Self { key, id: None, algorithm: None }
     }
 }
@@ -50,7 +52,7 @@ impl KeySet {
             Self::jwks(bytes)?
         } else {
             let blocks = SubjectPublicKeyInfoDer::pem_slice_iter(bytes).map_while(Result::ok);
-            Self::new(blocks.filter_map(|der| Key::from_der(&der)).map(Entry::from).collect())?
+            Self::new(blocks.filter_map(|der| key::from_der(&der)).map(Entry::from).collect())?
         };
         if set.entries.is_empty() {
             return Err("it has no JWK or PEM `PUBLIC KEY` of RSA (2048 to 8192 bits), P-256, P-384 or Ed25519");
@@ -63,11 +65,11 @@ impl KeySet {
         let document: Value = serde_json::from_slice(bytes).map_err(|_| "it is not JSON")?;
         let keys = document["keys"].as_array().ok_or("it is not a JWK set, which has a list of `keys`")?;
         let entry = |jwk: &Value| {
-            let text = |name| jwk[name].as_str().map(str::to_owned);
-            let signs = text("use").is_none_or(|purpose| purpose == "sig")
-                && jwk["key_ops"].as_array().is_none_or(|all| all.iter().any(|one| one == "verify"));
-            let key = Key::from_jwk(|name| jwk[name].as_str()).filter(|_| signs)?;
-            Some(Entry { key, id: text("kid"), algorithm: text("alg") })
+            let jwk = Jwk::deserialize(jwk).ok()?;
+            let signs = jwk.common.public_key_use.as_ref().is_none_or(|purpose| *purpose == PublicKeyUse::Signature)
+                && jwk.common.key_operations.as_ref().is_none_or(|all| all.contains(&KeyOperations::Verify));
+            let key = key::from_jwk(&jwk).filter(|_| signs)?;
+            Some(Entry { key, id: jwk.common.key_id, algorithm: jwk.common.key_algorithm })
         };
         Self::new(keys.iter().filter_map(entry).collect())
     }
@@ -81,19 +83,24 @@ impl KeySet {
         if text.contains("-----BEGIN") {
             return Err("it holds a PEM key, not a shared secret; give a public key as key_file");
         }
-        Self::new(secrets.into_iter().map(|secret| Key::Secret(secret.into()).into()).collect())
+        Self::new(secrets.iter().flat_map(|secret| DecodingKey::from_secret(secret.as_bytes())).map(Entry::from).collect())
     }
 
-    /// Whether one of the keys signed `token`, which has these `parts` and names this `algorithm`.
-    pub(super) fn verifies(&self, token: &[u8], algorithm: Algorithm, parts: &Parts<'_>) -> bool {
+    /// Whether one of the keys signed `token`, which has this `header`. The library refuses an algorithm that is for
+    /// another kind of key, so a public key is never taken for a secret.
+    pub(super) fn verifies(&self, token: &[u8], header: &Header) -> bool {
         let digest = Sha256::digest(token).into();
         if self.genuine.lock().contains(&digest) {
             return true;
         }
+        // The claims are checked at every use, and the signature only once.
+        let mut signature_only = Validation::new(header.alg);
+        signature_only.required_spec_claims.clear();
+        (signature_only.validate_exp, signature_only.validate_aud) = (false, false);
         let is_genuine = self.entries.iter().any(|entry| {
-            entry.id.as_ref().zip(parts.header.kid.as_ref()).is_none_or(|(ours, theirs)| ours == theirs)
-                && entry.algorithm.as_ref().is_none_or(|only| only == algorithm.name())
-                && entry.key.verifies(algorithm, parts.signed.as_bytes(), &parts.signature)
+            entry.id.as_ref().zip(header.kid.as_ref()).is_none_or(|(ours, theirs)| ours == theirs)
+                && entry.algorithm.is_none_or(|only| only == header.alg.into())
+                && jsonwebtoken::decode::<IgnoredAny>(token, &entry.key, &signature_only).is_ok()
         });
         if is_genuine {
             let mut genuine = self.genuine.lock();
@@ -144,7 +151,8 @@ mod tests {
         #[test]
         fn a_point_of_any_length_is_whole_or_refused(x in "[AQ_]{0,70}", y in "[AQ_]{0,70}") {
             let jwk = json!({ "kty": "EC", "crv": "P-256", "x": x, "y": y });
-            if let Some(Key::P256(point)) = Key::from_jwk(|name| jwk[name].as_str()) {
+            if let Some(key) = key::from_jwk(&Jwk::deserialize(jwk).unwrap()) {
+                let point = key.try_get_as_bytes().unwrap();
                 prop_assert_eq!(point.len(), 65);
             }
         }

@@ -1,4 +1,6 @@
-//! JSON Web Tokens (RFC 7519) in compact form. ring checks the signatures.
+//! JSON Web Tokens (RFC 7519) in compact form. jsonwebtoken takes them apart and checks their signatures.
+//!
+//! A token chooses among the configured keys, and never brings its own: `jwk`, `jku` and `x5u` are not used.
 
 mod claims;
 mod jwks;
@@ -8,10 +10,8 @@ mod key_set;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use jsonwebtoken::Header;
+use jsonwebtoken::dangerous::insecure_decode_claims;
 use tidegate_rpc::Reason;
 use tidegate_rpc::watched::{FileError, Watched};
 
@@ -49,37 +49,6 @@ impl KeySource {
     }
 }
 
-/// A token chooses among the configured keys, and never brings its own: `jwk`, `jku` and `x5u` are not read.
-#[derive(Deserialize)]
-struct Header {
-    alg: String,
-    kid: Option<String>,
-    crit: Option<IgnoredAny>,
-}
-
-/// A token taken apart, and not yet believed.
-struct Parts<'a> {
-    header: Header,
-    claims: Claims,
-    signed: &'a str,
-    signature: Vec<u8>,
-}
-
-impl<'a> Parts<'a> {
-    fn of(token: &'a [u8]) -> Option<Self> {
-        let (signed, signature) = str::from_utf8(token).ok()?.rsplit_once('.')?;
-        let (header, claims) = signed.split_once('.')?;
-        let header: Header = serde_json::from_slice(&decode(header)?).ok()?;
-        let claims = serde_json::from_slice(&decode(claims)?).ok()?;
-        // No extension is understood, so none may be critical.
-        header.crit.is_none().then_some(Self { header, claims, signed, signature: decode(signature)? })
-    }
-}
-
-fn decode(text: &str) -> Option<Vec<u8>> {
-    URL_SAFE_NO_PAD.decode(text).ok()
-}
-
 impl Jwt {
     pub(crate) fn new(config: JwtConfig, keys: KeySource) -> Self {
         Self { config, keys }
@@ -101,21 +70,28 @@ impl Jwt {
     /// Whom a token names. No error repeats any of the token.
     pub(super) async fn subject(&self, token: &[u8]) -> Result<String, Refusal> {
         let foreign = |reason: Reason, message| Refusal::Foreign(reason.error(message));
-        let parts =
-            Parts::of(token).ok_or_else(|| foreign(Reason::JwtMalformed, "the credential is not a signed JWT"))?;
+        let malformed = || foreign(Reason::JwtMalformed, "the credential is not a signed JWT");
+        // Nothing in them is believed until the signature has been checked, below.
+        let claims: Claims = insecure_decode_claims(token).map_err(|_| malformed())?;
+        let header = jsonwebtoken::decode_header(token).ok();
+        // No extension is understood, so none may be critical.
+        if header.as_ref().is_some_and(|header| header.crit.is_some()) {
+            return Err(malformed());
+        }
         // Before the keys, so that another provider's tokens cause no fetch.
-        if !parts.claims.is_from(&self.config.issuer) {
+        if !claims.is_from(&self.config.issuer) {
             return Err(foreign(
                 Reason::JwtIssuerWrong,
                 "the JWT's issuer (iss) is not the one that this route trusts",
             ));
         }
         let algorithms = self.config.algorithms();
-        let algorithm = algorithms.iter().copied().find(|known| known.name() == parts.header.alg).ok_or_else(|| {
+        let is_allowed = |header: &Header| algorithms.iter().any(|known| known.name().parse() == Ok(header.alg));
+        let header = header.filter(is_allowed).ok_or_else(|| {
             let names = algorithms.iter().map(|known| known.name()).collect::<Vec<_>>().join(", ");
             Refusal::Final(Reason::JwtAlgorithmWrong.error(format!("the JWT's algorithm must be one of {names}")))
         })?;
-        let is_signed_by = |keys: &KeySet| keys.verifies(token, algorithm, &parts);
+        let is_signed_by = |keys: &KeySet| keys.verifies(token, &header);
         let genuine = match &self.keys {
             KeySource::File(keys) => is_signed_by(keys.trusted().ok_or_else(keys_expired)?.as_ref()),
             KeySource::Url(jwks) => jwks.any(is_signed_by).await.map_err(Refusal::Final)?,
@@ -125,7 +101,7 @@ impl Jwt {
             return Err(Refusal::Final(Reason::JwtSignatureWrong.error(message)));
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        parts.claims.subject(&self.config, now).map_err(Refusal::Final)
+        claims.subject(&self.config, now).map_err(Refusal::Final)
     }
 }
 
@@ -133,7 +109,9 @@ impl Jwt {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use ring::hmac;
+    use aws_lc_rs::hmac;
+    use base64::Engine;
+    use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
     use super::*;
 

@@ -69,6 +69,11 @@ impl Connector {
         Self::new(&ClientFiles::default()).expect("no file is read")
     }
 
+    /// The settings as the files stand now, for a client that makes its own connections.
+    pub fn config(&self) -> ClientConfig {
+        ClientConfig::clone(&self.0.get())
+    }
+
     /// Shakes hands with a server that must prove the name or IP address `host`. The caller sets the time limit.
     pub async fn connect(&self, host: &str, stream: Stream, protocol: Protocol) -> io::Result<(Stream, Welcome)> {
         let name = ServerName::try_from(host.to_owned())

@@ -54,9 +54,8 @@ impl Protocol {
     }
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds far faster than aws-lc")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-const VERSIONS_SUPPORTED: &str = "ring supports the default versions of TLS";
+const VERSIONS_SUPPORTED: &str = "aws-lc supports the default versions of TLS";

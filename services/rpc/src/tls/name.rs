@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use rustls::pki_types::CertificateDer;
 use webpki::EndEntityCert;
-
-const COMMON_NAME: [u64; 4] = [2, 5, 4, 3];
+use x509_cert::attr::AttributeTypeAndValue;
+use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
+use x509_cert::der::{AnyRef, Tag};
+use x509_cert::name::Name;
 
 /// A verified certificate's name: its first URI (such as a SPIFFE id), else its first DNS name, else its common name.
 #[derive(Clone, Debug)]
@@ -26,11 +28,7 @@ impl ClientName {
 
 /// `subject` is the inside of an X.501 `Name`. Of several common names, the last is the most specific.
 fn common_name(subject: &[u8]) -> Option<String> {
-    let name = yasna::construct_der(|writer| writer.write_sequence(|writer| writer.next().write_der(subject)));
-    let attribute = |reader: yasna::BERReader<'_, '_>| {
-        reader.read_sequence(|reader| Ok((reader.next().read_oid()?, reader.next().read_tagged_der()?)))
-    };
-    let parts = yasna::parse_ber(&name, |reader| reader.collect_sequence_of(|part| part.collect_set_of(attribute)));
-    let (_, value) = parts.ok()?.into_iter().flatten().rfind(|(kind, _)| kind.components()[..] == COMMON_NAME)?;
+    let name: Name = AnyRef::new(Tag::Sequence, subject).ok()?.decode_as().ok()?;
+    let AttributeTypeAndValue { value, .. } = name.iter().filter(|attribute| attribute.oid == COMMON_NAME).last()?;
     String::from_utf8(value.value().to_vec()).ok()
 }

@@ -3,6 +3,8 @@
 //! When its files cannot be used, the last good value stays. That is right for what a process presents, such as its
 //! own certificate. But whoever deletes a file of keys means to shut their holders out, so a value that lets callers
 //! in is made [`Watched::expiring`], and stays only for long enough to outlast an accident.
+//!
+//! Only the poller's thread reads the files again. A call takes the last value, and never waits for a disk.
 
 mod contents;
 mod poller;
@@ -20,8 +22,6 @@ pub use self::contents::{Contents, FileError};
 pub use self::poller::problems;
 pub(crate) use self::poller::report;
 
-/// A value that the poller has left alone for this long is checked by its next user.
-const MAX_STALENESS: Duration = Duration::from_secs(1);
 /// How long an expiring value outlasts a file that is missing or empty. An editor or a kubelet needs a moment only.
 const LIFE_WHEN_GONE: Duration = Duration::from_secs(10);
 /// How long it outlasts a file that is malformed or unreadable. That is a mistake, which a person needs time to mend.
@@ -79,7 +79,8 @@ impl<T: Send + Sync + 'static> Watched<T> {
             return Ok(Self(Source::Fixed(files.state.into_inner().value)));
         }
         let files = Arc::new(files);
-        poller::follow(Arc::<Files<T>>::downgrade(&files));
+        poller::follow(Arc::<Files<T>>::downgrade(&files))
+            .map_err(|cause| FileError::new(&files.paths[0], format!("no thread can be started to follow it: {cause}")))?;
         Ok(Self(Source::Files(files)))
     }
 }
@@ -102,7 +103,7 @@ impl<T> Watched<T> {
     pub fn get(&self) -> Arc<T> {
         match &self.0 {
             Source::Fixed(value) => value.clone(),
-            Source::Files(files) => files.read(|state| state.value.clone()),
+            Source::Files(files) => files.state.read().value.clone(),
         }
     }
 
@@ -110,7 +111,10 @@ impl<T> Watched<T> {
     pub fn trusted(&self) -> Option<Arc<T>> {
         match &self.0 {
             Source::Fixed(value) => Some(value.clone()),
-            Source::Files(files) => files.read(|state| (!state.is_expired()).then(|| state.value.clone())),
+            Source::Files(files) => {
+                let state = files.state.read();
+                (!state.is_expired(Instant::now())).then(|| state.value.clone())
+            }
         }
     }
 }
@@ -126,16 +130,6 @@ impl<T> Files<T> {
             seen: Mutex::new(Seen { contents: Ok(contents), doubted: false }),
             state: state.into(),
         })
-    }
-
-    fn read<R>(&self, look: impl FnOnce(&State<T>) -> R) -> R {
-        let state = self.state.read();
-        if state.checked.elapsed() < MAX_STALENESS {
-            return look(&state);
-        }
-        drop(state);
-        self.check(Instant::now());
-        look(&self.state.read())
     }
 
     fn check(&self, now: Instant) {
@@ -181,8 +175,13 @@ impl<T> State<T> {
         self.problem().filter(|problem| before.as_ref() != Some(problem))
     }
 
-    fn is_expired(&self) -> bool {
-        self.failure.as_ref().is_some_and(|failure| failure.expired)
+    /// A read that hangs, as on a lost network disk, hides a withdrawn key as well as a broken file does.
+    fn is_unchecked(&self, now: Instant) -> bool {
+        self.expires && now.saturating_duration_since(self.checked) >= LIFE_WHEN_BROKEN
+    }
+
+    fn is_expired(&self, now: Instant) -> bool {
+        self.is_unchecked(now) || self.failure.as_ref().is_some_and(|failure| failure.expired)
     }
 
     fn problem(&self) -> Option<String> {

@@ -1,9 +1,9 @@
 //! One thread checks every followed file of the process, so that trouble is timed and shown even when nobody calls.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Once, Weak};
-use std::thread;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use parking_lot::Mutex;
 
@@ -28,27 +28,33 @@ impl<T: Send + Sync> Followed for Files<T> {
     }
 
     fn problem(&self) -> Option<(String, bool)> {
-        let state = self.state.read();
-        state.problem().map(|problem| (problem, state.is_expired()))
+        let (state, now) = (self.state.read(), Instant::now());
+        if state.is_unchecked(now) {
+            let path = self.paths[0].display();
+            return Some((format!("a read of a file hangs, so {path} is not checked, and lets nobody in"), true));
+        }
+        state.problem().map(|problem| (problem, state.is_expired(now)))
     }
 }
 
-pub(super) fn follow(files: Weak<impl Followed + 'static>) {
-    static STARTED: Once = Once::new();
+pub(super) fn follow(files: Weak<impl Followed + 'static>) -> io::Result<()> {
+    static STARTED: Mutex<bool> = Mutex::new(false);
+    let mut started = STARTED.lock();
+    if !*started {
+        thread::Builder::new().name("file-poller".to_owned()).spawn(poll)?;
+        *started = true;
+    }
     FOLLOWED.lock().push(files);
-    STARTED.call_once(|| {
-        let poll = || {
-            loop {
-                thread::sleep(INTERVAL);
-                for files in followed() {
-                    files.poll();
-                }
-            }
-        };
-        if let Err(cause) = thread::Builder::new().name("file-poller".to_owned()).spawn(poll) {
-            tracing::warn!(%cause, "cannot start a thread; files of keys are checked only when they are used");
+    Ok(())
+}
+
+fn poll() {
+    loop {
+        thread::sleep(INTERVAL);
+        for files in followed() {
+            files.poll();
         }
-    });
+    }
 }
 
 fn followed() -> Vec<Arc<dyn Followed>> {

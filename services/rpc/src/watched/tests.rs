@@ -86,3 +86,23 @@ fn an_empty_file_is_believed_at_the_second_check() {
     }
     assert_eq!(scene.trusted_after(LIFE_WHEN_GONE), None);
 }
+
+#[test]
+fn a_user_reads_no_file_and_waits_for_no_check() {
+    let scene = Scene::new(true);
+    scene.write(Some("2"));
+    scene.files.state.write().checked -= 5 * SECOND;
+    let _hung_check = scene.files.seen.lock();
+    let watched = Watched(Source::Files(scene.files.clone()));
+    assert_eq!((*watched.get(), watched.trusted().map(|number| *number)), (1, Some(1)));
+}
+
+#[test]
+fn an_expiring_value_ends_when_its_checks_hang() {
+    for expires in [true, false] {
+        let scene = Scene::new(expires);
+        let state = scene.files.state.read();
+        let ages = [LIFE_WHEN_BROKEN - SECOND, LIFE_WHEN_BROKEN];
+        assert_eq!(ages.map(|age| state.is_expired(state.checked + age)), [false, expires]);
+    }
+}
