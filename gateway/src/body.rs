@@ -9,6 +9,8 @@ use futures_util::future::BoxFuture;
 use http_body::Frame;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
+use tidegate_rpc::deadline::Expiring;
+use tidegate_rpc::status;
 use tonic::Status;
 
 use crate::quota::Quota;
@@ -93,6 +95,28 @@ impl Body {
 impl From<tonic::body::Body> for Body {
     fn from(body: tonic::body::Body) -> Self {
         if http_body::Body::is_end_stream(&body) { Self::empty() } else { Self::new(body) }
+    }
+}
+
+impl<E: Fn() -> Status + Send + Unpin + 'static> From<Expiring<Body, E>> for Body {
+    fn from(reply: Expiring<Body, E>) -> Self {
+        Self::relayed(reply)
+    }
+}
+
+/// A back end's reply under a deadline. Like any other, it ends with trailers.
+impl<E: Fn() -> Status + Send + Unpin> Relay for Expiring<Body, E> {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let frame = ready!(http_body::Body::poll_frame(Pin::new(self), cx));
+        Poll::Ready(frame.map(|frame| frame.or_else(|expired| Ok(Frame::trailers(status::trailers(&expired))))))
+    }
+
+    fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status> {
+        self.unless_expired(cx)?.poll_stalled(cx, buffered)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        http_body::Body::is_end_stream(self)
     }
 }
 

@@ -12,6 +12,7 @@ mod control;
 mod durable;
 mod envelope;
 mod flags;
+mod forward;
 mod intake;
 mod limits;
 mod listeners;

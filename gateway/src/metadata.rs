@@ -1,10 +1,12 @@
 //! Facts about a call's headers.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Request};
 use tidegate_proto::tasks::v1::Header;
 use tidegate_rpc::Reason;
+pub(crate) use tidegate_rpc::auth::CALLER;
 pub(crate) use tidegate_rpc::is_grpc;
+pub(crate) use tidegate_rpc::status::PUSHBACK;
 use tidegate_rpc::version::VERSION;
 use tonic::Status;
 
@@ -20,7 +22,6 @@ pub(crate) const EXECUTOR: HeaderName = HeaderName::from_static("tidegate-execut
 
 pub(crate) const JOB: HeaderName = HeaderName::from_static("tidegate-job");
 pub(crate) const ATTEMPT: HeaderName = HeaderName::from_static("tidegate-attempt");
-pub(crate) const CALLER: HeaderName = HeaderName::from_static("tidegate-caller");
 /// Tells a back end that nobody waits for its answer.
 pub(crate) const MIRRORED: HeaderName = HeaderName::from_static("tidegate-mirror");
 /// What only Tidegate may tell a back end.
@@ -28,8 +29,13 @@ pub(crate) const VOUCHED: [HeaderName; 4] = [JOB, ATTEMPT, CALLER, MIRRORED];
 
 pub(crate) const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 pub(crate) const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
-/// Text, since tonic's metadata takes no `HeaderName`.
-pub(crate) const PUSHBACK: &str = "grpc-retry-pushback-ms";
+
+/// A copy of a request's URI and metadata.
+pub(crate) fn head_of<B>(request: &Request<B>) -> Request<()> {
+    let mut head = Request::new(());
+    (*head.uri_mut(), *head.headers_mut()) = (request.uri().clone(), request.headers().clone());
+    head
+}
 
 /// As HTTP/2 counts it: each name and value, and 32 bytes more.
 pub(crate) fn size(headers: &HeaderMap) -> usize {

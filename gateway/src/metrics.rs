@@ -18,7 +18,11 @@ const CALLS: CallMetrics = CallMetrics {
 pub(crate) fn report_to_metrics(state: &Arc<State>) {
     // The state holds the metrics.
     let weak = Arc::downgrade(state);
-    state.node.metrics.add(move |report| weak.upgrade().iter().for_each(|state| gateway(report, state)));
+    state.node.metrics.add(move |report| {
+        if let Some(state) = weak.upgrade() {
+            gateway(report, &state);
+        }
+    });
 }
 
 fn gateway(report: &mut Report, state: &State) {

@@ -128,7 +128,7 @@ async fn a_reload_asks_only_a_changed_back_end_for_its_schema_unless_nothing_has
         };
         std::fs::write(&file, (0..BACKENDS).map(table).collect::<String>()).unwrap();
     };
-    const BACKENDS: usize = 200;
+    const BACKENDS: usize = 1000;
     const QUIET_BACKEND: &str = "services = []\nhealth.enabled = false\nschema.interval = '1h'\n";
     let asked = async |count: usize| {
         let enough = async {

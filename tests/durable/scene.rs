@@ -1,11 +1,9 @@
 //! `tidegate up`, its configuration and its back ends.
 
-use hyper::client::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use tidegate_proto::calls::v1::call_service_client::CallServiceClient;
 use tidegate_proto::calls::v1::{DurableCall, GetCallRequest, call_service_server};
 use tidegate_test_backend::{Backend, EchoRequest, EchoResponse, EchoServiceClient, Options};
-use tidegate_test_harness::{Process, Signal, Site, eventually, within_patience};
+use tidegate_test_harness::{Process, Signal, Site, eventually, raw, within_patience};
 use tokio::net::TcpStream;
 use tonic::{Response, Status};
 
@@ -78,12 +76,10 @@ impl Scene {
         message: EchoRequest,
         metadata: Metadata<'_>,
     ) -> Result<Response<EchoResponse>, Status> {
-        let stream = TokioIo::new(TcpStream::connect(&self.up.address).await.expect("a connection"));
-        let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await.expect("HTTP/2");
-        tokio::spawn(connection);
-        let transport = tower::service_fn(move |request: tidegate_rpc::Request| sender.send_request(request));
-        let mut client =
-            EchoServiceClient::with_origin(transport, format!("http://{authority}").parse().expect("a URI"));
+        let transport = tower::service_fn(async |request: tidegate_rpc::Request| {
+            raw::send(TcpStream::connect(&self.up.address).await?, true, authority, request).await
+        });
+        let mut client = EchoServiceClient::new(transport);
         within_patience("an answer", client.echo(request(message, metadata))).await
     }
 

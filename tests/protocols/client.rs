@@ -9,11 +9,9 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::Value;
 use tidegate_test_backend::Backend;
-use tidegate_test_harness::{Process, Site, eventually, within_patience};
+use tidegate_test_harness::{Process, Site, eventually, raw, within_patience};
 use tokio::net::TcpStream;
 
 pub(crate) const ECHO: &str = "/test.echo.v1.EchoService";
@@ -89,20 +87,8 @@ impl Call {
 
     /// Returns at the response's headers.
     pub(crate) async fn open(self) -> Response<Incoming> {
-        let io = TokioIo::new(TcpStream::connect(&self.address).await.unwrap());
-        let mut request = self.head.body(self.body).unwrap();
-        let response = if self.http2 {
-            *request.uri_mut() = format!("http://{}{}", self.address, request.uri()).parse().unwrap();
-            let (mut sender, connection) = http2::handshake(TokioExecutor::new(), io).await.unwrap();
-            tokio::spawn(connection);
-            within_patience("the headers", sender.send_request(request)).await
-        } else {
-            request.headers_mut().entry("host").or_insert(self.address.parse().unwrap());
-            let (mut sender, connection) = http1::handshake(io).await.unwrap();
-            tokio::spawn(connection);
-            within_patience("the headers", sender.send_request(request)).await
-        };
-        response.unwrap()
+        let (stream, request) = (TcpStream::connect(&self.address).await.unwrap(), self.head.body(self.body).unwrap());
+        within_patience("the headers", raw::send(stream, self.http2, &self.address, request)).await.unwrap()
     }
 
     pub(crate) async fn send(self) -> Reply {

@@ -109,7 +109,7 @@ async fn a_caller_that_leaves_while_the_back_end_stalls_harms_nobody() {
     drop((leaver, calls));
     gateway.carrying(1).await;
     let waiting = stayer.start(ECHO, &text("a"), &[]);
-    tokio::time::sleep(Duration::from_millis(300)).await;
+    gateway.carrying(2).await;
     drop(resume);
 
     waiting.answer().await.reply();

@@ -60,9 +60,8 @@ async fn a_refused_stream_is_sent_again_with_the_exact_bytes() {
         let mut call = caller.open(ECHO, &[]);
         call.write(message.slice(..early), false);
         puppet.next().await.reset(Reason::REFUSED_STREAM);
-        sleep(Duration::from_millis(500)).await;
-        call.write(message.slice(early..), true);
         let mut second = puppet.next().await;
+        call.write(message.slice(early..), true);
         assert_eq!(second.read().await, message);
         assert!(!second.metadata().contains_key("grpc-previous-rpc-attempts"));
         second.succeed();

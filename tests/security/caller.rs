@@ -5,14 +5,12 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor};
 use serde_json::{Value, json};
 use tidegate_rpc::tls::{self, ClientFiles, Connector};
 use tidegate_rpc::{BoxError, Stream, status};
-use tidegate_test_harness::{eventually, within_patience};
+use tidegate_test_harness::{eventually, raw, within_patience};
 use tokio::net::TcpStream;
 use tonic::Code;
 
@@ -187,19 +185,8 @@ impl Caller {
         let mut request = request.map(Full::new);
         request.headers_mut().extend(self.headers.clone());
         let exchange = async {
-            let response = if by_http2 {
-                *request.uri_mut() = format!("http://{}{}", self.authority, request.uri()).parse()?;
-                let stream = TokioIo::new(self.connect(tls::Protocol::Http2).await?);
-                let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await?;
-                tokio::spawn(connection);
-                sender.send_request(request).await?
-            } else {
-                request.headers_mut().insert("host", self.authority.parse()?);
-                let stream = TokioIo::new(self.connect(tls::Protocol::Http1).await?);
-                let (mut sender, connection) = http1::handshake(stream).await?;
-                tokio::spawn(connection);
-                sender.send_request(request).await?
-            };
+            let stream = self.connect(if by_http2 { tls::Protocol::Http2 } else { tls::Protocol::Http1 }).await?;
+            let response = raw::send(stream, by_http2, &self.authority, request).await?;
             let (mut head, body) = response.into_parts();
             let body = body.collect().await?;
             head.headers.extend(body.trailers().cloned().unwrap_or_default());

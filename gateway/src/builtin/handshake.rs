@@ -35,9 +35,9 @@ impl HandshakeService for Handshakes {
             // The handshake passes no guard, and the usual message has the back ends' addresses and errors.
             Unclaimed::Undiscovered if snapshot.settings.spec.is_guarded() => {
                 let message = format!("no back end is known to serve {service} yet; `tidegate status` says why");
-                Reason::BackendUndiscovered.error(message)
+                Reason::BackendUndiscovered.refusal(message)
             }
-            _ => unclaimed.status(&snapshot, service, Code::NotFound),
+            _ => unclaimed.refusal(&snapshot, service, Code::NotFound),
         })?;
         let Selection { choice, version } = Selection::among(choices.iter().copied(), offered, service)?;
         let served = choices.iter().fold(choice.versions, |all, choice| {

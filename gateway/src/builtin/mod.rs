@@ -5,7 +5,6 @@ mod handshake;
 mod health;
 mod status;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use http::{Request, Response};
@@ -43,7 +42,7 @@ const DELIVERIES: &str = delivery_service_server::SERVICE_NAME;
 const ALWAYS: [&str; 2] = [health_server::SERVICE_NAME, handshake_service_server::SERVICE_NAME];
 
 pub(crate) struct Builtin {
-    stack: BoxCloneSyncService<tidegate_rpc::Request, tidegate_rpc::Response, Infallible>,
+    stack: BoxCloneSyncService<tidegate_rpc::Request, tidegate_rpc::Response, Status>,
     services: Arc<[&'static str]>,
     state: Arc<State>,
     /// One at a time, since each reads the machine's whole table of sockets.
@@ -154,7 +153,7 @@ impl Builtin {
             path if path != READY_PAGE
                 && let Err(closed) = origin.require(Offer::Tidegate, path) =>
             {
-                error_page(&closed)
+                error_page(&closed.into())
             }
             // Proxied calls need nothing of it, so a listener that serves only back ends stays ready.
             READY_PAGE
@@ -170,8 +169,8 @@ impl Builtin {
     }
 
     async fn serve(&self, request: Request<Body>) -> Response<Body> {
-        let Ok(response) = self.stack.clone().oneshot(request.map(tidegate_rpc::Body::new)).await;
-        response.map(Body::from)
+        let outcome = self.stack.clone().oneshot(request.map(tidegate_rpc::Body::new)).await;
+        outcome.map_or_else(|error| error_page(&error), |response| response.map(Body::from))
     }
 }
 

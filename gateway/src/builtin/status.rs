@@ -104,7 +104,7 @@ fn route(route: &RouteConfig) -> api::Route {
         service,
         method,
         authority,
-        metadata_names: route.metadata.keys().map(|name| name.0.0.to_string()).collect(),
+        metadata_names: route.metadata.keys().map(|name| name.header().to_string()).collect(),
         backends: route.backend.iter().map(|name| (name.clone(), 1)).chain(route.split.clone()).collect(),
         mirror: route.mirror.as_ref().map(|mirror| mirror.backend.clone()).unwrap_or_default(),
         guard: route.describe_guard(),

@@ -128,7 +128,7 @@ async fn submit(
     if let Some(refusal) = &routed.unserved
         && Box::pin(first_body(intake, &request)).await?.is_none()
     {
-        return Err(refusal.clone());
+        return Err(refusal.clone().into());
     }
     let mut outcome = intake.client().submit_call(request.clone()).await;
     if outcome.as_ref().is_err_and(|refusal| Reason::of(refusal) == Some(Reason::KeyReused))

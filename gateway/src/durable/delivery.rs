@@ -11,7 +11,7 @@ use tidegate_proto::internal::calls::v1::{CallContext, DeliverRequest, DeliverRe
 use tidegate_proto::tasks::v1::{Call, Reply};
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::trace::Context;
-use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, catalog, status};
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, catalog, retry, status, version};
 use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
@@ -23,8 +23,8 @@ use crate::replies::{self, Next};
 use crate::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri};
 use crate::spec::RouteConfig;
 use crate::state::State;
-use crate::upstream::{Backend, Cancellation, Options, unsent};
-use crate::{envelope, metadata};
+use crate::upstream::{self, Backend, Cancellation};
+use crate::{envelope, forward, metadata};
 
 /// A back end's timer may fire this much before ours.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
@@ -115,7 +115,8 @@ impl Delivery {
         }
         if route_leads_here {
             let version = context.as_ref().filter(|_| backend.config().versions.is_some()).map(|it| it.version);
-            edit_request(request.headers_mut(), route, version);
+            edit_request(request.headers_mut(), route);
+            version::announce(request.headers_mut(), version);
             hidden_metadata.extend(route.remove_response_metadata.iter().map(|name| name.header().to_string()));
         }
         let (backend, route, context) = (backend.clone(), route.clone(), context.unwrap_or_default());
@@ -125,8 +126,8 @@ impl Delivery {
     async fn send(self, intake: &Intake, request: http::Request<Body>) -> DeliverResponse {
         let deadline = self.timeout.map(Deadline::after);
         // Only the resource manager repeats a delivery, since only it can count the attempts.
-        let options = Options { route: &Arc::default(), deadline, idempotent: false, single_reply: false };
-        let mut response = match self.backend.send(request, options).await {
+        let call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
+        let mut response = match forward::send(call).await {
             Ok(response) => response,
             Err(failure) => return own_error(&failure),
         };
@@ -217,7 +218,7 @@ fn final_error(fault: &Status) -> DeliverResponse {
 
 /// The answer for a delivery that the gateway ended, and not the back end.
 fn own_error(failure: &Status) -> DeliverResponse {
-    if unsent::is_proven_by(failure) {
+    if retry::never_ran(failure) {
         DeliverResponse { result: Some(Answer::NotSent(failure.message().to_owned())), facts: None }
     } else if matches!(Reason::of(failure), Some(Reason::MetadataTooLarge | Reason::MetadataRejected)) {
         final_error(failure)

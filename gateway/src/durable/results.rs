@@ -48,7 +48,7 @@ impl Results {
             let authority = request.extensions().get::<Uri>().and_then(Uri::authority);
             CallContext { authority: authority.map(ToString::to_string).unwrap_or_default(), ..CallContext::default() }
         });
-        authorize_stored(&snapshot, fetched, &context, evidence).await
+        Ok(authorize_stored(&snapshot, fetched, &context, evidence).await?)
     }
 
     async fn as_json(&self, call: &DurableCall) -> Option<prost_types::Value> {

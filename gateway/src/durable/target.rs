@@ -44,7 +44,7 @@ pub(super) fn find<'a>(
     let (route, version) = (&rule.route, VersionRange::new(context.version, context.version).ok());
     let present = match &rule.choices {
         Ok(choices) => Selection::among(choices.iter(), version, service).map(|chosen| &chosen.choice.backend),
-        Err(unclaimed) => Err(unclaimed.status(snapshot, service, Code::Unimplemented)),
+        Err(unclaimed) => Err(unclaimed.refusal(snapshot, service, Code::Unimplemented)),
     };
     let speaks = |backend: &&Arc<Backend>| backend.config().spoken_versions().choose(version).is_some();
     let own = snapshot.backend(name).filter(speaks);

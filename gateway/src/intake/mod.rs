@@ -36,9 +36,9 @@ impl Intake {
 
     /// Outlasts any outage of the resource managers, since the call does.
     pub(crate) async fn until_ended(&self, job_id: &str) -> Result<DurableCall, Status> {
-        let mut backoff = Backoff::between_roles();
+        let (channel, mut backoff) = (self.channel.clone().without_repeats(), Backoff::between_roles());
         loop {
-            match self.fetch(job_id, LONGEST_WAIT).await.map(|fetched| fetched.call.unwrap_or_default()) {
+            match fetch(channel.clone(), job_id, LONGEST_WAIT).await.map(|fetched| fetched.call.unwrap_or_default()) {
                 Ok(call) if call.end_time.is_some() => return Ok(call),
                 Ok(_) => backoff.reset(),
                 Err(status) if matches!(status.code(), Code::Unavailable | Code::ResourceExhausted) => {
@@ -51,18 +51,22 @@ impl Intake {
 
     /// The call once it has ended, or after `wait`.
     pub(crate) async fn fetch(&self, job_id: &str, wait: Duration) -> Result<FetchCallResponse, Status> {
-        let request = FetchCallRequest { job_id: job_id.to_owned(), wait: Some(to_proto(wait)) };
-        Ok(self.client_for(Class::Bulk, wait).fetch_call(request).await.map_err(as_outage)?.into_inner())
+        fetch(self.channel.clone(), job_id, wait).await
     }
 
     pub(crate) fn client(&self) -> IntakeServiceClient<Channel> {
-        self.client_for(Class::Ordinary, Duration::ZERO)
+        client(self.channel.clone(), Duration::ZERO)
     }
+}
 
-    fn client_for(&self, class: Class, wait: Duration) -> IntakeServiceClient<Channel> {
-        let channel = self.channel.clone().class(class).wait_for_ready().timeout(MANAGER_PATIENCE + wait);
-        IntakeServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
-    }
+async fn fetch(channel: Channel, job_id: &str, wait: Duration) -> Result<FetchCallResponse, Status> {
+    let request = FetchCallRequest { job_id: job_id.to_owned(), wait: Some(to_proto(wait)) };
+    Ok(client(channel.class(Class::Bulk), wait).fetch_call(request).await.map_err(as_outage)?.into_inner())
+}
+
+fn client(channel: Channel, wait: Duration) -> IntakeServiceClient<Channel> {
+    let channel = channel.wait_for_ready().timeout(MANAGER_PATIENCE + wait);
+    IntakeServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
 /// Our own patience is not the caller's deadline, nor our version the caller's, so to a caller both are outages.

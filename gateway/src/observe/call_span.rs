@@ -261,7 +261,11 @@ impl Relay for SpanBody {
     fn poll_frame(&mut self, cx: &mut task::Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         match &frame {
-            Some(Ok(frame)) => frame.trailers_ref().into_iter().for_each(|end| self.end(status::code(end), end)),
+            Some(Ok(frame)) => {
+                if let Some(end) = frame.trailers_ref() {
+                    self.end(status::code(end), end);
+                }
+            }
             Some(Err(error)) => self.end(Some(error.code()), error.metadata().as_ref()),
             None => self.end(None, &HeaderMap::new()),
         }

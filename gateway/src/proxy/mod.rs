@@ -1,7 +1,7 @@
-//! The life of a call. [`Proxy::call`] lists its steps in order.
+//! Takes each request to what answers it: a page, one of Tidegate's own services, the durable side, or a back end.
+//! [`Proxy::call`] lists the steps in order.
 
 mod backpressure;
-mod mirror;
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -12,7 +12,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::trace::Context;
-use tidegate_rpc::version::VersionRange;
+use tidegate_rpc::version::{self, VersionRange};
 use tidegate_rpc::{Reason, catalog, status};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -22,11 +22,10 @@ use crate::builtin::{self, Builtin};
 use crate::durable;
 use crate::limits::Limits;
 use crate::observe::CallSpan;
-use crate::routing::{CallHead, Decision, Forward, Origin, Snapshot, decide, edit_request, edit_response, split_path};
+use crate::routing::{CallHead, Decision, Origin, Snapshot, decide, edit_response, split_path};
 use crate::spec::Offer;
 use crate::state::State;
-use crate::upstream::Options;
-use crate::{console, metadata, transcode};
+use crate::{console, forward, metadata, transcode};
 
 pub(crate) struct Proxy {
     state: Arc<State>,
@@ -76,7 +75,7 @@ impl Proxy {
             return self.builtin.page(origin, request).await;
         }
         if let Err(closed) = origin.require(if is_openapi { Offer::Reflection } else { Offer::Http }, path) {
-            return builtin::error_page(&closed);
+            return builtin::error_page(&closed.into());
         }
         self.state.snapshot.load().silent().for_each(|(backend, _)| backend.hurry());
         if request.headers().contains_key(metadata::DURABLE) {
@@ -125,7 +124,7 @@ impl Proxy {
         let (service, method) = split_path(request.uri())?;
         let path = request.uri().path();
         origin.require(Offer::Backends, path)?;
-        let mut deadline = Deadline::from_headers(request.headers())?;
+        let deadline = Deadline::from_headers(request.headers())?;
         let addressed = metadata::addresses_tidegate(request.headers());
         let mut offered = None;
         if addressed {
@@ -139,7 +138,7 @@ impl Proxy {
             && (request.headers().contains_key(metadata::DURABLE) || plan.rule_for(&request).route.is_durable());
         if snapshot.starting || needs_saved_schemas || (snapshot.has_silent() && !plan.is_certain_of(&request, offered))
         {
-            let conditions = Box::new(Request::from_parts(head_of(&request), ()));
+            let conditions = Box::new(metadata::head_of(&request));
             let certain =
                 |snapshot: &Snapshot| snapshot.plan(path, service, method).is_certain_of(&conditions, offered);
             let discovery = Box::pin(async {
@@ -162,8 +161,13 @@ impl Proxy {
         if request.body().is_deferred() {
             request.body_mut().resolve().await?;
         }
-        let Forward { route, choice, version, caller } = match decision {
-            Decision::Forward(forward) => forward,
+        match decision {
+            Decision::Forward(decided) => {
+                let call = forward::call_of(decided, &snapshot, request, deadline);
+                // A long call must not keep an old snapshot alive.
+                drop(snapshot);
+                forward::send(call).await
+            }
             Decision::Durable(durable) => {
                 drop(snapshot);
                 let (routed, options) = *durable;
@@ -171,35 +175,12 @@ impl Proxy {
                 let context = Context::from_headers(request.headers());
                 let journaled = context.scope(durable::call(&self.state, routed, options, request, deadline));
                 let mut response = Box::pin(journaled).await?;
-                edit_response(response.headers_mut(), route, version);
-                return Ok(response);
+                edit_response(response.headers_mut(), route);
+                version::announce(response.headers_mut(), version);
+                Ok(response)
             }
-        };
-
-        edit_request(request.headers_mut(), route, version);
-        if let Some(caller) = caller {
-            request.headers_mut().insert(metadata::CALLER, caller.into());
         }
-        if let Some(limit) = route.timeout.map(|timeout| Deadline::after(timeout.get())) {
-            deadline = deadline.filter(|deadline| deadline.at() < limit.at()).or(Some(limit));
-        }
-        if let Some(mirror) = &route.mirror {
-            mirror::copy(&snapshot, mirror, &mut request, deadline);
-        }
-        // A long call must not keep an old snapshot alive.
-        drop(snapshot);
-        let single_reply = choice.streams.is_some_and(|(_, server_streaming)| !server_streaming);
-        let sending = Options { route, deadline, idempotent: choice.idempotent, single_reply };
-        let mut response = choice.backend.send(request, sending).await?;
-        edit_response(response.headers_mut(), route, version);
-        Ok(response)
     }
-}
-
-fn head_of(request: &Request<Body>) -> http::request::Parts {
-    let (mut head, ()) = Request::new(()).into_parts();
-    (head.uri, head.headers) = (request.uri().clone(), request.headers().clone());
-    head
 }
 
 /// The answer to gRPC that is not an HTTP/2 POST.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tidegate_rpc::Reason;
-use tonic::{Code, Status};
+use tidegate_rpc::{Reason, Refusal};
+use tonic::Code;
 
 use super::Snapshot;
 use crate::upstream::{BackendSettings, DiscoveredSchema, SchemaSource};
@@ -33,7 +33,7 @@ pub(crate) enum Unclaimed {
 
 impl Unclaimed {
     /// The error for a call to `service`. `absent` is the code that says that nobody serves it.
-    pub(crate) fn status(&self, snapshot: &Snapshot, service: &str, absent: Code) -> Status {
+    pub(crate) fn refusal(&self, snapshot: &Snapshot, service: &str, absent: Code) -> Refusal {
         match self {
             Self::Undiscovered => {
                 let silent = snapshot.silent().map(|(backend, known)| match &known.error {
@@ -44,7 +44,7 @@ impl Unclaimed {
                 let message = format!(
                     "no back end is known to serve {service}, and back end {silent} has never answered; check that it runs"
                 );
-                Reason::BackendUndiscovered.error(message)
+                Reason::BackendUndiscovered.refusal(message)
             }
             Self::Ambiguous(names) => {
                 let message = format!(
@@ -52,12 +52,12 @@ impl Unclaimed {
                      `default = true`",
                     names.join(" or ")
                 );
-                Reason::ServiceAmbiguous.error_with_code(absent, message)
+                Reason::ServiceAmbiguous.refusal(message).with_code(absent)
             }
             Self::Nobody => {
                 let message =
                     format!("no back end of this gateway serves {service}; `tidegate status` lists the services");
-                Reason::ServiceUnknown.error_with_code(absent, message)
+                Reason::ServiceUnknown.refusal(message).with_code(absent)
             }
         }
     }

@@ -15,9 +15,9 @@ use http::Request;
 use http::request::Parts;
 use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_rpc::auth::Tokens;
-use tidegate_rpc::catalog;
 use tidegate_rpc::version::VersionRange;
-use tonic::{Code, Status};
+use tidegate_rpc::{Refusal, catalog};
+use tonic::Code;
 
 use super::edits::clean;
 use super::matched::{Matched, plan_of_stored, rule_of_stored};
@@ -69,7 +69,7 @@ pub(crate) struct Routed<'a> {
     /// It has no verified caller, and other calls to its back end may have one.
     pub(crate) others_are_verified: bool,
     /// No back end serves the method now, though `choice` did. Only a repeat may pass, and any other call gets this.
-    pub(crate) unserved: Option<Status>,
+    pub(crate) unserved: Option<Refusal>,
 }
 
 /// Decides about a call that has come over a connection, before its body is read. It leaves in the request only the
@@ -80,7 +80,7 @@ pub(crate) async fn decide<'a, B>(
     request: &mut Request<B>,
     head: CallHead<'_>,
     witness: &mut impl Witness,
-) -> Result<Decision<'a>, Status> {
+) -> Result<Decision<'a>, Refusal> {
     let rule = plan.rule_for(request);
     let matched = (head.addressed || rule.route.is_durable()).then(|| Box::new(Matched::of(&rule.route, request)));
     let (forward, unserved) = admit(snapshot, rule, request, head, matched.is_some(), witness).await?;
@@ -104,7 +104,7 @@ pub(crate) async fn decide_in_job<'a>(
     offered: Option<VersionRange>,
     submitter: &Parts,
     tokens: Option<&Tokens>,
-) -> Result<Routed<'a>, Status> {
+) -> Result<Routed<'a>, Refusal> {
     let rule = plan.rule_for(call);
     let matched = Matched::of(&rule.route, call);
     let lent = snapshot.settings.providers.lend_credentials(&submitter.headers, call.headers_mut());
@@ -127,7 +127,7 @@ pub(crate) async fn authorize_stored(
     stored: &FetchCallResponse,
     context: &CallContext,
     evidence: Evidence<'_>,
-) -> Result<(), Status> {
+) -> Result<(), Refusal> {
     snapshot.settings.providers.require_caller(&stored.caller, evidence).await?;
     let path = stored.call.as_ref().map_or("", |call| &call.method);
     let plan = plan_of_stored(snapshot, path);
@@ -148,7 +148,7 @@ async fn admit<'a, B>(
     head: CallHead<'_>,
     may_repeat: bool,
     witness: &mut impl Witness,
-) -> Result<(Forward<'a>, Option<Status>), Status> {
+) -> Result<(Forward<'a>, Option<Refusal>), Refusal> {
     let service = catalog::service_of(request.uri().path());
     let chosen = choose(snapshot, rule, head.offered, service).inspect(|(choice, _)| witness.routed(choice));
     // The guard's refusal comes first, so that no error tells a stranger about the back ends.
@@ -170,12 +170,12 @@ fn choose<'a>(
     rule: &'a Rule,
     offered: Option<VersionRange>,
     service: &str,
-) -> Result<(&'a Choice, Option<u32>), Status> {
-    let choices = rule.choices.as_ref().map_err(|why| why.status(snapshot, service, Code::Unimplemented))?;
+) -> Result<(&'a Choice, Option<u32>), Refusal> {
+    let choices = rule.choices.as_ref().map_err(|why| why.refusal(snapshot, service, Code::Unimplemented))?;
     let Selection { choice, version } = Selection::among(choices.iter(), offered, service).map_err(|mismatch| {
         let pending =
             snapshot.silent().any(|(backend, _)| backend.config().spoken_versions().choose(offered).is_some());
-        if pending { Unclaimed::Undiscovered.status(snapshot, service, Code::Unavailable) } else { mismatch }
+        if pending { Unclaimed::Undiscovered.refusal(snapshot, service, Code::Unavailable) } else { mismatch }
     })?;
     // A back end that knows nothing of versions hears of them only if its caller began it.
     Ok((choice, (offered.is_some() || choice.declares_versions).then_some(version)))

@@ -3,7 +3,6 @@
 use http::HeaderMap;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
 use tidegate_rpc::auth::Tokens;
-use tidegate_rpc::version::VERSION;
 
 use crate::metadata;
 use crate::spec::RouteConfig;
@@ -28,26 +27,20 @@ pub(super) fn clean(tokens: Option<&Tokens>, headers: &mut HeaderMap, addressed:
     }
 }
 
-pub(crate) fn edit_request(headers: &mut HeaderMap, route: &RouteConfig, version: Option<u32>) {
+pub(crate) fn edit_request(headers: &mut HeaderMap, route: &RouteConfig) {
     for name in &route.remove_metadata {
         headers.remove(name.header());
     }
     for (name, value) in &route.set_metadata {
-        headers.insert(name.header(), value.0.0.clone());
-    }
-    if let Some(version) = version {
-        headers.insert(VERSION, version.into());
+        headers.insert(name.header(), value.header_value());
     }
 }
 
-pub(crate) fn edit_response(headers: &mut HeaderMap, route: &RouteConfig, version: Option<u32>) {
+pub(crate) fn edit_response(headers: &mut HeaderMap, route: &RouteConfig) {
     for name in &route.remove_response_metadata {
         headers.remove(name.header());
     }
     for (name, value) in &route.set_response_metadata {
-        headers.insert(name.header(), value.0.0.clone());
-    }
-    if let Some(version) = version {
-        headers.insert(VERSION, version.into());
+        headers.insert(name.header(), value.header_value());
     }
 }

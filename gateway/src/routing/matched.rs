@@ -27,7 +27,7 @@ pub(crate) struct Matched {
 impl Matched {
     /// It must see the request before the route's guard does, which removes API keys.
     pub(super) fn of<B>(route: &RouteConfig, request: &Request<B>) -> Self {
-        let names = route.metadata.keys().map(|name| &name.0.0);
+        let names = route.metadata.keys().map(|name| name.header());
         let entries =
             names.flat_map(|name| request.headers().get_all(name).iter().map(|value| (name.clone(), value.clone())));
         Self {
@@ -96,7 +96,7 @@ fn conditions(route: &RouteConfig, salt: &[u8]) -> Vec<u8> {
         return Vec::new();
     }
     let authority = route.authority.iter().map(|glob| (":authority", glob.as_str().as_bytes()));
-    let metadata = route.metadata.iter().map(|(name, glob)| (name.0.0.as_str(), glob.as_str().as_bytes()));
+    let metadata = route.metadata.iter().map(|(name, glob)| (name.header().as_str(), glob.as_str().as_bytes()));
     [salt, &hash(salt, authority.chain(metadata))].concat()
 }
 

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
-use tidegate_rpc::Reason;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use crate::metadata::{ATTEMPTS, DELAY, DURABLE, IDEMPOTENCY_KEY};
 use crate::spec::Durability;
@@ -25,7 +24,7 @@ pub(crate) struct DurableOptions {
 
 impl DurableOptions {
     /// `None` for a call that is not durable.
-    pub(super) fn of(headers: &HeaderMap, route: Durability) -> Result<Option<Self>, Status> {
+    pub(super) fn of(headers: &HeaderMap, route: Durability) -> Result<Option<Self>, Refusal> {
         let asked = parse(headers, DURABLE, "wait or async", |mode| match mode.to_ascii_lowercase().as_str() {
             "wait" => Some(true),
             "async" => Some(false),
@@ -55,9 +54,9 @@ impl DurableOptions {
     }
 }
 
-pub(super) fn forbidden() -> Status {
+pub(super) fn forbidden() -> Refusal {
     let message = "this method's route has durable = \"off\"; make a plain call";
-    Reason::DurableOff.error(message)
+    Reason::DurableOff.refusal(message)
 }
 
 fn parse<T>(
@@ -65,7 +64,7 @@ fn parse<T>(
     name: HeaderName,
     expected: &str,
     read: impl FnOnce(&str) -> Option<T>,
-) -> Result<Option<T>, Status> {
+) -> Result<Option<T>, Refusal> {
     let mut values = headers.get_all(&name).iter();
     let Some(value) = values.next() else { return Ok(None) };
     if values.next().is_some() {
@@ -75,6 +74,6 @@ fn parse<T>(
     parsed.map(Some).ok_or_else(|| invalid(format!("{name} cannot be {value:?}; send {expected}")))
 }
 
-fn invalid(message: String) -> Status {
-    Reason::DurableMetadataInvalid.error(message)
+fn invalid(message: String) -> Refusal {
+    Reason::DurableMetadataInvalid.refusal(message)
 }

@@ -2,8 +2,7 @@
 
 use std::net::SocketAddr;
 
-use tidegate_rpc::Reason;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use crate::spec::{Offer, Offers};
 
@@ -18,11 +17,11 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
-    pub(crate) fn require(self, offer: Offer, path: &str) -> Result<(), Status> {
+    pub(crate) fn require(self, offer: Offer, path: &str) -> Result<(), Refusal> {
         if self.serves.has(offer) {
             return Ok(());
         }
         let message = format!("this listener does not serve {path}; call another, or add \"{offer}\" to its `serves`");
-        Err(Reason::NotServedHere.error(message))
+        Err(Reason::NotServedHere.refusal(message))
     }
 }

@@ -1,16 +1,15 @@
 //! Accepts only the one spelling of a method's path, so that no other can slip past a route.
 
 use http::Uri;
-use tidegate_rpc::Reason;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 /// The service and the method of `/package.Service/Method`.
-pub(crate) fn split_path(uri: &Uri) -> Result<(&str, &str), Status> {
+pub(crate) fn split_path(uri: &Uri) -> Result<(&str, &str), Refusal> {
     let path = uri.path_and_query().map_or("", |path| path.as_str());
     let parts = path.strip_prefix('/').and_then(|rest| rest.split_once('/'));
     parts.filter(|(service, method)| is_name(service) && is_name(method)).ok_or_else(|| {
         let message = format!("the path {path:?} is malformed; call /package.Service/Method, with no escapes or query");
-        Reason::PathMalformed.error(message)
+        Reason::PathMalformed.refusal(message)
     })
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use http::Request;
+use tidegate_rpc::Refusal;
 use tidegate_rpc::version::{self, VersionRange};
-use tonic::Status;
 
 use super::Snapshot;
 use super::claims::{Claimant, Unclaimed};
@@ -159,7 +159,7 @@ impl<'a> Selection<'a> {
         choices: impl Iterator<Item = &'a Choice> + Clone,
         offered: Option<VersionRange>,
         service: &str,
-    ) -> Result<Self, Status> {
+    ) -> Result<Self, Refusal> {
         let shared = choices.clone().filter_map(|choice| choice.versions.choose(offered));
         let version = if offered.is_some() { shared.max() } else { shared.min() };
         let fitting = choices.clone().filter(|choice| choice.versions.choose(offered) == version);
@@ -199,7 +199,7 @@ pub(super) fn matches<B>(route: &RouteConfig, request: &Request<B>) -> bool {
     });
     by_authority
         && route.metadata.iter().all(|(name, glob)| {
-            let mut values = request.headers().get_all(&name.0.0).iter();
+            let mut values = request.headers().get_all(name.header()).iter();
             values.any(|value| value.to_str().is_ok_and(|value| glob.matches(value)))
         })
 }

@@ -4,10 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::Request;
-use tidegate_rpc::Reason;
 use tidegate_rpc::auth::Tokens;
+use tidegate_rpc::{Reason, Refusal};
 use tokio::time::Instant;
-use tonic::Status;
 
 use super::provider::identify;
 use super::rate::{RateLimits, Who};
@@ -56,7 +55,7 @@ impl Guard {
         peer: Option<SocketAddr>,
         tokens: Option<&Tokens>,
         verified: impl FnOnce(&Caller),
-    ) -> Result<Option<Caller>, Status> {
+    ) -> Result<Option<Caller>, Refusal> {
         let evidence = Evidence::of(request.headers(), request.extensions(), tokens);
         let caller = self.authorize(evidence, request.uri().path(), verified).await?;
         let name = caller.as_ref().map(Caller::as_str);
@@ -73,7 +72,7 @@ impl Guard {
         evidence: Evidence<'_>,
         path: &str,
         verified: impl FnOnce(&Caller),
-    ) -> Result<Option<Caller>, Status> {
+    ) -> Result<Option<Caller>, Refusal> {
         let caller = if self.providers.is_empty() { None } else { Some(identify(&self.providers, evidence).await?) };
         if let Some(caller) = &caller {
             verified(caller);
@@ -82,13 +81,13 @@ impl Guard {
         Ok(caller)
     }
 
-    fn judge(&self, caller: Option<&str>, path: &str) -> Result<(), Status> {
+    fn judge(&self, caller: Option<&str>, path: &str) -> Result<(), Refusal> {
         if self.unmatched {
             let message = format!(
                 "no route matches this call to {path}, so it is refused; the gateway's operator can add one with \
                  `auth` or `open = true`"
             );
-            return Err(Reason::NoRoute.error(message));
+            return Err(Reason::NoRoute.refusal(message));
         }
         let method = path.rsplit('/').next().unwrap_or_default();
         let fits = |rule: &&CallerRule| rule.caller.as_ref().is_none_or(|glob| caller.is_some_and(|c| glob.matches(c)));
@@ -102,6 +101,6 @@ impl Guard {
         }
         let caller = caller.unwrap_or("an anonymous caller");
         let message = format!("{caller} may not call {path}; the gateway's operator decides who may");
-        Err(Reason::CallerDenied.error(message))
+        Err(Reason::CallerDenied.refusal(message))
     }
 }

@@ -15,8 +15,7 @@ use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
-use tidegate_rpc::Reason;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 pub(crate) use self::caller::{Caller, Evidence};
 pub(crate) use self::guard::Guard;
@@ -61,7 +60,7 @@ impl Providers {
     }
 
     /// Refuses anyone but `owner`, which is the text of a [`Caller`], or empty for an anonymous one.
-    pub(crate) async fn require_caller(&self, owner: &str, evidence: Evidence<'_>) -> Result<(), Status> {
+    pub(crate) async fn require_caller(&self, owner: &str, evidence: Evidence<'_>) -> Result<(), Refusal> {
         if owner.is_empty() {
             return Ok(());
         }
@@ -71,6 +70,6 @@ impl Providers {
             return Ok(());
         }
         let message = "this call is another caller's; ask with the credentials that made it";
-        Err(Reason::NotTheCaller.error(message))
+        Err(Reason::NotTheCaller.refusal(message))
     }
 }

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
-use tidegate_rpc::Reason;
 use tidegate_rpc::auth::{Keys, Scope, bearer};
 use tidegate_rpc::watched::Watched;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use super::{Caller, Evidence, Jwks, Jwt, Providers};
 
@@ -33,37 +32,37 @@ pub(crate) enum Kind {
 }
 
 /// Why a provider found no caller. When all fail, the caller hears from the one that got furthest.
-pub(super) enum Refusal {
+pub(super) enum Unverified {
     Absent,
     /// The credential may be meant for another provider.
-    Foreign(Status),
-    Final(Status),
+    Foreign(Refusal),
+    Final(Refusal),
 }
 
 /// The refusal of a provider whose file has been unusable for so long that its keys have expired.
-pub(super) fn keys_expired() -> Refusal {
+pub(super) fn keys_expired() -> Unverified {
     let message = "the gateway has no keys to check this credential with; its operator must mend their file";
-    Refusal::Foreign(Reason::KeysExpired.error(message))
+    Unverified::Foreign(Reason::KeysExpired.refusal(message))
 }
 
 /// The caller that the first of `providers` to accept the evidence finds.
-pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>) -> Result<Caller, Status> {
-    let mut furthest = Refusal::Absent;
+pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>) -> Result<Caller, Refusal> {
+    let mut furthest = Unverified::Absent;
     for provider in providers {
         match (provider.verify(evidence).await, &furthest) {
             (Ok(caller), _) => return Ok(caller),
-            (Err(refusal), Refusal::Absent) | (Err(refusal @ Refusal::Final(_)), Refusal::Foreign(_)) => {
+            (Err(refusal), Unverified::Absent) | (Err(refusal @ Unverified::Final(_)), Unverified::Foreign(_)) => {
                 furthest = refusal;
             }
             (Err(_), _) => {}
         }
     }
     match furthest {
-        Refusal::Foreign(status) | Refusal::Final(status) => Err(status),
-        Refusal::Absent => {
+        Unverified::Foreign(status) | Unverified::Final(status) => Err(status),
+        Unverified::Absent => {
             let mut wanted: Vec<_> = providers.iter().map(|provider| provider.wanted()).collect();
             wanted.dedup();
-            Err(Reason::CredentialsMissing.error(format!("this call needs {}", wanted.join(", or "))))
+            Err(Reason::CredentialsMissing.refusal(format!("this call needs {}", wanted.join(", or "))))
         }
     }
 }
@@ -127,8 +126,8 @@ impl Provider {
         }
     }
 
-    async fn verify(&self, Evidence { headers, certificate, tokens }: Evidence<'_>) -> Result<Caller, Refusal> {
-        let foreign = |reason: Reason, message| Refusal::Foreign(reason.error(message));
+    async fn verify(&self, Evidence { headers, certificate, tokens }: Evidence<'_>) -> Result<Caller, Unverified> {
+        let foreign = |reason: Reason, message| Unverified::Foreign(reason.refusal(message));
         match &self.kind {
             Kind::ApiKeys { header, keys } => {
                 let key = credential(headers, header)?;
@@ -141,33 +140,33 @@ impl Provider {
                 }
             }
             Kind::Jwt { header, jwt } => self.caller(&jwt.subject(credential(headers, header)?).await?),
-            Kind::Certificate => self.caller(certificate.ok_or(Refusal::Absent)?.as_str()),
+            Kind::Certificate => self.caller(certificate.ok_or(Unverified::Absent)?.as_str()),
             Kind::Token => {
                 credential(headers, &AUTHORIZATION)?;
                 let holder = tokens.and_then(|tokens| tokens.holder(&headers[AUTHORIZATION]));
                 let holder =
                     holder.ok_or_else(|| foreign(Reason::TokenWrong, "the token is not one of this gateway's"))?;
-                holder.require(Scope::SubmitCalls).map_err(Refusal::Final)?;
+                holder.require(Scope::SubmitCalls).map_err(Unverified::Final)?;
                 Ok(Caller::holding(&holder))
             }
         }
     }
 
-    fn caller(&self, subject: &str) -> Result<Caller, Refusal> {
+    fn caller(&self, subject: &str) -> Result<Caller, Unverified> {
         let message = "the credential's name for the caller must have 1 to 512 bytes";
-        Caller::new(&self.name, subject).ok_or_else(|| Refusal::Final(Reason::CallerInvalid.error(message)))
+        Caller::new(&self.name, subject).ok_or_else(|| Unverified::Final(Reason::CallerInvalid.refusal(message)))
     }
 }
 
-fn credential<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<&'a [u8], Refusal> {
+fn credential<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<&'a [u8], Unverified> {
     let mut values = headers.get_all(name).iter();
     match (values.next(), values.next()) {
-        (None, _) => Err(Refusal::Absent),
-        (Some(value), None) if name == AUTHORIZATION => bearer(value).ok_or(Refusal::Absent),
+        (None, _) => Err(Unverified::Absent),
+        (Some(value), None) if name == AUTHORIZATION => bearer(value).ok_or(Unverified::Absent),
         (Some(value), None) => Ok(bearer(value).unwrap_or(value.as_bytes())),
         // A back end might read the one that was not checked.
         (Some(_), Some(_)) => {
-            Err(Refusal::Final(Reason::CredentialsRepeated.error(format!("send the metadata `{name}` only once"))))
+            Err(Unverified::Final(Reason::CredentialsRepeated.refusal(format!("send the metadata `{name}` only once"))))
         }
     }
 }

@@ -8,11 +8,9 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use tidegate_rpc::Reason;
+use tidegate_rpc::{Reason, Refusal};
 use tokio::time::Instant;
-use tonic::Status;
 
-use crate::metadata::PUSHBACK;
 use crate::spec::RateLimit;
 
 /// The callers that one route tracks, in about 3 MiB. More share a bucket until some of these have been idle.
@@ -91,7 +89,7 @@ impl RateLimits {
     }
 
     /// A call that either limit refuses is counted by neither.
-    pub(super) fn count(&self, who: Who<'_>, now: Instant) -> Result<(), Status> {
+    pub(super) fn count(&self, who: Who<'_>, now: Instant) -> Result<(), Refusal> {
         if self.route.is_none() && self.caller.is_none() {
             return Ok(());
         }
@@ -130,16 +128,17 @@ impl Buckets {
     }
 }
 
-fn exhausted(whose: &str, wait: Duration) -> Status {
+fn exhausted(whose: &str, wait: Duration) -> Refusal {
     let millis = wait.as_nanos().div_ceil(1_000_000) as u64;
     let message = format!("{whose} rate limit is used up; try again in {millis} ms");
-    let mut status = Reason::RateLimited.error(message);
-    status.metadata_mut().insert(PUSHBACK, millis.into());
-    status
+    Reason::RateLimited.refusal(message).retry_after(Duration::from_millis(millis))
 }
 
 #[cfg(test)]
 mod tests {
+    use tidegate_rpc::status::PUSHBACK;
+    use tonic::Status;
+
     use super::*;
 
     fn limit(text: &str) -> Option<RateLimit> {
@@ -149,7 +148,8 @@ mod tests {
     /// The pushback in milliseconds, or 0 if the call passes.
     fn wait(limits: &RateLimits, who: &str, at_millis: u64) -> u64 {
         let now = limits.buckets.load().lock().start + Duration::from_millis(at_millis);
-        let pushback = |status: Status| status.metadata().get(PUSHBACK).unwrap().to_str().unwrap().parse().unwrap();
+        let pushback =
+            |refusal| Status::from(refusal).metadata().get(PUSHBACK).unwrap().to_str().unwrap().parse().unwrap();
         limits.count(Who::Named(who), now).map_or_else(pushback, |()| 0)
     }
 

@@ -1,6 +1,6 @@
 //! `[auth.NAME]`, and the keys of a route that say who may call and how often.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,18 +12,17 @@ use serde::Deserialize;
 use tidegate_rpc::Address;
 use tidegate_rpc::tls::ClientFiles;
 
-use super::error::{Key, Problem, suggest};
-use super::route::is_name;
+use super::algorithm::Algorithm;
+use super::error::{Key, Problem};
+use super::names::is_name;
 use super::values::{Delay, EditableName, Glob, Period, Text};
-use super::{Algorithm, RouteConfig};
-use crate::metadata::CALLER;
 
 /// The provider that names a caller by its TLS client certificate.
 pub(crate) const CERTIFICATE: &str = "certificate";
 /// The provider that takes Tidegate's own tokens.
 pub(crate) const TOKEN: &str = "token";
 /// The providers that need no `[auth]` table.
-const BUILT_IN: [&str; 2] = [CERTIFICATE, TOKEN];
+pub(super) const BUILT_IN: [&str; 2] = [CERTIFICATE, TOKEN];
 /// Outlasts any ordinary outage of an issuer, but not a key that was withdrawn while its URL was dead.
 const JWKS_MAX_AGE: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -218,35 +217,9 @@ impl JwtConfig {
     }
 }
 
-impl RouteConfig {
-    /// Checks the keys that say who may call.
-    pub(super) fn check_guard(&self, key: &Key, providers: &BTreeMap<String, ProviderSpec>) -> Result<(), Problem> {
-        let unforgeable = self.metadata.keys().all(|name| name.0.0 != CALLER);
-        let advice = "a route would see the caller's own tidegate-caller, which anyone can send; use auth and allow";
-        key.require(unforgeable, "metadata", advice)?;
-        let known: BTreeSet<_> = providers.keys().map(String::as_str).chain(BUILT_IN).collect();
-        if let Some((index, name)) = self.auth.iter().enumerate().find(|(_, name)| !known.contains(name.as_str())) {
-            let message = format!("there is no [auth.{name}]; {}", suggest(name, known));
-            return Err(key.name("auth").index(index).problem(message));
-        }
-        for (name, rules) in [("allow", self.allow.as_deref().unwrap_or_default()), ("deny", self.deny.as_slice())] {
-            for (index, rule) in rules.iter().enumerate() {
-                rule.check(&key.name(name).index(index), &self.auth)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether a service's or method's `name` fits its `glob`. Some servers find names in any case, so another case must
-    /// be no way around a restriction.
-    pub(crate) fn fits(&self, glob: &Glob, name: &str) -> bool {
-        if self.is_guarded() { glob.matches_any_case(name) } else { glob.matches(name) }
-    }
-}
-
 impl CallerRule {
     /// A denial that can never match would leave a route open in silence.
-    fn check(&self, key: &Key, providers: &[String]) -> Result<(), Problem> {
+    pub(super) fn check(&self, key: &Key, providers: &[String]) -> Result<(), Problem> {
         let bare = self.method.as_ref().is_none_or(|method| is_name(method));
         key.require(bare, "method", "write the method's name alone, such as \"GetOrder\" or \"Get*\"")?;
         let Some(caller) = self.caller.as_ref().map(|glob| glob.as_str()) else { return Ok(()) };

@@ -13,7 +13,7 @@ use xxhash_rust::xxh64::xxh64;
 
 use super::durable::DurableConfig;
 use super::error::{Key, Problem};
-use super::route::check_service;
+use super::names::check_service;
 use super::tls::{BackendTls, CredentialConfig};
 use super::values::{Codes, Delay, EditableName, Glob, MetadataName, MetadataValue, Period, Text, TextOrNumber};
 
@@ -199,6 +199,23 @@ impl Default for BudgetConfig {
 }
 
 impl BackendConfig {
+    /// Checks `tls` and `credential`, and makes their paths start from `directory`. One `https://` address stands for an
+    /// empty `tls` table.
+    pub(super) fn settle_security(&mut self, key: &Key, directory: &Path) -> Result<(), Problem> {
+        if self.tls.is_none() && self.addresses.iter().any(|address| address.is_tls()) {
+            let alike = self.addresses.iter().all(|address| address.is_tls());
+            key.require(alike, "addresses", "write https:// before every replica, or before none")?;
+            self.tls = Some(BackendTls::default());
+        }
+        if let Some(tls) = &mut self.tls {
+            tls.settle(&key.name("tls"), directory)?;
+        }
+        if let Some(credential) = &mut self.credential {
+            credential.file = directory.join(&credential.file);
+        }
+        Ok(())
+    }
+
     /// These are stored with durable calls, so the hash must never change.
     pub(crate) fn address_hashes(&self) -> impl Iterator<Item = u32> {
         self.addresses.iter().map(|address| xxh64(address.to_string().as_bytes(), 0) as u32)

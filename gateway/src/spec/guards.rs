@@ -3,9 +3,14 @@
 //! A configuration is guarded once any route has `auth`, `allow` or `deny`. From then on nothing is open by omission:
 //! each route says who passes, and a call that matches none is refused.
 
-use super::error::{Key, Problem};
+use std::collections::{BTreeMap, BTreeSet};
+
+use tidegate_rpc::auth::CALLER;
+
+use super::auth::{BUILT_IN, CallerRule, ProviderSpec};
+use super::error::{Key, Problem, suggest};
+use super::route::RouteConfig;
 use super::values::{Glob, Text};
-use super::{CallerRule, RouteConfig};
 
 /// Refuses routes that would let callers in without saying so.
 pub(super) fn check(routes: &[RouteConfig]) -> Result<(), Problem> {
@@ -37,6 +42,30 @@ pub(super) fn check(routes: &[RouteConfig]) -> Result<(), Problem> {
 }
 
 impl RouteConfig {
+    /// Checks the keys that say who may call.
+    pub(super) fn check_guard(&self, key: &Key, providers: &BTreeMap<String, ProviderSpec>) -> Result<(), Problem> {
+        let unforgeable = self.metadata.keys().all(|name| name.header() != CALLER);
+        let advice = "a route would see the caller's own tidegate-caller, which anyone can send; use auth and allow";
+        key.require(unforgeable, "metadata", advice)?;
+        let known: BTreeSet<_> = providers.keys().map(String::as_str).chain(BUILT_IN).collect();
+        if let Some((index, name)) = self.auth.iter().enumerate().find(|(_, name)| !known.contains(name.as_str())) {
+            let message = format!("there is no [auth.{name}]; {}", suggest(name, known));
+            return Err(key.name("auth").index(index).problem(message));
+        }
+        for (name, rules) in [("allow", self.allow.as_deref().unwrap_or_default()), ("deny", self.deny.as_slice())] {
+            for (index, rule) in rules.iter().enumerate() {
+                rule.check(&key.name(name).index(index), &self.auth)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a service's or method's `name` fits its `glob`. Some servers find names in any case, so another case must
+    /// be no way around a restriction.
+    pub(crate) fn fits(&self, glob: &Glob, name: &str) -> bool {
+        if self.is_guarded() { glob.matches_any_case(name) } else { glob.matches(name) }
+    }
+
     /// Whether it has `auth`, `allow` or `deny`.
     pub(crate) fn is_guarded(&self) -> bool {
         !self.auth.is_empty() || self.allow.is_some() || !self.deny.is_empty()

@@ -9,6 +9,7 @@ mod error;
 mod guards;
 mod http;
 mod listener;
+mod names;
 mod observability;
 mod reload;
 mod route;
@@ -26,9 +27,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tidegate_rpc::{Address, text};
 
-pub(crate) use self::algorithm::Algorithm;
 use self::auth::AuthConfig;
-pub(crate) use self::auth::{CERTIFICATE, CallerRule, JwtConfig, KeyLocation, ProviderSpec, RateLimit, TOKEN, is_this_machine};
+pub(crate) use self::auth::{
+    CERTIFICATE, CallerRule, JwtConfig, KeyLocation, ProviderSpec, RateLimit, TOKEN, is_this_machine,
+};
 pub(crate) use self::backend::{BackendConfig, Balance, BudgetConfig, EjectionConfig, SchemaConfig};
 pub use self::error::ConfigError;
 pub(crate) use self::error::{Key, Problem, suggest};
@@ -38,7 +40,7 @@ use self::listener::ListenerConfig;
 pub(crate) use self::listener::{Offer, Offers, Profile};
 pub(crate) use self::observability::ObservabilityConfig;
 pub(crate) use self::reload::{Version, check_reload};
-pub(crate) use self::route::{Durability, HedgeConfig, MirrorConfig, RetryConfig, RouteConfig};
+pub(crate) use self::route::{Durability, HedgeConfig, RetryConfig, RouteConfig};
 pub(crate) use self::tls::Transport;
 use self::values::{Delay, Period, Size};
 pub(crate) use self::values::{Glob, Text};

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use toml::de::DeTable;
 
-use super::{ConfigError, RouteConfig, Spec};
+use super::Spec;
+use super::error::ConfigError;
+use super::route::RouteConfig;
 
 /// The file at one time, and what it says.
 #[derive(Clone, Copy)]

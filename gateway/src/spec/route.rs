@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tidegate_rpc::catalog;
 use tonic::Code;
 
 use super::auth::{CallerRule, RateLimit};
-use super::backend::BackendConfig;
 use super::error::{Key, Problem, suggest};
+use super::names::{check_service, is_name};
 use super::values::{Codes, Delay, EditableName, Glob, MetadataName, MetadataValue, Period, Text};
 
 /// Rules for some calls to back ends. The first route that matches a call is the only one that applies.
@@ -151,7 +150,7 @@ impl RouteConfig {
         self.idempotent.unwrap_or(by_schema || self.retry.is_some() || self.hedge.is_some())
     }
 
-    pub(super) fn check(&self, key: &Key, backends: &BTreeMap<String, BackendConfig>) -> Result<(), Problem> {
+    pub(super) fn check<Backend>(&self, key: &Key, backends: &BTreeMap<String, Backend>) -> Result<(), Problem> {
         if let Some(service) = &self.service {
             check_service(service).map_err(|message| key.name("service").problem(message))?;
         }
@@ -181,7 +180,7 @@ impl RouteConfig {
     /// What it matches on, by which it is known across a reload.
     pub(crate) fn conditions(&self) -> Vec<Option<&str>> {
         let globs = [&self.service, &self.method, &self.authority].map(|glob| glob.as_ref().map(|glob| glob.as_str()));
-        let entries = self.metadata.iter().flat_map(|(name, glob)| [name.0.0.as_str(), glob.as_str()]);
+        let entries = self.metadata.iter().flat_map(|(name, glob)| [name.header().as_str(), glob.as_str()]);
         globs.into_iter().chain(entries.map(Some)).collect()
     }
 
@@ -209,18 +208,4 @@ fn some_providers<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<V
         return Err(serde::de::Error::custom(message));
     }
     Ok(names)
-}
-
-pub(super) fn is_name(glob: &Glob) -> bool {
-    !glob.as_str().is_empty() && !glob.as_str().contains(['/', ' ', ','])
-}
-
-pub(super) fn check_service(service: &Glob) -> Result<(), &'static str> {
-    if !is_name(service) {
-        Err("write one full service name with no slash, such as \"shop.v1.Orders\" or \"shop.*\"")
-    } else if catalog::is_reserved(service.as_str()) {
-        Err("the gateway answers this service itself, and never sends it to a back end; remove it")
-    } else {
-        Ok(())
-    }
 }

@@ -9,7 +9,6 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tidegate_rpc::tls::{ClientFiles, KeyPairFiles, ServerFiles};
 
-use super::BackendConfig;
 use super::error::{Key, Problem};
 use super::values::{EditableName, Text};
 
@@ -69,7 +68,7 @@ pub(crate) struct BackendTls {
 }
 
 impl BackendTls {
-    fn settle(&mut self, key: &Key, directory: &Path) -> Result<(), Problem> {
+    pub(super) fn settle(&mut self, key: &Key, directory: &Path) -> Result<(), Problem> {
         let named = self.server_name.as_deref().is_none_or(|name| ServerName::try_from(name).is_ok());
         key.require(named, "server_name", "write a host name or an IP address, with no scheme or port")?;
         for path in [&mut self.ca, &mut self.cert, &mut self.key].into_iter().flatten() {
@@ -101,24 +100,5 @@ impl CredentialConfig {
     /// The metadata entry that carries it.
     pub(crate) fn name(&self) -> HeaderName {
         self.header.as_ref().map_or(AUTHORIZATION, |name| name.header().clone())
-    }
-}
-
-impl BackendConfig {
-    /// Checks `tls` and `credential`, and makes their paths start from `directory`. One `https://` address stands for an
-    /// empty `tls` table.
-    pub(super) fn settle_security(&mut self, key: &Key, directory: &Path) -> Result<(), Problem> {
-        if self.tls.is_none() && self.addresses.iter().any(|address| address.is_tls()) {
-            let alike = self.addresses.iter().all(|address| address.is_tls());
-            key.require(alike, "addresses", "write https:// before every replica, or before none")?;
-            self.tls = Some(BackendTls::default());
-        }
-        if let Some(tls) = &mut self.tls {
-            tls.settle(&key.name("tls"), directory)?;
-        }
-        if let Some(credential) = &mut self.credential {
-            credential.file = directory.join(&credential.file);
-        }
-        Ok(())
     }
 }

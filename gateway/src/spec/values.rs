@@ -114,7 +114,8 @@ impl<const MAY_BE_ZERO: bool> Text<Time<MAY_BE_ZERO>> {
     }
 
     pub(crate) fn get(self) -> Duration {
-        self.0.0
+        let Self(Time(time)) = self;
+        time
     }
 }
 
@@ -145,7 +146,8 @@ impl Size {
     }
 
     pub(crate) fn get(self) -> usize {
-        self.0.0
+        let Self(ByteCount(bytes)) = self;
+        bytes
     }
 }
 
@@ -268,7 +270,13 @@ impl FromStr for Glob {
 
 /// The name of a metadata entry.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct MetadataName(pub(crate) HeaderName);
+pub(crate) struct MetadataName(HeaderName);
+
+impl MetadataName {
+    pub(crate) fn header(&self) -> &HeaderName {
+        &self.0
+    }
+}
 
 impl FromStr for MetadataName {
     type Err = String;
@@ -298,7 +306,7 @@ pub(crate) struct EditableName(MetadataName);
 
 impl EditableName {
     pub(crate) fn header(&self) -> &HeaderName {
-        &self.0.0
+        self.0.header()
     }
 }
 
@@ -328,7 +336,13 @@ impl FromStr for EditableName {
 
 /// The value of a metadata entry. It may be a credential, so neither `Debug` nor an error shows it.
 #[derive(Clone, PartialEq)]
-pub(crate) struct MetadataValue(pub(crate) HeaderValue);
+pub(crate) struct MetadataValue(HeaderValue);
+
+impl MetadataValue {
+    pub(crate) fn header_value(&self) -> HeaderValue {
+        self.0.clone()
+    }
+}
 
 impl std::fmt::Debug for MetadataValue {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Request, Response};
-use tidegate_rpc::{Stream, status};
+use tidegate_rpc::{Stream, retry, status};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
@@ -98,7 +98,7 @@ pub(crate) struct Fault(h2::Error);
 impl Fault {
     /// Whether the peer has promised that it did nothing with the request.
     pub(crate) fn is_refusal(&self) -> bool {
-        self.0.is_remote() && (self.0.is_go_away() || self.0.reason() == Some(h2::Reason::REFUSED_STREAM))
+        retry::is_refusal(&self.0)
     }
 
     /// Whether the peer has closed the connection over something that it was sent.

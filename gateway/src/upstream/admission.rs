@@ -4,9 +4,28 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Response;
+use tidegate_rpc::stage::Next;
 use tokio::sync::Notify;
+use tonic::Status;
 
+use super::call::{Call, Waiting};
+use crate::body::Body;
 use crate::quota::{Quota, Share};
+
+/// The layer that gets a call a place among its back end's `max_calls`. It keeps that until its answer has ended.
+pub(crate) async fn hold_a_place(
+    mut call: Box<Call>,
+    mut next: impl Next<Box<Call>, Response<Body>>,
+) -> Result<Response<Body>, Status> {
+    call.permit = call.backend.try_admit();
+    if call.permit.is_none() {
+        call.progress.note(|| Waiting::InQueue);
+        call.permit = Some(Box::pin(call.backend.clone().admit()).await?);
+        call.progress.note(|| Waiting::ForConnection);
+    }
+    next.call(call).await
+}
 
 #[derive(Default)]
 pub(super) struct Admission {
@@ -16,7 +35,7 @@ pub(super) struct Admission {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Refusal {
+pub(super) enum NoPlace {
     QueueFull,
     WaitedTooLong,
 }
@@ -28,8 +47,8 @@ impl Admission {
     }
 
     /// Waits for a place, in order of arrival.
-    pub(super) async fn enter(&self, patience: Duration) -> Result<Share, Refusal> {
-        let _queued = self.queue.take(1).ok_or(Refusal::QueueFull)?;
+    pub(super) async fn enter(&self, patience: Duration) -> Result<Share, NoPlace> {
+        let _queued = self.queue.take(1).ok_or(NoPlace::QueueFull)?;
         let wait = async {
             loop {
                 let mut turn = pin!(self.room.notified());
@@ -43,7 +62,7 @@ impl Admission {
                 }
             }
         };
-        tokio::time::timeout(patience, wait).await.map_err(|_| Refusal::WaitedTooLong)
+        tokio::time::timeout(patience, wait).await.map_err(|_| NoPlace::WaitedTooLong)
     }
 
     /// Wakes the head of the queue if it can go on. To be called whenever a place may have come free.

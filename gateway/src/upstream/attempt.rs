@@ -11,16 +11,15 @@ use http::uri::Scheme;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version};
 use http_body::Frame;
 use http_body_util::StreamBody;
-use tidegate_rpc::{Reason, status};
+use tidegate_rpc::{Reason, retry, status};
 use tokio::time::{Sleep, sleep};
 use tonic::{Code, Status};
 
 use super::cancellation::Cancellation;
 use super::lease::Lease;
 use super::replica::Replica;
-use super::retry::{Failure, Pushback};
+use super::retry::policy::{Failure, Pushback};
 use super::settings::BackendSettings;
-use super::unsent;
 use super::upload::Feed;
 use crate::body::Body;
 use crate::metadata;
@@ -95,7 +94,7 @@ impl Attempt {
     ) -> Result<Self, NotSent> {
         headers.insert(TE, HeaderValue::from_static("trailers"));
         for (name, value) in &config.set_metadata {
-            headers.insert(name.header(), value.0.0.clone());
+            headers.insert(name.header(), value.header_value());
         }
         config.present_credential(&mut headers);
         let mut target = uri.clone().into_parts();
@@ -220,7 +219,7 @@ impl Attempt {
 
     fn broke(&mut self, path: &str, fault: &Fault, answered: bool) -> Outcome {
         let status = self.lease.broke(path, fault, answered);
-        Outcome::failed(&status, unsent::is_proven_by(&status))
+        Outcome::failed(&status, retry::never_ran(&status))
     }
 
     fn failed(&mut self, status: &Status) -> Outcome {

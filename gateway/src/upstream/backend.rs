@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::Environment;
-use super::admission::{Admission, Refusal};
+use super::admission::{Admission, NoPlace};
 use super::budget::Budget;
 use super::discovery::DiscoveredSchema;
 use super::ejection::Ejector;
@@ -105,16 +105,16 @@ impl Backend {
         self.unresolved().into_iter().chain(described).take(MOST_DESCRIBED).collect::<Vec<_>>().join("; ")
     }
 
-    pub(super) fn try_admit(self: &Arc<Self>, config: &BackendConfig) -> Option<Permit> {
-        self.admission.try_enter().map(|place| self.permit(place, config))
+    pub(super) fn try_admit(self: &Arc<Self>) -> Option<Permit> {
+        self.admission.try_enter().map(|place| self.permit(place, &self.context.config.load()))
     }
 
     pub(super) async fn admit(self: Arc<Self>) -> Result<Permit, Status> {
         let config = self.config();
         let place = self.admission.enter(config.queue_timeout.get()).await.map_err(|refusal| {
             let queue = match refusal {
-                Refusal::QueueFull => format!("its queue of {} is full", config.max_queued),
-                Refusal::WaitedTooLong => format!("none ended within {:?}", config.queue_timeout.get()),
+                NoPlace::QueueFull => format!("its queue of {} is full", config.max_queued),
+                NoPlace::WaitedTooLong => format!("none ended within {:?}", config.queue_timeout.get()),
             };
             let (name, limit) = (self.name(), config.max_calls);
             let message =

@@ -1,10 +1,13 @@
 //! Finds a call a replica, and a stream on a connection to it.
 
+use std::future::ready;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::Either;
 use http::{HeaderMap, Uri};
 use tidegate_rpc::Reason;
 use tokio::time::{Instant, timeout};
@@ -22,9 +25,16 @@ use crate::limits::Limits;
 use crate::spec::{BackendConfig, Balance};
 use crate::transport::{Fault, StreamPermit};
 
+/// What the balancer is asked for: a stream for one attempt at the call to `uri`.
+pub(crate) struct LeaseRequest {
+    pub(super) backend: Arc<Backend>,
+    pub(super) uri: Uri,
+    pub(super) needs: Needs,
+}
+
 /// What a call asks of a replica.
 #[derive(Clone)]
-pub(super) struct LeaseRequest {
+pub(super) struct Needs {
     /// The replicas that have had an attempt, which come last.
     pub(super) tried: Vec<Arc<Replica>>,
     /// Set once a replica has proved unable to take the call's metadata.
@@ -41,9 +51,10 @@ struct Oversized {
     replicas: Vec<Arc<Replica>>,
 }
 
-impl LeaseRequest {
+impl Needs {
     pub(super) fn new(headers: &HeaderMap, config: &BackendConfig, wait_for_ready: bool) -> Self {
-        let key = config.hash_key.as_ref().and_then(|name| headers.get(&name.0.0)).map(|key| xxh64(key.as_bytes(), 0));
+        let key =
+            config.hash_key.as_ref().and_then(|name| headers.get(name.header())).map(|key| xxh64(key.as_bytes(), 0));
         Self { tried: Vec::new(), oversized: None, key, class: ConnectionClass::of(headers), wait_for_ready }
     }
 
@@ -65,7 +76,7 @@ fn is_among(replica: &Arc<Replica>, list: &[Arc<Replica>]) -> bool {
 }
 
 /// A stream to a replica.
-pub(super) struct Lease {
+pub(crate) struct Lease {
     pub(super) slot: StreamPermit,
     pub(super) replica: Arc<Replica>,
     /// `None` for the gateway's own calls, which count for nothing.
@@ -124,27 +135,19 @@ impl Lease {
     }
 }
 
-impl Backend {
-    /// A lease, if the chosen replica has a connection with room. Otherwise [`Self::lease`] goes on with that choice.
-    pub(super) fn try_lease(
-        self: &Arc<Self>,
-        config: &BackendConfig,
-        wanted: &LeaseRequest,
-    ) -> Result<Lease, Option<Load>> {
-        let load = self.choose(config, wanted, &[]).ok_or(None)?;
-        match load.replica.try_slot(wanted.class) {
-            Some(slot) => Ok(Lease::new(slot, load, wanted.class)),
-            None => Err(Some(load)),
-        }
+/// The balancer, below every layer. It answers at once if the chosen replica has a connection with room.
+pub(crate) fn balance(request: LeaseRequest) -> impl Future<Output = Result<Lease, Status>> + Unpin {
+    let LeaseRequest { backend, uri, needs } = request;
+    let chosen = backend.choose(&backend.context.config.load(), &needs, &[]);
+    match (chosen.as_ref().and_then(|load| load.replica.try_slot(needs.class)), chosen) {
+        (Some(slot), Some(load)) => Either::Left(ready(Ok(Lease::new(slot, load, needs.class)))),
+        (_, chosen) => Either::Right(backend.lease(chosen, needs, uri).boxed()),
     }
+}
 
+impl Backend {
     /// Tries one replica after another. Nothing has been sent yet, so this is free for any call.
-    pub(super) async fn lease(
-        self: Arc<Self>,
-        mut chosen: Option<Load>,
-        wanted: LeaseRequest,
-        uri: Uri,
-    ) -> Result<Lease, Status> {
+    async fn lease(self: Arc<Self>, mut chosen: Option<Load>, needs: Needs, uri: Uri) -> Result<Lease, Status> {
         let (started, mut failed, mut full) = (Instant::now(), Vec::new(), false);
         loop {
             let mut changed = pin!(self.context.changed.notified());
@@ -153,9 +156,9 @@ impl Backend {
             let queue_until = started + config.queue_timeout.get();
             // Asked before the choice and after it, since another thread may end a look-up or start one meanwhile.
             let was_resolving = self.is_resolving();
-            if let Some(load) = chosen.take().or_else(|| self.choose(&config, &wanted, &failed)) {
-                match load.replica.slot(wanted.class, queue_until).await {
-                    Ok(slot) => return Ok(Lease::new(slot, load, wanted.class)),
+            if let Some(load) = chosen.take().or_else(|| self.choose(&config, &needs, &failed)) {
+                match load.replica.slot(needs.class, queue_until).await {
+                    Ok(slot) => return Ok(Lease::new(slot, load, needs.class)),
                     Err(refusal) => full |= refusal == NoSlot::Full,
                 }
                 failed.push(load.replica.clone());
@@ -172,14 +175,14 @@ impl Backend {
             }
             // A replica with a larger limit may only be away for now.
             let may_fit =
-                |replica: &Arc<Replica>| !wanted.rules_out(replica) && replica.max_header_list_size().is_some();
-            if let Some(oversized) = &wanted.oversized
+                |replica: &Arc<Replica>| !needs.rules_out(replica) && replica.max_header_list_size().is_some();
+            if let Some(oversized) = &needs.oversized
                 && !self.replicas().iter().any(may_fit)
             {
                 return Err(oversized.refusal.clone());
             }
             let resolving = (was_resolving || self.is_resolving()) && started.elapsed() < config.connect_timeout.get();
-            if !wanted.wait_for_ready && !resolving {
+            if !needs.wait_for_ready && !resolving {
                 let replicas = self.describe_replicas();
                 let message = format!("no replica of back end {name} can take {path} ({replicas}); check that it runs");
                 return Err(Reason::NoReplica.error(message));
@@ -190,22 +193,17 @@ impl Backend {
         }
     }
 
-    fn choose(
-        self: &Arc<Self>,
-        config: &BackendConfig,
-        wanted: &LeaseRequest,
-        failed: &[Arc<Replica>],
-    ) -> Option<Load> {
-        let strategy = match (config.balance, wanted.key) {
+    fn choose(self: &Arc<Self>, config: &BackendConfig, needs: &Needs, failed: &[Arc<Replica>]) -> Option<Load> {
+        let strategy = match (config.balance, needs.key) {
             (Balance::RoundRobin, _) => Strategy::RoundRobin(self.turn.fetch_add(1, Relaxed)),
             (Balance::Hash, Some(key)) => Strategy::Hash(key),
             _ => Strategy::LeastLoaded,
         };
         let replicas = self.replicas();
         let replica = balance::choose(&replicas, strategy, |replica| {
-            let was_tried = is_among(replica, &wanted.tried);
+            let was_tried = is_among(replica, &needs.tried);
             match replica.standing() {
-                _ if is_among(replica, failed) || wanted.rules_out(replica) => None,
+                _ if is_among(replica, failed) || needs.rules_out(replica) => None,
                 Standing::Good => Some(if was_tried { 2 } else { 0 }),
                 Standing::Doubtful => Some(if was_tried { 3 } else { 1 }),
                 Standing::Redial => Some(4),

@@ -1,7 +1,8 @@
 //! Back ends: their replicas, and the way of a call to one of them.
 //!
-//! [`Backend::send`] is the entry. `balance`, `budget`, `condition`, `class`, `lookups`, `outliers` and `retry` decide;
-//! `call` drives a call's attempts; `resolve`, `monitor` and `discovery` keep what is known about a back end fresh.
+//! A [`Call`] passes `admission`, `retry` and `lease`, which are the last of the layers in `forward`. `balance`,
+//! `budget`, `condition`, `class`, `lookups` and `outliers` decide. `resolve`, `monitor` and `discovery` keep what is
+//! known about a back end fresh.
 
 mod admission;
 mod attempt;
@@ -14,6 +15,8 @@ mod class;
 mod condition;
 mod discovery;
 mod ejection;
+#[cfg(test)]
+pub(crate) mod fixture;
 mod lease;
 mod load;
 mod lookups;
@@ -23,21 +26,22 @@ mod pool;
 mod replica;
 mod reply;
 mod resolve;
-mod retry;
+pub(crate) mod retry;
 mod settings;
 mod stats;
-pub(crate) mod unsent;
 mod upload;
 
 use std::sync::Arc;
 
 use tokio::sync::Notify;
 
+pub(crate) use self::admission::hold_a_place;
 pub(crate) use self::backend::{Backend, Supervised};
-pub(crate) use self::call::Options;
+pub(crate) use self::call::{Call, begin_deadline};
 pub(crate) use self::cancellation::Cancellation;
 pub(crate) use self::condition::Health;
 pub(crate) use self::discovery::{DiscoveredSchema, SchemaSource};
+pub(crate) use self::lease::balance;
 pub(crate) use self::replica::Replica;
 pub(crate) use self::resolve::{Resolver, system_resolver};
 pub(crate) use self::settings::BackendSettings;

@@ -1,17 +1,13 @@
 //! The body of a back end's answer. It always ends with trailers that hold a status.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderMap, Uri};
 use http_body::Frame;
-use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::status;
-use tokio::time::{Sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
@@ -26,35 +22,10 @@ use crate::spec::RouteConfig;
 use crate::transport::Incoming;
 use crate::{metadata, replies};
 
-/// A back end's timer may fire this much before ours.
-const TIMER_SLACK: Duration = Duration::from_millis(2);
-
-/// A call's deadline, with its timer.
-pub(super) struct Expiry {
-    pub(super) deadline: Deadline,
-    timer: Pin<Box<Sleep>>,
-}
-
-impl Expiry {
-    pub(super) fn new(deadline: Deadline) -> Self {
-        Self { deadline, timer: Box::pin(sleep_until(deadline.at())) }
-    }
-
-    pub(super) fn has_passed(&mut self, cx: &mut Context<'_>) -> bool {
-        self.timer.as_mut().poll(cx).is_ready()
-    }
-
-    /// Whether `code` is only a back end's way of saying that the deadline has passed.
-    pub(super) fn explains(&self, code: Code) -> bool {
-        code == Code::Cancelled && self.deadline.remaining() <= TIMER_SLACK
-    }
-}
-
 /// What a call hands to its answer.
 #[derive(Default)]
 pub(super) struct ReplyOptions {
     pub(super) uri: Uri,
-    pub(super) expiry: Option<Expiry>,
     /// Set only if it removes response metadata.
     pub(super) route: Option<Arc<RouteConfig>>,
     pub(super) _permit: Option<Permit>,
@@ -90,26 +61,8 @@ pub(super) fn checked_trailers(mut trailers: HeaderMap, limits: &Limits) -> Resu
     Ok((trailers, code))
 }
 
-fn code_of(ending: &Result<(HeaderMap, Code), Status>) -> Code {
-    ending.as_ref().map_or_else(Status::code, |(_, code)| *code)
-}
-
 impl Open {
-    fn check_time(&mut self, cx: &mut Context<'_>) -> Result<(), Status> {
-        if self.reply_options.expiry.as_mut().is_some_and(|expiry| expiry.has_passed(cx)) {
-            self.expired()
-        } else {
-            Ok(())
-        }
-    }
-
-    fn expired(&self) -> Result<(), Status> {
-        let expired = |expiry: &Expiry| expiry.deadline.expired(self.reply_options.uri.path(), &self.lease.replica);
-        self.reply_options.expiry.as_ref().map(expired).map_or(Ok(()), Err)
-    }
-
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame<Bytes>, Status>> {
-        self.check_time(cx)?;
         let Poll::Ready(next) = self.incoming.poll_next(cx) else {
             if let Some(load) = &mut self.lease.load {
                 load.poll_reminder(cx);
@@ -126,7 +79,7 @@ impl Open {
             Ok(end) => {
                 let trailers = end.and_then(|end| end.into_trailers().ok()).unwrap_or_default();
                 let ending = checked_trailers(trailers, self.lease.limits());
-                self.lease.ended(code_of(&ending));
+                self.lease.ended(ending.as_ref().map_or_else(Status::code, |(_, code)| *code));
                 ending
             }
             Err(fault) => {
@@ -136,9 +89,6 @@ impl Open {
                 Err(self.lease.broke(self.reply_options.uri.path(), &fault, true))
             }
         };
-        if self.reply_options.expiry.as_ref().is_some_and(|expiry| expiry.explains(code_of(&ending))) {
-            self.expired()?;
-        }
         let (mut trailers, _) = ending?;
         for name in self.reply_options.route.iter().flat_map(|route| &route.remove_response_metadata) {
             trailers.remove(name.header());
@@ -159,7 +109,7 @@ impl Relay for Reply {
 
     fn poll_stalled(&mut self, cx: &mut Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status> {
         let Some(open) = &mut self.0 else { return Ok(()) };
-        open.check_time(cx).and_then(|()| open.incoming.poll_stalled(cx, buffered)).inspect_err(|_| self.0 = None)
+        open.incoming.poll_stalled(cx, buffered).inspect_err(|_| self.0 = None)
     }
 
     fn is_end_stream(&self) -> bool {

@@ -87,7 +87,9 @@ impl Upload {
             if data.is_none() || source.is_end_stream() {
                 self.source = None;
             }
-            data.into_iter().for_each(|data| self.keep(data, limits));
+            if let Some(data) = data {
+                self.keep(data, limits);
+            }
         }
     }
 

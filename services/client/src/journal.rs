@@ -8,9 +8,8 @@ use prost::Message;
 use tidegate_proto::internal::journal::v1::system_journal_service_server;
 use tidegate_proto::journal::v1::journal_admin_service_client::JournalAdminServiceClient;
 use tidegate_proto::journal::v1::*;
-use tidegate_rpc::{Backoff, Channel, Class, Idempotent, MAX_MESSAGE_BYTES, Reason, random_id};
+use tidegate_rpc::{Backoff, Channel, Class, Idempotent, MAX_MESSAGE_BYTES, Reason, random_id, retry};
 pub use tidegate_rpc::{MAX_APPEND_BYTES, MAX_APPEND_RECORDS};
-use tokio::time::Instant;
 use tonic::client::Grpc;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::{Code, Request, Status, Streaming};
@@ -139,7 +138,7 @@ impl Journals {
                 match stream.message().await {
                     Ok(None) => break,
                     Ok(Some(ReadResponse { records })) => {
-                        let complete = (1..=records.len() as u64).contains(&request.limit);
+                        let complete = request.limit != 0 && request.limit <= records.len() as u64;
                         request.limit = request.limit.saturating_sub(records.len() as u64);
                         request.from_sequence = records.last().map_or(request.from_sequence, |last| last.sequence + 1);
                         yield records;
@@ -189,14 +188,10 @@ impl Journals {
     }
 
     async fn reopen(&self, request: &ReadRequest) -> Result<Streaming<ReadResponse>, Status> {
-        let (broken, mut backoff) = (Instant::now(), Backoff::between_roles());
-        loop {
-            backoff.wait().await;
-            match self.open(request.clone()).await {
-                Err(status) if status.code() == Code::Unavailable && broken.elapsed() < RESUME_LIMIT => {}
-                outcome => return outcome,
-            }
-        }
+        // Or a stream that breaks at once would be opened again with no pause.
+        Backoff::between_roles().wait().await;
+        let journals = Self { channel: self.channel.clone().without_repeats(), service: self.service };
+        retry::persist(RESUME_LIMIT, &[Code::Unavailable], || journals.open(request.clone())).await
     }
 
     async fn repeatable<Q, A>(&self, method: &str, message: Q) -> Result<A, Status>

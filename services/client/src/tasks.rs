@@ -64,7 +64,7 @@ impl Tasks {
 
     /// The generated client, for the other methods.
     pub fn generated(&self) -> TaskServiceClient<Channel> {
-        self.of_class(Class::Ordinary)
+        client_of(self.channel.clone().class(Class::Ordinary))
     }
 
     /// Submits a job once, however often it has to be sent. It is given a `request_id` if it has none.
@@ -202,8 +202,9 @@ impl Tasks {
         })
     }
 
+    /// For calls that an [`Outage`] repeats.
     fn of_class(&self, class: Class) -> TaskServiceClient<Channel> {
-        TaskServiceClient::new(self.channel.clone().class(class)).max_decoding_message_size(MAX_MESSAGE_BYTES)
+        client_of(self.channel.clone().class(class).without_repeats())
     }
 
     /// Repeats a call that is safe to repeat, through an outage.
@@ -217,7 +218,7 @@ impl Tasks {
     {
         let mut outage = Outage::new(self);
         loop {
-            match call(self.generated(), request.clone()).await {
+            match call(self.of_class(Class::Ordinary), request.clone()).await {
                 Ok(response) => {
                     outage.end();
                     return Ok(response.into_inner());
@@ -226,6 +227,10 @@ impl Tasks {
             }
         }
     }
+}
+
+fn client_of(channel: Channel) -> TaskServiceClient<Channel> {
+    TaskServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
 fn messages<T: Send + 'static>(

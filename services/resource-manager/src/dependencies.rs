@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use tidegate_proto::tasks::v1::TaskSpec;
-use tonic::Status;
 
-use tidegate_rpc::Reason;
+use tidegate_rpc::{Reason, Refusal};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mark {
@@ -15,7 +14,7 @@ enum Mark {
 }
 
 /// `positions` has the place of each named spec. The search keeps its own stack, since a chain can be very long.
-pub(crate) fn check(specs: &[TaskSpec], positions: &HashMap<&str, usize>) -> Result<(), Status> {
+pub(crate) fn check(specs: &[TaskSpec], positions: &HashMap<&str, usize>) -> Result<(), Refusal> {
     let mut marks = vec![Mark::Unseen; specs.len()];
     let mut path = Vec::new();
     for root in 0..specs.len() {
@@ -31,7 +30,7 @@ pub(crate) fn check(specs: &[TaskSpec], positions: &HashMap<&str, usize>) -> Res
             };
             let Some(&needed) = positions.get(name.as_str()) else {
                 let message = format!("tasks[{position}] depends on {name:?}, but no task of this job has that name");
-                return Err(Reason::DependencyUnknown.error(message));
+                return Err(Reason::DependencyUnknown.refusal(message));
             };
             match marks[needed] {
                 Mark::Sound => {}
@@ -43,7 +42,7 @@ pub(crate) fn check(specs: &[TaskSpec], positions: &HashMap<&str, usize>) -> Res
                     let cycle = path.iter().map(|(position, _)| *position).skip_while(|position| *position != needed);
                     let names: Vec<_> = cycle.chain([needed]).map(|position| specs[position].name.as_str()).collect();
                     let message = format!("tasks depend on each other in a cycle, {}; break it", names.join(" -> "));
-                    return Err(Reason::DependencyCycle.error(message));
+                    return Err(Reason::DependencyCycle.refusal(message));
                 }
             }
         }

@@ -10,8 +10,7 @@ use tidegate_proto::internal::calls::v1::{Destination, SubmitCallRequest};
 use tidegate_proto::internal::scheduler::v1::JobHeader;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, Command, JobKind, SubmitJobRequest, TaskSpec};
-use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason};
-use tonic::Status;
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, Refusal};
 
 use crate::state::job::{call_of, task_count};
 use crate::state::key::Key;
@@ -45,7 +44,7 @@ impl Submission {
         job: SubmitJobRequest,
         caller: String,
         destinations: Vec<Destination>,
-    ) -> Result<Self, Status> {
+    ) -> Result<Self, Refusal> {
         Self::checked(job_id, job, caller, destinations, true).map(Self::with_key)
     }
 
@@ -59,7 +58,7 @@ impl Submission {
         caller: String,
         destinations: Vec<Destination>,
         with_digest: bool,
-    ) -> Result<Self, Status> {
+    ) -> Result<Self, Refusal> {
         if job.queue.is_empty() {
             DEFAULT_QUEUE.clone_into(&mut job.queue);
         }
@@ -68,7 +67,7 @@ impl Submission {
         let (encoded, has_key) = (Bytes::from(job.encode_to_vec()), !job.request_id.is_empty());
         drop(job);
         let digest = if has_key && with_digest { digest(&encoded) } else { Bytes::new() };
-        let job = SubmitJobRequest::decode(encoded).map_err(|error| Reason::JobInvalid.error(error.to_string()))?;
+        let job = SubmitJobRequest::decode(encoded).map_err(|error| Reason::JobInvalid.refusal(error.to_string()))?;
         let destinations = destinations.iter().map(unpinned).collect::<Result<_, _>>()?;
         let header = JobHeader {
             job_id,
@@ -86,7 +85,7 @@ impl Submission {
         Ok(Self { header, key: None, specs: job.tasks, destinations })
     }
 
-    pub(crate) fn of_call(request: SubmitCallRequest) -> Result<Self, Status> {
+    pub(crate) fn of_call(request: SubmitCallRequest) -> Result<Self, Refusal> {
         let SubmitCallRequest {
             job_id,
             call,
@@ -125,20 +124,20 @@ fn retention_millis(retention: Option<Duration>) -> u64 {
 }
 
 /// A copy that shares no memory with the request that `message` came in.
-pub(crate) fn unpinned<M: Message + Default>(message: &M) -> Result<M, Status> {
-    M::decode(message.encode_to_vec().as_slice()).map_err(|error| Reason::JobInvalid.error(error.to_string()))
+pub(crate) fn unpinned<M: Message + Default>(message: &M) -> Result<M, Refusal> {
+    M::decode(message.encode_to_vec().as_slice()).map_err(|error| Reason::JobInvalid.refusal(error.to_string()))
 }
 
 pub(crate) fn digest(bytes: &[u8]) -> Bytes {
     Bytes::copy_from_slice(&Sha256::digest(bytes))
 }
 
-pub(crate) fn check_queue_name(name: &str) -> Result<(), Status> {
+pub(crate) fn check_queue_name(name: &str) -> Result<(), Refusal> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if (1..=64).contains(&name.len()) && name.bytes().all(allowed) {
         return Ok(());
     }
-    Err(Reason::QueueInvalid.error(format!("{name:?} cannot name a queue; use up to 64 letters, digits, . _ and -")))
+    Err(Reason::QueueInvalid.refusal(format!("{name:?} cannot name a queue; use up to 64 letters, digits, . _ and -")))
 }
 
 pub(crate) fn check_duration(field: &str, duration: Option<Duration>) -> Result<(), String> {
@@ -149,8 +148,8 @@ pub(crate) fn check_duration(field: &str, duration: Option<Duration>) -> Result<
     }
 }
 
-fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination]) -> Result<(), Status> {
-    let refuse = |problem: String| Reason::JobInvalid.error(format!("the job is refused: {problem}"));
+fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination]) -> Result<(), Refusal> {
+    let refuse = |problem: String| Reason::JobInvalid.refusal(format!("the job is refused: {problem}"));
     check_queue_name(&job.queue)?;
     check_size("id", job_id.len(), MAX_NAME_BYTES).map_err(refuse)?;
     check_size("name", job.name.len(), MAX_NAME_BYTES).map_err(refuse)?;
@@ -166,13 +165,13 @@ fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination])
             "the job has {tasks} tasks in {specs} entries, and the limits are {MAX_TASKS} and {MAX_SPECS}; \
              split it, or use arrays"
         );
-        return Err(Reason::JobTooLarge.error(message));
+        return Err(Reason::JobTooLarge.refusal(message));
     }
     let mut positions = HashMap::new();
     for (position, spec) in job.tasks.iter().enumerate() {
         let refuse = |problem| match spec.name.as_str() {
-            "" => Reason::TaskInvalid.error(format!("tasks[{position}] is refused: {problem}")),
-            name => Reason::TaskInvalid.error(format!("task {name:?} is refused: {problem}")),
+            "" => Reason::TaskInvalid.refusal(format!("tasks[{position}] is refused: {problem}")),
+            name => Reason::TaskInvalid.refusal(format!("task {name:?} is refused: {problem}")),
         };
         check_spec(spec).map_err(refuse)?;
         if !spec.name.is_empty() && positions.insert(spec.name.as_str(), position).is_some() {
@@ -182,7 +181,7 @@ fn check_job(job_id: &str, job: &SubmitJobRequest, destinations: &[Destination])
     if job.tasks.iter().filter_map(call_of).count() != destinations.len() {
         let message = "a call must be checked against its route; submit a job with calls through a gateway, whole, and \
                        in at most 15 MiB";
-        return Err(Reason::CallUnchecked.error(message));
+        return Err(Reason::CallUnchecked.refusal(message));
     }
     dependencies::check(&job.tasks, &positions)
 }

@@ -1,11 +1,11 @@
 //! Internal to Tidegate: the tower stack and transport that every role shares. It offers no stable Rust API.
 //!
-//! A role answers calls through a [`Server`] and makes them through a [`Channel`]. [`Server::into_service`] lists the
-//! layers of a call in order.
+//! A role answers calls through a [`Server`] and makes them through a [`Channel`]. Each is one list of layers:
+//! [`Server::into_service`], and `stack` in `client/channel.rs`. The gateway's own list shares [`version`], [`deadline`]
+//! and [`retry`] with them.
 
 mod address;
 pub mod auth;
-mod backoff;
 mod body;
 pub mod catalog;
 mod class;
@@ -21,8 +21,9 @@ pub mod metrics;
 mod node;
 mod one_task;
 mod page;
+pub mod retry;
 mod server;
-mod stage;
+pub mod stage;
 pub mod status;
 pub mod text;
 pub mod tls;
@@ -31,15 +32,15 @@ pub mod version;
 pub mod watched;
 
 pub use address::{Address, AddressError};
-pub use backoff::Backoff;
 pub use class::Class;
 pub use client::{Channel, Idempotent, Identity, Peers};
 pub use data_dir::{DataDir, DataDirError, LARGEST_DISK_RESERVE, default_disk_reserve};
 pub use listener::{ListenError, Listener, Stream};
 pub use node::{Node, Running, random_id};
 pub use page::{error_page, is_grpc};
+pub use retry::Backoff;
 pub use server::{Leadership, Server};
-pub use status::Reason;
+pub use status::{Reason, Refusal};
 pub use tonic::body::Body;
 
 /// The largest message that a role accepts.

@@ -163,7 +163,7 @@ async fn a_peer_of_another_kind_or_cluster_never_gets_the_call() {
 
 #[tokio::test]
 async fn a_call_passes_over_a_peer_that_is_too_old_for_it() {
-    let refusal = |_| async { status::response(&version::mismatch(SERVICE, version::FIRST, "none")) };
+    let refusal = |_| async { status::response(&version::mismatch(SERVICE, version::FIRST, "none").into()) };
     let (old, new) = (serve(server(&node("a"), script(refusal))).await, serve(server(&node("a"), echo())).await);
     assert_eq!(call(&member(&[old.clone(), new]), request("Call", &[])).await.unwrap().1, "hello");
     assert_fails(call(&member(&[old]), request("Call", &[])).await, Code::FailedPrecondition, &["upgrade the older"]);
@@ -241,11 +241,16 @@ async fn any_caller_reaches_the_leader_through_a_follower() {
     let leader = serve(server(&node("a"), echo())).await;
     let (elect, leadership) = watch::channel(Leadership::Unknown);
     let calls = Arc::default();
-    let follower = serve(server(&node("a"), unavailable(&calls)).leader_only(leadership, [SERVICE])).await;
+    let node = node("a");
+    let follower = serve(server(&node, unavailable(&calls)).leader_only(leadership, [SERVICE])).await;
 
     let (outside, inside) = (outsider(Some("user"), &follower), member(&[follower]));
     let election = async {
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        // One call waits at the follower, and the other has been told that there is no leader.
+        let signs = [r#"tidegate_server_queue_calls{role="journal",class="ordinary"} 1"#, r#"code="UNAVAILABLE""#];
+        while !signs.iter().all(|sign| node.metrics.text().contains(sign)) {
+            tokio::task::yield_now().await;
+        }
         elect.send_replace(Leadership::At(leader));
     };
     let (forwarded, hinted, ()) =

@@ -6,7 +6,9 @@
 //! let output = site.run(&up, &["run", "--", "echo", "hi"]).await;
 //! ```
 
+pub mod layers;
 mod process;
+pub mod raw;
 mod setting;
 mod site;
 mod wait;

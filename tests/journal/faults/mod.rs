@@ -131,7 +131,9 @@ impl Nemesis<'_> {
     }
 
     fn signal(&self, place: usize, signal: Signal) {
-        self.nodes.process(place).into_iter().for_each(|process| process.signal(signal));
+        if let Some(process) = self.nodes.process(place) {
+            process.signal(signal);
+        }
     }
 }
 

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use crate::spec::JwtConfig;
-use tidegate_rpc::Reason;
 
 #[derive(Deserialize)]
 pub(super) struct Claims(Map<String, Value>);
@@ -18,13 +17,13 @@ impl Claims {
     }
 
     /// The caller's name, if the token is for us and holds at `now`, which counts from 1970.
-    pub(super) fn subject(&self, config: &JwtConfig, now: Duration) -> Result<String, Status> {
+    pub(super) fn subject(&self, config: &JwtConfig, now: Duration) -> Result<String, Refusal> {
         let (now, leeway) = (now.as_secs_f64(), config.leeway().as_secs_f64());
         if now >= self.read("exp", Value::as_f64)? + leeway {
-            return Err(Reason::JwtExpired.error("the JWT has expired; get a new token"));
+            return Err(Reason::JwtExpired.refusal("the JWT has expired; get a new token"));
         }
         if self.0.contains_key("nbf") && now < self.read("nbf", Value::as_f64)? - leeway {
-            return Err(Reason::JwtNotYetValid.error("the JWT is not valid yet (nbf); check the clocks"));
+            return Err(Reason::JwtNotYetValid.refusal("the JWT is not valid yet (nbf); check the clocks"));
         }
         let audiences = match self.0.get("aud") {
             Some(Value::Array(several)) => several.as_slice(),
@@ -32,13 +31,13 @@ impl Claims {
         };
         if !config.audiences.iter().any(|ours| audiences.iter().any(|theirs| theirs == ours)) {
             let message = format!("the JWT's audience (aud) must include {}", config.audiences.join(" or "));
-            return Err(Reason::JwtAudienceWrong.error(message));
+            return Err(Reason::JwtAudienceWrong.refusal(message));
         }
         self.read(config.caller_claim(), Value::as_str).map(str::to_owned)
     }
 
-    fn read<'a, T>(&'a self, name: &str, as_type: fn(&'a Value) -> Option<T>) -> Result<T, Status> {
-        let missing = || Reason::JwtClaimMissing.error(format!("the JWT needs a well-formed claim `{name}`"));
+    fn read<'a, T>(&'a self, name: &str, as_type: fn(&'a Value) -> Option<T>) -> Result<T, Refusal> {
+        let missing = || Reason::JwtClaimMissing.refusal(format!("the JWT needs a well-formed claim `{name}`"));
         self.0.get(name).and_then(as_type).ok_or_else(missing)
     }
 }
@@ -46,7 +45,6 @@ impl Claims {
 #[cfg(test)]
 mod tests {
     use serde_json::json;
-    use tidegate_rpc::status;
 
     use super::*;
 
@@ -70,7 +68,7 @@ mod tests {
             let mut claims = json!({ "exp": 2000, "aud": "a", "sub": "s" });
             claims[name] = value;
             let outcome = Claims::deserialize(&claims).unwrap().subject(&config, Duration::from_secs(1000));
-            assert_eq!(outcome.as_ref().err().and_then(status::reason), refusal, "{claims}");
+            assert_eq!(outcome.as_ref().err().map(|refusal| refusal.reason().name()), refusal, "{claims}");
         }
     }
 }

@@ -10,10 +10,9 @@ use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
 use reqwest::redirect;
 use tidegate_rpc::tls::Connector;
-use tidegate_rpc::{BoxError, Reason, status};
+use tidegate_rpc::{BoxError, Reason, Refusal, status};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
 use super::key_set::KeySet;
 use crate::spec::is_this_machine;
@@ -112,7 +111,7 @@ impl Jwks {
     }
 
     /// Whether `test` holds for the issuer's keys. If those at hand fail it, newer ones are sought.
-    pub(super) async fn any(self: &Arc<Self>, test: impl Fn(&KeySet) -> bool) -> Result<bool, Status> {
+    pub(super) async fn any(self: &Arc<Self>, test: impl Fn(&KeySet) -> bool) -> Result<bool, Refusal> {
         let (known, failing) = {
             let cache = self.cache.lock();
             (self.unexpired(&cache), cache.failure.is_some())
@@ -132,7 +131,7 @@ impl Jwks {
         }
         let (keys, _) = self.unexpired(&self.cache.lock()).ok_or_else(|| {
             let message = "the gateway cannot fetch the keys of the JWT's issuer; try again, and see its log";
-            Reason::JwksUnavailable.error(message)
+            Reason::JwksUnavailable.refusal(message)
         })?;
         Ok(test(&keys))
     }

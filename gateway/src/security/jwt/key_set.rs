@@ -83,7 +83,9 @@ impl KeySet {
         if text.contains("-----BEGIN") {
             return Err("it holds a PEM key, not a shared secret; give a public key as key_file");
         }
-        Self::new(secrets.iter().flat_map(|secret| DecodingKey::from_secret(secret.as_bytes())).map(Entry::from).collect())
+        Self::new(
+            secrets.iter().flat_map(|secret| DecodingKey::from_secret(secret.as_bytes())).map(Entry::from).collect(),
+        )
     }
 
     /// Whether one of the keys signed `token`, which has this `header`. The library refuses an algorithm that is for

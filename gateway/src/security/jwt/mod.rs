@@ -18,7 +18,7 @@ use tidegate_rpc::watched::{FileError, Watched};
 use self::claims::Claims;
 pub(crate) use self::jwks::Jwks;
 use self::key_set::KeySet;
-use super::provider::{Refusal, keys_expired};
+use super::provider::{Unverified, keys_expired};
 use crate::spec::JwtConfig;
 
 #[derive(Debug)]
@@ -68,8 +68,8 @@ impl Jwt {
     }
 
     /// Whom a token names. No error repeats any of the token.
-    pub(super) async fn subject(&self, token: &[u8]) -> Result<String, Refusal> {
-        let foreign = |reason: Reason, message| Refusal::Foreign(reason.error(message));
+    pub(super) async fn subject(&self, token: &[u8]) -> Result<String, Unverified> {
+        let foreign = |reason: Reason, message| Unverified::Foreign(reason.refusal(message));
         let malformed = || foreign(Reason::JwtMalformed, "the credential is not a signed JWT");
         // Nothing in them is believed until the signature has been checked, below.
         let claims: Claims = insecure_decode_claims(token).map_err(|_| malformed())?;
@@ -89,29 +89,29 @@ impl Jwt {
         let is_allowed = |header: &Header| algorithms.iter().any(|known| known.name().parse() == Ok(header.alg));
         let header = header.filter(is_allowed).ok_or_else(|| {
             let names = algorithms.iter().map(|known| known.name()).collect::<Vec<_>>().join(", ");
-            Refusal::Final(Reason::JwtAlgorithmWrong.error(format!("the JWT's algorithm must be one of {names}")))
+            Unverified::Final(Reason::JwtAlgorithmWrong.refusal(format!("the JWT's algorithm must be one of {names}")))
         })?;
         let is_signed_by = |keys: &KeySet| keys.verifies(token, &header);
         let genuine = match &self.keys {
             KeySource::File(keys) => is_signed_by(keys.trusted().ok_or_else(keys_expired)?.as_ref()),
-            KeySource::Url(jwks) => jwks.any(is_signed_by).await.map_err(Refusal::Final)?,
+            KeySource::Url(jwks) => jwks.any(is_signed_by).await.map_err(Unverified::Final)?,
         };
         if !genuine {
             let message = "the JWT's signature is not from a key of its issuer; get a new token";
-            return Err(Refusal::Final(Reason::JwtSignatureWrong.error(message)));
+            return Err(Unverified::Final(Reason::JwtSignatureWrong.refusal(message)));
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        claims.subject(&self.config, now).map_err(Refusal::Final)
+        claims.subject(&self.config, now).map_err(Unverified::Final)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
     use aws_lc_rs::hmac;
     use base64::Engine;
     use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 

@@ -64,7 +64,7 @@ pub(crate) async fn serve(cluster: Arc<Cluster>, request: Request) -> Result<Res
         journal.seek(first_sequence, |block| block.body_offset <= range.start)
     });
     let is_named =
-        |extent: &Extent| extent.id.first_sequence == first_sequence && (1..=extent.end.body_offset).contains(&size);
+        |extent: &Extent| extent.id.first_sequence == first_sequence && size != 0 && size <= extent.end.body_offset;
     let (extent, start) = found.filter(|(extent, _)| is_named(extent)).ok_or_else(unknown)?;
 
     let head = match wanted {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 use std::{fs, io};
 
+use tidegate_rpc::Reason;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 
@@ -11,7 +12,6 @@ use super::partition::{self, Layout, Partition};
 use super::record::Unreadable;
 use super::{Archive, Progress};
 use crate::disk::blocking;
-use tidegate_rpc::Reason;
 
 /// What is read from the partitions before it is indexed.
 const STEP_BYTES: u64 = 4 << 20;

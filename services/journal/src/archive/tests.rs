@@ -209,7 +209,7 @@ async fn it_answers_alike_whether_its_index_is_whole_stale_or_gone() {
         scene.start().await;
 
         let expires_at = |record: &Record| writes::expiry_of(record.envelope.as_ref().unwrap());
-        kept.retain(|_, record| !(1..=scene.now).contains(&expires_at(record)));
+        kept.retain(|_, record| expires_at(record) == 0 || expires_at(record) > scene.now);
         for number in 1..60 {
             let expected = Vec::from_iter(kept.get(&number).cloned());
             for by in [By::Number(number), By::Id(id(number)), By::Key(key(number)), By::KeyPrefix(key(number))] {

@@ -63,7 +63,10 @@ enum Change {
     Names(Vec<(String, Option<usize>)>),
 }
 
-struct Handle(Forgetful, usize);
+struct Handle {
+    state: Arc<Mutex<State>>,
+    inode: usize,
+}
 
 impl Contents {
     fn apply(&mut self, change: &Change) {
@@ -224,7 +227,7 @@ impl Disk for Forgetful {
     fn open(&self, path: &Path, mode: Mode) -> io::Result<Box<dyn DiskFile>> {
         let mut state = self.0.lock();
         let inode = if mode == Mode::Write { state.find_or_create(path) } else { state.image.find(path) }?;
-        Ok(Box::new(Handle(self.clone(), inode)))
+        Ok(Box::new(Handle { state: self.0.clone(), inode }))
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
@@ -270,32 +273,32 @@ impl Disk for Forgetful {
 
 impl DiskFile for Handle {
     fn len(&self) -> io::Result<u64> {
-        Ok(self.0.0.lock().image.0[self.1].current.bytes.len() as u64)
+        Ok(self.state.lock().image.0[self.inode].current.bytes.len() as u64)
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let state = self.0.0.lock();
-        io::Read::read(&mut state.image.0[self.1].current.bytes.get(offset as usize..).unwrap_or_default(), buffer)
+        let state = self.state.lock();
+        io::Read::read(&mut state.image.0[self.inode].current.bytes.get(offset as usize..).unwrap_or_default(), buffer)
     }
 
     /// Like a real disk, it writes what fits before it fails.
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        let (len, mut state) = (self.len()?, self.0.0.lock());
+        let (len, mut state) = (self.len()?, self.state.lock());
         let fits = bytes.len().min((len + state.free()).saturating_sub(offset) as usize);
         if fits > 0 {
             let sectors = bytes[..fits].chunks(SECTOR_BYTES).zip((offset as usize..).step_by(SECTOR_BYTES));
-            state.change(self.1, sectors.map(|(sector, offset)| Change::Write(offset, sector.to_vec())));
+            state.change(self.inode, sectors.map(|(sector, offset)| Change::Write(offset, sector.to_vec())));
         }
         if fits == bytes.len() { Ok(()) } else { Err(ErrorKind::StorageFull.into()) }
     }
 
     fn truncate(&self, len: u64) -> io::Result<()> {
-        self.0.0.lock().change(self.1, [Change::Truncate(len as usize)]);
+        self.state.lock().change(self.inode, [Change::Truncate(len as usize)]);
         Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.0.0.lock().sync(self.1)
+        self.state.lock().sync(self.inode)
     }
 }
 

@@ -107,7 +107,11 @@ async fn start_on(disk: Arc<dyn Disk>, config: Config, node: Node, listener: Lis
     let (cluster, mut tasks) = Cluster::start(store, consensus, &node, config.peers);
     let archive = Archive::start(cluster.clone(), &mut tasks);
     let measured = Arc::downgrade(&cluster);
-    node.metrics.add(move |report| measured.upgrade().into_iter().for_each(|cluster| cluster.report(report)));
+    node.metrics.add(move |report| {
+        if let Some(cluster) = measured.upgrade() {
+            cluster.report(report);
+        }
+    });
     Ok(Running::spawn(run(cluster, archive, tasks, node, listener)))
 }
 

@@ -122,14 +122,22 @@ proptest! {
                     models.entry(request.journal).or_default();
                 }
                 Change::Delete(request) => prop_assert_eq!(answer.is_ok(), models.remove(&request.journal).is_some()),
-                Change::NewEpoch(request) => models.get_mut(&request.journal).into_iter().for_each(|model| model.epoch += 1),
+                Change::NewEpoch(request) => {
+                    if let Some(model) = models.get_mut(&request.journal) {
+                        model.epoch += 1;
+                    }
+                }
                 Change::Purge(request) => {
                     let model = models.get_mut(&request.journal).filter(|model| model.epoch == request.epoch);
                     prop_assert_eq!(answer.is_ok(), model.is_some());
-                    model.into_iter().for_each(|model| model.purged_before = model.purged_before.max(request.before_sequence));
+                    if let Some(model) = model {
+                        model.purged_before = model.purged_before.max(request.before_sequence);
+                    }
                 }
                 Change::SetRetention(request) => {
-                    models.get_mut(&request.journal).into_iter().for_each(|model| model.purged_before = u64::MAX);
+                    if let Some(model) = models.get_mut(&request.journal) {
+                        model.purged_before = u64::MAX;
+                    }
                 }
                 Change::Finalize(_) | Change::Expire(_) => {}
             }

@@ -37,7 +37,9 @@ impl Machine {
     pub(super) fn new(segments: Segments, checkpoint: Option<&Checkpoint>) -> Self {
         let (state, membership, applied, readers, backlog) = Default::default();
         let machine = Self { state, membership, applied, readers, backlog, segments };
-        checkpoint.into_iter().for_each(|checkpoint| machine.replace(checkpoint));
+        if let Some(checkpoint) = checkpoint {
+            machine.replace(checkpoint);
+        }
         machine
     }
 

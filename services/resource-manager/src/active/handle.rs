@@ -2,8 +2,8 @@
 
 use tidegate_proto::internal::assignments::v1::{AttachResponse, Hello};
 use tidegate_proto::task_executor::v1::ExecutorInfo;
-use tidegate_rpc::status;
 use tidegate_rpc::trace::Context;
+use tidegate_rpc::{Refusal, status};
 use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
@@ -43,14 +43,14 @@ impl Handle {
     /// Runs `act`, and gives its result once the journal has all that it did or saw.
     pub(crate) async fn transact<T: Send + 'static>(
         &self,
-        act: impl FnOnce(&mut Scheduler) -> Result<T, Status> + Send + 'static,
+        act: impl FnOnce(&mut Scheduler) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Status> {
         self.ask(&self.callers, |outbox| act(&mut outbox.scheduler)).await
     }
 
     pub(crate) async fn view<T: Send + 'static>(
         &self,
-        look: impl FnOnce(View) -> Result<T, Status> + Send + 'static,
+        look: impl FnOnce(View) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Status> {
         self.transact(|scheduler| look(View(scheduler))).await
     }
@@ -94,7 +94,7 @@ impl Handle {
     async fn ask<T: Send + 'static>(
         &self,
         inbox: &mpsc::Sender<Request>,
-        act: impl FnOnce(&mut Outbox) -> Result<T, Status> + Send + 'static,
+        act: impl FnOnce(&mut Outbox) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Status> {
         let (sender, receiver) = oneshot::channel();
         let request = move |outbox: &mut Outbox| {
@@ -102,7 +102,7 @@ impl Handle {
             outbox.answers.push(answer(sender, result));
         };
         self.send(inbox, Box::new(request)).await?;
-        receiver.await.map_err(|_| deposed())?
+        Ok(receiver.await.map_err(|_| deposed())??)
     }
 
     async fn send(&self, inbox: &mpsc::Sender<Request>, mut request: Request) -> Result<(), Status> {

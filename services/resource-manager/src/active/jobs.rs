@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_rpc::Refusal;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tonic::Status;
@@ -22,7 +23,7 @@ const CONGESTION_WAIT: Duration = Duration::from_secs(2);
 
 /// How a wait for a job ended.
 enum Waited<T, L> {
-    Answered(Result<T, Status>),
+    Answered(Result<T, Refusal>),
     /// The job with this id is not in memory, so the wait goes on once it has been looked up.
     Elsewhere(String, L),
 }
@@ -32,7 +33,7 @@ impl Handle {
     pub(crate) async fn with_stored<T: Send + 'static>(
         &self,
         job_id: &str,
-        act: impl FnOnce(&mut Scheduler, &str, &[Stored]) -> Result<T, Status> + Send + 'static,
+        act: impl FnOnce(&mut Scheduler, &str, &[Stored]) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Status> {
         let id = job_id.to_owned();
         let in_memory = move |scheduler: &mut Scheduler| match scheduler.state.job(&id) {
@@ -50,7 +51,7 @@ impl Handle {
     pub(crate) async fn view_job<T: Send + 'static>(
         &self,
         job_id: &str,
-        look: impl FnOnce(View, &Job) -> Result<T, Status> + Send + 'static,
+        look: impl FnOnce(View, &Job) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Status> {
         let look = |scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]| {
             look(View(scheduler), scheduler.job(&scheduler.locate(job_id, stored)?))
@@ -62,7 +63,7 @@ impl Handle {
     pub(crate) async fn wait_for<T: Send + 'static>(
         &self,
         job_id: String,
-        look: impl FnMut(View, &Job) -> Option<Result<T, Status>> + Send + 'static,
+        look: impl FnMut(View, &Job) -> Option<Result<T, Refusal>> + Send + 'static,
     ) -> Result<T, Status> {
         let in_memory = move |scheduler: &mut Scheduler| {
             Ok(scheduler.state.job(&job_id).map(|job| Located::InMemory(job.number())).ok_or(job_id))
@@ -75,7 +76,7 @@ impl Handle {
     pub(crate) async fn submit<T: Send + 'static>(
         &self,
         submission: Submission,
-        look: impl FnMut(View, &Job) -> Option<Result<T, Status>> + Send + 'static,
+        look: impl FnMut(View, &Job) -> Option<Result<T, Refusal>> + Send + 'static,
     ) -> Result<T, Status> {
         if *self.congested.borrow() {
             _ = timeout(CONGESTION_WAIT, self.congested.subscribe().wait_for(|congested| !congested)).await;
@@ -88,11 +89,11 @@ impl Handle {
 
     async fn keep_waiting<T: Send + 'static, L>(&self, mut waited: Waited<T, L>) -> Result<T, Status>
     where
-        L: FnMut(View, &Job) -> Option<Result<T, Status>> + Send + 'static,
+        L: FnMut(View, &Job) -> Option<Result<T, Refusal>> + Send + 'static,
     {
         loop {
             let (job_id, look) = match waited {
-                Waited::Answered(outcome) => return outcome,
+                Waited::Answered(outcome) => return Ok(outcome?),
                 Waited::Elsewhere(job_id, look) => (job_id, look),
             };
             let read = self.archive.find(stored::by_id(&job_id)).await?;
@@ -104,18 +105,18 @@ impl Handle {
     /// `find` gives the job, or else its id if the archive must be asked.
     async fn wait_once<T: Send + 'static, L>(
         &self,
-        find: impl FnOnce(&mut Scheduler) -> Result<Result<Located, String>, Status> + Send + 'static,
+        find: impl FnOnce(&mut Scheduler) -> Result<Result<Located, String>, Refusal> + Send + 'static,
         look: L,
     ) -> Result<Waited<T, L>, Status>
     where
-        L: FnMut(View, &Job) -> Option<Result<T, Status>> + Send + 'static,
+        L: FnMut(View, &Job) -> Option<Result<T, Refusal>> + Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
         let request = move |outbox: &mut Outbox| {
             let located = match find(&mut outbox.scheduler) {
                 Ok(Ok(located)) => located,
                 Ok(Err(job_id)) => return outbox.answers.push(answer(sender, Waited::Elsewhere(job_id, look))),
-                Err(status) => return outbox.answers.push(answer(sender, Waited::Answered(Err(status)))),
+                Err(refusal) => return outbox.answers.push(answer(sender, Waited::Answered(Err(refusal)))),
             };
             let header = &outbox.scheduler.job(&located).header;
             let (number, job_id) = (header.number, header.job_id.clone());
@@ -134,7 +135,7 @@ impl Handle {
             outbox.wait(number, Box::new(waiter));
         };
         self.hand_in(Box::new(request)).await?;
-        receiver.await.map_err(|_| deposed())
+        Ok(receiver.await.map_err(|_| deposed())?)
     }
 }
 

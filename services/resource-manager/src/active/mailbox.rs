@@ -88,7 +88,9 @@ mod tests {
             std::thread::sleep(CALLERS_SHARE);
             served.push(name);
         };
-        ["list", "submit"].into_iter().for_each(|name| mailbox.callers.sender.try_send(name).unwrap());
+        for name in ["list", "submit"] {
+            mailbox.callers.sender.try_send(name).unwrap();
+        }
         for name in ["heartbeat", "result"] {
             mailbox.executors.sender.try_send(name).unwrap();
             mailbox.arrival().await;

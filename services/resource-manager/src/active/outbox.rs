@@ -71,7 +71,9 @@ impl Outbox {
             }
         }
         closed.iter().for_each(|session| _ = self.sessions.remove(session));
-        answers.into_iter().for_each(|answer| answer());
+        for answer in answers {
+            answer();
+        }
     }
 }
 

@@ -96,5 +96,5 @@ async fn encode(jobs: Vec<Departure>) -> Result<Vec<Record>, Status> {
         return Ok(Vec::new());
     }
     let encode = || jobs.into_iter().flat_map(Departure::into_records).collect();
-    tokio::task::spawn_blocking(encode).await.map_err(|_| deposed())
+    Ok(tokio::task::spawn_blocking(encode).await.map_err(|_| deposed())?)
 }

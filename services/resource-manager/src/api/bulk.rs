@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use tidegate_proto::internal::archive::v1::{Filter, ScanRequest};
 use tidegate_proto::tasks::v1::*;
+use tidegate_rpc::Reason;
 use tokio::time::sleep;
 use tonic::Status;
 
 use crate::active::Handle;
 use crate::scheduler::Scheduler;
 use crate::views::page_token;
-use tidegate_rpc::Reason;
 
 const DELETE_PAGE: u32 = 5000;
 /// How long a page waits before it tells its caller to ask again, while earlier ones are being written.

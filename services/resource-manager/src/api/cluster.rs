@@ -3,6 +3,7 @@
 use tidegate_proto::internal::scheduler::v1::QueueSettings;
 use tidegate_proto::resource_manager::v1::resource_manager_service_server::ResourceManagerService;
 use tidegate_proto::resource_manager::v1::*;
+use tidegate_rpc::{Reason, Refusal};
 use tonic::{Request, Response, Status};
 
 use super::{Api, Reply};
@@ -10,7 +11,6 @@ use crate::scheduler::Scheduler;
 use crate::submission::check_duration;
 use crate::time::millis;
 use crate::views::View;
-use tidegate_rpc::Reason;
 
 #[tonic::async_trait]
 impl ResourceManagerService for Api {
@@ -62,7 +62,7 @@ impl Api {
     async fn act_on_executor(
         &self,
         id: String,
-        action: impl FnOnce(&mut Scheduler, &str) -> Result<(), Status> + Send + 'static,
+        action: impl FnOnce(&mut Scheduler, &str) -> Result<(), Refusal> + Send + 'static,
     ) -> Result<Option<Executor>, Status> {
         let act = move |scheduler: &mut Scheduler| {
             action(scheduler, &id)?;

@@ -6,7 +6,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use tidegate_proto::task_executor::v1 as executor;
 use tidegate_proto::tasks::v1::{Attempt, ReadOutputRequest, ReadOutputResponse};
-use tidegate_rpc::{Address, Class, Reason};
+use tidegate_rpc::{Address, Class, Reason, Refusal};
 use tokio::time::timeout;
 use tonic::Status;
 
@@ -63,12 +63,12 @@ impl Api {
 }
 
 /// Gives nothing while a follower must wait, and no source if the task has printed nothing because it has not run.
-fn locate(view: View, job: &Job, request: &ReadOutputRequest) -> Result<Option<Option<Source>>, Status> {
+fn locate(view: View, job: &Job, request: &ReadOutputRequest) -> Result<Option<Option<Source>>, Refusal> {
     let ReadOutputRequest { index, attempt: wanted, follow, .. } = *request;
     View::check_index(job, index)?;
     if job.group(index).call().is_some() {
         return Err(
-            Reason::NotACommand.error(format!("task {index} is a call, and prints nothing; GetTask has its reply"))
+            Reason::NotACommand.refusal(format!("task {index} is a call, and prints nothing; GetTask has its reply"))
         );
     }
     let (task, attempts) = (job.task(index), view.attempts(job, index));
@@ -80,7 +80,7 @@ fn locate(view: View, job: &Job, request: &ReadOutputRequest) -> Result<Option<O
             (false, 0) => Ok(Some(None)),
             _ => {
                 let message = format!("task {index} has no record of an attempt {wanted}; GetTask lists its attempts");
-                Err(Reason::AttemptUnknown.error(message))
+                Err(Reason::AttemptUnknown.refusal(message))
             }
         };
     };

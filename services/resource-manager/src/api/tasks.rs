@@ -5,7 +5,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 use tidegate_proto::tasks::v1::task_service_server::TaskService;
 use tidegate_proto::tasks::v1::*;
-use tidegate_rpc::{Reason, random_id};
+use tidegate_rpc::{Reason, Refusal, random_id};
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{Api, Reply, bulk};
@@ -20,7 +20,7 @@ const MAX_BATCH: usize = 1000;
 const JOBS_AT_ONCE: usize = 32;
 
 /// Acts on the job with an id, given what the archive has under it, and shows the job if it is still kept.
-type JobAction = fn(&mut Scheduler, &str, &[Stored]) -> Result<Option<Job>, Status>;
+type JobAction = fn(&mut Scheduler, &str, &[Stored]) -> Result<Option<Job>, Refusal>;
 
 #[tonic::async_trait]
 impl TaskService for Api {
@@ -162,12 +162,12 @@ impl Api {
     }
 }
 
-fn cancel(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<Option<Job>, Status> {
+fn cancel(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<Option<Job>, Refusal> {
     let located = scheduler.cancel(scheduler.locate(job_id, stored)?)?;
     Ok(Some(View(scheduler).job(scheduler.job(&located))))
 }
 
-fn retry(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<Option<Job>, Status> {
+fn retry(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<Option<Job>, Refusal> {
     let located = scheduler.retry(scheduler.locate(job_id, stored)?)?;
     Ok(Some(View(scheduler).job(scheduler.job(&located))))
 }

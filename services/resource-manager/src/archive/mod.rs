@@ -15,10 +15,9 @@ use prost::Message;
 use tidegate_proto::internal::archive::v1::archive_service_client::ArchiveServiceClient;
 use tidegate_proto::internal::archive::v1::archive_service_server::SERVICE_NAME;
 use tidegate_proto::internal::archive::v1::*;
-use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason};
+use tidegate_rpc::{Address, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, retry};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tonic::{Code, Status};
@@ -70,7 +69,7 @@ impl<T> Read<T> {
 
 pub(crate) fn client(peers: &Peers, journal: Vec<Address>) -> Client {
     let channel = peers.channel(SERVICE_NAME, journal).class(Class::Ordinary).timeout(CALL_LIMIT);
-    ArchiveServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    ArchiveServiceClient::new(channel.without_repeats()).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
 impl Archive {
@@ -149,34 +148,27 @@ impl Archive {
     }
 
     /// Repeats a call through an election.
-    async fn call<Q: Clone, A, F>(&self, request: Q, send: impl Fn(Client, Q) -> F) -> Result<A, Status>
+    async fn call<Q, A, F>(&self, request: Q, send: impl Fn(Client, Q) -> F + Sync) -> Result<A, Status>
     where
-        F: Future<Output = Result<tonic::Response<A>, Status>>,
+        Q: Clone + Sync,
+        A: Send,
+        F: Future<Output = Result<tonic::Response<A>, Status>> + Send,
     {
-        let (started, mut backoff) = (Instant::now(), Backoff::between_roles());
-        loop {
-            let failure = match send(self.0.client.clone(), request.clone()).await {
-                Ok(response) => return Ok(response.into_inner()),
-                Err(failure) => failure,
-            };
-            let is_older =
-                failure.code() == Code::Unimplemented || Reason::of(&failure) == Some(Reason::VersionMismatch);
-            if is_older {
-                let message =
-                    "the journal's leader is older than the resource manager; finish the upgrade of the journal";
-                return Err(Reason::UpgradeUnfinished.error(message));
-            }
-            if !matches!(failure.code(), Code::Unavailable | Code::DeadlineExceeded) || started.elapsed() > PATIENCE {
-                let cause = match failure.code() {
-                    // That error would advise the caller to change a deadline that is not the caller's.
-                    Code::DeadlineExceeded => {
-                        "the journal does not answer in time; try again, and see `tidegate status`"
-                    }
-                    _ => failure.message(),
-                };
-                return Err(Reason::ArchiveUnavailable.error(cause));
-            }
-            backoff.wait().await;
-        }
+        let attempt = || send(self.0.client.clone(), request.clone());
+        let outcome = retry::persist(PATIENCE, &[Code::Unavailable, Code::DeadlineExceeded], attempt).await;
+        outcome.map(tonic::Response::into_inner).map_err(|failure| explain(&failure))
     }
+}
+
+/// A failure of the archive, as a caller of the manager should hear it.
+fn explain(failure: &Status) -> Status {
+    if failure.code() == Code::Unimplemented || Reason::of(failure) == Some(Reason::VersionMismatch) {
+        let message = "the journal's leader is older than the resource manager; finish the upgrade of the journal";
+        return Reason::UpgradeUnfinished.error(message);
+    }
+    Reason::ArchiveUnavailable.error(match failure.code() {
+        // That error would advise the caller to change a deadline that is not the caller's.
+        Code::DeadlineExceeded => "the journal does not answer in time; try again, and see `tidegate status`",
+        _ => failure.message(),
+    })
 }

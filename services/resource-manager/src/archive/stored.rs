@@ -6,8 +6,7 @@ use tidegate_proto::internal::archive::v1::query::By;
 use tidegate_proto::internal::archive::v1::{Envelope, Query};
 use tidegate_proto::internal::scheduler::v1::JobImage;
 use tidegate_proto::tasks::v1::JobKind;
-use tidegate_rpc::Reason;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use super::codec;
 use crate::state::job::Job;
@@ -46,14 +45,14 @@ impl Unreadable {
         Self { cause: "its record was damaged on the journal's disk".into(), is_lost: true }
     }
 
-    pub(crate) fn status(&self) -> Status {
+    pub(crate) fn status(&self) -> Refusal {
         let again = if self.is_lost { "" } else { "try again later, as another node may mend it; if none does, " };
         let message = format!(
             "this job or call was accepted and may have run, but it cannot be read: {}; {again}its key stays taken \
              until its retention ends, so ask its back end before you send it again under a new key",
             self.cause
         );
-        Reason::JobDamaged.error(message)
+        Reason::JobDamaged.refusal(message)
     }
 }
 

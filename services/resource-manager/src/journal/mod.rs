@@ -7,8 +7,7 @@ use std::time::Duration;
 use futures_util::stream::BoxStream;
 use tidegate_client::journal::{Journals, SYSTEM_SERVICE};
 use tidegate_proto::journal::v1::{AppendRequest, JournalInfo, NewEpochResponse, ReadRequest, Record};
-use tidegate_rpc::{Address, Backoff, Class, Peers, random_id};
-use tokio::time::Instant;
+use tidegate_rpc::{Address, Class, Peers, random_id, retry};
 use tonic::{Code, Status};
 
 pub(crate) use self::framing::Joiner;
@@ -24,6 +23,7 @@ const WRITE_PATIENCE: Duration = Duration::from_secs(20);
 #[derive(Clone)]
 pub(crate) struct Journal {
     calls: Journals,
+    writes: Journals,
     reads: Journals,
 }
 
@@ -32,7 +32,8 @@ impl Journal {
         let channel = peers.channel(SYSTEM_SERVICE, addresses);
         // The lease rides on these calls, so a flood of users' appends must not delay them.
         let calls = channel.clone().class(Class::Control).timeout(CALL_LIMIT);
-        Self { calls: Journals::system(calls), reads: Journals::system(channel) }
+        let writes = Journals::system(calls.clone().without_repeats());
+        Self { calls: Journals::system(calls), writes, reads: Journals::system(channel) }
     }
 
     /// Makes the journal if this is the cluster's first start.
@@ -51,7 +52,7 @@ impl Journal {
     /// Fences every other manager.
     pub(crate) async fn take(&self) -> Result<Writer, Status> {
         let NewEpochResponse { epoch, last_sequence } = self.calls.new_epoch(NAME).await?;
-        Ok(Writer { journals: self.calls.clone(), epoch, last_sequence, snapshot_start: 0 })
+        Ok(Writer { journals: self.writes.clone(), epoch, last_sequence, snapshot_start: 0 })
     }
 }
 
@@ -94,13 +95,8 @@ impl Writer {
 }
 
 /// Repeats a write through an election or a slow disk.
-async fn persist<T, F: Future<Output = Result<T, Status>>>(mut write: impl FnMut() -> F) -> Result<T, Status> {
-    let (started, mut backoff) = (Instant::now(), Backoff::between_roles());
-    loop {
-        let may_pass = |code| matches!(code, Code::Unavailable | Code::DeadlineExceeded | Code::ResourceExhausted);
-        match write().await {
-            Err(status) if may_pass(status.code()) && started.elapsed() < WRITE_PATIENCE => backoff.wait().await,
-            outcome => return outcome,
-        }
-    }
+async fn persist<T: Send, F: Future<Output = Result<T, Status>> + Send>(
+    write: impl Fn() -> F + Clone + Send,
+) -> Result<T, Status> {
+    retry::persist(WRITE_PATIENCE, &[Code::Unavailable, Code::DeadlineExceeded, Code::ResourceExhausted], write).await
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tidegate_proto::internal::scheduler::v1::JobImage;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use super::Scheduler;
 use super::locate::Located;
@@ -12,14 +12,13 @@ use crate::archive::stored::Stored;
 use crate::state::job::queue_keys_of;
 use crate::state::key::salted;
 use crate::submission::Submission;
-use tidegate_rpc::Reason;
 
 /// Placing tasks takes time for each line.
 const MAX_LINES: usize = 4096;
 
 impl Scheduler {
     /// Gives the new job, or the one that it repeats. `stored` is what the archive has under its key or its id.
-    pub(crate) fn submit(&mut self, submission: Submission, stored: &[Stored]) -> Result<Located, Status> {
+    pub(crate) fn submit(&mut self, submission: Submission, stored: &[Stored]) -> Result<Located, Refusal> {
         if let Some(earlier) = self.repeat_of(&submission, stored)? {
             return Ok(earlier);
         }
@@ -48,7 +47,7 @@ impl Scheduler {
         Ok(Located::InMemory(number))
     }
 
-    fn check_lines(&self, Submission { header, specs, destinations, .. }: &Submission) -> Result<(), Status> {
+    fn check_lines(&self, Submission { header, specs, destinations, .. }: &Submission) -> Result<(), Refusal> {
         let lines = &self.state.index.lines;
         if lines.len() + specs.len() <= MAX_LINES {
             return Ok(());
@@ -63,6 +62,6 @@ impl Scheduler {
             "unfinished tasks may have {MAX_LINES} different combinations of queue and requirements; \
              round the requirements, or wait for other jobs"
         );
-        Err(Reason::TooManyRequirements.error(message))
+        Err(Reason::TooManyRequirements.refusal(message))
     }
 }

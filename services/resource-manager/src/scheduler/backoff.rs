@@ -1,15 +1,15 @@
-//! A pause that doubles with each failure.
+//! The shared backoff, in the scheduler's terms: milliseconds, stored counts and a seeded source of randomness.
 
-#[derive(Clone, Copy)]
-pub(super) struct Backoff {
-    pub(super) first: u64,
-    pub(super) cap: u64,
+use std::time::Duration;
+
+use tidegate_rpc::Backoff;
+
+/// A pause that doubles from `first` to `cap`, and is up to a fifth longer at random.
+pub(super) const fn doubling(first: u64, cap: u64) -> Backoff {
+    Backoff::new(Duration::from_millis(first), Duration::from_millis(cap)).multiplier(2.0).jitter(1.0, 1.2)
 }
 
-impl Backoff {
-    /// The pause after so many `failures`, from 1. It varies, so that tasks that failed together come back apart.
-    pub(super) fn pause(self, failures: u32, random: &mut fastrand::Rng) -> u64 {
-        let pause = self.first.saturating_mul(1 << failures.saturating_sub(1).min(32)).min(self.cap);
-        pause + random.u64(..=pause / 5)
-    }
+/// The pause after so many `failures`, from 1.
+pub(super) fn pause(backoff: Backoff, failures: u32, random: &mut fastrand::Rng) -> u64 {
+    backoff.delay(failures.saturating_sub(1), random.f64()).as_millis() as u64
 }

@@ -3,8 +3,8 @@
 use tidegate_proto::internal::archive::v1::Removal;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{JobNumbers, Removals};
-use tidegate_rpc::Reason;
-use tonic::{Code, Status};
+use tidegate_rpc::{Reason, Refusal};
+use tonic::Code;
 
 use super::Scheduler;
 use crate::archive::stored::Stored;
@@ -14,12 +14,12 @@ const MAX_DISCARDED: usize = 20_000;
 
 impl Scheduler {
     /// `stored` is what the archive has under the id. A job that cannot be read can still be deleted.
-    pub(crate) fn delete(&mut self, job_id: &str, stored: &[Stored]) -> Result<(), Status> {
+    pub(crate) fn delete(&mut self, job_id: &str, stored: &[Stored]) -> Result<(), Refusal> {
         let number = match self.locate(job_id, stored) {
             Ok(located) if self.job(&located).has_ended() => self.job(&located).number(),
             Ok(_) => {
                 let message = format!("job {job_id} has not ended; wait for it or cancel it, then delete it");
-                return Err(Reason::JobUnfinished.error(message));
+                return Err(Reason::JobUnfinished.refusal(message));
             }
             Err(damage) if damage.code() == Code::DataLoss => {
                 stored.iter().map(|stored| stored.number).find(|number| self.is_in_archive(*number)).ok_or(damage)?

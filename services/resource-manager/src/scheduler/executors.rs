@@ -6,8 +6,7 @@ use tidegate_proto::internal::assignments::v1::{AssignmentResult, AttachRequest,
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{ExecutorRecord, Started};
 use tidegate_proto::task_executor::v1::ExecutorInfo;
-use tidegate_rpc::Reason;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use super::settle::Report;
 use super::{Scheduler, Session, SessionId};
@@ -21,7 +20,7 @@ const DOUBT: u64 = 2 * SECOND;
 
 impl Scheduler {
     /// Registers an executor that has answered at its address, and squares what it holds with what it was given.
-    pub(crate) fn attach(&mut self, session: SessionId, hello: Hello) -> Result<(), Status> {
+    pub(crate) fn attach(&mut self, session: SessionId, hello: Hello) -> Result<(), Refusal> {
         let info = hello.info.unwrap_or_default();
         let id = info.executor_id.clone();
         self.check_epoch(hello.epoch)?;
@@ -40,7 +39,7 @@ impl Scheduler {
         }
         let record = ExecutorRecord { info: Some(info.clone()), lost_at: 0, hello_sequence: hello.sequence, ..known };
         self.record(Kind::Executor(record));
-        self.heard.insert(id.clone(), self.now.at);
+        self.liveness.hear(&id, self.now.at);
         let replaced = self.sessions.insert(id.clone(), Session::new(session, info.clone(), hello.queue));
         self.batch.closed.extend(replaced.map(|replaced| replaced.id));
         self.batch.orders.entry(session).or_default().welcome =
@@ -69,9 +68,13 @@ impl Scheduler {
     pub(crate) fn report(&mut self, id: &str, session: SessionId, message: AttachRequest) {
         let Some(session) = self.sessions.get_mut(id).filter(|current| current.id == session) else { return };
         session.leaving |= message.leaving;
-        self.heard.insert(id.to_owned(), self.now.at);
-        message.started.into_iter().for_each(|assignment| self.started(id, assignment));
-        message.results.into_iter().for_each(|result| self.take_result(id, result));
+        self.liveness.hear(id, self.now.at);
+        for assignment in message.started {
+            self.started(id, assignment);
+        }
+        for result in message.results {
+            self.take_result(id, result);
+        }
         for assignment in message.returned {
             if let Some(task) = self.release(id, assignment) {
                 self.settle(task, Report::Returned);
@@ -96,13 +99,12 @@ impl Scheduler {
 
     /// Gives executors a whole timeout from now, since they have had no way to be heard.
     pub(crate) fn excuse_silence(&mut self) {
-        self.heard.values_mut().for_each(|heard| *heard = self.now.at);
+        self.liveness.restart(self.now.at);
     }
 
     pub(super) fn watch_executors(&mut self) {
         let at = self.now.at;
-        let silent = self.heard.iter().filter(|(_, heard)| **heard + self.settings.executor_timeout <= at);
-        for id in silent.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+        for id in self.liveness.silent_for(self.settings.executor_timeout, at) {
             self.lose_executor(&id, "stopped answering");
         }
         let old = self.state.executors.iter().filter(|(_, it)| it.lost_at != 0 && it.lost_at + LOST_KEPT <= at);
@@ -167,20 +169,20 @@ impl Scheduler {
         }
     }
 
-    fn check_epoch(&self, epoch: u64) -> Result<(), Status> {
+    fn check_epoch(&self, epoch: u64) -> Result<(), Refusal> {
         if epoch > self.epoch {
             let message = format!(
                 "the executor has seen epoch {epoch}, and this resource manager has {}; \
                  if the journal was wiped, restart the executor",
                 self.epoch
             );
-            return Err(Reason::EpochStale.error(message));
+            return Err(Reason::EpochStale.refusal(message));
         }
         Ok(())
     }
 
     /// A hello that was held up lists too little, and acting on it could run a task twice.
-    fn check_latest(&self, session: SessionId, info: &ExecutorInfo, sequence: u64) -> Result<(), Status> {
+    fn check_latest(&self, session: SessionId, info: &ExecutorInfo, sequence: u64) -> Result<(), Refusal> {
         let is_stale = self.state.executors.get(&info.executor_id).is_some_and(|record| {
             sequence < record.hello_sequence
                 && record.info.as_ref().is_some_and(|it| it.incarnation == info.incarnation)
@@ -188,18 +190,18 @@ impl Scheduler {
         let rival = |other: &Session| other.info.executor_id == info.executor_id || other.info.address == info.address;
         if is_stale || self.sessions.values().any(|other| other.id > session && rival(other)) {
             let message = "a later registration has overtaken this one; register again";
-            return Err(Reason::RegistrationOvertaken.error(message));
+            return Err(Reason::RegistrationOvertaken.refusal(message));
         }
         Ok(())
     }
 
-    fn make_room_for(&mut self, id: &str) -> Result<(), Status> {
+    fn make_room_for(&mut self, id: &str) -> Result<(), Refusal> {
         let executors = &self.state.executors;
         if executors.len() < MAX_EXECUTORS || executors.contains_key(id) {
             return Ok(());
         }
         let oldest = executors.iter().filter(|(_, it)| it.lost_at != 0).min_by_key(|(_, it)| it.lost_at);
-        let full = || Reason::TooManyExecutors.error(format!("a cluster may have {MAX_EXECUTORS} executors"));
+        let full = || Reason::TooManyExecutors.refusal(format!("a cluster may have {MAX_EXECUTORS} executors"));
         self.record(Kind::ExecutorForgotten(oldest.ok_or_else(full)?.0.clone()));
         Ok(())
     }
@@ -267,7 +269,7 @@ impl Scheduler {
         self.take_large_results_of(id);
         self.lose_attempts(id, &self.assignments_of(id), cause);
         self.close_session(id);
-        self.heard.remove(id);
+        self.liveness.forget(id);
         let lost_at = self.now.at.max(1);
         _ = self.update_executor(id, |record| record.lost_at = lost_at);
     }

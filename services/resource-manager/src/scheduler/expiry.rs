@@ -7,11 +7,9 @@ use tidegate_proto::tasks::v1::TaskState;
 use super::Scheduler;
 use crate::state::TaskId;
 use crate::state::job::{Group, Job};
-use crate::time::{DAY, SECOND, millis};
+use crate::time::{DAY, millis};
 
 const DEFAULT_EXPIRY: u64 = DAY;
-/// How often a hold that goes on is journaled. A failover forgets the rest.
-const HOLD_STEP: u64 = 5 * SECOND;
 
 impl Scheduler {
     pub(super) fn expire_calls(&mut self) {
@@ -45,28 +43,23 @@ impl Scheduler {
     }
 
     pub(super) fn is_held(&self, backend: &str) -> bool {
-        self.held_since.contains_key(backend)
+        self.open_holds.has(backend)
     }
 
     fn note_holds(&mut self) {
-        let (at, mut holds) = (self.now.at, Vec::new());
-        let mut before = std::mem::take(&mut self.held_since);
         let is_blocked = self.replies_fill_memory();
-        for (backend, _) in self.state.index.call_lines() {
-            let (since, is_held) = (before.remove(backend), is_blocked || !self.has_room_for_a_reply(backend));
-            let from_at = since.unwrap_or(at);
-            let is_due = since.is_some() && (!is_held || at >= from_at + HOLD_STEP);
-            // Each takeover has a moment before the archive first answers.
-            if is_due && at >= from_at + SECOND {
-                holds.push(Hold { backend: backend.clone(), from_at, to_at: at });
-            }
-            if is_held {
-                self.held_since.insert(backend.clone(), if is_due { at } else { from_at });
-            }
-        }
+        let backends = self
+            .state
+            .index
+            .call_lines()
+            .map(|(backend, _)| (backend, is_blocked || !self.has_room_for_a_reply(backend)));
+        let (open_holds, mut holds) = self.open_holds.advance(backends, self.now.at);
+        self.open_holds = open_holds;
         let spent = self.state.holds.keys().filter(|backend| self.state.line(backend).is_none());
         holds.extend(spent.map(|backend| Hold { backend: backend.clone(), ..Hold::default() }));
-        holds.into_iter().for_each(|hold| self.record(Kind::Held(hold)));
+        for hold in holds {
+            self.record(Kind::Held(hold));
+        }
     }
 }
 

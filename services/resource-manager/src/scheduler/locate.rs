@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tidegate_proto::internal::archive::v1::Removal;
 use tidegate_proto::internal::scheduler::v1::Removals;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tonic::Status;
+use tidegate_rpc::Refusal;
 
 use super::Scheduler;
 use crate::archive::stored::{Stored, Unreadable};
@@ -22,7 +22,7 @@ pub(crate) enum Located {
 
 impl Scheduler {
     /// `stored` is what the archive has under the id.
-    pub(crate) fn locate(&self, job_id: &str, stored: &[Stored]) -> Result<Located, Status> {
+    pub(crate) fn locate(&self, job_id: &str, stored: &[Stored]) -> Result<Located, Refusal> {
         match self.state.job(job_id) {
             Some(job) => Ok(Located::InMemory(job.number())),
             None => self.among(stored, |job| job.header.job_id == job_id)?.ok_or_else(|| job_unknown(job_id)),
@@ -46,7 +46,7 @@ impl Scheduler {
     }
 
     /// The stored job that is `wanted`. One that cannot be read may be it, and so is the error.
-    pub(super) fn among(&self, stored: &[Stored], wanted: impl Fn(&Job) -> bool) -> Result<Option<Located>, Status> {
+    pub(super) fn among(&self, stored: &[Stored], wanted: impl Fn(&Job) -> bool) -> Result<Option<Located>, Refusal> {
         let mut unreadable = None;
         for Stored { job, .. } in stored.iter().filter(|stored| self.is_in_archive(stored.number)) {
             match job {

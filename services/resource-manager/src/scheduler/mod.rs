@@ -17,8 +17,11 @@ mod deliver;
 pub(crate) mod disk;
 mod executors;
 mod expiry;
+mod fair_share;
 mod large_results;
+mod liveness;
 mod locate;
+mod open_holds;
 mod outputs;
 mod pace;
 pub(crate) mod paging;
@@ -33,15 +36,19 @@ mod snapshot;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
-use tidegate_proto::internal::assignments::v1::{AssignmentResult, AttachResponse};
+use tidegate_proto::internal::assignments::v1::AttachResponse;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{Change, Entry, JobEvent, Manager};
 
 use self::disk::Disk;
+use self::fair_share::FairShare;
+use self::large_results::LargeResults;
+use self::liveness::Liveness;
 pub(crate) use self::locate::Located;
+use self::open_holds::OpenHolds;
 use self::outputs::Outputs;
 use self::pace::Pace;
 use self::refusals::Refusals;
@@ -77,21 +84,17 @@ pub(crate) struct Scheduler {
     pub(crate) now: Now,
     /// The executors that are connected.
     pub(crate) sessions: BTreeMap<String, Session>,
-    /// When each executor that is not lost was last heard.
-    pub(crate) heard: BTreeMap<String, u64>,
+    pub(crate) liveness: Liveness,
     pub(crate) outputs: Outputs,
-    /// How much each busy queue has been served, for its weight.
-    served: BTreeMap<String, u64>,
+    fair_share: FairShare,
     paces: BTreeMap<String, Pace>,
     snapshots: Snapshots,
     pub(crate) disk: Disk,
     pub(crate) refusals: Refusals,
     /// The jobs that are being written to the archive, and have not changed since.
     departing: BTreeSet<u64>,
-    /// The back ends whose calls wait for room on the disk, and from when that has yet to be journaled.
-    held_since: BTreeMap<String, u64>,
-    /// With the id of the executor of each.
-    large_results: VecDeque<(String, AssignmentResult)>,
+    open_holds: OpenHolds,
+    large_results: LargeResults,
     next_assignment: u64,
     random: fastrand::Rng,
     batch: Batch,
@@ -133,18 +136,18 @@ impl Scheduler {
         let alive = state.executors.iter().filter(|(_, record)| record.lost_at == 0);
         let mut scheduler = Self {
             // Executors get a whole timeout to find the new manager.
-            heard: alive.map(|(id, _)| (id.clone(), now.at)).collect(),
+            liveness: Liveness::new(alive.map(|(id, _)| id), now.at),
             disk: Disk::default(),
             refusals: Refusals::default(),
             departing: BTreeSet::new(),
-            held_since: BTreeMap::new(),
-            large_results: VecDeque::new(),
+            open_holds: OpenHolds::default(),
+            large_results: LargeResults::default(),
             // At random, so that ids differ even from those of a journal that was wiped.
             next_assignment: random.u64(1..u64::MAX / 2),
             snapshots: Snapshots::after(journal_bytes),
             sessions: BTreeMap::new(),
             outputs: Outputs::default(),
-            served: BTreeMap::new(),
+            fair_share: FairShare::default(),
             paces: BTreeMap::new(),
             batch: Batch::default(),
             state,
@@ -161,7 +164,7 @@ impl Scheduler {
         let gap = now.at.saturating_sub(self.now.at);
         if gap > PAUSE {
             // Executors are not to blame for what we could not hear.
-            self.heard.values_mut().for_each(|heard| *heard += gap);
+            self.liveness.excuse(gap);
         }
         self.now = Now { at: self.now.at + gap, ..now };
         self.state.advance(self.now.at);

@@ -52,7 +52,7 @@ impl Scheduler {
                     contender.commands += 1;
                     contender.slots += u64::from(needs.slots);
                     let cost = self.weighed(&queue, needs.slots.into());
-                    self.served.entry(queue.clone()).and_modify(|served| *served += cost);
+                    self.fair_share.charge(&queue, cost);
                     let next = self.state.index.lines[&queue_key].ready.first();
                     contender.lines.extend(next.map(|rank| Reverse((rank, queue_key.clone()))));
                 }
@@ -73,15 +73,7 @@ impl Scheduler {
             }
         }
         contenders.retain(|_, contender| !contender.lines.is_empty());
-
-        // A queue saves up little credit while it is idle, or while none of its commands can run.
-        self.served.retain(|queue, _| contenders.contains_key(queue));
-        let (least, most) = (self.served.values().min().copied(), self.served.values().max().copied());
-        let floor = least.max(most.map(|most| most.saturating_sub(16 * SLOT))).unwrap_or(0);
-        for queue in contenders.keys() {
-            let served = self.served.entry(queue.clone()).or_default();
-            *served = floor.max(*served);
-        }
+        self.fair_share.begin_round(&contenders, 16 * SLOT);
         contenders
     }
 
@@ -96,7 +88,7 @@ impl Scheduler {
 
     /// Orders queues by what they hold now. Past service breaks ties, which is what shares out a single slot.
     fn turn(&self, queue: String, contender: &Contender) -> Reverse<(u64, u64, String)> {
-        Reverse((self.weighed(&queue, contender.slots), self.served.get(&queue).copied().unwrap_or(0), queue))
+        Reverse((self.weighed(&queue, contender.slots), self.fair_share.served(&queue), queue))
     }
 
     fn weighed(&self, queue: &str, slots: u64) -> u64 {

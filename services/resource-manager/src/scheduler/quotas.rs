@@ -7,7 +7,7 @@ use tidegate_proto::internal::archive::v1::CallBytes;
 use tidegate_proto::internal::calls::v1::{BackendLimits, Destination};
 use tidegate_proto::resource_manager::v1::Quota;
 use tidegate_proto::tasks::v1::JobKind;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use super::Scheduler;
 use super::disk::Floor;
@@ -17,7 +17,6 @@ use crate::state::line::Line;
 use crate::state::pending::Amount;
 use crate::submission::Submission;
 use crate::time::millis;
-use tidegate_rpc::Reason;
 
 /// The part of the journal's disk that calls may take.
 const CALLS_PERCENT: u64 = 70;
@@ -102,10 +101,10 @@ impl Limit {
         )
     }
 
-    fn refusal(self, backend: &str, predicate: &str, limit: u64) -> Status {
+    fn refusal(self, backend: &str, predicate: &str, limit: u64) -> Refusal {
         let message = format!("back end {backend:?} {predicate} of {}; {}", self.describe(limit), self.advice(backend));
         let reason = if self == Self::StoredSize { Reason::StorageFull } else { Reason::BacklogFull };
-        reason.error(message)
+        reason.refusal(message)
     }
 
     fn of(self, amount: Amount) -> u64 {
@@ -157,7 +156,7 @@ impl Standing<'_> {
         }
     }
 
-    fn check(&self, backend: &str, kinds: &[Limit], addition: &Addition, pools: &Pools) -> Result<(), Status> {
+    fn check(&self, backend: &str, kinds: &[Limit], addition: &Addition, pools: &Pools) -> Result<(), Refusal> {
         let delayed = self.line.map(|line| line.pending.delayed).unwrap_or_default() + addition.delayed;
         for &kind in kinds {
             let Some(limit) = self.allowed(kind, pools) else { continue };
@@ -189,7 +188,7 @@ pub(crate) const DISK_ADVICE: &str = "free some space there, or forget ended wor
                                       NAME` and `tidegate job delete`, after which repeats of their keys run again";
 
 impl Scheduler {
-    pub(super) fn check_quotas(&self, submission: &Submission) -> Result<(), Status> {
+    pub(super) fn check_quotas(&self, submission: &Submission) -> Result<(), Refusal> {
         let Submission { header, specs, destinations, .. } = submission;
         let (is_call, bytes) = (header.kind() == JobKind::DurableCall, footprint(specs, destinations));
         self.check_room(is_call, bytes)?;
@@ -217,7 +216,7 @@ impl Scheduler {
     }
 
     /// A retry makes calls pending again. What is stored does not grow by it.
-    pub(super) fn check_backlogs_for_retry(&self, job: &Job) -> Result<(), Status> {
+    pub(super) fn check_backlogs_for_retry(&self, job: &Job) -> Result<(), Refusal> {
         let (pools, mut additions) = (self.pools(), BTreeMap::<_, Amount>::new());
         for group in job.groups.iter().filter(|group| group.call().is_some() && group.succeeded == 0) {
             *additions.entry(group.backend()).or_default() += Amount { calls: 1, bytes: group.call_bytes };
@@ -231,12 +230,12 @@ impl Scheduler {
     }
 
     /// Whether there is memory and disk for a job or a durable call that is reckoned at `bytes`.
-    pub(super) fn check_room(&self, is_call: bool, bytes: u64) -> Result<(), Status> {
+    pub(super) fn check_room(&self, is_call: bool, bytes: u64) -> Result<(), Refusal> {
         let (memory, limit) = (&self.state.index.memory, self.settings.job_memory);
         if is_call && memory.durable_calls > limit {
             let message = "calls are arriving faster than they can be moved to disk; try again, or raise the resource \
                            manager's --job-memory";
-            return Err(Reason::JobMemoryFull.error(message));
+            return Err(Reason::JobMemoryFull.refusal(message));
         }
         if !is_call && memory.jobs + bytes > limit {
             let message = format!(
@@ -244,7 +243,7 @@ impl Scheduler {
                  wait for some to end, cancel them, or raise the resource manager's --job-memory",
                 memory.jobs
             );
-            return Err(Reason::JobMemoryFull.error(message));
+            return Err(Reason::JobMemoryFull.refusal(message));
         }
         // What calls are writing is reckoned generously, and must not shut jobs out.
         let (room, work) = if is_call {
@@ -253,7 +252,9 @@ impl Scheduler {
             (self.disk.reported_room(Floor::Jobs).saturating_sub(2 * memory.jobs), "jobs")
         };
         if room < bytes {
-            return Err(Reason::DiskFull.error(format!("the journal's disk is too full for new {work}; {DISK_ADVICE}")));
+            return Err(
+                Reason::DiskFull.refusal(format!("the journal's disk is too full for new {work}; {DISK_ADVICE}"))
+            );
         }
         Ok(())
     }

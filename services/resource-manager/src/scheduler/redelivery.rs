@@ -4,9 +4,10 @@ use tidegate_proto::internal::calls::v1::DeliveryFacts;
 use tidegate_proto::internal::scheduler::v1::{Setback, Setbacks};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome};
+use tidegate_rpc::Backoff;
 use tonic::Code;
 
-use super::backoff::Backoff;
+use super::backoff::{self, doubling};
 use crate::time::{MINUTE, SECOND};
 
 /// How often a call may be refused while others succeed. After that, the fault is taken to be its size.
@@ -18,10 +19,10 @@ const DEPLOY: u64 = 10 * MINUTE;
 const SHORTEST_PUSHBACK: u64 = 50;
 
 /// Short, since a busy back end is spared by its throttle, and a refusal costs it little.
-const BUSY: Backoff = Backoff { first: 100, cap: 2 * SECOND };
-const ORDINARY: Backoff = Backoff { first: 250, cap: 30 * SECOND };
+const BUSY: Backoff = doubling(100, 2 * SECOND);
+const ORDINARY: Backoff = doubling(250, 30 * SECOND);
 /// For a call that may be what breaks its back end, and for any call during an outage, which a success cuts short.
-const LONG: Backoff = Backoff { first: 250, cap: 15 * MINUTE };
+const LONG: Backoff = doubling(250, 15 * MINUTE);
 /// A pause up to this long is waited out, even if the back end recovers.
 const SHORT_PAUSE: u64 = 2 * SECOND;
 
@@ -110,7 +111,7 @@ pub(super) fn pause_after(
         Setback::Unimplemented => (ORDINARY, is_outage),
         Setback::Unavailable | Setback::Error | Setback::Unspecified => (ORDINARY, false),
     };
-    let pause = backoff.pause(record.streak, random);
+    let pause = backoff::pause(backoff, record.streak, random);
     record.stalled = ends_with_outage && pause > SHORT_PAUSE;
     Some(pause)
 }

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tidegate_rpc::status;
-use tonic::Status;
+use tidegate_rpc::Refusal;
 
 use crate::time::MINUTE;
 
@@ -15,12 +14,12 @@ const MAX_REFUSALS: usize = 256;
 pub(crate) struct Refusals(BTreeMap<String, (String, u64)>);
 
 impl Refusals {
-    pub(super) fn note(&mut self, refusal: &Status, backend: &str, at: u64) {
+    pub(super) fn note(&mut self, refusal: &Refusal, backend: &str, at: u64) {
         if self.0.len() >= MAX_REFUSALS {
             self.0.retain(|_, (_, refused_at)| *refused_at + SHOWN_FOR > at);
         }
         if self.0.len() < MAX_REFUSALS {
-            let subject = format!("{backend} {}", status::reason(refusal).unwrap_or_default());
+            let subject = format!("{backend} {}", refusal.reason().name());
             self.0.insert(subject, (refusal.message().to_owned(), at));
         }
     }

@@ -3,8 +3,7 @@
 use bytes::Bytes;
 use tidegate_proto::internal::calls::v1::KeyScope;
 use tidegate_proto::tasks::v1::JobKind;
-use tidegate_rpc::Reason;
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal};
 
 use super::Scheduler;
 use super::locate::Located;
@@ -13,7 +12,7 @@ use crate::state::key::{Key, salted};
 use crate::submission::Submission;
 
 impl Scheduler {
-    pub(super) fn repeat_of(&self, submission: &Submission, stored: &[Stored]) -> Result<Option<Located>, Status> {
+    pub(super) fn repeat_of(&self, submission: &Submission, stored: &[Stored]) -> Result<Option<Located>, Refusal> {
         let Submission { header, key, .. } = submission;
         if let Some(job) = self.state.job(&header.job_id) {
             return Ok(Some(Located::InMemory(job.number())));
@@ -25,7 +24,7 @@ impl Scheduler {
         }
         let key = &header.key;
         Err(if header.kind() == JobKind::DurableCall {
-            Reason::KeyReused.error(format!("idempotency-key {key:?} was used with another request; use a new key"))
+            Reason::KeyReused.refusal(format!("idempotency-key {key:?} was used with another request; use a new key"))
         } else {
             // A library may order a body's map entries anew, so the difference need not be one that was meant.
             let message = format!(
@@ -33,7 +32,7 @@ impl Scheduler {
                  one unless that is the job you meant",
                 self.job(&earlier).header.job_id
             );
-            Reason::RequestIdReused.error(message)
+            Reason::RequestIdReused.refusal(message)
         })
     }
 
@@ -43,13 +42,13 @@ impl Scheduler {
         key: &Key,
         scope: Option<&KeyScope>,
         stored: &[Stored],
-    ) -> Result<Option<Bytes>, Status> {
+    ) -> Result<Option<Bytes>, Refusal> {
         let earlier = self.keyed(key, scope, stored)?;
         Ok(earlier.and_then(|earlier| Some(self.job(&earlier).group(0).call()?.body.clone())))
     }
 
     /// The job that has `key`, for a caller who shows the credentials in `scope`.
-    fn keyed(&self, key: &Key, scope: Option<&KeyScope>, stored: &[Stored]) -> Result<Option<Located>, Status> {
+    fn keyed(&self, key: &Key, scope: Option<&KeyScope>, stored: &[Stored]) -> Result<Option<Located>, Refusal> {
         let earlier = match self.state.index.keys.find(key) {
             Some(number) => Some(Located::InMemory(number)),
             None => self.among(stored, |job| job.key().is_some_and(|own| own.matches(key)))?,
@@ -58,12 +57,12 @@ impl Scheduler {
         match (&header.key_scope, scope) {
             (Some(first), Some(scope)) if first.credentials != salted(&header.job_id, &scope.credentials) => {
                 let message = "this idempotency-key was first sent with other credentials; repeat the call with those";
-                Err(Reason::NotTheCaller.error(message))
+                Err(Reason::NotTheCaller.refusal(message))
             }
             (Some(first), None) if *first != KeyScope::default() => {
                 let message = "this gateway is too old to tell whose idempotency-key this is; repeat the call, and \
                                finish the upgrade of the gateways";
-                Err(Reason::UpgradeUnfinished.error(message))
+                Err(Reason::UpgradeUnfinished.refusal(message))
             }
             _ => Ok(earlier),
         }

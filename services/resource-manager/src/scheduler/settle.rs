@@ -8,7 +8,7 @@ use tidegate_proto::tasks::v1::{Attempt, Interruption, Outcome, TaskSpec, TaskSt
 use tonic::Code;
 
 use super::Scheduler;
-use super::backoff::Backoff;
+use super::backoff::{self, doubling};
 use super::redelivery::{self, Reading};
 use crate::state::TaskId;
 use crate::state::job::Group;
@@ -19,7 +19,8 @@ const MAX_LOST_ATTEMPTS: u32 = 10;
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// Short, since it costs the back end nothing, and deliveries to one that is unreachable are paced anyway.
-const RESEND: Backoff = Backoff { first: 100, cap: 4 * SECOND };
+const FIRST_RESEND_PAUSE: u64 = 100;
+const LONGEST_RESEND_PAUSE: u64 = 4 * SECOND;
 /// Calls that gateways hold back are not paced, so a backlog of them comes round no more often than this for each.
 const HELD_MILLIS_PER_CALL: u64 = 2;
 
@@ -146,11 +147,12 @@ impl Scheduler {
 
     fn resend(&mut self, settled: &mut Settled, cause: String, facts: DeliveryFacts) -> Verdict {
         let group = self.state.jobs[&settled.job].group(settled.index);
-        let (pace, mut backoff) = (self.paces.entry(group.backend().to_owned()).or_default(), RESEND);
+        let (pace, mut longest_pause) =
+            (self.paces.entry(group.backend().to_owned()).or_default(), LONGEST_RESEND_PAUSE);
         if facts.held {
             pace.refund(&self.state.limits(group.backend()));
             let backlog = u64::from(self.state.index.lines[&group.queue_key].unfinished);
-            backoff.cap = backoff.cap.max(backlog * HELD_MILLIS_PER_CALL);
+            longest_pause = longest_pause.max(backlog * HELD_MILLIS_PER_CALL);
         } else {
             pace.note_sent(false);
         }
@@ -159,7 +161,8 @@ impl Scheduler {
         settled.setbacks = (setbacks != group.setbacks).then_some(setbacks);
         let strikes = settled.strikes.get_or_insert_default();
         strikes.lost_attempts = strikes.lost_attempts.saturating_add(1);
-        let pause = backoff.pause(strikes.lost_attempts, &mut self.random);
+        let pause =
+            backoff::pause(doubling(FIRST_RESEND_PAUSE, longest_pause), strikes.lost_attempts, &mut self.random);
         settled.reroute = facts.reroute.map(|mut destination| {
             self.adopt_limits(&mut destination);
             destination
@@ -211,5 +214,5 @@ fn judge_command(spec: &TaskSpec, outcome: &Outcome, strikes: &mut Strikes, rand
         return Verdict::End(state);
     }
     let first = spec.backoff.map_or(SECOND, |backoff| millis(Some(backoff)).unwrap_or(0));
-    Verdict::AgainAfter(Backoff { first, cap: first * 64 }.pause(strikes.failures, random))
+    Verdict::AgainAfter(backoff::pause(doubling(first, first * 64), strikes.failures, random))
 }

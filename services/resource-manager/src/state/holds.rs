@@ -41,7 +41,9 @@ mod tests {
     #[test]
     fn no_time_counts_twice_and_none_is_forgotten() {
         let mut holds = Holds::default();
-        [10..20, 20..30, 50..60, 10..30].into_iter().for_each(|hold| holds.add(hold));
+        for hold in [10..20, 20..30, 50..60, 10..30] {
+            holds.add(hold);
+        }
         assert_eq!([0, 15, 40, 60].map(|at| holds.since(at)), [30, 25, 10, 0]);
         (1..1000).for_each(|hundreds| holds.add(hundreds * 100..hundreds * 100 + 1));
         assert!(holds.0.len() == MAX_HOLDS && holds.since(0) >= 30 + 999);

@@ -24,7 +24,7 @@ use tidegate_proto::internal::scheduler::v1::{
     QueueSettings, Removals, Settled, Started,
 };
 use tidegate_proto::tasks::v1::TaskState;
-use tonic::Status;
+use tidegate_rpc::Refusal;
 
 use self::holds::Holds;
 use self::index::Index;
@@ -88,7 +88,9 @@ impl State {
             Kind::Released(jobs) => jobs.numbers.into_iter().for_each(|number| self.release(number)),
             Kind::Parked(parked) => self.park(parked),
             Kind::Discarded(Removals { removals }) => {
-                removals.into_iter().for_each(|it| *self.discarded.entry(it.number).or_default() |= it.erase);
+                for it in removals {
+                    *self.discarded.entry(it.number).or_default() |= it.erase;
+                }
             }
             Kind::Removed(jobs) => jobs.numbers.iter().for_each(|number| _ = self.discarded.remove(number)),
             Kind::Counters(counters) => self.counters = counters,
@@ -126,7 +128,7 @@ impl State {
         self.line(backend)?.parked.get(number)
     }
 
-    pub(crate) fn executor(&self, executor_id: &str) -> Result<&ExecutorRecord, Status> {
+    pub(crate) fn executor(&self, executor_id: &str) -> Result<&ExecutorRecord, Refusal> {
         self.executors.get(executor_id).ok_or_else(|| errors::executor_unknown(executor_id))
     }
 
@@ -218,7 +220,9 @@ impl State {
             self.index.unpark(&job.group(0).queue_key, job.number());
         }
         self.jobs.insert(job.number(), job);
-        open.into_iter().for_each(|attempt| self.assign(attempt));
+        for attempt in open {
+            self.assign(attempt);
+        }
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tidegate_proto::resource_manager::v1::{CallBacklog, Executor, ExecutorState, GetClusterResponse, Queue};
 use tidegate_proto::task_executor::v1::Capacity;
 use tidegate_proto::tasks::v1::TaskState;
-use tonic::Status;
+use tidegate_rpc::Refusal;
 
 use super::View;
 use super::jobs::task_counts;
@@ -13,7 +13,7 @@ use crate::state::line::{Line, QueueKey};
 use crate::time::duration;
 
 impl View<'_> {
-    pub(crate) fn executor(self, id: &str) -> Result<Executor, Status> {
+    pub(crate) fn executor(self, id: &str) -> Result<Executor, Refusal> {
         let scheduler = self.0;
         let (record, load) = (scheduler.state.executor(id)?, scheduler.state.load(id));
         let state = match scheduler.sessions.get(id) {
@@ -36,11 +36,11 @@ impl View<'_> {
                 resources: load.units.iter().map(|(name, units)| (name.clone(), units.len() as u32)).collect(),
             }),
             queued: load.slots.saturating_sub(slots),
-            silence: scheduler.heard.get(id).map(|heard| duration(scheduler.now.at.saturating_sub(*heard))),
+            silence: scheduler.liveness.last_heard(id).map(|heard| duration(scheduler.now.at.saturating_sub(heard))),
         })
     }
 
-    pub(crate) fn executors(self) -> Result<Vec<Executor>, Status> {
+    pub(crate) fn executors(self) -> Result<Vec<Executor>, Refusal> {
         self.0.state.executors.keys().map(|id| self.executor(id)).collect()
     }
 

@@ -6,8 +6,7 @@ use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{self as api, *};
-use tidegate_rpc::{Reason, credentials};
-use tonic::Status;
+use tidegate_rpc::{Reason, Refusal, credentials};
 
 use super::View;
 use crate::name::listed_name;
@@ -52,7 +51,7 @@ impl View<'_> {
         }
     }
 
-    pub(crate) fn task_with_spec(self, job: &Job, request: &GetTaskRequest) -> Result<GetTaskResponse, Status> {
+    pub(crate) fn task_with_spec(self, job: &Job, request: &GetTaskRequest) -> Result<GetTaskResponse, Refusal> {
         Self::check_index(job, request.index)?;
         let TaskSpec { work, name, depends_on, requirements, attempts, backoff, timeout, delay, at_most_once, .. } =
             &job.group(request.index).spec;
@@ -76,12 +75,12 @@ impl View<'_> {
         Ok(GetTaskResponse { task: Some(self.task(job, request.index)), spec: Some(spec) })
     }
 
-    pub(crate) fn check_index(job: &Job, index: u32) -> Result<(), Status> {
+    pub(crate) fn check_index(job: &Job, index: u32) -> Result<(), Refusal> {
         if job.indices().contains(&index) {
             return Ok(());
         }
         let message = format!("job {} has no task {index}; its last is {}", job.header.job_id, job.tasks.len() - 1);
-        Err(Reason::TaskUnknown.error(message))
+        Err(Reason::TaskUnknown.refusal(message))
     }
 
     /// A task's ended attempts, and the one that is running.
@@ -136,7 +135,7 @@ impl View<'_> {
         }
     }
 
-    pub(crate) fn list_tasks(self, job: &Job, request: &ListTasksRequest) -> Result<ListTasksResponse, Status> {
+    pub(crate) fn list_tasks(self, job: &Job, request: &ListTasksRequest) -> Result<ListTasksResponse, Refusal> {
         let wanted = |index: &u32| request.states.is_empty() || request.states.contains(&job.task(*index).state.into());
         let mut indices = (page_token(&request.page_token, 0)?..job.indices().end).filter(wanted);
         let tasks = indices.by_ref().map(|index| self.task(job, index));
@@ -192,8 +191,8 @@ pub(super) fn page_size(asked: u32, most: u32) -> usize {
     (if asked == 0 { DEFAULT_PAGE } else { asked.min(most) }) as usize
 }
 
-pub(crate) fn page_token<T: std::str::FromStr>(token: &str, first: T) -> Result<T, Status> {
-    let refuse = |_| Reason::PageTokenInvalid.error(format!("{token:?} is no page token; give a next_page_token"));
+pub(crate) fn page_token<T: std::str::FromStr>(token: &str, first: T) -> Result<T, Refusal> {
+    let refuse = |_| Reason::PageTokenInvalid.refusal(format!("{token:?} is no page token; give a next_page_token"));
     if token.is_empty() { Ok(first) } else { token.parse().map_err(refuse) }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use tidegate_proto::internal::archive::v1::{Envelope, Filter, ScanRequest, ScanResponse};
 use tidegate_proto::tasks::v1::{self as api, JobKind, JobState, ListJobsRequest, ListJobsResponse, TaskState};
-use tonic::Status;
+use tidegate_rpc::Refusal;
 
 use super::View;
 use super::jobs::{page_size, page_token, task_counts};
@@ -18,7 +18,7 @@ const MAX_PAGE: u32 = 1000;
 const JOBS_SCANNED: usize = 100_000;
 
 /// What to ask of the archive for one page.
-pub(crate) fn scan_for(request: &ListJobsRequest) -> Result<ScanRequest, Status> {
+pub(crate) fn scan_for(request: &ListJobsRequest) -> Result<ScanRequest, Refusal> {
     let queue = (!request.queue.is_empty()).then(|| codec::queue_in_summary(&request.queue));
     let mut filter = Filter { kind: request.kind, states: request.states.clone(), queue, ..Filter::default() };
     // Durable calls are all in the default queue, and the archive can pass them by.
@@ -35,7 +35,7 @@ impl View<'_> {
         self,
         request: &ListJobsRequest,
         stored: &ScanResponse,
-    ) -> Result<ListJobsResponse, Status> {
+    ) -> Result<ListJobsResponse, Refusal> {
         let (from, size) = (page_token(&request.page_token, u64::MAX)?, page_size(request.page_size, MAX_PAGE));
         let wanted = |job: &Job| {
             (request.states.is_empty() || request.states.contains(&job.state().into()))

@@ -113,7 +113,7 @@ impl View<'_> {
             "the journal's disk has no room for its reply; this time does not count toward its expiry".to_owned()
         } else if let Some(allowed) = scheduler.throttled_to(backend).filter(|allowed| delivering >= *allowed) {
             format!("back end {backend} has said that it is busy, so it gets {allowed} calls at once")
-        } else if (1..=delivering).contains(&limits.concurrency) {
+        } else if limits.concurrency != 0 && limits.concurrency <= delivering {
             format!("back end {backend} is at its concurrency of {}", limits.concurrency)
         } else if line.is_some_and(|line| scheduler.is_out_of_budget(backend, line)) {
             format!("back end {backend} has {delivering} deliveries, and there is no room for more at once")

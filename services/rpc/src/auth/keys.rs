@@ -7,11 +7,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use tonic::Status;
 
 use super::{Scope, Token};
-use crate::Reason;
 use crate::watched::{FileError, Watched};
+use crate::{Reason, Refusal};
 
 pub(super) const DEFAULT_NAME: &str = "default";
 pub(super) const CLUSTER_NAME: &str = "cluster";
@@ -47,12 +46,12 @@ impl Holder {
     }
 
     /// Refuses a holder that lacks `scope`.
-    pub fn require(&self, scope: Scope) -> Result<(), Status> {
+    pub fn require(&self, scope: Scope) -> Result<(), Refusal> {
         if self.scopes.contains(&scope) || self.scopes.contains(&Scope::Admin) {
             return Ok(());
         }
         let message = format!("the token {:?} lacks the scope {scope}; use a token that has it", self.name);
-        Err(Reason::ScopeMissing.error(message))
+        Err(Reason::ScopeMissing.refusal(message))
     }
 
     /// The line that grants this to `secret` without revealing it.

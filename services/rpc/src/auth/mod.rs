@@ -16,6 +16,9 @@ pub use self::token::{Token, TokenError, TokenSource, bearer};
 use crate::Reason;
 use crate::watched::Watched;
 
+/// Tells a back end whom the gateway has verified.
+pub const CALLER: http::HeaderName = http::HeaderName::from_static("tidegate-caller");
+
 static DEFAULT: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::DEFAULT_NAME));
 static CLUSTER: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::CLUSTER_NAME));
 
@@ -87,8 +90,8 @@ impl Tokens {
         })?;
         match access {
             Access::Open | Access::AnyToken => Ok(()),
-            Access::Scope(scope) => holder.require(scope),
-            Access::User => holder.require(Scope::Admin),
+            Access::Scope(scope) => Ok(holder.require(scope)?),
+            Access::User => Ok(holder.require(Scope::Admin)?),
             Access::Cluster if bearer(authorization).is_some_and(|secret| self.between_roles().accepts(secret)) => {
                 Ok(())
             }

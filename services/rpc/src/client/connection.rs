@@ -21,7 +21,7 @@ use tonic::{Code, Status};
 
 use crate::handshake::role_name;
 use crate::one_task::OneTask;
-use crate::{Address, Body, Reason, Request, Response, Stream, http2, status, version};
+use crate::{Address, Body, Reason, Request, Response, Stream, http2, retry, status, version};
 
 /// For a dial, and again for a handshake.
 pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(3);
@@ -143,7 +143,7 @@ impl Connection {
         *request.version_mut() = http::Version::HTTP_2;
         match self.sender.clone().try_send_request(request).await {
             Ok(response) => self.answered(uri, response),
-            Err(failure) if failure.message().is_some() || never_ran(failure.error()) => {
+            Err(failure) if failure.message().is_some() || is_refusal(failure.error()) => {
                 Attempt::NeverRan(format!("{}: {}", self.address, status::root_cause(failure.error())))
             }
             Err(failure) => Attempt::Lost(lost(&self.address, &uri, failure.error())),
@@ -169,20 +169,17 @@ impl Connection {
         let address = self.address.clone();
         Attempt::Answered(response.map(|body| {
             Body::new(body.map_err(move |error| lost(&address, &uri, &error)).map_frame(|mut frame| {
-                frame.trailers_mut().into_iter().for_each(status::drop_malformed_details);
+                if let Some(trailers) = frame.trailers_mut() {
+                    status::drop_malformed_details(trailers);
+                }
                 frame
             }))
         }))
     }
 }
 
-/// h2 gives the peer's graceful GOAWAY as the error only to streams that the peer promised not to run.
-fn never_ran(error: &hyper::Error) -> bool {
-    status::root_cause(error).downcast_ref::<h2::Error>().is_some_and(|error| match error.reason() {
-        Some(h2::Reason::REFUSED_STREAM) => error.is_remote(),
-        Some(h2::Reason::NO_ERROR) => error.is_remote() && error.is_go_away(),
-        _ => false,
-    })
+fn is_refusal(error: &hyper::Error) -> bool {
+    status::root_cause(error).downcast_ref().is_some_and(retry::is_refusal)
 }
 
 fn lost(address: &Address, uri: &Uri, error: &hyper::Error) -> Status {

@@ -129,7 +129,7 @@ impl Peers {
             link.last_used = now;
             match link.dial.peek() {
                 Some(Ok(connection)) if connection.is_closed() => {}
-                Some(Err(failure)) if failure.at + link.pause <= now => backoff = link.backoff.clone(),
+                Some(Err(failure)) if failure.at + link.pause <= now => backoff = link.backoff,
                 _ => return link.dial.clone(),
             }
         } else if links.len() >= MAX_CACHED

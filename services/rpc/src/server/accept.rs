@@ -1,6 +1,5 @@
 //! Accepts connections and runs HTTP on each.
 
-use std::convert::Infallible;
 use std::future::ready;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,14 +14,14 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tonic::Code;
+use tonic::{Code, Status};
 use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
-use super::interrupt::GRACE;
+use super::drain::GRACE;
 use crate::one_task::{OneTask, Spawner};
 use crate::tls::{Acceptor, ClientProof, Standing};
-use crate::{Body, Listener, Reason, Request, Response, Stream, http2};
+use crate::{Body, Listener, Reason, Request, Response, Stream, error_page, http2};
 
 const MAX_CONNECTIONS: usize = 10_000;
 /// A connection that has sent no request by then gives up its place.
@@ -30,7 +29,7 @@ const FIRST_REQUEST_LIMIT: Duration = Duration::from_secs(10);
 /// Time for the statuses of interrupted calls to be written.
 const FLUSH_TIME: Duration = Duration::from_millis(500);
 
-type Stack = BoxCloneSyncService<Request, Response, Infallible>;
+type Stack = BoxCloneSyncService<Request, Response, Status>;
 
 pub(super) async fn serve(
     mut listener: Listener,
@@ -57,7 +56,7 @@ async fn serve_connection(mut stream: Stream, acceptor: Option<Acceptor>, stack:
     if let Some(acceptor) = &acceptor {
         let probe = |request: http::Request<()>| {
             let answer = stack.clone().oneshot(request.map(|()| Body::empty()));
-            async move { answer.await.unwrap_or_else(|never| match never {}) }
+            async move { answer.await.unwrap_or_else(|error| error_page(&error)) }
         };
         let accepting = Box::pin(acceptor.accept(stream, FIRST_REQUEST_LIMIT, probe));
         let Some(Some(accepted)) = shutdown.run_until_cancelled(accepting).await else { return };

@@ -14,7 +14,7 @@ use crate::auth::Access;
 use crate::body::holding;
 use crate::handshake::role_label;
 use crate::metrics::Metrics;
-use crate::stage::{Next, Stage};
+use crate::stage::Next;
 use crate::{Body, Class, Reason, Request, Response};
 
 const MIB: usize = 1 << 20;
@@ -100,8 +100,8 @@ impl Queue {
     }
 }
 
-impl Stage for Admission {
-    async fn call(self, mut request: Request, mut next: impl Next) -> Result<Response, Status> {
+impl Admission {
+    pub(super) async fn admit(self, mut request: Request, mut next: impl Next) -> Result<Response, Status> {
         let target = Target::of(&request);
         let queue = match (target.route.access, target.class) {
             (Access::Open, Class::Bulk) => &self.0.open_bulk,

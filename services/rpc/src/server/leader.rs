@@ -10,7 +10,7 @@ use tonic::Status;
 use super::routes::Target;
 use crate::client::{Attempt, FOLLOWS_LEADER, Replay};
 use crate::deadline::{Deadline, GRPC_TIMEOUT};
-use crate::stage::{Next, Stage};
+use crate::stage::Next;
 use crate::{Address, Backoff, Peers, Reason, Request, Response, status};
 
 /// Long enough for an election or a takeover.
@@ -34,8 +34,8 @@ pub(super) struct ToLeader {
     pub(super) peers: Peers,
 }
 
-impl Stage for Arc<ToLeader> {
-    async fn call(self, request: Request, mut next: impl Next) -> Result<Response, Status> {
+impl ToLeader {
+    pub(super) async fn route(self: Arc<Self>, request: Request, mut next: impl Next) -> Result<Response, Status> {
         if !Target::of(&request).leader_only {
             return next.call(request).await;
         }
@@ -51,9 +51,7 @@ impl Stage for Arc<ToLeader> {
             _ => Box::pin(self.forward(request, next)).await,
         }
     }
-}
 
-impl ToLeader {
     async fn forward(&self, request: Request, mut next: impl Next) -> Result<Response, Status> {
         let Target { service, class, .. } = *Target::of(&request);
         let deadline = request.extensions().get::<Deadline>().copied();

@@ -1,14 +1,16 @@
 //! The answering side of the stack.
 
 mod accept;
+mod access;
 mod admission;
 mod builtin;
-mod guard;
-mod interrupt;
+mod drain;
 mod leader;
 mod observe;
 mod outcome;
 mod routes;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -22,10 +24,12 @@ use tower::util::BoxCloneSyncService;
 use tower::{Service, ServiceBuilder, ServiceExt};
 
 pub use self::leader::Leadership;
-use self::routes::{Route, Routes};
+use self::routes::{Route, Routes, Target};
 use crate::auth::Access;
+use crate::deadline::{Deadline, DeadlineLayer, Expiry};
 use crate::handshake::Responder;
-use crate::stage::layer;
+use crate::stage::stage;
+use crate::version::{self, VersionLayer, VersionRange};
 use crate::{Address, Class, Listener, Node, Request, Response, catalog};
 
 /// A role's services, with health, reflection and the handshake beside them.
@@ -138,27 +142,48 @@ impl Server {
     }
 
     /// The whole stack as one service. Its layers are the life of a call, from the outside in.
-    pub fn into_service(self) -> BoxCloneSyncService<Request, Response, Infallible> {
+    ///
+    /// A call that fails is still answered, so the service's error means only that it takes no more calls.
+    pub fn into_service(self) -> BoxCloneSyncService<Request, Response, Status> {
         let Self { node, responder, services, pages, classes, accesses, leadership, led, .. } = builtin::add(self);
         let observer = observe::Observer::new(&node, responder.role, |service| services.contains_key(service));
         let admission = admission::Admission::new();
         admission.report_to(&node.metrics, responder.role);
         let routes = Arc::new(Routes { responder, services, pages, classes, accesses, led });
+        let (tokens, address) = (node.tokens.map(Arc::new), Arc::new(node.advertise));
+        let (shutdown, to_leader) = (node.shutdown, Arc::new(leader::ToLeader { leadership, peers: node.peers }));
         let stack = ServiceBuilder::new()
             // Outermost, so that it counts what the caller is told.
-            .layer_fn(move |next| observe::Observe(observer.clone(), next))
+            .layer(stage(move |request, next| observer.clone().observe(request, next)))
             // Outside the rest, so that the errors of every layer are marked too.
-            .layer_fn(outcome::Outcome)
-            .layer(layer(routes))
-            .layer(layer(guard::Guard(node.tokens.clone().map(Arc::new))))
-            .layer(layer(interrupt::Deadlines(Arc::new(node.advertise.clone()))))
-            .layer(layer(interrupt::Drain(node.shutdown.clone())))
-            // After the guard, so that strangers cannot fill a queue. Before the wait for a leader, which it bounds.
-            .layer(layer(admission))
-            .layer(layer(Arc::new(leader::ToLeader { leadership, peers: node.peers })))
+            .layer(stage(outcome::settle))
+            .layer(stage(move |request, next| routes.clone().find(request, next)))
+            .layer(stage(move |request, next| access::check(tokens.clone(), request, next)))
+            .layer(VersionLayer::new(negotiate_version))
+            .layer(DeadlineLayer::new(move |request: &mut Request| begin_deadline(&address, request)))
+            .layer(stage(move |request, next| drain::until_stopped(shutdown.clone(), request, next)))
+            // After the token, so that strangers cannot fill a queue. Before the wait for a leader, which it bounds.
+            .layer(stage(move |request, next| admission.clone().admit(request, next)))
+            .layer(stage(move |request, next| to_leader.clone().route(request, next)))
             .service_fn(routes::dispatch);
         BoxCloneSyncService::new(stack)
     }
+}
+
+fn negotiate_version(request: &mut Request) -> Result<Option<u32>, Status> {
+    let Some(service) = Target::of(request).service else { return Ok(None) };
+    Ok(Some(version::served(service).negotiate(VersionRange::from_headers(request.headers())?, service)?))
+}
+
+/// The error at the deadline names `address`, which is this role's.
+fn begin_deadline(
+    address: &Arc<Address>,
+    request: &mut Request,
+) -> Result<Option<Expiry<impl Fn() -> Status + use<>>>, Status> {
+    let Some(deadline) = Deadline::from_headers(request.headers())? else { return Ok(None) };
+    request.extensions_mut().insert(deadline);
+    let (uri, address) = (request.uri().clone(), address.clone());
+    Ok(Some(Expiry::new(deadline, move || deadline.expired(uri.path(), &address))))
 }
 
 /// A server that tonic generated.

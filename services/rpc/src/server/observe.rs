@@ -1,22 +1,20 @@
 //! Counts and traces each call, to the end of its stream.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use http_body::Frame;
 use tidegate_proto::handshake::v1::Role;
 use tokio::time::Instant;
 use tonic::{Code, Status};
-use tower::Service;
 
 use crate::handshake::role_label;
 use crate::metrics::{CallMetrics, CallStats, method_labels};
 use crate::page::is_grpc;
+use crate::stage::Next;
 use crate::trace::{Context, Span, Tracer};
 use crate::{Body, Node, Request, Response, catalog, status};
 
@@ -54,51 +52,31 @@ impl Observer {
         });
         observer
     }
-}
 
-#[derive(Clone)]
-pub(super) struct Observe<S>(pub(super) Arc<Observer>, pub(super) S);
-
-impl<S> Service<Request> for Observe<S>
-where
-    S: Service<
-            Request,
-            Response = Response,
-            Error = Infallible,
-            Future = BoxFuture<'static, Result<Response, Infallible>>,
-        >,
-{
-    type Response = Response;
-    type Error = Infallible;
-    type Future = S::Future;
-
-    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Infallible>> {
-        self.1.poll_ready(cx)
+    pub(super) async fn observe(self: Arc<Self>, request: Request, mut next: impl Next) -> Result<Response, Status> {
+        if !is_grpc(request.headers()) {
+            return next.call(request).await;
+        }
+        let (context, mut call) = self.begin(&request);
+        let response = context.scope(next.call(request)).await?;
+        if let Some(code) = status::code(response.headers()) {
+            call.ends_with(code);
+            return Ok(response);
+        }
+        Ok(response.map(|inner| Body::new(Observed { inner, call: Some(call) })))
     }
 
-    fn call(&mut self, request: Request) -> Self::Future {
-        let Self(observer, next) = self;
-        if !is_grpc(request.headers()) {
-            return next.call(request);
-        }
+    fn begin(&self, request: &Request) -> (Context, Call) {
         let (path, mut context) = (request.uri().path(), Context::from_headers(request.headers()));
-        let mut call = Call {
-            stats: observer.methods.get(path).unwrap_or(&observer.unknown).clone(),
+        let call = Call {
+            stats: self.methods.get(path).unwrap_or(&self.unknown).clone(),
             // A gateway's own layers have decided whether its calls are traced.
-            span: context.is_sampled().then(|| observer.tracer.call(observer.role, path, &mut context)).flatten(),
+            span: context.is_sampled().then(|| self.tracer.call(self.role, path, &mut context)).flatten(),
             started: Instant::now(),
             code: Code::Cancelled,
         };
         tracing::trace!(method = path, request_id = context.request_id(), "call");
-        let answer = context.scope(next.call(request));
-        Box::pin(async move {
-            let response = answer.await?;
-            if let Some(code) = status::code(response.headers()) {
-                call.ends_with(code);
-                return Ok(response);
-            }
-            Ok(response.map(|inner| Body::new(Observed { inner, call: Some(call) })))
-        })
+        (context, call)
     }
 }
 

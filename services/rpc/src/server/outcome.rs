@@ -1,45 +1,28 @@
 //! Gives every failure one shape: a marked status with `ErrorInfo` for gRPC, and a line of text for a page.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use http_body::Frame;
 use tonic::{Code, Status};
-use tower::Service;
 
 use crate::page::{error_page, is_grpc};
 use crate::stage::Next;
 use crate::status::ERROR_MARK;
 use crate::{Body, Reason, Request, Response, status};
 
-#[derive(Clone)]
-pub(super) struct Outcome<S>(pub(super) S);
-
-impl<S: Next> Service<Request> for Outcome<S> {
-    type Response = Response;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
+/// It never fails: each error below becomes an answer.
+pub(super) async fn settle(request: Request, mut next: impl Next) -> Result<Response, Status> {
+    let grpc = is_grpc(request.headers());
+    let outcome = next.call(request).await;
+    if !grpc {
+        return Ok(outcome.unwrap_or_else(|status| error_page(&status)));
     }
-
-    fn call(&mut self, request: Request) -> Self::Future {
-        let grpc = is_grpc(request.headers());
-        let answer = self.0.call(request);
-        Box::pin(async move {
-            if !grpc {
-                return Ok(answer.await.unwrap_or_else(|status| error_page(&status)));
-            }
-            let mut response = answer.await.unwrap_or_else(|status| status::response(&status));
-            mark(response.headers_mut());
-            Ok(response.map(|body| Body::new(Marked(body))))
-        })
-    }
+    let mut response = outcome.unwrap_or_else(|status| status::response(&status));
+    mark(response.headers_mut());
+    Ok(response.map(|body| Body::new(Marked(body))))
 }
 
 /// Marks an error that tonic made, or that a handler made without a [`Reason`].

@@ -3,15 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
 use tonic::{Code, Status};
-use tower::Service;
+use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
 use crate::auth::Access;
+use crate::deadline::{Deadline, INHERITED};
 use crate::handshake::{Responder, role_name};
 use crate::page::is_grpc;
-use crate::stage::{Next, Stage};
+use crate::stage::Next;
 use crate::{Class, Reason, Request, Response, catalog};
 
 #[derive(Clone)]
@@ -81,10 +81,8 @@ impl Routes {
             client_streaming: false,
         })
     }
-}
 
-impl Stage for Arc<Routes> {
-    async fn call(self, mut request: Request, mut next: impl Next) -> Result<Response, Status> {
+    pub(super) async fn find(self: Arc<Self>, mut request: Request, mut next: impl Next) -> Result<Response, Status> {
         let path = request.uri().path();
         let target = if is_grpc(request.headers()) { self.method(path) } else { self.page(path) }?;
         request.extensions_mut().insert(target);
@@ -92,8 +90,13 @@ impl Stage for Arc<Routes> {
     }
 }
 
-/// Runs the handler, below every layer.
-pub(super) fn dispatch(mut request: Request) -> BoxFuture<'static, Result<Response, Status>> {
-    let mut target = request.extensions_mut().remove::<Target>().expect("the routes come before the handler");
-    target.route.handler.call(request)
+/// Runs the handler, below every layer. The calls that it makes inherit its deadline.
+pub(super) async fn dispatch(mut request: Request) -> Result<Response, Status> {
+    let target = request.extensions_mut().remove::<Target>().expect("the routes come before the handler");
+    let deadline = request.extensions().get::<Deadline>().copied();
+    let answer = target.route.handler.oneshot(request);
+    match deadline {
+        Some(deadline) => INHERITED.scope(deadline, answer).await,
+        None => answer.await,
+    }
 }

@@ -2,6 +2,7 @@
 
 mod reason;
 mod reasons;
+mod refusal;
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -15,10 +16,13 @@ use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
 pub use self::reasons::Reason;
+pub use self::refusal::Refusal;
 use crate::Address;
 
 /// Marks an error as Tidegate's own. Its value is the `reason` of the error's `ErrorInfo`.
 pub const ERROR_MARK: &str = "tidegate-error";
+/// The trailer in which a server says when to try again. Text, since tonic's metadata takes no `HeaderName`.
+pub const PUSHBACK: &str = "grpc-retry-pushback-ms";
 /// The `domain` of every `ErrorInfo` that Tidegate makes.
 pub const DOMAIN: &str = "tidegate";
 /// The base64 of `-bin` metadata: written unpadded, read either way.

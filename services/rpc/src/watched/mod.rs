@@ -79,8 +79,9 @@ impl<T: Send + Sync + 'static> Watched<T> {
             return Ok(Self(Source::Fixed(files.state.into_inner().value)));
         }
         let files = Arc::new(files);
-        poller::follow(Arc::<Files<T>>::downgrade(&files))
-            .map_err(|cause| FileError::new(&files.paths[0], format!("no thread can be started to follow it: {cause}")))?;
+        poller::follow(Arc::<Files<T>>::downgrade(&files)).map_err(|cause| {
+            FileError::new(&files.paths[0], format!("no thread can be started to follow it: {cause}"))
+        })?;
         Ok(Self(Source::Files(files)))
     }
 }

@@ -74,7 +74,11 @@ proptest! {
                     running.insert(command.id, command.attempt.slots);
                 },
                 3 => holdings.revoke(&[number], now),
-                4 => running.pop_first().into_iter().for_each(|(id, _)| holdings.finish(result(id), now)),
+                4 => {
+                    if let Some((id, _)) = running.pop_first() {
+                        holdings.finish(result(id), now);
+                    }
+                }
                 5 => holdings.stop(&[number], now),
                 6 | 7 => {
                     if action == 6 {

@@ -10,11 +10,11 @@ use bytesize::ByteSize;
 use tidegate_journal::offline;
 use tidegate_proto::journal::v1::BackupRequest;
 use tidegate_resource_manager::Census;
+use tidegate_rpc::Reason;
 
 use crate::connection::Connection;
 use crate::private_file::{Draft, OWNER_ONLY, restrict_to_owner};
 use crate::roles::journal::directory_in;
-use tidegate_rpc::Reason;
 
 /// A backup that finds damage in the archive has it mended, and so succeeds when it is tried again.
 const BACKUP_TRIES: u32 = 5;

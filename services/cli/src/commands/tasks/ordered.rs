@@ -59,7 +59,9 @@ pub(crate) fn with_progress(
         let next = match tokio::time::timeout(BAR_DELAY, news.next()).await {
             Ok(next) => next,
             Err(_) => {
-                job.iter().for_each(|job| notices.show_progress(job));
+                if let Some(job) = &job {
+                    notices.show_progress(job);
+                }
                 news.next().await
             }
         }?;

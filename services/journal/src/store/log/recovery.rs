@@ -90,8 +90,12 @@ impl Recovered {
     fn apply(&mut self, frame: LogFrame, place: &Place) -> Result<(), Damage> {
         let index = &mut self.index;
         (index.vote, index.committed) = (frame.vote, frame.committed);
-        frame.truncate_from.into_iter().for_each(|from| index.truncate_from(from));
-        frame.purged.into_iter().for_each(|through| index.purge(through));
+        if let Some(from) = frame.truncate_from {
+            index.truncate_from(from);
+        }
+        if let Some(through) = frame.purged {
+            index.purge(through);
+        }
         let pushed = frame.entries.iter().try_for_each(|entry| index.push_written(id_of(entry), place.clone()));
         pushed.map_err(|hole| place.file.damage(place.offset, hole.to_string()))
     }

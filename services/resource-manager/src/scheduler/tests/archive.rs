@@ -75,7 +75,7 @@ impl Archive {
     }
 
     fn kept(&self, now: u64) -> impl DoubleEndedIterator<Item = &Vec<Record>> {
-        self.jobs.values().filter(move |records| !(1..=now).contains(&summary(records).expires_at))
+        self.jobs.values().filter(move |records| summary(records).expires_at == 0 || summary(records).expires_at > now)
     }
 }
 

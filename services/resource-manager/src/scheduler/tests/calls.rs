@@ -6,10 +6,9 @@ use tidegate_proto::tasks::v1::TaskState::*;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Interruption, TaskSpec};
-use tidegate_rpc::status::reason;
 use tonic::Code;
 
-use super::rig::{Rig, SETTINGS};
+use super::rig::{Rig, SETTINGS, reason};
 use super::specs::{UNLIMITED, answer, array, call, job, named};
 use crate::state::State;
 use crate::submission::Submission;

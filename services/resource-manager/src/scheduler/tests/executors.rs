@@ -5,10 +5,9 @@ use tidegate_proto::resource_manager::v1::ExecutorState;
 use tidegate_proto::tasks::v1::TaskSpec;
 use tidegate_proto::tasks::v1::TaskState::*;
 use tidegate_proto::tasks::v1::outcome::End::ExitCode;
-use tidegate_rpc::status::reason;
 
 use super::executor::{Executor, offering};
-use super::rig::{Rig, SETTINGS};
+use super::rig::{Rig, SETTINGS, reason};
 use super::specs::{array, command, job};
 use crate::time::{MINUTE, SECOND};
 

@@ -5,9 +5,8 @@ use tidegate_proto::tasks::v1::outcome::End::{self, ExitCode};
 use tidegate_proto::tasks::v1::{
     Interruption, JobState, ListJobsRequest, ListTasksRequest, SubmitJobRequest, TaskSpec,
 };
-use tidegate_rpc::status::reason;
 
-use super::rig::{Rig, SETTINGS};
+use super::rig::{Rig, SETTINGS, reason};
 use super::specs::{array, command, job, named};
 use crate::scheduler::Settings;
 use crate::time::{DAY, MINUTE, Now, SECOND, duration};

@@ -2,10 +2,9 @@
 
 use tidegate_proto::internal::calls::v1::{KeyScope, SubmitCallRequest};
 use tidegate_proto::tasks::v1::Header;
-use tidegate_rpc::status::reason;
 use tonic::Code;
 
-use super::rig::Rig;
+use super::rig::{Rig, reason};
 use super::specs::{UNLIMITED, answer, call};
 
 fn unscoped() -> SubmitCallRequest {

@@ -4,10 +4,9 @@ use tidegate_proto::internal::calls::v1::{BackendLimits, SubmitCallRequest};
 use tidegate_proto::tasks::v1::TaskState::*;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{JobState, ListJobsRequest, SubmitJobRequest};
-use tidegate_rpc::status::reason;
 use tonic::Code;
 
-use super::rig::{Rig, SETTINGS};
+use super::rig::{Rig, SETTINGS, reason};
 use super::specs::{UNLIMITED, answer, array, call, command, job, of_size};
 use crate::scheduler::Settings;
 use crate::time::{DAY, MINUTE, SECOND, duration};

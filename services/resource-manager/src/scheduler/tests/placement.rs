@@ -5,10 +5,9 @@ use tidegate_proto::internal::scheduler::v1::QueueSettings;
 use tidegate_proto::tasks::v1::TaskState::*;
 use tidegate_proto::tasks::v1::outcome::End::ExitCode;
 use tidegate_proto::tasks::v1::{Requirements, SubmitJobRequest, TaskSpec};
-use tidegate_rpc::status::reason;
 
 use super::executor::QUEUE;
-use super::rig::{Rig, SETTINGS};
+use super::rig::{Rig, SETTINGS, reason};
 use super::specs::{array, command, gpus, job, needing};
 use crate::time::SECOND;
 

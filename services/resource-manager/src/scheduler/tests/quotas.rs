@@ -4,11 +4,11 @@ use tidegate_proto::internal::calls::v1::{BackendLimits, SubmitCallRequest};
 use tidegate_proto::tasks::v1::Reply;
 use tidegate_proto::tasks::v1::TaskState::*;
 use tidegate_proto::tasks::v1::outcome::End;
-use tidegate_rpc::status::reason;
-use tonic::{Code, Status};
+use tidegate_rpc::Refusal;
+use tonic::Code;
 
 use super::archive::RESERVE;
-use super::rig::{Rig, SETTINGS};
+use super::rig::{Rig, SETTINGS, reason};
 use super::specs::{UNLIMITED, answer, call, call_to, command, job, of_size};
 use crate::scheduler::Settings;
 use crate::time::{DAY, MINUTE, SECOND, duration};
@@ -16,7 +16,7 @@ use crate::time::{DAY, MINUTE, SECOND, duration};
 const MIB: u64 = 1 << 20;
 
 /// How many are accepted, and the refusal of the next.
-fn fill(rig: &mut Rig, request: &SubmitCallRequest) -> (u64, Status) {
+fn fill(rig: &mut Rig, request: &SubmitCallRequest) -> (u64, Refusal) {
     for accepted in 0.. {
         match rig.try_call(request.clone()) {
             Ok(_) => rig.page(),

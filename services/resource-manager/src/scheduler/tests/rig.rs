@@ -7,7 +7,7 @@ use tidegate_proto::internal::calls::v1::SubmitCallRequest;
 use tidegate_proto::internal::scheduler::v1::Entry;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{self as api, ListJobsRequest, ListJobsResponse, SubmitJobRequest, Task, TaskState};
-use tonic::Status;
+use tidegate_rpc::Refusal;
 
 use super::archive::Archive;
 use super::executor::{Executor, offering};
@@ -85,12 +85,12 @@ impl Rig {
         }
     }
 
-    pub(super) fn try_submit(&mut self, job: SubmitJobRequest) -> Result<String, Status> {
+    pub(super) fn try_submit(&mut self, job: SubmitJobRequest) -> Result<String, Refusal> {
         let submission = Submission::of_job(self.next_id().to_string(), job, String::new(), Vec::new())?;
         self.admit(submission)
     }
 
-    pub(super) fn try_call(&mut self, call: SubmitCallRequest) -> Result<String, Status> {
+    pub(super) fn try_call(&mut self, call: SubmitCallRequest) -> Result<String, Refusal> {
         let submission = Submission::of_call(SubmitCallRequest { job_id: self.next_id().to_string(), ..call })?;
         self.admit(submission)
     }
@@ -214,27 +214,27 @@ impl Rig {
         self.archive.find(queries, self.scheduler.now.at)
     }
 
-    pub(super) fn locate(&self, job_id: &str) -> Result<Located, Status> {
+    pub(super) fn locate(&self, job_id: &str) -> Result<Located, Refusal> {
         self.scheduler.locate(job_id, &self.stored(&by_id(job_id)))
     }
 
-    pub(super) fn look<T>(&self, job_id: &str, look: impl FnOnce(View, &Job) -> T) -> Result<T, Status> {
+    pub(super) fn look<T>(&self, job_id: &str, look: impl FnOnce(View, &Job) -> T) -> Result<T, Refusal> {
         Ok(look(self.view(), self.scheduler.job(&self.locate(job_id)?)))
     }
 
-    pub(super) fn cancel(&mut self, job_id: &str) -> Result<Located, Status> {
+    pub(super) fn cancel(&mut self, job_id: &str) -> Result<Located, Refusal> {
         self.scheduler.cancel(self.locate(job_id)?)
     }
 
-    pub(super) fn retry(&mut self, job_id: &str) -> Result<Located, Status> {
+    pub(super) fn retry(&mut self, job_id: &str) -> Result<Located, Refusal> {
         self.scheduler.retry(self.locate(job_id)?)
     }
 
-    pub(super) fn delete(&mut self, job_id: &str) -> Result<(), Status> {
+    pub(super) fn delete(&mut self, job_id: &str) -> Result<(), Refusal> {
         self.scheduler.delete(job_id, &self.stored(&by_id(job_id)))
     }
 
-    pub(super) fn job(&self, job_id: &str) -> Result<api::Job, Status> {
+    pub(super) fn job(&self, job_id: &str) -> Result<api::Job, Refusal> {
         self.look(job_id, |view, job| view.job(job))
     }
 
@@ -254,9 +254,14 @@ impl Rig {
         self.job(job_id).unwrap().waiting_reason
     }
 
-    pub(super) fn admit(&mut self, submission: Submission) -> Result<String, Status> {
+    pub(super) fn admit(&mut self, submission: Submission) -> Result<String, Refusal> {
         let stored = self.stored(&by_submission(&submission));
         let located = self.scheduler.submit(submission, &stored)?;
         Ok(self.scheduler.job(&located).header.job_id.clone())
     }
+}
+
+/// As a caller would read it.
+pub(super) fn reason(refusal: &Refusal) -> Option<&str> {
+    Some(refusal.reason().name())
 }

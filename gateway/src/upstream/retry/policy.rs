@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::HeaderMap;
+use tidegate_rpc::Backoff;
 use tonic::Code;
 
 use crate::metadata::PUSHBACK;
@@ -35,20 +36,20 @@ impl<'a> Policy<'a> {
 
 /// How an attempt ended, before the caller had seen any of it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Failure {
-    pub(super) code: Code,
-    pub(super) never_ran: bool,
-    pub(super) pushback: Option<Pushback>,
+pub(in crate::upstream) struct Failure {
+    pub(in crate::upstream) code: Code,
+    pub(in crate::upstream) never_ran: bool,
+    pub(in crate::upstream) pushback: Option<Pushback>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Pushback {
+pub(in crate::upstream) enum Pushback {
     Wait(Duration),
     Stop,
 }
 
 impl Pushback {
-    pub(super) fn from_trailers(trailers: &HeaderMap) -> Option<Self> {
+    pub(in crate::upstream) fn from_trailers(trailers: &HeaderMap) -> Option<Self> {
         let millis = trailers.get(PUSHBACK)?.to_str().ok().and_then(|text| text.parse::<i32>().ok());
         let wait = millis.and_then(|millis| u64::try_from(millis).ok()).map(Duration::from_millis);
         Some(wait.filter(|wait| *wait <= MAX_PUSHBACK).map_or(Self::Stop, Self::Wait))
@@ -72,7 +73,7 @@ pub(super) struct Attempts<'a> {
     /// The repeats that have been granted.
     repeats: u32,
     resends: usize,
-    backoffs: i32,
+    backoffs: u32,
     stopped: bool,
 }
 
@@ -123,10 +124,11 @@ impl<'a> Attempts<'a> {
                 Verdict::Retry(wait)
             }
             (_, Policy::Retry(retry)) => {
-                let grown = retry.initial_backoff.get().as_secs_f64() * retry.backoff_multiplier.powi(self.backoffs);
+                let backoff = Backoff::new(retry.initial_backoff.get(), retry.max_backoff.get());
+                let wait =
+                    backoff.multiplier(retry.backoff_multiplier).jitter(0.8, 1.2).delay(self.backoffs, fastrand::f64());
                 self.backoffs += 1;
-                let capped = grown.min(retry.max_backoff.get().as_secs_f64());
-                Verdict::Retry(Duration::from_secs_f64(capped * (0.8 + 0.4 * fastrand::f64())))
+                Verdict::Retry(wait)
             }
             _ => Verdict::Retry(Duration::ZERO),
         }

@@ -45,7 +45,9 @@ impl Replay {
             if !state.keeping {
                 return None;
             }
-            state.reader.take().into_iter().for_each(Waker::wake);
+            if let Some(reader) = state.reader.take() {
+                reader.wake();
+            }
             state.current_attempt += 1;
             state.current_attempt
         };

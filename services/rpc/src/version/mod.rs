@@ -1,5 +1,7 @@
 //! Agrees on the version of a service that a call uses.
 
+mod layer;
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -7,7 +9,8 @@ use http::{HeaderMap, HeaderName};
 use tidegate_proto::internal::calls::v1::{delivery_service_server, intake_service_server};
 use tonic::Status;
 
-use crate::Reason;
+pub use self::layer::VersionLayer;
+use crate::{Reason, Refusal};
 
 /// Carries the versions that a caller speaks and, in the reply, the one chosen.
 pub const VERSION: HeaderName = HeaderName::from_static("tidegate-version");
@@ -20,6 +23,13 @@ pub fn served(service: &str) -> VersionRange {
     match service {
         intake_service_server::SERVICE_NAME | delivery_service_server::SERVICE_NAME => VersionRange { min: 1, max: 2 },
         _ => FIRST,
+    }
+}
+
+/// Names the version that was chosen, if one was, in a request's or an answer's `headers`.
+pub fn announce(headers: &mut HeaderMap, version: Option<u32>) {
+    if let Some(version) = version {
+        headers.insert(VERSION, version.into());
     }
 }
 
@@ -38,7 +48,7 @@ pub struct VersionError;
 impl VersionRange {
     /// The versions from `min` to `max`, both included.
     pub fn new(min: u32, max: u32) -> Result<Self, VersionError> {
-        if (1..=max).contains(&min) { Ok(Self { min, max }) } else { Err(VersionError) }
+        if min == 0 || min > max { Err(VersionError) } else { Ok(Self { min, max }) }
     }
 
     /// The oldest version.
@@ -69,15 +79,15 @@ impl VersionRange {
     }
 
     /// Like [`Self::choose`], with the error that a caller of `service` gets when no version is shared.
-    pub fn negotiate(self, offered: Option<Self>, service: &str) -> Result<u32, Status> {
+    pub fn negotiate(self, offered: Option<Self>, service: &str) -> Result<u32, Refusal> {
         self.choose(offered).ok_or_else(|| mismatch(service, offered.unwrap_or(self), self))
     }
 }
 
 /// The error for a caller that shares no version with `service`.
-pub fn mismatch(service: &str, offered: VersionRange, served: impl fmt::Display) -> Status {
+pub fn mismatch(service: &str, offered: VersionRange, served: impl fmt::Display) -> Refusal {
     let message = format!("the caller speaks version {offered}, but {service} speaks {served}; upgrade the older side");
-    Reason::VersionMismatch.error(message)
+    Reason::VersionMismatch.refusal(message)
 }
 
 impl FromStr for VersionRange {

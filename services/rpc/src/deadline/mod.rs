@@ -1,11 +1,16 @@
 //! One absolute deadline per call, which shrinks at each hop.
 
+mod expiry;
+mod layer;
+
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::time::Instant;
 use tonic::Status;
 
+pub use self::expiry::{Expiring, Expiry};
+pub use self::layer::DeadlineLayer;
 use crate::Reason;
 
 /// The header that carries the time left.

@@ -6,53 +6,53 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, Request};
+use http::{HeaderValue, Request, Response};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use tidegate_rpc::deadline::Deadline;
+use tidegate_rpc::stage::Next;
 use tokio::sync::mpsc;
 use tonic::Status;
+use tower::ServiceExt;
 
 use crate::body::{Body, Relay};
-use crate::metadata::MIRRORED;
+use crate::metadata;
 use crate::quota::{Quota, Share};
-use crate::routing::Snapshot;
-use crate::spec::MirrorConfig;
-use crate::upstream::Options;
+use crate::upstream::Call;
 
 /// A copy that falls this many frames behind is cancelled.
 const MAX_LAG: usize = 256;
 /// For a copy whose call has no deadline, since no caller will ever cancel it.
 const MAX_TIME: Duration = Duration::from_secs(60);
 
-pub(super) fn copy(
-    snapshot: &Snapshot,
-    mirror: &MirrorConfig,
-    request: &mut Request<Body>,
-    deadline: Option<Deadline>,
-) {
-    let chosen = mirror.percent.is_none_or(|percent| fastrand::f64() * 100.0 < percent);
-    let Some(backend) = snapshot.backend(&mirror.backend).filter(|_| chosen).cloned() else { return };
+/// The layer. The copy passes the same layers below as the call, under no route's policy.
+pub(super) fn send_a_copy<S: Next<Box<Call>, Response<Body>>>(mut call: Box<Call>, mut next: S) -> S::Future {
+    if let Some(backend) = call.mirror.take() {
+        let deadline = call.deadline.unwrap_or_else(|| Deadline::after(MAX_TIME));
+        let request = tee(&mut call.request, backend.limits().buffered.clone());
+        let answer = next.clone().oneshot(Call::new(request, backend, Arc::default(), Some(deadline)));
+        tokio::spawn(async move {
+            if let Ok(mut response) = answer.await {
+                while response.body_mut().frame().await.is_some() {}
+            }
+        });
+    }
+    next.call(call)
+}
 
+/// A request whose body gets each frame as that of `request` is read.
+fn tee(request: &mut Request<Body>, buffered: Arc<Quota>) -> Request<Body> {
     let (sender, mut frames) = mpsc::channel::<Piece>(MAX_LAG);
     let body = async_stream::try_stream! {
         while let Some((data, _share)) = frames.recv().await.ok_or_else(|| Status::cancelled("the call was cut off"))? {
             yield Frame::data(data);
         }
     };
-    let mut copy = Request::from_parts(super::head_of(request), Body::new(StreamBody::new(body)));
-    copy.headers_mut().insert(MIRRORED, HeaderValue::from_static("true"));
-    let (source, buffered) = (std::mem::take(request.body_mut()), backend.limits().buffered.clone());
+    let mut copy = metadata::head_of(request).map(|()| Body::new(StreamBody::new(body)));
+    copy.headers_mut().insert(metadata::MIRRORED, HeaderValue::from_static("true"));
+    let source = std::mem::take(request.body_mut());
     *request.body_mut() = Body::relayed(Tee { source, copy: Some(sender), buffered });
-
-    let (route, deadline) =
-        (snapshot.settings.default_route.config.clone(), deadline.or_else(|| Some(Deadline::after(MAX_TIME))));
-    tokio::spawn(async move {
-        let sending = Options { route: &route, deadline, idempotent: false, single_reply: false };
-        if let Ok(mut response) = backend.send(copy, sending).await {
-            while response.body_mut().frame().await.is_some() {}
-        }
-    });
+    copy
 }
 
 /// `None` is the clean end. Without it, the copy is cancelled.
