@@ -5,27 +5,27 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gateway_proxy::limits::Limits;
+use gateway_proxy::routing::{Snapshot, key_space_changes};
+use gateway_proxy::settings::Settings;
+use gateway_proxy::upstream::{Environment, Resolver, Supervised};
+use gateway_spec::{ConfigError, Version};
+use gateway_transcode::Transcoder;
+use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
+use gateway_transport::workers::{Workers, off_the_runtime};
 use tidegate_rpc::{Address, ListenError, Node, Running};
 use tokio::sync::Notify;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::builtin::Builtin;
-use crate::compile::Settings;
-use crate::durable;
+use crate::dispatch::Dispatcher;
 use crate::flags::Config;
-use crate::limits::Limits;
 use crate::listeners::Listeners;
 use crate::metrics::report_to_metrics;
 use crate::observe::AccessLogError;
-use crate::proxy::Proxy;
-use crate::routing::{Snapshot, key_space_changes};
-use crate::schema::{DISCOVERY_WAIT, Schema};
-use crate::spec::{self, ConfigError, Version};
 use crate::state::State;
-use crate::transcode::Transcoder;
-use crate::upstream::{Environment, Resolver, Supervised};
-use crate::workers::{Workers, off_the_runtime};
+use crate::{compile, durable};
 
 /// The file's content is compared, since watchers miss a swapped symbolic link.
 const FILE_POLL: Duration = Duration::from_millis(500);
@@ -107,7 +107,7 @@ impl Control {
         let mut control = Self {
             own_schema: builtin.schema(),
             listeners: Listeners::new(
-                Arc::new(Proxy::new(state.clone(), builtin)),
+                Arc::new(Dispatcher::new(state.clone(), builtin)),
                 workers,
                 state.draining.clone(),
                 state.node.acceptor.clone(),
@@ -198,7 +198,7 @@ impl Control {
         let settings = compile(text.clone(), &self.state.flags, Some(previous.clone())).await?;
         let (old, new) =
             (Version { text: &self.in_force, spec: &previous.spec }, Version { text: &text, spec: &settings.spec });
-        spec::check_reload(self.state.flags.file.as_deref(), old, new, asked)?;
+        gateway_spec::check_reload(self.state.flags.file.as_deref(), old, new, asked)?;
         self.apply(settings.clone()).await?;
         if previous.spec.is_guarded() && !settings.spec.is_guarded() {
             tracing::warn!("no route has a guard any more, so anyone may call every back end");
@@ -258,10 +258,10 @@ impl Control {
 
 async fn read(flags: &Config) -> Result<String, ConfigError> {
     let Some(file) = flags.file.clone() else { return Ok(String::new()) };
-    off_the_runtime(move || spec::read(&file)).await
+    off_the_runtime(move || gateway_spec::read(&file)).await
 }
 
 async fn compile(text: String, flags: &Config, previous: Option<Arc<Settings>>) -> Result<Arc<Settings>, ConfigError> {
     let flags = flags.clone();
-    off_the_runtime(move || Settings::load(&text, &flags, previous.as_deref()).map(Arc::new)).await
+    off_the_runtime(move || compile::load(&text, &flags, previous.as_deref()).map(Arc::new)).await
 }

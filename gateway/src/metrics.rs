@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use gateway_proxy::security::Providers;
+use gateway_proxy::upstream::{Backend, Health};
 use tidegate_rpc::metrics::{CallMetrics, CallStats, Report, method_labels};
 
-use crate::security::Providers;
 use crate::state::State;
-use crate::upstream::{Backend, Health};
 
 const CALLS: CallMetrics = CallMetrics {
     calls: ("tidegate_gateway_calls_total", "Calls for back ends that have ended, by what the caller was told."),

@@ -4,9 +4,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use gateway_spec::{Key, Problem};
 use toml::de::{DeTable, DeValue};
-
-use crate::spec::{Key, Problem};
 
 /// The keys that name a file with a secret. `*` is every table of a map or a list.
 const SECRET_FILES: [&str; 6] = [

@@ -4,6 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use gateway_proxy::routing::Snapshot;
+use gateway_proxy::upstream::Environment;
+use gateway_transcode::Transcoder;
+use gateway_transcode::schema::{DISCOVERY_WAIT, Schemas};
+use gateway_transport::quota::Quota;
 use parking_lot::Mutex;
 use tidegate_proto::handshake::v1::Role;
 use tidegate_rpc::handshake::Responder;
@@ -16,11 +21,6 @@ use tonic::Status;
 use crate::flags::Config;
 use crate::intake::Intake;
 use crate::observe::Observer;
-use crate::quota::Quota;
-use crate::routing::Snapshot;
-use crate::schema::{DISCOVERY_WAIT, Schemas};
-use crate::transcode::Transcoder;
-use crate::upstream::Environment;
 
 /// How often a call that waits for discovery looks at the back ends.
 const DISCOVERY_POLL: Duration = Duration::from_millis(20);

@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use gateway_proxy::upstream::Resolver;
+use gateway_transport::envelope;
+use gateway_transport::workers::Workers;
 use h2::client::SendRequest;
 use h2::{RecvStream, SendStream};
 use parking_lot::Mutex;
@@ -17,9 +20,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::control::Control;
-use crate::upstream::Resolver;
-use crate::workers::Workers;
-use crate::{Config, Handle, envelope};
+use crate::{Config, Handle};
 
 const PATIENCE: Duration = Duration::from_secs(90);
 const MINUTE: Duration = Duration::from_secs(60);

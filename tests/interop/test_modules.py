@@ -1,13 +1,14 @@
 """Imports between the top-level modules of each crate run one way. The compiler forbids only cycles of crates."""
 
 import re
+import tomllib
 from graphlib import TopologicalSorter
 
 import pytest
 
 from processes import ROOT
 
-SOURCES = [ROOT / "gateway/src", *sorted(ROOT.glob("services/*/src"))]
+SOURCES = [ROOT / "gateway/src", *sorted(ROOT.glob("gateway/*/src")), *sorted(ROOT.glob("services/*/src"))]
 
 
 def code_of(file):
@@ -31,7 +32,9 @@ def imports(source):
     for file in source.rglob("*.rs"):
         module = file.relative_to(source).parts[0].removesuffix(".rs")
         if module in modules and "tests" not in str(file.relative_to(source)):
-            for paths in re.findall(r"\bcrate::(\{[^;]*\}|\w+)", code_of(file)):
+            is_top_level = file.relative_to(source).as_posix() in (f"{module}.rs", f"{module}/mod.rs")
+            root_name = "(?:crate|super)" if is_top_level else "crate"
+            for paths in re.findall(rf"\b{root_name}::(\{{[^;]*\}}|\w+)", code_of(file)):
                 graph[module] |= {home[name] for name in first_names(paths) if name in home} - {module}
     return graph
 
@@ -42,7 +45,27 @@ def test_no_import_cycle_spans_two_modules(source):
     assert list(TopologicalSorter(imports(source)).static_order())
 
 
-def test_the_gateways_spec_depends_on_nothing_that_is_live():
-    graph = imports(ROOT / "gateway/src")
-    assert graph["spec"] == {"metadata"} and not graph["metadata"]
-    assert {"spec", "security", "upstream"} <= graph["compile"]
+def dependencies(crate):
+    return set(tomllib.loads((ROOT / crate / "Cargo.toml").read_text())["dependencies"])
+
+
+def test_the_gateways_spec_and_transport_depend_on_no_other_part():
+    for crate in ["gateway/spec", "gateway/transport"]:
+        assert not {name for name in dependencies(crate) if name.startswith("gateway-")}
+    assert "tokio" not in dependencies("gateway/spec")
+
+
+@pytest.mark.parametrize(
+    "directory",
+    [
+        "gateway/spec/src",
+        "gateway/proxy/src/routing",
+        "gateway/proxy/src/security",
+        "services/resource-manager/src/scheduler",
+        "services/resource-manager/src/state",
+        "services/resource-manager/src/views",
+    ],
+)
+def test_code_that_only_decides_makes_no_status(directory):
+    files = list((ROOT / directory).rglob("*.rs"))
+    assert files and not [file.name for file in files if re.search(r"\bStatus\b", code_of(file))]

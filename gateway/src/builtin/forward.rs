@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use gateway_transport::metadata::EXECUTOR as EXECUTOR_ID;
 use http::HeaderMap;
 use tidegate_proto::journal::v1::{journal_admin_service_server, journal_service_server};
 use tidegate_proto::resource_manager::v1::resource_manager_service_client::ResourceManagerServiceClient;
@@ -16,7 +17,6 @@ use tonic::Status;
 use tower::ServiceExt;
 
 use crate::durable;
-use crate::metadata::EXECUTOR as EXECUTOR_ID;
 use crate::state::State;
 
 const JOURNAL: &str = journal_service_server::SERVICE_NAME;

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use gateway_proxy::routing::{Selection, Unclaimed};
 use tidegate_proto::handshake::v1::handshake_service_server::{HandshakeService, SERVICE_NAME};
 use tidegate_proto::handshake::v1::{HandshakeRequest, HandshakeResponse};
 use tidegate_rpc::version::{self, VersionRange};
 use tidegate_rpc::{Reason, catalog, handshake};
 use tonic::{Code, Request, Response, Status};
 
-use crate::routing::{Selection, Unclaimed};
 use crate::state::State;
 
 pub(super) struct Handshakes {

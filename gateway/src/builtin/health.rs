@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
+use gateway_proxy::routing::Unclaimed;
+use gateway_proxy::upstream::{self, Backend};
 use tidegate_rpc::{Channel, Class, Reason, catalog};
 use tokio::time::sleep;
 use tonic::{Code, Request, Response, Status};
@@ -13,9 +15,7 @@ use tonic_health::pb::health_client::HealthClient;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
 
 use super::forward::Roles;
-use crate::routing::Unclaimed;
 use crate::state::State;
-use crate::upstream::{self, Backend};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const ROLE_LIMIT: Duration = Duration::from_secs(2);

@@ -7,6 +7,12 @@ mod status;
 
 use std::sync::Arc;
 
+use gateway_proxy::routing::Origin;
+use gateway_proxy::security::local_user;
+use gateway_spec::Offer;
+use gateway_transcode::schema::{self, Schema};
+use gateway_transport::body::Body;
+use gateway_transport::workers::off_the_runtime;
 use http::{Request, Response};
 use tidegate_proto::calls::v1::call_service_server::{self, CallServiceServer};
 use tidegate_proto::gateway::v1::gateway_service_server::{self, GatewayServiceServer};
@@ -23,15 +29,9 @@ use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
 use self::forward::Roles;
-use crate::body::Body;
 use crate::console;
 use crate::durable::{Deliveries, Results};
-use crate::routing::Origin;
-use crate::schema::{self, Schema};
-use crate::security::local_user;
-use crate::spec::Offer;
 use crate::state::State;
-use crate::workers::off_the_runtime;
 
 const PAGES: &str = "/_tidegate";
 const READY_PAGE: &str = "/_tidegate/ready";

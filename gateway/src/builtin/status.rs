@@ -1,14 +1,14 @@
 //! `GatewayService`: what is in force, and how the back ends are.
 
+use gateway_proxy::routing::Snapshot;
+use gateway_proxy::upstream::{Backend, DiscoveredSchema, Health, Replica, SchemaSource};
+use gateway_spec::RouteConfig;
 use tidegate_proto::gateway::v1::gateway_service_server::GatewayService;
 use tidegate_proto::gateway::v1::{self as api, GetStatusRequest, GetStatusResponse, ReplicaState};
 use tidegate_rpc::watched;
 use tonic::{Request, Response, Status};
 
-use crate::routing::Snapshot;
-use crate::spec::RouteConfig;
 use crate::state::State;
-use crate::upstream::{Backend, DiscoveredSchema, Health, Replica, SchemaSource};
 
 #[tonic::async_trait]
 impl GatewayService for State {

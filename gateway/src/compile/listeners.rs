@@ -1,26 +1,9 @@
 //! Reads the listeners' certificates.
 
+use gateway_proxy::settings::ListenerSettings;
+use gateway_spec::{Problem, Profile, Spec, Transport};
 use tidegate_rpc::Address;
 use tidegate_rpc::tls::{Acceptor, ServerFiles};
-
-use crate::spec::{Problem, Profile, Spec, Transport};
-
-#[derive(Clone, Default)]
-pub(crate) struct ListenerSettings {
-    pub(crate) profile: Profile,
-    /// Set if the configuration names its certificate.
-    own_acceptor: Option<Acceptor>,
-}
-
-impl ListenerSettings {
-    /// `None` if it speaks plaintext. `flagged` is the acceptor of `--tls-cert`.
-    pub(crate) fn acceptor<'a>(&'a self, address: &Address, flagged: Option<&'a Acceptor>) -> Option<&'a Acceptor> {
-        match self.profile.transport {
-            Transport::AsFlagged => flagged.filter(|_| matches!(address, Address::Tcp { .. })),
-            Transport::Plaintext | Transport::Tls { .. } => self.own_acceptor.as_ref(),
-        }
-    }
-}
 
 pub(super) fn compile(spec: &Spec) -> Result<Vec<(Address, ListenerSettings)>, Problem> {
     // Listeners with the same files share an acceptor, so that each file is followed once.

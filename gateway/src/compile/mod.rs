@@ -4,47 +4,30 @@
 mod listeners;
 mod providers;
 mod routes;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tidegate_rpc::Address;
+use gateway_proxy::settings::Settings;
+use gateway_proxy::upstream::BackendSettings;
+use gateway_spec::{BackendConfig, ConfigError, Flags, Key, Problem, SchemaConfig, Spec};
+use gateway_transcode::schema::Schema;
 use tidegate_rpc::auth::TokenSource;
 use tidegate_rpc::tls::Connector;
 
-pub(crate) use self::listeners::ListenerSettings;
-pub(crate) use self::routes::Route;
 use crate::flags::Config;
-use crate::schema::Schema;
-use crate::security::Providers;
-use crate::spec::{BackendConfig, ConfigError, Flags, Key, Problem, SchemaConfig, Spec};
-use crate::upstream::BackendSettings;
 
-/// A configuration that is ready to be put in force.
-pub(crate) struct Settings {
-    pub(crate) spec: Spec,
-    pub(crate) listeners: Vec<(Address, ListenerSettings)>,
-    pub(crate) backends: BTreeMap<String, Arc<BackendSettings>>,
-    /// The schemas that are in files, by their back end's name.
-    pub(crate) schemas: BTreeMap<String, Arc<Schema>>,
-    pub(crate) providers: Providers,
-    pub(crate) routes: Vec<Route>,
-    /// For calls that no route matches. In a guarded configuration, its guard refuses them all.
-    pub(crate) default_route: Route,
-}
-
-impl Settings {
-    /// Parses and compiles `text`, which came from `flags.file`. It blocks.
-    pub(crate) fn load(text: &str, flags: &Config, previous: Option<&Self>) -> Result<Self, ConfigError> {
-        let (file, listen, default_listen) =
-            (flags.file.as_deref(), flags.listen.as_ref(), flags.default_listen.as_ref());
-        let spec = Spec::parse(text, Flags { file, listen, default_listen, backends: &flags.backends })?;
-        let settings = compile(spec, previous).map_err(|problem| problem.locate(file, text))?;
-        if let (Some(check), Some(path)) = (&flags.secret_file_check, file) {
-            check.apply(text, path).map_err(|problem| problem.locate(file, text))?;
-        }
-        Ok(settings)
+/// Parses and compiles `text`, which came from `flags.file`. It blocks.
+pub(crate) fn load(text: &str, flags: &Config, previous: Option<&Settings>) -> Result<Settings, ConfigError> {
+    let (file, listen, default_listen) = (flags.file.as_deref(), flags.listen.as_ref(), flags.default_listen.as_ref());
+    let spec = Spec::parse(text, Flags { file, listen, default_listen, backends: &flags.backends })?;
+    let settings = compile(spec, previous).map_err(|problem| problem.locate(file, text))?;
+    if let (Some(check), Some(path)) = (&flags.secret_file_check, file) {
+        check.apply(text, path).map_err(|problem| problem.locate(file, text))?;
     }
+    Ok(settings)
 }
 
 /// The keys that `previous` has fetched, and the calls that it has counted, carry over.

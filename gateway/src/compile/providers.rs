@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use gateway_proxy::security::{Jwks, Jwt, KeySource, Kind, Provider, Providers};
+use gateway_spec::{Key, KeyLocation, Problem, ProviderSpec};
 use tidegate_rpc::auth::Keys;
 use tidegate_rpc::tls::Connector;
-
-use crate::security::{Jwks, Jwt, KeySource, Kind, Provider, Providers};
-use crate::spec::{Key, KeyLocation, Problem, ProviderSpec};
 
 pub(super) fn compile(specs: &BTreeMap<String, ProviderSpec>) -> Result<Providers, Problem> {
     let mut providers = Vec::new();

@@ -3,14 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::security::{Guard, Providers};
-use crate::spec::{RouteConfig, Spec};
-
-pub(crate) struct Route {
-    pub(crate) config: Arc<RouteConfig>,
-    /// A route that asks nothing of its callers has none, so its calls pay nothing.
-    pub(crate) guard: Option<Arc<Guard>>,
-}
+use gateway_proxy::security::{Guard, Providers};
+use gateway_proxy::settings::Route;
+use gateway_spec::{RouteConfig, Spec};
 
 /// A route that matches the same calls as one of `previous` goes on with that one's counts.
 pub(super) fn compile(spec: &Spec, providers: &Providers, previous: &[Route]) -> Vec<Route> {

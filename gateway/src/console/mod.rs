@@ -2,10 +2,9 @@
 
 use std::sync::LazyLock;
 
+use gateway_transport::body::Body;
 use http::header::*;
 use http::{Method, Request, Response, StatusCode};
-
-use crate::body::Body;
 
 const HOME: &str = "/_tidegate/";
 const FILES: &str = "/_tidegate/console/";

@@ -5,6 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use gateway_proxy::routing::{DurableOptions, Routed};
+use gateway_proxy::security::Caller;
+use gateway_proxy::upstream::Backend;
+use gateway_transport::body::Body;
+use gateway_transport::metadata;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, KeyScope, SubmitCallRequest};
@@ -17,13 +22,8 @@ use tonic::Status;
 use super::same_message::same_message;
 use super::storable::Storable;
 use super::{message, stored};
-use crate::body::Body;
 use crate::intake::{Intake, as_outage, to_proto};
-use crate::routing::{DurableOptions, Routed};
-use crate::security::Caller;
 use crate::state::State;
-use crate::upstream::Backend;
-use crate::{metadata, transcode};
 
 /// Most calls end within it, and so need one request. It is short, since it holds a place among ordinary calls.
 const FIRST_WAIT: Duration = Duration::from_millis(250);
@@ -154,7 +154,7 @@ async fn adopt_first_encoding(
     // A key that has just been forgotten is free again.
     let (Some(first), Some(call)) = (first_body(intake, request).await?, &mut request.call) else { return Ok(true) };
     let bodies = [std::mem::replace(&mut call.body, first.clone()), first];
-    Ok(transcode::convert(bodies[0].len() + bodies[1].len(), move || same_message(&input, bodies)).await)
+    Ok(gateway_transcode::convert(bodies[0].len() + bodies[1].len(), move || same_message(&input, bodies)).await)
 }
 
 /// The request that the key of `request` was first used with, if it has been used.

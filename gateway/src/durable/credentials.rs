@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use gateway_proxy::security::Providers;
+use gateway_spec::{BackendConfig, RouteConfig};
+use gateway_transport::metadata;
 use http::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
 use tidegate_proto::tasks::v1::Header;
 use tidegate_rpc::{Reason, credentials};
 use tonic::Status;
-
-use crate::metadata;
-use crate::security::Providers;
-use crate::spec::{BackendConfig, RouteConfig};
 
 pub(super) struct Rules<'a> {
     pub(super) route: &'a RouteConfig,

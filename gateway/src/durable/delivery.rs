@@ -4,6 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use gateway_proxy::forward;
+use gateway_proxy::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri};
+use gateway_proxy::upstream::{self, Backend, Cancellation};
+use gateway_spec::RouteConfig;
+use gateway_transport::body::Body;
+use gateway_transport::replies::{self, Next};
+use gateway_transport::{envelope, metadata};
 use http::{HeaderMap, HeaderValue};
 use tidegate_proto::internal::calls::v1::deliver_response::Result as Answer;
 use tidegate_proto::internal::calls::v1::delivery_service_server::DeliveryService;
@@ -17,14 +24,8 @@ use tonic::{Code, Request, Response, Status};
 use super::message::Unary;
 use super::target::{self, Target};
 use super::{stored, upkeep};
-use crate::body::Body;
 use crate::intake::{Intake, to_proto};
-use crate::replies::{self, Next};
-use crate::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri};
-use crate::spec::RouteConfig;
 use crate::state::State;
-use crate::upstream::{self, Backend, Cancellation};
-use crate::{envelope, forward, metadata};
 
 /// A back end's timer may fire this much before ours.
 const TIMER_SLACK: Duration = Duration::from_millis(20);

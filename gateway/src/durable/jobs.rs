@@ -2,6 +2,10 @@
 
 use std::sync::Arc;
 
+use gateway_proxy::routing::{Snapshot, decide_in_job, split_path};
+use gateway_proxy::security::Caller;
+use gateway_transport::body::Body;
+use gateway_transport::{envelope, metadata};
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{Request, Uri};
@@ -16,12 +20,8 @@ use tonic::Status;
 
 use super::storable::Storable;
 use super::{message, stored, until_schemas_are_loaded};
-use crate::body::Body;
 use crate::intake::as_outage;
-use crate::routing::{Snapshot, decide_in_job, split_path};
-use crate::security::Caller;
 use crate::state::State;
-use crate::{envelope, metadata};
 
 pub(crate) const SUBMIT_JOB: &str = "/tidegate.tasks.v1.TaskService/SubmitJob";
 /// In a job with calls. It bounds the work of decoding and routing them.

@@ -1,18 +1,18 @@
 //! Reads the one message of a unary request or reply.
 
 use bytes::Bytes;
+use gateway_transcode::{GunzipError, gunzip};
+use gateway_transport::body::Body;
+use gateway_transport::buffers::buffers_full;
+use gateway_transport::envelope::{COMPRESSED, Decoder, Envelope, TooLarge};
+use gateway_transport::metadata::GRPC_ENCODING;
+use gateway_transport::quota::Share;
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use tidegate_rpc::Reason;
 use tonic::Status;
 
-use crate::body::Body;
-use crate::buffers::buffers_full;
-use crate::envelope::{COMPRESSED, Decoder, Envelope, TooLarge};
-use crate::metadata::GRPC_ENCODING;
-use crate::quota::Share;
 use crate::state::State;
-use crate::transcode::{GunzipError, gunzip};
 
 pub(super) struct Unary {
     /// "request" or "reply".
@@ -99,10 +99,11 @@ pub(super) fn not_unary(fact: &str) -> Status {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+
+    use gateway_transport::envelope::encode;
     use tidegate_rpc::status;
 
     use super::*;
-    use crate::envelope::encode;
 
     async fn read(wire: &[u8], encoding: &str) -> Result<Bytes, String> {
         let headers = HeaderMap::from_iter([(GRPC_ENCODING, encoding.parse().unwrap())]);

@@ -1,6 +1,6 @@
 //! Durable calls: those that are journaled first, and delivered until their back end answers.
 //!
-//! [`call`] hands a call that the proxy has routed to the resource manager, and `jobs` does so for the calls in a job.
+//! [`call`] hands a call that has been routed to the resource manager, and `jobs` does so for the calls in a job.
 //! Both store what `storable` leaves of it. An executor brings each back to `delivery`, which asks `target` where it goes
 //! by the configuration that is in force then. `results` gives the reply to a caller who asks later. `upkeep` keeps the
 //! resource manager's copy of limits and schemas fresh.

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gateway_proxy::routing::authorize_stored;
+use gateway_proxy::security::Evidence;
 use http::Uri;
 use tidegate_proto::calls::v1::call_service_server::CallService;
 use tidegate_proto::calls::v1::{DurableCall, GetCallRequest, GetCallResponse};
@@ -12,8 +14,6 @@ use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status};
 
 use super::stored;
-use crate::routing::authorize_stored;
-use crate::security::Evidence;
 use crate::state::State;
 
 pub(crate) struct Results(pub(crate) Arc<State>);

@@ -76,12 +76,12 @@ fn unpack(any: &DynamicMessage) -> Option<(MessageDescriptor, Bytes)> {
 
 #[cfg(test)]
 mod tests {
+    use gateway_transcode::schema::standard_types;
     use prost::Message;
     use prost::encoding::bytes::encode as encode_bytes;
     use prost_types::value::Kind;
 
     use super::*;
-    use crate::schema::standard_types;
 
     fn same(name: &str, a: &[u8], b: &[u8]) -> bool {
         let kind = standard_types().get_message_by_name(&format!("google.protobuf.{name}")).unwrap();

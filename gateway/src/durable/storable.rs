@@ -1,6 +1,7 @@
 //! What is stored of a call once its route and back end are settled.
 
 use bytes::Bytes;
+use gateway_proxy::routing::{Forward, Routed};
 use http::HeaderMap;
 use tidegate_proto::internal::calls::v1::{CallContext, Destination};
 use tidegate_proto::tasks::v1::Call;
@@ -10,7 +11,6 @@ use tonic::Status;
 use super::credentials::{self, Rules};
 use super::{message, stored};
 use crate::intake::to_proto;
-use crate::routing::{Forward, Routed};
 
 pub(super) struct Storable {
     /// It has no body yet.

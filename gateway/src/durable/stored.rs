@@ -2,6 +2,8 @@
 
 use base64::Engine;
 use bytes::Bytes;
+use gateway_transport::body::Body;
+use gateway_transport::{envelope, metadata};
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST, RETRY_AFTER, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use http_body::Frame;
@@ -10,9 +12,6 @@ use prost::Message;
 use tidegate_proto::tasks::v1::{Call, Header, Reply};
 use tidegate_rpc::status;
 use tonic::{Code, Status};
-
-use crate::body::Body;
-use crate::{envelope, metadata};
 
 const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 

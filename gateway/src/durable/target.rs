@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
+use gateway_proxy::routing::{Rule, Selection, Snapshot, has_same_conditions};
+use gateway_proxy::upstream::{Backend, SchemaSource};
 use tidegate_proto::internal::calls::v1::CallContext;
 use tidegate_rpc::version::VersionRange;
 use tonic::Code;
-
-use crate::routing::{Rule, Selection, Snapshot, has_same_conditions};
-use crate::upstream::{Backend, SchemaSource};
 
 pub(super) enum Target<'a> {
     /// The back end that it was accepted for.

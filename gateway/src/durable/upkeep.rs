@@ -3,18 +3,18 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use gateway_proxy::routing::Snapshot;
+use gateway_proxy::settings::Settings;
+use gateway_proxy::upstream::{Backend, DiscoveredSchema, SchemaSource};
+use gateway_spec::BackendConfig;
+use gateway_transport::workers::off_the_runtime;
 use tidegate_proto::internal::calls::v1::{LoadSchemaRequest, SaveSchemaRequest, SetLimitsRequest};
 use tidegate_rpc::{Backoff, Reason};
 use tokio::time::timeout;
 use tonic::Status;
 
-use crate::compile::Settings;
 use crate::intake::{Intake, MANAGER_PATIENCE};
-use crate::routing::Snapshot;
-use crate::spec::BackendConfig;
 use crate::state::State;
-use crate::upstream::{Backend, DiscoveredSchema, SchemaSource};
-use crate::workers::off_the_runtime;
 
 /// Leaves room in a message between roles.
 const MAX_SCHEMA_BYTES: usize = 8 << 20;

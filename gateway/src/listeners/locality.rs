@@ -6,12 +6,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use gateway_spec::Profile;
 use http::header::USER_AGENT;
 use http::{HeaderMap, Request};
 use tidegate_rpc::Reason;
 use tonic::Status;
-
-use crate::spec::Profile;
 
 /// Istio's sidecar connects from this address, also where it relays bytes and so adds no header.
 const ISTIO_INBOUND: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 6));

@@ -12,6 +12,14 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
+use gateway_proxy::routing::Origin;
+use gateway_proxy::security::local_user;
+use gateway_proxy::settings::{ListenerSettings, Settings};
+use gateway_spec::MAX_METADATA_SIZE;
+use gateway_transport::body::Body;
+use gateway_transport::quota::Quota;
+use gateway_transport::workers::Workers;
+use gateway_transport::{Pings, ServerSettings};
 use http::{Request, Response, StatusCode};
 use tidegate_rpc::tls::{self, Acceptor, ClientProof, Standing};
 use tidegate_rpc::{Address, ListenError, Listener, Reason};
@@ -20,19 +28,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::socket::{Accepted, Socket};
-use crate::body::Body;
-use crate::compile::{ListenerSettings, Settings};
-use crate::proxy::Proxy;
-use crate::quota::Quota;
-use crate::routing::Origin;
-use crate::security::local_user;
-use crate::spec::MAX_METADATA_SIZE;
+use crate::dispatch::Dispatcher;
 use crate::state::ListenerReport;
-use crate::transport::{self, Pings, ServerSettings};
-use crate::workers::Workers;
 
 // HTTP/2 must let in more than any configuration does, so that the gateway can say what the limit is.
-const _: () = assert!(2 * MAX_METADATA_SIZE <= transport::METADATA_CEILING as usize);
+const _: () = assert!(2 * MAX_METADATA_SIZE <= gateway_transport::METADATA_CEILING as usize);
 
 /// How many connections past the limit are told so at once. Any more are closed without a word.
 const MAX_TURNED_AWAY: usize = 128;
@@ -70,7 +70,7 @@ pub(crate) struct Listeners {
 }
 
 struct Shared {
-    proxy: Arc<Proxy>,
+    dispatcher: Arc<Dispatcher>,
     workers: Workers,
     tasks: TaskTracker,
     close: CancellationToken,
@@ -83,12 +83,13 @@ pub(crate) struct Bound(HashMap<Address, (Socket, Address)>);
 
 impl Listeners {
     pub(crate) fn new(
-        proxy: Arc<Proxy>,
+        dispatcher: Arc<Dispatcher>,
         workers: Workers,
         draining: CancellationToken,
         flagged: Option<Acceptor>,
     ) -> Self {
-        let shared = Shared { proxy, workers, tasks: TaskTracker::new(), close: CancellationToken::new(), flagged };
+        let shared =
+            Shared { dispatcher, workers, tasks: TaskTracker::new(), close: CancellationToken::new(), flagged };
         Self { shared: Arc::new(shared), ports: HashMap::new(), draining }
     }
 
@@ -154,7 +155,7 @@ impl Listeners {
                 connections = self.shared.tasks.len(),
                 "the grace time is over; ending the calls that are left"
             );
-            self.shared.proxy.grace_over().cancel();
+            self.shared.dispatcher.grace_over().cancel();
             let _ = timeout(LAST_WORDS, self.shared.tasks.wait()).await;
             self.shared.close.cancel();
             self.shared.tasks.wait().await;
@@ -194,7 +195,7 @@ impl Shared {
         let admitted = port.connections.take(1);
         let is_admitted = admitted.is_some();
         let Some(place) = admitted.or_else(|| port.turned_away.take(1)) else { return };
-        let (proxy, port, close) = (self.proxy.clone(), port.clone(), self.close.clone());
+        let (dispatcher, port, close) = (self.dispatcher.clone(), port.clone(), self.close.clone());
         let flagged = self.flagged.clone();
         self.workers.spawn(self.tasks.track_future(async move {
             let (_place, listener, peer) = (place, port.settings.load_full(), connection.peer());
@@ -207,7 +208,7 @@ impl Shared {
             let tls::Accepted { stream, client, proof } = match acceptor {
                 Some(acceptor) => {
                     let origin = Origin { serves: profile.serves, peer, this_machine: false };
-                    let probe = |request| answer_probe(proxy.clone(), origin, request);
+                    let probe = |request| answer_probe(dispatcher.clone(), origin, request);
                     let handshake = Box::pin(acceptor.accept(stream, profile.handshake_timeout, probe));
                     let Some(Some(accepted)) = close.run_until_cancelled(handshake).await else { return };
                     accepted
@@ -220,7 +221,7 @@ impl Shared {
                 head_limit: profile.header_timeout,
                 max_streams: profile.max_streams,
                 pings: Pings { interval: profile.keepalive_interval, timeout: profile.keepalive_timeout },
-                buffered: proxy.limits().buffered.clone(),
+                buffered: dispatcher.limits().buffered.clone(),
                 retire: retire.clone(),
                 close,
             };
@@ -238,17 +239,17 @@ impl Shared {
                         retire.cancel();
                     }
                     if standing == Standing::Refused {
-                        return proxy.refuse(request, Standing::refusal()).boxed().right_future();
+                        return dispatcher.refuse(request, Standing::refusal()).boxed().right_future();
                     }
                     let rebound = plain_loopback && locality::may_be_rebound(&request, profile);
                     if rebound && port.bound.ip().is_none_or(|ip| ip.is_loopback()) {
-                        return refuse_host(&proxy, request).boxed().right_future();
+                        return refuse_host(&dispatcher, request).boxed().right_future();
                     }
                     let this_machine =
                         !rebound && !is_of_another_user && locality::is_from_this_machine(&request, peer);
-                    proxy.answer(Origin { serves: profile.serves, peer, this_machine }, request).left_future()
+                    dispatcher.answer(Origin { serves: profile.serves, peer, this_machine }, request).left_future()
                 };
-                return transport::serve(stream, settings, answer).await;
+                return gateway_transport::serve(stream, settings, answer).await;
             }
             let (address, limit) = (port.address(), profile.max_connections);
             let message =
@@ -257,22 +258,22 @@ impl Shared {
             settings.retire = retire.clone();
             let refuse = |request| {
                 retire.cancel();
-                proxy.refuse(request, refusal.clone())
+                dispatcher.refuse(request, refusal.clone())
             };
-            let _ = timeout(TURN_AWAY_LIMIT, Box::pin(transport::serve(stream, settings, refuse))).await;
+            let _ = timeout(TURN_AWAY_LIMIT, Box::pin(gateway_transport::serve(stream, settings, refuse))).await;
         }));
     }
 }
 
 /// The status is 403 in every protocol, which gRPC's clients read as PERMISSION_DENIED too.
-async fn refuse_host(proxy: &Proxy, request: Request<Body>) -> Response<Body> {
+async fn refuse_host(dispatcher: &Dispatcher, request: Request<Body>) -> Response<Body> {
     let refusal = locality::host_refusal(&request);
-    let mut response = proxy.refuse(request, refusal).await;
+    let mut response = dispatcher.refuse(request, refusal).await;
     *response.status_mut() = StatusCode::FORBIDDEN;
     response
 }
 
 /// Answers a plaintext request for the readiness page of a TLS port.
-async fn answer_probe(proxy: Arc<Proxy>, origin: Origin, request: Request<()>) -> tidegate_rpc::Response {
-    proxy.answer(origin, request.map(|()| Body::empty())).await.map(tidegate_rpc::Body::new)
+async fn answer_probe(dispatcher: Arc<Dispatcher>, origin: Origin, request: Request<()>) -> tidegate_rpc::Response {
+    dispatcher.answer(origin, request.map(|()| Body::empty())).await.map(tidegate_rpc::Body::new)
 }

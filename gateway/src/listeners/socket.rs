@@ -5,11 +5,10 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io, net, os};
 
+use gateway_spec::Profile;
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 use tidegate_rpc::{Address, Stream};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream, lookup_host};
-
-use crate::spec::Profile;
 
 /// The kernel cuts this to its own limit.
 const BACKLOG: i32 = 65_535;

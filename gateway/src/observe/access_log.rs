@@ -6,15 +6,15 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
+use gateway_spec::ObservabilityConfig;
+use gateway_transport::workers::off_the_runtime;
 use serde::{Serialize, Serializer};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
-
-use crate::spec::ObservabilityConfig;
-use crate::workers::off_the_runtime;
 
 /// Lines that may wait. More are dropped and counted.
 const QUEUE: usize = 32_768;

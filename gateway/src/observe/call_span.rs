@@ -2,11 +2,18 @@
 
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{self, Poll, ready};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use gateway_proxy::routing::{Choice, Witness};
+use gateway_proxy::security::Caller;
+use gateway_proxy::upstream::Backend;
+use gateway_transcode::Abandonment;
+use gateway_transport::body::{Body, Relay};
+use gateway_transport::metadata::is_grpc;
+use gateway_transport::quota::Quota;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body::{Body as _, Frame};
@@ -19,12 +26,6 @@ use tonic::{Code, Status};
 
 use super::Observer;
 use super::access_log::Entry;
-use crate::body::{Body, Relay};
-use crate::metadata::is_grpc;
-use crate::quota::Quota;
-use crate::routing::{Choice, Witness};
-use crate::security::Caller;
-use crate::upstream::Backend;
 
 /// A caller chooses its path, so a log has only this many bytes of it.
 const MAX_LOGGED_PATH: usize = 256;
@@ -38,17 +39,6 @@ pub(crate) struct CallSpan {
     abandonment: Option<Abandonment>,
     /// Only while a log, request ids or traces are on.
     detail: Option<Box<Detail>>,
-}
-
-/// A request extension with which the maker of a call says why it gave the call up. That would look like a cancel.
-#[derive(Clone, Default)]
-pub(crate) struct Abandonment(Arc<OnceLock<Status>>);
-
-impl Abandonment {
-    /// It must come before the answer is dropped.
-    pub(crate) fn explain(&self, error: &Status) {
-        self.0.get_or_init(|| error.clone());
-    }
 }
 
 /// Where a call is counted.
@@ -226,8 +216,8 @@ impl Witness for CallSpan {
 impl Drop for CallSpan {
     fn drop(&mut self) {
         let duration = self.started.elapsed();
-        if let Some(Abandonment(cause)) = self.abandonment.take().filter(|_| self.code == Code::Cancelled)
-            && let Some(error) = cause.get()
+        if let Some(abandonment) = self.abandonment.take().filter(|_| self.code == Code::Cancelled)
+            && let Some(error) = abandonment.cause()
         {
             self.ends_with(error.code(), error.metadata().as_ref());
         }

@@ -11,15 +11,15 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use gateway_spec::ObservabilityConfig;
+use gateway_transport::workers::PerWorker;
 use tidegate_rpc::metrics::CallStats;
 use tidegate_rpc::trace::Tracer;
 
 use self::access_log::AccessLog;
 pub use self::access_log::AccessLogError;
-pub(crate) use self::call_span::{Abandonment, CallSpan};
+pub(crate) use self::call_span::CallSpan;
 use self::slow_log::SlowLog;
-use crate::spec::ObservabilityConfig;
-use crate::workers::PerWorker;
 
 pub(crate) struct Observer {
     tracer: Tracer,

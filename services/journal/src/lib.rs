@@ -8,6 +8,8 @@ mod api;
 mod archive;
 mod cluster;
 mod disk;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod limits;
 pub mod offline;
 mod peers;

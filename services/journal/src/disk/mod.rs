@@ -2,7 +2,9 @@
 //! made of.
 
 mod damage;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code))]
+#[allow(clippy::unwrap_used, reason = "only tests and fuzzing use it")]
 pub(crate) mod forgetful;
 pub(crate) mod frame;
 mod real;

@@ -2,6 +2,8 @@
 
 pub(crate) mod backup;
 pub(crate) mod checkpoint;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 pub(crate) mod identity;
 pub(crate) mod log;
 mod machine;

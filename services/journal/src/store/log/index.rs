@@ -50,7 +50,7 @@ impl Index {
         self.slots.front().map(|(id, _)| *id)
     }
 
-    pub(super) fn last(&self) -> Option<LogId> {
+    pub(in crate::store) fn last(&self) -> Option<LogId> {
         self.slots.back().map(|(id, _)| *id).or(self.purged)
     }
 

@@ -23,7 +23,7 @@ use crate::disk::{Volume, blocking, frame};
 
 pub(super) const DIRECTORY: &str = "log";
 /// Says how far the log was synced. It is itself never synced, so it may say less than is true, but never more.
-const MARK: &str = "log/synced";
+pub(super) const MARK: &str = "log/synced";
 /// A leader commits on its followers' syncs, so only this keeps it from running away from its own disk.
 const MAX_UNWRITTEN_BYTES: usize = 32 << 20;
 
@@ -37,7 +37,7 @@ pub(crate) struct Log {
     pub(crate) sync_times: Arc<Histogram>,
 }
 
-fn file_name(number: u64) -> String {
+pub(super) fn file_name(number: u64) -> String {
     format!("{DIRECTORY}/{number:020}.log")
 }
 

@@ -1,0 +1,64 @@
+//! A verified caller, and what it is verified from.
+
+use http::{Extensions, HeaderMap, HeaderValue};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use tidegate_rpc::auth::{Holder, Tokens};
+use tidegate_rpc::tls::ClientName;
+
+const MAX_SUBJECT_BYTES: usize = 512;
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b',');
+
+/// `PROVIDER:SUBJECT`, in visible ASCII.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller(HeaderValue);
+
+impl Caller {
+    /// `None` if the subject is empty or too long. Escaping keeps different subjects different.
+    pub(super) fn new(provider: &str, subject: &str) -> Option<Self> {
+        let fits = (1..=MAX_SUBJECT_BYTES).contains(&subject.len());
+        let text = fits.then(|| format!("{provider}:{}", utf8_percent_encode(subject, ESCAPED)))?;
+        HeaderValue::try_from(text).ok().map(Self)
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.0.to_str().expect("it was made of visible ASCII")
+    }
+
+    /// The holder of one of Tidegate's own tokens.
+    pub fn holding(token: &Holder) -> Self {
+        Self::new(super::TOKEN, token.name()).expect("a token's name is short and plain")
+    }
+}
+
+impl From<Caller> for HeaderValue {
+    fn from(caller: Caller) -> Self {
+        caller.0
+    }
+}
+
+/// What a caller has shown, and the tokens to hold it against.
+#[derive(Clone, Copy)]
+pub struct Evidence<'a> {
+    pub(super) headers: &'a HeaderMap,
+    pub(super) certificate: Option<&'a ClientName>,
+    pub(super) tokens: Option<&'a Tokens>,
+}
+
+impl<'a> Evidence<'a> {
+    /// The listener has put any client certificate's name in the request's `extensions`.
+    pub fn of(headers: &'a HeaderMap, extensions: &'a Extensions, tokens: Option<&'a Tokens>) -> Self {
+        Self { headers, certificate: extensions.get(), tokens }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_subject_makes_one_plain_header_value() {
+        assert_eq!(Caller::new("users", "Zoë, 5%\r\nx: y").unwrap().as_str(), "users:Zo%C3%AB%2C%205%25%0D%0Ax:%20y");
+        assert_eq!(Caller::new("users", ""), None);
+        assert_eq!(Caller::new("users", &"a".repeat(MAX_SUBJECT_BYTES + 1)), None);
+    }
+}

@@ -1,0 +1,101 @@
+//! A call on its way to a back end, and what it is waiting for.
+
+use std::sync::Arc;
+
+use gateway_spec::RouteConfig;
+use gateway_transport::body::Body;
+use http::{HeaderValue, Request};
+use parking_lot::Mutex;
+use tidegate_rpc::deadline::{Deadline, Expiry};
+use tidegate_rpc::retry;
+use tonic::Status;
+
+use super::backend::{Backend, Permit};
+use super::replica::Replica;
+
+/// A gRPC request, and how it is to be sent. The layers pass it in a box, since it is large.
+pub struct Call {
+    pub request: Request<Body>,
+    pub backend: Arc<Backend>,
+    pub route: Arc<RouteConfig>,
+    pub deadline: Option<Deadline>,
+    /// The version that the back end and the caller are told.
+    pub version: Option<u32>,
+    /// The verified caller's name.
+    pub caller: Option<HeaderValue>,
+    /// The back end that gets a copy.
+    pub mirror: Option<Arc<Backend>>,
+    /// The schema says that the method may run twice.
+    pub idempotent: bool,
+    /// The schema says that the answer is one message.
+    pub(crate) single_reply: bool,
+    pub(super) progress: Progress,
+    pub(super) permit: Option<Permit>,
+}
+
+impl Call {
+    /// A call with no version, caller or mirror, of whose method nothing is known.
+    pub fn new(
+        request: Request<Body>,
+        backend: Arc<Backend>,
+        route: Arc<RouteConfig>,
+        deadline: Option<Deadline>,
+    ) -> Box<Self> {
+        Box::new(Self {
+            request,
+            backend,
+            route,
+            deadline,
+            version: None,
+            caller: None,
+            mirror: None,
+            idempotent: false,
+            single_reply: false,
+            progress: Progress::default(),
+            permit: None,
+        })
+    }
+}
+
+/// Where the layers below the deadline's leave word for its error. A call with no deadline keeps none.
+#[derive(Default)]
+pub(super) struct Progress(Option<Arc<Mutex<Waiting>>>);
+
+#[derive(Default)]
+pub(super) enum Waiting {
+    #[default]
+    ForConnection,
+    InQueue,
+    ForReplica {
+        replica: Arc<Replica>,
+        /// False while every attempt so far has been refused.
+        may_have_run: bool,
+    },
+}
+
+impl Progress {
+    pub(super) fn note(&self, waiting: impl FnOnce() -> Waiting) {
+        if let Some(noted) = &self.0 {
+            *noted.lock() = waiting();
+        }
+    }
+}
+
+/// For the deadline's layer.
+pub(crate) fn begin_deadline(call: &mut Call) -> Option<Expiry<impl Fn() -> Status + use<>>> {
+    let deadline = call.deadline?;
+    let (uri, backend, waiting) = (call.request.uri().clone(), call.backend.clone(), Arc::<Mutex<Waiting>>::default());
+    call.progress = Progress(Some(waiting.clone()));
+    Some(Expiry::new(deadline, move || {
+        let name = backend.name();
+        let (peer, may_have_run) = match &*waiting.lock() {
+            Waiting::ForConnection => {
+                (format!("a connection to back end {name} ({})", backend.describe_replicas()), false)
+            }
+            Waiting::InQueue => (format!("a place in the queue of back end {name}"), false),
+            Waiting::ForReplica { replica, may_have_run } => (replica.to_string(), *may_have_run),
+        };
+        let expired = deadline.expired(uri.path(), peer);
+        if may_have_run { expired } else { retry::mark_unsent(expired) }
+    }))
+}

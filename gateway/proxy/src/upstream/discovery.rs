@@ -1,0 +1,263 @@
+//! Keeps a back end's schema fresh.
+
+use std::collections::BTreeSet;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gateway_spec::SchemaConfig;
+use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Schema};
+use tidegate_proto::internal::calls::v1::SavedSchema;
+use tidegate_rpc::Backoff;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::backend::Backend;
+use super::condition::Health;
+
+/// How long the first discovery waits for the first health checks, so that the first calls can follow them.
+const FIRST_CHECKS: Duration = Duration::from_millis(250);
+const FETCH_LIMIT: Duration = Duration::from_secs(10);
+const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+/// Spaces the fetches when many replicas connect.
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_REPLICAS_ASKED: usize = 3;
+const MAX_FORMER_METHODS: usize = 4096;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum SchemaSource {
+    /// The back end has never answered.
+    #[default]
+    Unknown,
+    /// It has answered that it has no reflection, or it is not asked.
+    None,
+    Reflection,
+    DescriptorSet,
+    ProtoFiles,
+}
+
+/// What is known about a back end's API.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DiscoveredSchema {
+    pub source: SchemaSource,
+    /// The last good one.
+    pub schema: Option<Arc<Schema>>,
+    /// The paths of methods that an earlier schema had, and this one has not.
+    pub former_methods: Arc<BTreeSet<String>>,
+    /// It comes from before this process started, and the back end has not answered since.
+    pub is_loaded: bool,
+    /// Why the last try gave no schema.
+    pub error: Option<String>,
+    /// The first try is over, however it went.
+    pub tried: bool,
+    /// The back end was added more than [`DISCOVERY_WAIT`] ago.
+    pub overdue: bool,
+}
+
+impl DiscoveredSchema {
+    /// Takes in where the configuration says that the schema comes from.
+    pub(super) fn configure(&mut self, config: &SchemaConfig, loaded: Option<Arc<Schema>>) {
+        let source = match &loaded {
+            Some(_) if config.descriptor_set.is_some() => SchemaSource::DescriptorSet,
+            Some(_) => SchemaSource::ProtoFiles,
+            None if !config.reflection => SchemaSource::None,
+            // What files said stands until reflection says otherwise, so that a reload drops no route.
+            None if self.schema.is_some() => return self.source = SchemaSource::Reflection,
+            None => return,
+        };
+        // What has been worked out from the schema stays valid for as long as it is the same one.
+        if self.schema != loaded {
+            self.replace_schema(loaded);
+        }
+        (self.source, self.error, self.is_loaded) = (source, None, false);
+    }
+
+    /// Whether both would be saved alike.
+    pub fn says_the_same(&self, other: &Self) -> bool {
+        let schema = |discovered: &Self| discovered.schema.as_ref().map(Arc::as_ptr);
+        (self.source, schema(self)) == (other.source, schema(other))
+    }
+
+    pub fn to_saved(&self, source: String) -> SavedSchema {
+        SavedSchema {
+            source,
+            files: self.schema.as_ref().map(|schema| schema.packed_files()).unwrap_or_default(),
+            services: self.schema.iter().flat_map(|schema| schema.services()).map(str::to_owned).collect(),
+            former_methods: self.former_methods.iter().cloned().collect(),
+        }
+    }
+
+    fn replace_schema(&mut self, new: Option<Arc<Schema>>) {
+        let old = std::mem::replace(&mut self.schema, new);
+        let newest_first = old.iter().flat_map(|old| old.methods()).map(|it| &it.path).chain(&*self.former_methods);
+        let gone = newest_first.filter(|path| self.schema.as_ref().is_none_or(|new| new.method(path).is_none()));
+        self.former_methods = Arc::new(gone.take(MAX_FORMER_METHODS).cloned().collect());
+    }
+
+    fn take_in(&mut self, outcome: Result<Schema, FetchError>) {
+        self.tried = true;
+        self.error = outcome.as_ref().err().map(ToString::to_string);
+        match outcome {
+            Ok(schema) => {
+                self.is_loaded = false;
+                if self.schema.as_deref() != Some(&schema) {
+                    self.replace_schema(Some(Arc::new(schema)));
+                }
+                if matches!(self.source, SchemaSource::Unknown | SchemaSource::None) {
+                    self.source = SchemaSource::Reflection;
+                }
+            }
+            // What was loaded may be of another server that had this address.
+            Err(FetchError::NoReflection(_) | FetchError::Invalid(_))
+                if self.source == SchemaSource::Unknown || self.is_loaded =>
+            {
+                self.replace_schema(None);
+                (self.source, self.is_loaded) = (SchemaSource::None, false);
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+impl Backend {
+    pub fn discovered(&self) -> DiscoveredSchema {
+        self.discovered.lock().clone()
+    }
+
+    /// Takes in what was known before a restart, unless the back end has answered meanwhile.
+    pub fn load_saved(&self, saved: SavedSchema) {
+        let schema = match (!saved.files.is_empty()).then(|| Schema::from_packed_files(&saved.files, saved.services)) {
+            Some(Err(error)) => {
+                tracing::warn!(backend = self.name(), %error, "its saved schema cannot be read");
+                return;
+            }
+            schema => schema.and_then(Result::ok).map(Arc::new),
+        };
+        self.learn(|discovered| {
+            if discovered.source == SchemaSource::Unknown {
+                discovered.source = if schema.is_some() { SchemaSource::Reflection } else { SchemaSource::None };
+                discovered.former_methods = Arc::new(saved.former_methods.into_iter().collect());
+                (discovered.schema, discovered.is_loaded) = (schema, true);
+            }
+        });
+    }
+
+    fn learn(&self, change: impl FnOnce(&mut DiscoveredSchema)) {
+        let mut discovered = self.discovered.lock();
+        let before = discovered.clone();
+        change(&mut discovered);
+        if *discovered == before {
+            return;
+        }
+        match (&discovered.schema, &discovered.error) {
+            (Some(schema), _) if discovered.schema != before.schema => {
+                tracing::info!(backend = self.name(), services = schema.services().count(), "learnt a schema");
+            }
+            (_, Some(cause)) if discovered.error != before.error && discovered.source != SchemaSource::Unknown => {
+                tracing::info!(backend = self.name(), cause, "got no new schema");
+            }
+            _ => {}
+        }
+        self.context.environment.learnt.notify_one();
+    }
+
+    pub(super) async fn discover(self: Arc<Self>) {
+        let ageing = async {
+            sleep_until(self.added + DISCOVERY_WAIT).await;
+            self.learn(|discovered| discovered.overdue = true);
+        };
+        let learning = async {
+            let checked = || self.replicas().iter().all(|replica| replica.health().0 != Health::Unchecked);
+            let _ = timeout(FIRST_CHECKS, self.until(|| !self.is_resolving() && checked())).await;
+            let config = self.config();
+            if config.schema.is_by_reflection() {
+                return self.follow_reflection(&config.schema).await;
+            }
+            self.learn(|discovered| discovered.tried = true);
+            if config.schema.is_in_files() {
+                self.follow_files(&config.schema).await;
+            }
+        };
+        tokio::join!(ageing, learning);
+    }
+
+    async fn until(&self, condition: impl Fn() -> bool) {
+        loop {
+            let mut changed = pin!(self.context.changed.notified());
+            changed.as_mut().enable();
+            if condition() {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    async fn follow_files(&self, config: &SchemaConfig) {
+        loop {
+            sleep(config.interval.get()).await;
+            let config = config.clone();
+            if let Ok(Some(loaded)) = tokio::task::spawn_blocking(move || Schema::from_files(&config)).await {
+                self.learn(|discovered| match loaded {
+                    Ok(schema) => discovered.take_in(Ok(schema)),
+                    Err(cause) => discovered.error = Some(cause),
+                });
+            }
+        }
+    }
+
+    async fn follow_reflection(&self, config: &SchemaConfig) {
+        let mut backoff = AFTER_FAILURE;
+        loop {
+            // Whatever has connected so far is covered by this fetch.
+            futures_util::FutureExt::now_or_never(self.context.connected.notified());
+            let outcome = self.fetch().await;
+            let pause = match &outcome {
+                Some(Ok(_) | Err(FetchError::NoReflection(_))) => {
+                    backoff.reset();
+                    config.interval.get()
+                }
+                _ => backoff.next_delay().min(config.interval.get()),
+            };
+            match outcome {
+                Some(outcome) => self.learn(|discovered| discovered.take_in(outcome)),
+                None if self.is_hopeless(self.added) => self.learn(|discovered| discovered.tried = true),
+                None => {}
+            }
+            let connected = async {
+                sleep(MIN_INTERVAL).await;
+                self.context.connected.notified().await;
+            };
+            let _ = timeout(pause, connected).await;
+        }
+    }
+
+    /// Asks the replica that connected last, since it runs the newest release. `None` if none is connected.
+    async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
+        let replicas = self.replicas().to_vec();
+        let opened = |replica: Arc<super::Replica>| Some((replica.control.load_full()?.opened, replica));
+        let mut connected: Vec<_> = replicas.into_iter().filter_map(opened).collect();
+        connected.sort_by_key(|(opened, _)| std::cmp::Reverse(*opened));
+        let mut outcome = None;
+        for (_, replica) in connected.into_iter().take(MAX_REPLICAS_ASKED) {
+            let service = tower::service_fn(move |request| {
+                let replica = replica.clone();
+                async move { replica.ask(request).await }
+            });
+            let fetched = timeout(FETCH_LIMIT, Schema::fetch(service)).await;
+            outcome = Some(fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned()))));
+            if !matches!(outcome, Some(Err(FetchError::Down(_)))) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Asks for a new connection to each replica that is down, ahead of its backoff.
+    pub fn hurry(&self) {
+        self.replicas().iter().filter(|replica| replica.is_down()).for_each(|replica| replica.recheck.notify_one());
+    }
+
+    /// Whether every replica has failed to connect since `wanted`.
+    pub fn is_hopeless(&self, wanted: Instant) -> bool {
+        !self.is_resolving() && self.replicas().iter().all(|replica| replica.is_hopeless(wanted))
+    }
+}

@@ -1,0 +1,58 @@
+//! Back ends: their replicas, and the way of a call to one of them.
+//!
+//! A [`Call`] passes `admission`, `retry` and `lease`, which are the last of the layers in `forward`. `balance`,
+//! `budget`, `condition`, `class`, `lookups` and `outliers` decide. `resolve`, `monitor` and `discovery` keep what is
+//! known about a back end fresh.
+
+mod admission;
+mod attempt;
+mod backend;
+mod balance;
+mod budget;
+mod call;
+mod cancellation;
+mod class;
+mod condition;
+mod discovery;
+mod ejection;
+#[cfg(test)]
+pub(crate) mod fixture;
+mod lease;
+mod load;
+mod lookups;
+mod monitor;
+mod outliers;
+mod pool;
+mod replica;
+mod reply;
+mod resolve;
+pub mod retry;
+mod settings;
+mod stats;
+mod upload;
+
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+
+pub(crate) use self::admission::hold_a_place;
+pub use self::backend::{Backend, Supervised};
+pub use self::call::Call;
+pub(crate) use self::call::begin_deadline;
+pub use self::cancellation::Cancellation;
+pub use self::condition::Health;
+pub use self::discovery::{DiscoveredSchema, SchemaSource};
+pub use self::lease::balance;
+pub use self::replica::Replica;
+pub use self::resolve::{Resolver, system_resolver};
+pub use self::settings::BackendSettings;
+use crate::limits::Limits;
+
+/// What all back ends share.
+pub struct Environment {
+    pub limits: Limits,
+    pub workers: usize,
+    pub resolver: Resolver,
+    /// Notified when some back end's [`DiscoveredSchema`] has changed.
+    pub learnt: Arc<Notify>,
+}

@@ -1,0 +1,104 @@
+//! The `tls` tables of listeners and back ends, and a back end's `credential`.
+
+use std::path::{Path, PathBuf};
+
+use http::HeaderName;
+use http::header::AUTHORIZATION;
+use rustls::pki_types::ServerName;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tidegate_rpc::tls::{ClientFiles, KeyPairFiles, ServerFiles};
+
+use crate::error::{Key, Problem};
+use crate::values::{EditableName, Text};
+
+/// Makes a listener speak TLS. The files are PEM.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ListenerTls {
+    /// The certificate, and then any intermediate ones.
+    cert: PathBuf,
+    /// Its private key.
+    key: PathBuf,
+    /// Lets in only callers that have a certificate from these authorities.
+    client_ca: Option<PathBuf>,
+    /// Also lets in callers that have no certificate. Default: false.
+    #[serde(default)]
+    client_optional: bool,
+}
+
+/// What a listener speaks.
+#[derive(Clone, Debug)]
+pub enum Transport {
+    /// TLS if the process has `--tls-cert`, and the listener is TCP.
+    AsFlagged,
+    Plaintext,
+    /// `key` is where the files were named.
+    Tls {
+        files: ServerFiles,
+        key: Key,
+    },
+}
+
+impl ListenerTls {
+    pub(crate) fn transport(&self, key: Key, directory: &Path) -> Result<Transport, Problem> {
+        let has_effect = !self.client_optional || self.client_ca.is_some();
+        key.require(has_effect, "client_optional", "this has no effect; add client_ca")?;
+        let files = ServerFiles {
+            key_pair: KeyPairFiles { certificate: directory.join(&self.cert), key: directory.join(&self.key) },
+            client_ca: self.client_ca.as_ref().map(|ca| directory.join(ca)),
+            client_optional: self.client_optional,
+        };
+        Ok(Transport::Tls { files, key })
+    }
+}
+
+/// Calls every replica by TLS. The files are PEM.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BackendTls {
+    /// The authorities of the replicas' certificates. Default: the system's.
+    ca: Option<PathBuf>,
+    /// A certificate for replicas that ask for one.
+    cert: Option<PathBuf>,
+    /// Its private key.
+    key: Option<PathBuf>,
+    /// The name that their certificates must have. Default: the host in `addresses`.
+    pub server_name: Option<String>,
+}
+
+impl BackendTls {
+    pub fn settle(&mut self, key: &Key, directory: &Path) -> Result<(), Problem> {
+        let named = self.server_name.as_deref().is_none_or(|name| ServerName::try_from(name).is_ok());
+        key.require(named, "server_name", "write a host name or an IP address, with no scheme or port")?;
+        for path in [&mut self.ca, &mut self.cert, &mut self.key].into_iter().flatten() {
+            *path = directory.join(&path);
+        }
+        key.require(self.cert.is_some() == self.key.is_some(), "key", "cert and key go together; give both")
+    }
+
+    pub fn files(&self) -> ClientFiles {
+        let key_pair = self.cert.clone().zip(self.key.clone());
+        ClientFiles {
+            ca: self.ca.clone(),
+            key_pair: key_pair.map(|(certificate, key)| KeyPairFiles { certificate, key }),
+        }
+    }
+}
+
+/// A secret for every call to the back end, health checks and reflection included. It is never journaled.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CredentialConfig {
+    /// Its first line is the secret.
+    pub file: PathBuf,
+    /// The metadata entry that carries it. Default: "authorization", where it follows "Bearer ".
+    header: Option<Text<EditableName>>,
+}
+
+impl CredentialConfig {
+    /// The metadata entry that carries it.
+    pub fn name(&self) -> HeaderName {
+        self.header.as_ref().map_or(AUTHORIZATION, |name| name.header().clone())
+    }
+}

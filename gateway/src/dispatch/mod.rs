@@ -1,0 +1,199 @@
+//! Takes each request to what answers it: a page, one of Tidegate's own services, the durable side, or a back end.
+//! [`Dispatcher::call`] lists the steps in order.
+
+mod backpressure;
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+
+use gateway_proxy::forward;
+use gateway_proxy::limits::Limits;
+use gateway_proxy::routing::{CallHead, Decision, Origin, Snapshot, decide, edit_response, split_path};
+use gateway_spec::Offer;
+use gateway_transport::body::Body;
+use gateway_transport::metadata;
+use http::header::ALLOW;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
+use parking_lot::Mutex;
+use tidegate_rpc::deadline::Deadline;
+use tidegate_rpc::trace::Context;
+use tidegate_rpc::version::{self, VersionRange};
+use tidegate_rpc::{Reason, catalog, status};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use crate::builtin::{self, Builtin};
+use crate::observe::CallSpan;
+use crate::state::State;
+use crate::{console, durable};
+
+pub(crate) struct Dispatcher {
+    state: Arc<State>,
+    builtin: Builtin,
+    grace_over: CancellationToken,
+}
+
+impl Dispatcher {
+    pub(crate) fn new(state: Arc<State>, builtin: Builtin) -> Self {
+        Self { state, builtin, grace_over: CancellationToken::new() }
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.state.environment.limits
+    }
+
+    /// Cancelled when the gateway stops waiting for its calls.
+    pub(crate) fn grace_over(&self) -> &CancellationToken {
+        &self.grace_over
+    }
+
+    /// Answers a request in any protocol. What is rare is boxed, so that plain gRPC's future stays small.
+    pub(crate) async fn answer(self: &Arc<Self>, origin: Origin, mut request: Request<Body>) -> Response<Body> {
+        if !metadata::is_grpc(request.headers()) {
+            return Box::pin(self.answer_http(origin, request)).await;
+        }
+        if request.version() != Version::HTTP_2 || request.method() != Method::POST {
+            return misdirected(request.version());
+        }
+        let mut call_span = self.state.observer.begin(&mut request, origin.peer);
+        let outcome = self.call(origin, request, &mut call_span).await;
+        call_span.answered(outcome)
+    }
+
+    /// Fails a request in the terms of its own protocol.
+    pub(crate) async fn refuse(&self, request: Request<Body>, refusal: Status) -> Response<Body> {
+        if metadata::is_grpc(request.headers()) {
+            return status::response(&refusal);
+        }
+        self.state.transcoder.load().refuse(&request, refusal)
+    }
+
+    async fn answer_http(self: &Arc<Self>, origin: Origin, mut request: Request<Body>) -> Response<Body> {
+        let path = request.uri().path();
+        let is_openapi = path == gateway_transcode::OPENAPI_PATH;
+        if !is_openapi && builtin::is_page(path) {
+            return self.builtin.page(origin, request).await;
+        }
+        if let Err(closed) = origin.require(if is_openapi { Offer::Reflection } else { Offer::Http }, path) {
+            return builtin::error_page(&closed.into());
+        }
+        self.state.snapshot.load().silent().for_each(|(backend, _)| backend.hurry());
+        if request.headers().contains_key(metadata::DURABLE) {
+            durable::until_schemas_are_loaded(&self.state).await;
+        }
+        // If the request becomes a gRPC call, that call takes this span. Otherwise it is ended below.
+        let unused = Arc::new(Mutex::new(Some(self.state.observer.begin(&mut request, origin.peer))));
+        let (dispatcher, offered) = (self.clone(), unused.clone());
+        let as_grpc = tower::service_fn(move |mut request| {
+            let (dispatcher, call_span) = (dispatcher.clone(), offered.lock().take());
+            let mut call_span = call_span.unwrap_or_else(|| dispatcher.state.observer.begin(&mut request, origin.peer));
+            call_span.adapted(&request);
+            async move {
+                let (grace_over, buffered) = (dispatcher.grace_over().clone(), dispatcher.limits().buffered.clone());
+                let outcome =
+                    backpressure::unless_over(&grace_over, pin!(dispatcher.call(origin, request, &mut call_span)))
+                        .await;
+                Ok::<_, Infallible>(
+                    call_span.answered(outcome).map(|reply| backpressure::apply(reply, grace_over, buffered)),
+                )
+            }
+        });
+        let mut response = self.state.transcoder.load_full().serve(request, as_grpc).await;
+        if let Some(call_span) = unused.lock().take() {
+            call_span.not_adapted(&mut response);
+        }
+        if origin.serves.has(Offer::Tidegate) && self.state.node.tokens.is_some() {
+            console::keep_apart(response.headers_mut());
+        }
+        response
+    }
+
+    /// A gRPC call, whatever protocol it came in.
+    async fn call(
+        &self,
+        origin: Origin,
+        mut request: Request<Body>,
+        call_span: &mut CallSpan,
+    ) -> Result<Response<Body>, Status> {
+        self.limits().check_metadata(metadata::size(request.headers()), "the request's metadata")?;
+        if catalog::is_reserved(catalog::service_of(request.uri().path())) {
+            split_path(request.uri())?;
+            call_span.builtin();
+            return Box::pin(self.builtin.call(origin, request)).await;
+        }
+        call_span.trace(&mut request);
+        let (service, method) = split_path(request.uri())?;
+        let path = request.uri().path();
+        origin.require(Offer::Backends, path)?;
+        let deadline = Deadline::from_headers(request.headers())?;
+        let addressed = metadata::addresses_tidegate(request.headers());
+        let mut offered = None;
+        if addressed {
+            metadata::refuse_unknown(request.headers())?;
+            offered = VersionRange::from_headers(request.headers())?;
+        }
+
+        let mut snapshot = self.state.snapshot.load_full();
+        let mut plan = snapshot.plan(path, service, method);
+        let needs_saved_schemas = durable::is_loading_schemas(&self.state)
+            && (request.headers().contains_key(metadata::DURABLE) || plan.rule_for(&request).route.is_durable());
+        if snapshot.starting || needs_saved_schemas || (snapshot.has_silent() && !plan.is_certain_of(&request, offered))
+        {
+            let conditions = Box::new(metadata::head_of(&request));
+            let certain =
+                |snapshot: &Snapshot| snapshot.plan(path, service, method).is_certain_of(&conditions, offered);
+            let discovery = Box::pin(async {
+                if needs_saved_schemas {
+                    durable::until_schemas_are_loaded(&self.state).await;
+                }
+                self.state.until_discovered(certain).await
+            });
+            snapshot = match deadline {
+                Some(deadline) => tokio::time::timeout_at(deadline.at(), discovery)
+                    .await
+                    .map_err(|_| deadline.expired(path, "the back ends to say what they serve"))?,
+                None => discovery.await,
+            };
+            plan = snapshot.plan(path, service, method);
+        }
+
+        let head = CallHead { offered, addressed, peer: origin.peer, tokens: self.state.node.tokens.as_ref() };
+        let decision = decide(&snapshot, &plan, &mut request, head, call_span).await?;
+        if request.body().is_deferred() {
+            request.body_mut().resolve().await?;
+        }
+        match decision {
+            Decision::Forward(decided) => {
+                let call = forward::call_of(decided, &snapshot, request, deadline);
+                // A long call must not keep an old snapshot alive.
+                drop(snapshot);
+                forward::send(call).await
+            }
+            Decision::Durable(durable) => {
+                drop(snapshot);
+                let (routed, options) = *durable;
+                let (route, version) = (routed.forward.route, routed.forward.version);
+                let context = Context::from_headers(request.headers());
+                let journaled = context.scope(durable::call(&self.state, routed, options, request, deadline));
+                let mut response = Box::pin(journaled).await?;
+                edit_response(response.headers_mut(), route);
+                version::announce(response.headers_mut(), version);
+                Ok(response)
+            }
+        }
+    }
+}
+
+/// The answer to gRPC that is not an HTTP/2 POST.
+fn misdirected(version: Version) -> Response<Body> {
+    let message = "gRPC is a POST over HTTP/2; over HTTP/1.1, use gRPC-Web, Connect or JSON";
+    let mut response: Response<Body> = status::response(&Reason::NotGrpc.error(message));
+    *response.status_mut() = if version == Version::HTTP_2 {
+        StatusCode::METHOD_NOT_ALLOWED
+    } else {
+        StatusCode::HTTP_VERSION_NOT_SUPPORTED
+    };
+    response.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
+    response
+}

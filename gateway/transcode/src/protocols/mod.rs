@@ -1,0 +1,177 @@
+//! Adapts gRPC-Web, Connect and REST to the one proxy path.
+//!
+//! Each request becomes at most one gRPC call, so routes, deadlines, retries and auth treat every protocol alike. Plain
+//! gRPC never comes here: see [`tidegate_rpc::is_grpc`].
+
+mod abandonment;
+mod compression;
+mod connect;
+mod cors;
+mod counted;
+mod dialect;
+mod exchange;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+mod headers;
+mod json;
+mod media;
+mod openapi;
+mod refusal;
+mod rest;
+mod upload;
+mod web;
+
+use std::convert::Infallible;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{FutureExt, Stream, StreamExt};
+use gateway_spec::{HttpConfig, LimitsConfig};
+use gateway_transport::body::Body;
+use gateway_transport::quota::Quota;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Request, Response};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use tokio::sync::Semaphore;
+use tonic::Status;
+use tower::{Service, ServiceExt};
+
+pub use self::abandonment::Abandonment;
+pub use self::compression::{GunzipError, gunzip};
+use self::connect::Codec;
+use self::dialect::Dialect;
+use self::exchange::Exchange;
+use self::media::Media;
+pub use self::openapi::PATH as OPENAPI_PATH;
+use crate::schema::Schemas;
+
+/// Conversions of more bytes than this leave the thread that serves calls.
+const HEAVY_BYTES: usize = 128 << 10;
+
+#[derive(Clone)]
+pub struct Transcoder {
+    config: Arc<HttpConfig>,
+    schemas: Schemas,
+    buffered: Arc<Quota>,
+    body_timeout: Duration,
+    openapi: Arc<openapi::Cache>,
+}
+
+impl Transcoder {
+    pub fn new(config: &HttpConfig, schemas: Schemas, buffered: Arc<Quota>) -> Self {
+        let body_timeout = LimitsConfig::default().body_timeout.get();
+        Self { config: Arc::new(config.clone()), schemas, buffered, body_timeout, openapi: Arc::default() }
+    }
+
+    pub fn with_body_timeout(self, body_timeout: Duration) -> Self {
+        Self { body_timeout, ..self }
+    }
+
+    /// Answers a request that is not plain gRPC, by a gRPC call to `proxy`.
+    pub async fn serve<S>(&self, request: Request<Body>, proxy: S) -> Response<Body>
+    where
+        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Send + 'static,
+    {
+        let allowed_origin = cors::allowed_origin(&self.config, request.headers());
+        let mut response = if cors::is_preflight(&request) {
+            cors::preflight(request.headers(), allowed_origin.is_some())
+        } else {
+            let proxy = |call| proxy.oneshot(call).map(|Ok(response)| response).boxed();
+            let response = self.adapt(Exchange::new(request, self, Box::new(proxy))).boxed().await;
+            response.map(|body| counted::body(body, &self.buffered))
+        };
+        cors::finish(&self.config, allowed_origin, response.headers_mut());
+        response
+    }
+
+    /// Fails a request in the terms of its own protocol, whatever it asks for.
+    pub fn refuse(&self, request: &Request<Body>, error: Status) -> Response<Body> {
+        let headers = request.headers();
+        let mut response = match Media::of(headers) {
+            Media::GrpcWeb { .. } => web::refuse(headers, &error),
+            Media::ConnectStream(codec) => connect::stream_response(codec, Err(error)),
+            media if media == Media::Proto || headers.contains_key(connect::VERSION) => {
+                Dialect::Connect.settle(Err(error))
+            }
+            _ => Dialect::Rest.settle(Err(error)),
+        };
+        cors::finish(&self.config, cors::allowed_origin(&self.config, headers), response.headers_mut());
+        response
+    }
+
+    /// A reply of the method at `path` as JSON, if its schema is known and it fits in a `Value`.
+    pub async fn reply_as_value(&self, path: &str, reply: Bytes) -> Option<prost_types::Value> {
+        let method = self.schemas.when(|known| known.method(path).is_some()).await.method(path)?.clone();
+        let config = self.config.clone();
+        convert(reply.len(), move || json::reply_as_value(&method, reply, &config)).await
+    }
+
+    async fn adapt(&self, exchange: Exchange) -> Response<Body> {
+        let head = &exchange.head;
+        let (post, get) = (head.method == http::Method::POST, head.method == http::Method::GET);
+        let says_connect = head.headers.contains_key(connect::VERSION);
+        let rpc_path = is_rpc_path(head.uri.path());
+        match Media::of(&head.headers) {
+            _ if head.uri.path() == openapi::PATH => Dialect::Rest.settle(self.openapi.serve(exchange).await),
+            Media::GrpcWeb { text } if post => web::serve(exchange, text).await,
+            Media::ConnectStream(codec) if post => connect::stream(exchange, codec).await,
+            Media::Proto if post && rpc_path => Dialect::Connect.settle(connect::post(exchange, Codec::Proto).await),
+            Media::Json if post && rpc_path && says_connect => {
+                Dialect::Connect.settle(connect::post(exchange, Codec::Json).await)
+            }
+            _ if get && rpc_path && connect::is_get(&head.uri) => Dialect::Connect.settle(connect::get(exchange).await),
+            _ => {
+                let dialect = if says_connect { Dialect::Connect } else { Dialect::Rest };
+                dialect.settle(rest::serve(exchange, dialect).await)
+            }
+        }
+    }
+}
+
+/// Whether a path has the form `/package.Service/Method`. Versions such as `/v1/books` are left to REST.
+fn is_rpc_path(path: &str) -> bool {
+    let Some((service, method)) = path.strip_prefix('/').and_then(|path| path.split_once('/')) else { return false };
+    let is_name = |name: &str| {
+        name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    };
+    let qualified = service.contains('.') || service.starts_with(char::is_uppercase);
+    qualified && service.split('.').all(is_name) && is_name(method)
+}
+
+/// Runs a conversion of about `bytes` bytes, on another thread if it would hold up other calls.
+pub async fn convert<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+    // A conversion takes many times the memory of its input, and more of them than cores would be no faster.
+    static TURNS: LazyLock<Semaphore> =
+        LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));
+    if bytes <= HEAVY_BYTES {
+        return work();
+    }
+    let turn = TURNS.acquire().await;
+    gateway_transport::workers::off_the_runtime(move || {
+        let _until_done = turn;
+        work()
+    })
+    .await
+}
+
+fn response(content_type: &'static str, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+/// A body that ends abruptly if `chunks` fail.
+fn streamed(chunks: impl Stream<Item = Result<Bytes, Status>> + Send + 'static) -> Body {
+    Body::new(StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data))))
+}
+
+/// A body of records. Those that are ready together are sent together.
+fn records(records: impl Stream<Item = Bytes> + Send + 'static) -> Body {
+    streamed(records.ready_chunks(32).map(|mut ready| match ready.len() {
+        1 => Ok(ready.remove(0)),
+        _ => Ok(ready.concat().into()),
+    }))
+}

@@ -1,0 +1,96 @@
+//! REST by `google.api.http`, and plain JSON at `POST /package.Service/Method`.
+
+mod parameters;
+mod request;
+mod response;
+
+use std::sync::Arc;
+
+use gateway_transport::body::Body;
+use http::header::{ACCEPT, ACCEPT_ENCODING};
+use http::request::Parts;
+use http::{Response, StatusCode};
+use prost_reflect::{FieldDescriptor, MessageDescriptor};
+use tonic::{Code, Status};
+
+pub(super) use self::parameters::{is_parameter, query_pairs};
+use self::response::{END_OF_EVENTS, EVENT_STREAM};
+use super::dialect::Dialect;
+use super::exchange::{Exchange, Requests};
+use super::{HttpConfig, convert, cors, json, media, refusal};
+use crate::schema::{Binding, BodyRule, Method, Routed, SchemaSnapshot, Types};
+
+/// A method, and the way in which a request reached it.
+#[derive(Clone)]
+struct Target {
+    method: Arc<Method>,
+    /// The place of the HTTP rule that matched. There is none for the method's own path.
+    binding: Option<usize>,
+    config: Arc<HttpConfig>,
+}
+
+impl Target {
+    fn types(&self) -> Result<&Types, Status> {
+        json::types(&self.method)
+    }
+
+    fn binding(&self) -> Option<&Binding> {
+        self.binding.map(|place| &self.method.bindings[place])
+    }
+
+    fn body_rule(&self) -> &BodyRule {
+        self.binding().map_or(&BodyRule::Whole, |binding| &binding.body)
+    }
+}
+
+pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Response<Body>, Status> {
+    let head = &exchange.head;
+    let snapshot = exchange.schemas.when(|snapshot| matches!(route(snapshot, head), Routed::Found(_))).await;
+    let target = match route(&snapshot, head) {
+        Routed::Found((method, binding)) => Target { method, binding, config: exchange.config.clone() },
+        Routed::OtherMethods(allowed) => return Err(refusal::http_method(head, &Vec::from_iter(allowed).join(", "))),
+        Routed::Unknown => return Err(refusal::unknown_path(Code::NotFound, head, &snapshot)),
+    };
+    // A stream may outlive many schemas.
+    drop(snapshot);
+    cors::refuse_unasked(&target.config, head)?;
+    let events = target.method.server_streaming && media::accepts(&head.headers, ACCEPT, EVENT_STREAM);
+    if events && head.headers.get("last-event-id").is_some_and(|id| id == END_OF_EVENTS) {
+        // A browser reconnects whenever events end, until it is told this. The call must not run again.
+        let mut response = Response::new(Body::empty());
+        *response.status_mut() = StatusCode::NO_CONTENT;
+        return Ok(response);
+    }
+    let accepts_gzip = media::accepts(&head.headers, ACCEPT_ENCODING, "gzip");
+
+    let (builder, body) = (request::Builder::new(target.clone(), head), exchange.read_body(&target.method.path));
+    let framed = async move {
+        let (builder, body) = (builder?, body.await?);
+        convert(body.len(), move || builder.build(body)).await
+    };
+    let (headers, messages) = exchange.call(&target.method.path, Requests::whole(framed)).await;
+    Ok(if target.method.server_streaming {
+        response::stream(target, dialect, headers, messages, events).await
+    } else {
+        response::single(target, dialect, headers, messages, accepts_gzip).await
+    })
+}
+
+fn route(snapshot: &SchemaSnapshot, request: &Parts) -> Routed<(Arc<Method>, Option<usize>)> {
+    let named = snapshot.method(request.uri.path());
+    if let Some(method) = named.filter(|_| request.method == http::Method::POST) {
+        return Routed::Found((method.clone(), None));
+    }
+    match snapshot.route(&request.method, request.uri.path()) {
+        Routed::Found((method, binding)) => Routed::Found((method, Some(binding))),
+        _ if named.is_some() => Routed::OtherMethods(["POST".to_owned()].into()),
+        Routed::OtherMethods(allowed) => Routed::OtherMethods(allowed),
+        Routed::Unknown => Routed::Unknown,
+    }
+}
+
+/// Whether a rule's body, which is `field` or else all of `message`, is raw bytes rather than JSON.
+pub(super) fn is_http_body(message: &MessageDescriptor, field: Option<&FieldDescriptor>) -> bool {
+    let is_raw = |message: &MessageDescriptor| message.full_name() == "google.api.HttpBody";
+    field.map_or_else(|| is_raw(message), |field| !field.is_list() && field.kind().as_message().is_some_and(is_raw))
+}

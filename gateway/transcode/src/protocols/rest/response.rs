@@ -1,0 +1,162 @@
+//! Writes replies as one body, as lines of JSON, or as server-sent events.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use gateway_transport::body::Body;
+use gateway_transport::metadata::{DURABLE, JOB};
+use gateway_transport::replies::Next;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, LOCATION};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use prost_reflect::{DescriptorPool, DynamicMessage, FieldDescriptor, ReflectMessage, Value};
+use serde_json::json;
+use serde_json::value::RawValue;
+use tonic::{Code, Status};
+
+use super::{Target, is_http_body};
+use crate::protocols::dialect::{Content, Dialect, JSON};
+use crate::protocols::exchange::Messages;
+use crate::protocols::{HttpConfig, convert, json, records, streamed};
+
+pub(super) const EVENT_STREAM: &str = "text/event-stream";
+/// The event id that a stream ends with, and that a browser sends back when it reconnects.
+pub(super) const END_OF_EVENTS: &str = "end";
+const OCTETS: HeaderValue = HeaderValue::from_static("application/octet-stream");
+
+pub(super) async fn single(
+    target: Target,
+    dialect: Dialect,
+    mut headers: HeaderMap,
+    messages: Messages,
+    accepts_gzip: bool,
+) -> Response<Body> {
+    let outcome = async {
+        let (message, trailers) = messages.single().await?;
+        dialect.add_trailers(&mut headers, &trailers);
+        match accepted_job(&headers) {
+            Some(location) => {
+                headers.insert(LOCATION, location);
+                Ok((StatusCode::ACCEPTED, Content::new(JSON, "{}")))
+            }
+            None => Ok((StatusCode::OK, target.render(message).await?)),
+        }
+    };
+    match outcome.await {
+        Ok((status, content)) => {
+            let mut response = content.into_response(headers, accepts_gzip).await;
+            *response.status_mut() = status;
+            response
+        }
+        Err(error) => dialect.failure(&error, headers, target.pool()),
+    }
+}
+
+/// Where the result will be, for a durable call that has been journaled but has not run.
+fn accepted_job(headers: &HeaderMap) -> Option<HeaderValue> {
+    let job = headers.get(JOB).filter(|_| headers.get(DURABLE).is_some_and(|v| v == "accepted"))?;
+    HeaderValue::try_from([b"/tidegate/v1/calls/", job.as_bytes()].concat()).ok()
+}
+
+/// Holds the headers until the first reply, so that a call that fails at once gets its HTTP status.
+pub(super) async fn stream(
+    target: Target,
+    dialect: Dialect,
+    mut headers: HeaderMap,
+    messages: Messages,
+    events: bool,
+) -> Response<Body> {
+    let mut replies = Box::pin(rendered(target.clone(), messages).fuse());
+    let first = match replies.next().await.transpose() {
+        Ok(first) => first,
+        Err(error) => return dialect.failure(&error, headers, target.pool()),
+    };
+    let raw_type = first.as_ref().map_or(OCTETS, |first| first.content_type.clone());
+    let replies = stream::iter(first.map(Ok)).chain(replies).map(|reply| reply.map(|content| content.bytes));
+    let raw = target.gives_raw();
+    let error_json = move |error: Status| dialect.error_json(&error, target.pool());
+    let (content_type, body) = if raw {
+        (raw_type, streamed(replies))
+    } else if events {
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+        let events = replies.map(move |reply| match reply {
+            Ok(reply) => [b"data: ", &*reply, b"\n\n"].concat().into(),
+            Err(error) => format!("event: error\ndata: {}\n\n", error_json(error)).into(),
+        });
+        let end = Bytes::from(format!("id: {END_OF_EVENTS}\n\n"));
+        (HeaderValue::from_static(EVENT_STREAM), records(events.chain(stream::iter([end]))))
+    } else {
+        let lines = replies.map(move |reply| match reply {
+            Ok(reply) => [&*reply, b"\n"].concat().into(),
+            Err(error) => format!("{}\n", json!({ "error": error_json(error) })).into(),
+        });
+        (HeaderValue::from_static("application/x-ndjson"), records(lines))
+    };
+    headers.insert(CONTENT_TYPE, content_type);
+    let mut response = Response::new(body);
+    *response.headers_mut() = headers;
+    response
+}
+
+/// Ends after the first error.
+fn rendered(target: Target, mut messages: Messages) -> impl Stream<Item = Result<Content, Status>> {
+    async_stream::try_stream! {
+        loop {
+            match messages.next().await {
+                Next::Item(message) => yield target.render(message).await?,
+                Next::End(ending) if ending.code() == Code::Ok => break,
+                Next::End(error) => Err(error)?,
+            }
+        }
+    }
+}
+
+impl Target {
+    fn pool(&self) -> Option<&DescriptorPool> {
+        self.method.types.as_ref().ok().map(|types| types.output.parent_pool())
+    }
+
+    fn response_field(&self) -> Option<&FieldDescriptor> {
+        self.binding()?.response_body.as_ref()
+    }
+
+    fn gives_raw(&self) -> bool {
+        self.binding.is_some() && self.types().is_ok_and(|types| is_http_body(&types.output, self.response_field()))
+    }
+
+    async fn render(&self, message: Bytes) -> Result<Content, Status> {
+        let target = self.clone();
+        convert(message.len(), move || {
+            let (types, field) = (target.types()?, target.response_field());
+            if field.is_none() && !target.gives_raw() {
+                return Ok(Content::new(JSON, json::write_reply(types, message, &target.config)?));
+            }
+            let reply = json::decode_reply(&types.output, message)?;
+            let value = field.map(|field| reply.get_field(field));
+            match (value.as_deref().map_or(Some(&reply), Value::as_message), field) {
+                (Some(part), _) if target.gives_raw() => Ok(raw_content(part)),
+                (None, Some(field)) => Ok(Content::new(JSON, field_json(&reply, field, &target.config)?)),
+                (part, _) => Ok(Content::new(JSON, json::write(part.unwrap_or(&reply), &target.config)?)),
+            }
+        })
+        .await
+    }
+}
+
+fn raw_content(body: &DynamicMessage) -> Content {
+    let content_type = body.get_field_by_name("content_type");
+    let content_type = content_type.and_then(|text| text.as_str().filter(|text| !text.is_empty())?.parse().ok());
+    let bytes = body.get_field_by_name("data").and_then(|data| data.as_bytes().cloned());
+    Content { content_type: content_type.unwrap_or(OCTETS), bytes: bytes.unwrap_or_default() }
+}
+
+/// The JSON of a field that is not one message. prost-reflect writes only messages, so it is cut out of one.
+fn field_json(reply: &DynamicMessage, field: &FieldDescriptor, config: &HttpConfig) -> Result<String, Status> {
+    let mut alone = DynamicMessage::new(reply.descriptor());
+    alone.set_field(field, reply.get_field(field).into_owned());
+    let emit_default_values = config.emit_default_values || !alone.has_field(field);
+    let text = json::write(&alone, &HttpConfig { emit_default_values, ..config.clone() })?;
+    let fields: HashMap<String, &RawValue> = serde_json::from_slice(&text).unwrap_or_default();
+    let name = if config.use_proto_names { field.name() } else { field.json_name() };
+    Ok(fields.get(name).map_or("null", |value| value.get()).to_owned())
+}

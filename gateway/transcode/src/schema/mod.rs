@@ -1,0 +1,131 @@
+//! What the gateway knows about APIs: where it learns them, and what it tells others.
+//!
+//! Routing and reflection work on descriptors as they were received, so a file that prost-reflect cannot decode costs
+//! only JSON, and only for the methods that need it.
+
+mod builtin;
+mod fetch;
+mod file;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+pub(crate) mod layout;
+mod load;
+mod merge;
+mod method;
+mod pool;
+mod published;
+pub mod reflection;
+mod router;
+mod saved;
+pub(crate) mod template;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, LazyLock};
+
+use tidegate_rpc::catalog;
+
+pub use self::builtin::standard_types;
+pub use self::fetch::FetchError;
+use self::file::File;
+pub use self::method::Method;
+pub(crate) use self::method::{Binding, BodyRule, Types, field_named, field_path};
+use self::pool::TypePool;
+pub(crate) use self::published::SchemaSnapshot;
+pub use self::published::{DISCOVERY_WAIT, Publication, Schemas};
+pub use self::router::Routed;
+
+/// The API of one back end, or Tidegate's own.
+#[derive(Clone)]
+pub struct Schema {
+    /// Each file comes after its imports.
+    files: Arc<[File]>,
+    services: BTreeMap<String, Vec<Arc<Method>>>,
+    problems: Vec<String>,
+}
+
+impl Schema {
+    /// Tidegate's public services, with health and reflection.
+    pub fn own() -> Self {
+        static OWN: LazyLock<Schema> = LazyLock::new(|| {
+            let files = builtin::own_files();
+            let services = files.iter().flat_map(File::service_names).collect();
+            Schema::new(files, services)
+        });
+        OWN.clone()
+    }
+
+    /// A back end's schema, less the services that the gateway answers itself.
+    fn of_backend(files: Vec<File>, services: impl IntoIterator<Item = String>) -> Self {
+        Self::new(files, services.into_iter().filter(|service| !catalog::is_reserved(service)).collect())
+    }
+
+    fn new(files: Vec<File>, names: BTreeSet<String>) -> Self {
+        let mut problems = Vec::new();
+        let files = file::with_imports_first(files, &mut problems);
+        let pool = TypePool::new(&files);
+        let mut services = BTreeMap::new();
+        for file in &files {
+            for (name, service) in file.services().filter(|(name, _)| names.contains(name)) {
+                let methods = method::read_all(&name, service, pool.with(file), &mut problems);
+                services.entry(name).or_insert(methods);
+            }
+        }
+        for name in names {
+            services.entry(name).or_insert_with_key(|name| {
+                problems.push(format!("{name} is listed but not described, so it has no JSON"));
+                Vec::new()
+            });
+        }
+        Self { files: files.into(), services, problems }
+    }
+
+    /// The same schema with only the services that `keep` accepts.
+    pub fn only(&self, keep: impl Fn(&str) -> bool) -> Self {
+        let mut schema = self.clone();
+        schema.services.retain(|name, _| keep(name));
+        schema
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &str> {
+        self.services.keys().map(String::as_str)
+    }
+
+    pub fn methods(&self) -> impl Iterator<Item = &Method> {
+        self.services.values().flatten().map(Arc::as_ref)
+    }
+
+    /// The bare names of the methods of `service`.
+    pub fn method_names<'a>(&'a self, service: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.services.get(service).into_iter().flatten().filter_map(|method| method.path.rsplit('/').next())
+    }
+
+    /// The method at a path such as `/package.Service/Method`.
+    pub fn method(&self, path: &str) -> Option<&Method> {
+        self.services.get(catalog::service_of(path))?.iter().map(Arc::as_ref).find(|method| method.path == path)
+    }
+
+    /// Why JSON or an HTTP rule is unavailable, for each place where it is.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+}
+
+impl PartialEq for Schema {
+    fn eq(&self, other: &Self) -> bool {
+        self.services().eq(other.services()) && self.files == other.files
+    }
+}
+
+impl std::fmt::Debug for Schema {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_set().entries(self.services()).finish()
+    }
+}
+
+/// Whether `service` is one of those that the gateway answers for anyone. Their requests are all small.
+pub fn needs_no_token(service: &str) -> bool {
+    let prefixes = ["tidegate.handshake.", "tidegate.calls.", "grpc.health.", "grpc.reflection."];
+    prefixes.iter().any(|prefix| service.starts_with(prefix))
+}

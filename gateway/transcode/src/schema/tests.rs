@@ -1,0 +1,209 @@
+use std::convert::Infallible;
+use std::fs;
+
+use gateway_transport::body::Body;
+use http::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prost::Message;
+use prost_types::{FileDescriptorProto, FileDescriptorSet};
+use tidegate_test_backend::{Backend, ECHO_SERVICE, Options, Reflection};
+use tonic::Status;
+use tower::service_fn;
+
+use super::*;
+
+async fn fetch(backend: &Backend) -> Result<Schema, FetchError> {
+    let stream = TokioIo::new(tokio::net::TcpStream::connect(backend.address()).await.unwrap());
+    let (sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
+    tokio::spawn(connection);
+    Schema::fetch(service_fn(move |mut request: Request<Body>| {
+        *request.uri_mut() = format!("http://backend{}", request.uri()).parse().unwrap();
+        let response = sender.clone().send_request(request);
+        async { response.await.map(|response| response.map(|body| Body::new(tonic::body::Body::new(body)))) }
+    }))
+    .await
+}
+
+fn compile(files: &[(&str, &str)]) -> Result<Schema, String> {
+    let directory = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        fs::write(directory.path().join(name), text).unwrap();
+    }
+    Schema::from_protos(&[directory.path().to_owned()], &[]).map_err(|error| error.to_string())
+}
+
+/// A service in `package` whose message, in a file of its own, has one field.
+fn small_api(package: &str, field: &str) -> Schema {
+    let types = format!("syntax = 'proto3'; package {package}; message M {{ string {field} = 1; }}");
+    let api =
+        format!("syntax = 'proto3'; package {package}; import 'types.proto'; service S {{ rpc Do(M) returns (M); }}");
+    compile(&[("types.proto", &types), ("api.proto", &api)]).unwrap()
+}
+
+fn edited(schema: &Schema, edit: impl Fn(&mut FileDescriptorProto)) -> Vec<File> {
+    let edit = |file: &File| {
+        let mut file = FileDescriptorProto::decode(file.bytes.clone()).unwrap();
+        edit(&mut file);
+        File::decode(file.encode_to_vec().into()).unwrap()
+    };
+    schema.files.iter().map(edit).collect()
+}
+
+/// What a client learns from the gateway's reflection.
+async fn reflected(schemas: impl IntoIterator<Item = Schema>) -> Schema {
+    let published = Schemas::default();
+    published.publish(Publication { schemas: schemas.into_iter().map(Arc::new).collect(), ..Publication::default() });
+    let answer = |request| async { Ok::<_, Infallible>(reflection::answer(published.clone(), request).await) };
+    Schema::fetch(service_fn(answer)).await.unwrap()
+}
+
+fn input_field(schema: &Schema, path: &str) -> String {
+    schema.method(path).unwrap().types.as_ref().unwrap().input.get_field(1).unwrap().name().to_owned()
+}
+
+#[tokio::test]
+async fn either_version_of_reflection_gives_the_whole_schema() {
+    let mut schemas = Vec::new();
+    for reflection in [Reflection::V1, Reflection::V1alpha] {
+        let schema = fetch(&Options { reflection, ..Options::default() }.start().await).await.unwrap();
+        assert_eq!(schema.services().collect::<Vec<_>>(), [ECHO_SERVICE, "test.mirror.v1.MirrorService"]);
+        assert_eq!(schema.problems(), [""; 0]);
+        let get = schema.method("/test.echo.v1.EchoService/Get").unwrap();
+        assert!(get.idempotent && get.side_effect_free && get.types.is_ok() && get.bindings.len() == 1);
+        assert!(!schema.method("/test.echo.v1.EchoService/Echo").unwrap().idempotent);
+        schemas.push(schema);
+    }
+    assert_eq!(schemas[0], schemas[1]);
+}
+
+#[tokio::test]
+async fn no_reflection_is_told_from_no_answer() {
+    let backend = Options { reflection: Reflection::None, ..Options::default() }.start().await;
+    assert!(matches!(fetch(&backend).await, Err(FetchError::NoReflection(_))));
+    let refusing = service_fn(|_| async { Err::<Response<Body>, _>(std::io::Error::other("refused")) });
+    assert!(matches!(Schema::fetch(refusing).await, Err(FetchError::Down(cause)) if cause == "refused"));
+    let unavailable = service_fn(|_| async { Ok::<_, Infallible>(Status::unavailable("").into_http()) });
+    assert!(matches!(Schema::fetch(unavailable).await, Err(FetchError::Down(_))));
+}
+
+#[tokio::test]
+async fn an_import_that_the_server_lacks_costs_nothing_unless_its_types_are_used() {
+    let files = edited(&small_api("a", "x"), |file| file.dependency.push("gogoproto/gogo.proto".to_owned()));
+    let file = files.iter().map(|file| FileDescriptorProto::decode(file.bytes.clone()).unwrap()).collect();
+    let descriptors = FileDescriptorSet { file }.encode_to_vec().into();
+    let schema = fetch(&Options { descriptors, ..Options::default() }.start().await).await.unwrap();
+    assert_eq!(input_field(&schema, "/a.S/Do"), "x");
+    assert!(matches!(schema.problems(), [problem] if problem.contains("gogo.proto")));
+}
+
+#[tokio::test]
+async fn files_that_share_a_name_are_both_served() {
+    let merged = reflected([Schema::own(), small_api("a", "x"), small_api("b", "y")]).await;
+    assert_eq!((input_field(&merged, "/a.S/Do"), input_field(&merged, "/b.S/Do")), ("x".into(), "y".into()));
+    assert_eq!(merged.problems(), [""; 0]);
+}
+
+#[tokio::test]
+async fn reflection_keeps_http_rules_and_hides_what_is_not_served() {
+    let backend = fetch(&Backend::start().await).await.unwrap();
+    let merged = reflected([Schema::own(), backend.only(|service| service == ECHO_SERVICE)]).await;
+    assert_eq!(merged.services().collect::<Vec<_>>(), [ECHO_SERVICE]);
+    assert_eq!(merged.method("/test.echo.v1.EchoService/Echo").unwrap().bindings.len(), 1);
+}
+
+#[tokio::test]
+async fn editions_cost_only_json_and_only_where_they_are_used() {
+    let mut files = edited(&small_api("a", "x"), |file| {
+        file.syntax = Some(if file.name() == "types.proto" { "editions" } else { "proto3" }.to_owned());
+    });
+    let other = "syntax = 'proto3'; package b; message M { string y = 1; } service S { rpc Do(M) returns (M); }";
+    files.extend(compile(&[("other.proto", other)]).unwrap().files.iter().cloned());
+    let schema = reflected([Schema::of_backend(files, ["a.S".to_owned(), "b.S".to_owned()])]).await;
+    assert_eq!(schema.method("/a.S/Do").unwrap().types.as_ref().err().unwrap(), "types.proto uses protobuf editions");
+    assert_eq!(input_field(&schema, "/b.S/Do"), "y");
+}
+
+#[test]
+fn damaged_descriptors_never_panic() {
+    let set = tidegate_test_backend::FILE_DESCRIPTOR_SET;
+    let echo = File::decode_set(set.into()).unwrap().into_iter().find(|file| file.package() == "test.echo.v1").unwrap();
+    let bare =
+        FileDescriptorProto { source_code_info: None, dependency: Vec::new(), ..Message::decode(echo.bytes).unwrap() };
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut outcomes = BTreeSet::new();
+    for _ in 0..150 {
+        let mut bytes = bare.encode_to_vec();
+        let place = random.usize(..bytes.len());
+        bytes[place] = random.u8(..20);
+        let schema = File::decode(bytes.into()).map(|file| Schema::of_backend(vec![file], [ECHO_SERVICE.to_owned()]));
+        outcomes.insert(schema.map(|schema| schema.problems().is_empty()).ok());
+    }
+    assert_eq!(outcomes.len(), 3);
+}
+
+#[test]
+fn own_schema_is_whole_and_public() {
+    let own = Schema::own();
+    assert_eq!(own.problems(), [""; 0]);
+    assert!(own.method("/grpc.health.v1.Health/Check").is_some() && own.method(reflection::PATHS[1]).is_some());
+    assert!(own.files.iter().all(|file| !file.name().contains("internal")));
+}
+
+#[test]
+fn protos_from_windows_compile_with_no_import_paths() {
+    let text = "\u{feff}syntax = 'proto3';\r\nimport 'google/api/annotations.proto';\r\nimport 'google/rpc/status.proto';\r\n\
+        service S { rpc Do(google.rpc.Status) returns (google.rpc.Status) { option (google.api.http) = {\r\n\
+        get: '/a/{code}' additional_bindings { get: '/b/{cod}' } }; } }";
+    let schema = compile(&[("a.proto", text)]).unwrap();
+    assert_eq!(schema.method("/S/Do").unwrap().bindings.len(), 1);
+    assert!(matches!(schema.problems(), [problem] if problem.contains("/S/Do") && problem.contains("\"cod\"")));
+}
+
+#[test]
+fn bad_files_are_named() {
+    assert!(compile(&[("a.proto", "syntax = 'proto3';\n\nmessage {")]).unwrap_err().starts_with("a.proto:3:"));
+    assert!(compile(&[("a.proto", "import 'b.proto';")]).unwrap_err().contains("b.proto"));
+    assert!(compile(&[("a.proto", "message M {}")]).unwrap_err().contains("no service"));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "syntax = 'proto3';").unwrap();
+    assert!(Schema::from_descriptor_set(file.path()).unwrap_err().to_string().contains("not a descriptor set"));
+    fs::write(&file, tidegate_test_backend::FILE_DESCRIPTOR_SET).unwrap();
+    assert_eq!(Schema::from_descriptor_set(file.path()).unwrap().services().count(), 2);
+}
+
+#[tokio::test]
+async fn a_closed_service_is_cut_from_a_shared_file_and_its_own_files_are_not_served() {
+    let shared = "syntax = 'proto3'; package p; message M {}\n\
+                  // Secret comment.\nservice Secret { rpc Do(M) returns (M); }\n\
+                  // Shown comment.\nservice Shown { rpc Do(M) returns (M); }";
+    let alone = "syntax = 'proto3'; package p; import 'shared.proto'; import 'types.proto';\n\
+                 service Alone { rpc Do(T) returns (M); }";
+    let types = "syntax = 'proto3'; package p; message T {}";
+    let schema = compile(&[("shared.proto", shared), ("alone.proto", alone), ("types.proto", types)]).unwrap();
+    let (published, closed) = (Schemas::default(), ["p.Secret", "p.Alone"].map(str::to_owned).into());
+    published.publish(Publication { schemas: vec![Arc::new(schema)], closed, ..Publication::default() });
+
+    let snapshot = published.discovered().await;
+    assert_eq!(snapshot.services().collect::<Vec<_>>(), ["p.Shown"]);
+    let mut symbols: Vec<_> = snapshot.merged().symbols.keys().filter(|name| name.starts_with("p.")).collect();
+    symbols.sort();
+    assert_eq!(symbols, ["p.M", "p.Shown", "p.Shown.Do"]);
+    let bytes = snapshot.merged().with_imports("shared.proto", &mut <_>::default()).unwrap().remove(0);
+    assert!(!String::from_utf8_lossy(&bytes).contains("Secret"));
+    let locations = FileDescriptorProto::decode(bytes).unwrap().source_code_info.unwrap().location;
+    assert!(locations.iter().any(|at| at.path == [6, 0] && at.leading_comments().contains("Shown comment")));
+}
+
+#[tokio::test]
+async fn an_early_call_waits_for_the_first_discovery() {
+    let schemas = Schemas::default();
+    schemas.publish(Publication { discovering: true, ..Publication::default() });
+    let mut early = std::pin::pin!(schemas.when(|snapshot| snapshot.method("/a.S/Do").is_some()));
+    assert!(futures_util::poll!(&mut early).is_pending());
+    schemas.publish(Publication {
+        schemas: vec![Arc::new(small_api("a", "x"))],
+        discovering: true,
+        ..Publication::default()
+    });
+    assert!(futures_util::poll!(&mut early).is_ready());
+}
