@@ -84,6 +84,19 @@ async fn past_the_limit_on_bytes_in_flight_only_the_slow_reader_fails() {
 }
 
 #[tokio::test]
+async fn an_upload_that_waits_for_a_place_counts_against_the_limit_on_bytes() {
+    let backend = Backend::start().await;
+    let config = "max_calls = 1\nqueue_timeout = '1h'\n[limits]\nmax_buffered_size = '256KiB'";
+    let gateway = Gateway::before(&[backend.address()], config).await;
+    let caller = gateway.caller().await;
+    let mut chat = caller.chat().await;
+    let mut queued = caller.open(COLLECT, &[]);
+    queued.send(&text(&"a".repeat(900_000)));
+    queued.answer().await.assert_refused(Code::ResourceExhausted, "BUFFERS_FULL");
+    chat.assert_alive().await;
+}
+
+#[tokio::test]
 async fn long_streams_do_not_keep_their_large_first_message() {
     let backend = Backend::start().await;
     let gateway = Gateway::before(&[backend.address()], "[[routes]]\nretry = {}").await;

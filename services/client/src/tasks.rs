@@ -25,6 +25,8 @@ pub const SERVICE: &str = task_service_server::SERVICE_NAME;
 const RESUME_LIMIT: Duration = Duration::from_secs(300);
 /// How long it keeps trying when something answers, but the service never has.
 const FIRST_CONTACT_LIMIT: Duration = Duration::from_secs(10);
+/// A failure that the next few tries get past is not worth a notice.
+const UNNOTICED: Duration = Duration::from_millis(100);
 /// A job over this size is uploaded in parts.
 const WHOLE_JOB_BYTES: usize = MAX_MESSAGE_BYTES - (1 << 20);
 const PART_BYTES: usize = 1 << 20;
@@ -243,13 +245,20 @@ fn messages<T: Send + 'static>(
 struct Outage<'a> {
     tasks: &'a Tasks,
     since: Option<Instant>,
+    is_announced: bool,
     last_failure: Instant,
     backoff: Backoff,
 }
 
 impl<'a> Outage<'a> {
     fn new(tasks: &'a Tasks) -> Self {
-        Self { tasks, since: None, last_failure: Instant::now(), backoff: Backoff::between_roles() }
+        Self {
+            tasks,
+            since: None,
+            is_announced: false,
+            last_failure: Instant::now(),
+            backoff: Backoff::between_roles(),
+        }
     }
 
     fn end(&mut self) {
@@ -275,7 +284,11 @@ impl<'a> Outage<'a> {
             return Err(failure);
         }
         if self.since.is_none() {
-            self.since = Some(Instant::now());
+            (self.since, self.is_announced) = (Some(Instant::now()), false);
+        }
+        let is_lasting = matches!(reason, Some(Reason::Unreachable | Reason::NoLeader))
+            || self.since.is_some_and(|since| since.elapsed() >= UNNOTICED);
+        if is_lasting && !std::mem::replace(&mut self.is_announced, true) {
             (self.tasks.on_outage)(&failure);
         }
         self.backoff.wait().await;

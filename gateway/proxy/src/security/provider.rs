@@ -58,7 +58,7 @@ pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>
         }
     }
     match furthest {
-        Unverified::Foreign(status) | Unverified::Final(status) => Err(status),
+        Unverified::Foreign(refusal) | Unverified::Final(refusal) => Err(refusal),
         Unverified::Absent => {
             let mut wanted: Vec<_> = providers.iter().map(|provider| provider.wanted()).collect();
             wanted.dedup();

@@ -1,5 +1,6 @@
 //! Limits the calls to one back end, and the queue before it.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +22,16 @@ pub(crate) async fn hold_a_place(
     call.permit = call.backend.try_admit();
     if call.permit.is_none() {
         call.progress.note(|| Waiting::InQueue);
-        call.permit = Some(Box::pin(call.backend.clone().admit()).await?);
+        let mut place = Box::pin(call.backend.clone().admit());
+        let waiting = poll_fn(|cx| {
+            let placed = place.as_mut().poll(cx);
+            if placed.is_pending() {
+                // What arrives meanwhile must count against the limit on buffers, and not pile up in the connection.
+                call.request.body_mut().poll_stalled(cx, &call.backend.limits().buffered)?;
+            }
+            placed
+        });
+        call.permit = Some(waiting.await?);
         call.progress.note(|| Waiting::ForConnection);
     }
     next.call(call).await

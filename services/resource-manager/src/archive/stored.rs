@@ -45,7 +45,7 @@ impl Unreadable {
         Self { cause: "its record was damaged on the journal's disk".into(), is_lost: true }
     }
 
-    pub(crate) fn status(&self) -> Refusal {
+    pub(crate) fn refusal(&self) -> Refusal {
         let again = if self.is_lost { "" } else { "try again later, as another node may mend it; if none does, " };
         let message = format!(
             "this job or call was accepted and may have run, but it cannot be read: {}; {again}its key stays taken \

@@ -53,8 +53,8 @@ impl Scheduler {
                 Ok(job) if !wanted(job) => {}
                 Ok(job) if job.has_ended() || self.is_parked(job) => return Ok(Some(Located::InArchive(job.clone()))),
                 // `journal repair` has dropped its place in line.
-                Ok(_) => unreadable = Some(Unreadable::lost().status()),
-                Err(fault) => unreadable = Some(fault.status()),
+                Ok(_) => unreadable = Some(Unreadable::lost().refusal()),
+                Err(fault) => unreadable = Some(fault.refusal()),
             }
         }
         unreadable.map_or(Ok(None), Err)

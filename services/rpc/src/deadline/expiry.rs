@@ -2,19 +2,15 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use tokio::time::{Sleep, sleep_until};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::Deadline;
 use crate::{Body, status};
-
-/// The next hop's timer may fire this much before ours.
-const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 /// A call's deadline, and the error that the call ends with if it passes.
 pub struct Expiry<E> {
@@ -33,9 +29,9 @@ impl<E: Fn() -> Status> Expiry<E> {
         if self.timer.as_mut().poll(cx).is_ready() { Err((self.error)()) } else { Ok(()) }
     }
 
-    /// Some servers end a call with CANCELLED when its deadline passes. The caller is told the real cause.
+    /// The caller is told the real cause of an ending that the deadline explains.
     pub(super) fn check_ending(&self, trailers: &HeaderMap) -> Result<(), Status> {
-        if status::code(trailers) == Some(Code::Cancelled) && self.deadline.remaining() <= TIMER_SLACK {
+        if status::code(trailers).is_some_and(|code| self.deadline.explains(code)) {
             return Err((self.error)());
         }
         Ok(())

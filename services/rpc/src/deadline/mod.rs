@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::time::Instant;
-use tonic::Status;
+use tonic::{Code, Status};
 
 pub use self::expiry::{Expiring, Expiry};
 pub use self::layer::DeadlineLayer;
@@ -28,6 +28,8 @@ const UNITS: [(u8, u64); 6] = [
 ];
 /// A century: as good as no limit, and safe to add to any instant.
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// The next hop's timer may fire this much before ours.
+const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 tokio::task_local! {
     /// The deadline of the call being served, which the calls made on its behalf inherit.
@@ -66,6 +68,11 @@ impl Deadline {
     /// The time left, zero once it has passed.
     pub fn remaining(self) -> Duration {
         self.at.saturating_duration_since(Instant::now())
+    }
+
+    /// Whether `code` is only the next hop's way of saying that this deadline has passed.
+    pub fn explains(self, code: Code) -> bool {
+        code == Code::Cancelled && self.remaining() <= TIMER_SLACK
     }
 
     /// The `grpc-timeout` for the next hop.

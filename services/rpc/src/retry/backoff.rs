@@ -71,11 +71,11 @@ mod tests {
     fn delays_grow_to_the_cap_and_keep_their_jitter() {
         let mut backoff = Backoff::between_roles();
         let delays: Vec<_> = (0..40).map(|_| backoff.next_delay()).collect();
-        assert!(delays[0] <= Duration::from_millis(24));
-        assert!(delays[20..].iter().all(|delay| (680..=1000).contains(&delay.as_millis())));
+        assert!(delays[0] <= Duration::from_millis(20));
+        assert!(delays[20..].iter().all(|delay| (700..=1000).contains(&delay.as_millis())));
         assert!(delays[20..].iter().any(|delay| *delay != delays[20]));
         backoff.reset();
-        assert!(backoff.next_delay() <= Duration::from_millis(24));
+        assert!(backoff.next_delay() <= Duration::from_millis(20));
     }
 
     #[test]

@@ -18,6 +18,7 @@ use rustls::crypto::CryptoProvider;
 
 pub use self::acceptor::{Accepted, Acceptor, ServerFiles};
 pub use self::connector::{ClientFiles, Connector, Welcome};
+pub use self::explain::cause_of;
 pub use self::name::ClientName;
 pub use self::proof::{ClientProof, Standing};
 
@@ -59,3 +60,8 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 const VERSIONS_SUPPORTED: &str = "aws-lc supports the default versions of TLS";
+
+#[test]
+fn the_post_quantum_key_exchange_is_spoken() {
+    assert!(provider().kx_groups.iter().any(|group| group.name() == rustls::NamedGroup::X25519MLKEM768));
+}

@@ -4,7 +4,7 @@
 //! own certificate. But whoever deletes a file of keys means to shut their holders out, so a value that lets callers
 //! in is made [`Watched::expiring`], and stays only for long enough to outlast an accident.
 //!
-//! Only the poller's thread reads the files again. A call takes the last value, and never waits for a disk.
+//! Only the poller reads the files again. A call takes the last value, and never waits for a disk.
 
 mod contents;
 mod poller;
@@ -58,6 +58,7 @@ struct State<T> {
     expires: bool,
     failure: Option<Failure>,
     checked: Instant,
+    hang_is_logged: bool,
 }
 
 struct Failure {
@@ -123,8 +124,13 @@ impl<T> Watched<T> {
 impl<T> Files<T> {
     fn load(paths: Vec<PathBuf>, build: Build<T>) -> Result<Self, FileError> {
         let contents = read_all(&paths)?;
-        let state =
-            State { value: Arc::new(build(&contents)?), expires: false, failure: None, checked: Instant::now() };
+        let state = State {
+            value: Arc::new(build(&contents)?),
+            expires: false,
+            failure: None,
+            checked: Instant::now(),
+            hang_is_logged: false,
+        };
         Ok(Self {
             paths,
             build,
@@ -133,8 +139,22 @@ impl<T> Files<T> {
         })
     }
 
+    fn hang(&self) -> String {
+        format!(
+            "a read of {} hangs, so what was loaded before has expired, and lets nobody in",
+            self.paths[0].display()
+        )
+    }
+
+    /// It does nothing while an earlier check is still reading.
     fn check(&self, now: Instant) {
-        let mut seen = self.seen.lock();
+        let Some(mut seen) = self.seen.try_lock() else {
+            let mut state = self.state.write();
+            if state.is_unchecked(now) && !std::mem::replace(&mut state.hang_is_logged, true) {
+                tracing::warn!("{}", self.hang());
+            }
+            return;
+        };
         let found = read_all(&self.paths);
         let has_changed = found != seen.contents;
         // A file that is rewritten in place is empty for a moment, and that must not revoke every key.
@@ -169,7 +189,7 @@ impl<T> State<T> {
                 self.failure = Some(Failure { error, deadline, expired: false });
             }
         }
-        self.checked = self.checked.max(now);
+        (self.checked, self.hang_is_logged) = (self.checked.max(now), false);
         if let Some(failure) = &mut self.failure {
             failure.expired = self.expires && self.checked >= failure.deadline;
         }

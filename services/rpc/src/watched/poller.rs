@@ -1,7 +1,7 @@
-//! One thread checks every followed file of the process, so that trouble is timed and shown even when nobody calls.
+//! Checks every followed file of the process in the background, so that trouble is timed and shown even when nobody calls.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -30,8 +30,7 @@ impl<T: Send + Sync> Followed for Files<T> {
     fn problem(&self) -> Option<(String, bool)> {
         let (state, now) = (self.state.read(), Instant::now());
         if state.is_unchecked(now) {
-            let path = self.paths[0].display();
-            return Some((format!("a read of a file hangs, so {path} is not checked, and lets nobody in"), true));
+            return Some((self.hang(), true));
         }
         state.problem().map(|problem| (problem, state.is_expired(now)))
     }
@@ -48,12 +47,23 @@ pub(super) fn follow(files: Weak<impl Followed + 'static>) -> io::Result<()> {
     Ok(())
 }
 
+/// Wakes a reader at each interval. One that is stuck in a read is left to it, and another goes on with the other files.
 fn poll() {
+    let mut reader = None::<mpsc::SyncSender<()>>;
     loop {
         thread::sleep(INTERVAL);
-        for files in followed() {
-            files.poll();
+        if reader.as_ref().is_none_or(|reader| reader.try_send(()).is_err()) {
+            // With no room in the channel, a send succeeds only while the reader waits for one.
+            let (sender, ticks) = mpsc::sync_channel(0);
+            let read = move || std::iter::once(()).chain(ticks).for_each(|()| check_all());
+            reader = thread::Builder::new().name("file-reader".to_owned()).spawn(read).ok().map(|_| sender);
         }
+    }
+}
+
+fn check_all() {
+    for files in followed() {
+        files.poll();
     }
 }
 

@@ -106,3 +106,26 @@ fn an_expiring_value_ends_when_its_checks_hang() {
         assert_eq!(ages.map(|age| state.is_expired(state.checked + age)), [false, expires]);
     }
 }
+
+#[tokio::test]
+async fn a_check_that_hangs_holds_up_no_other_file() {
+    let directory = tempfile::tempdir().unwrap();
+    let [stuck, sound] = ["stuck", "sound"].map(|name| directory.path().join(name));
+    fs::write(&stuck, "1").and(fs::write(&sound, "1")).unwrap();
+    let (entered, gate) = (Arc::new(tokio::sync::Notify::new()), Arc::new(std::sync::Once::new()));
+    let (has_entered, is_open) = (entered.clone(), gate.clone());
+    let hang_at_a_change = move |files: &[Contents]| {
+        if files[0].bytes() == b"2" {
+            has_entered.notify_one();
+            is_open.wait();
+        }
+        Ok(())
+    };
+    let _stuck = Watched::load([&stuck], hang_at_a_change).unwrap();
+    let watched = Watched::load([&sound], |files| Ok(files[0].bytes().to_vec())).unwrap();
+    fs::write(&stuck, "2").unwrap();
+    entered.notified().await;
+    fs::write(&sound, "2").unwrap();
+    tidegate_test_harness::eventually("the change", async || (*watched.get() == b"2").then_some(()).ok_or(())).await;
+    gate.call_once(|| ());
+}

@@ -10,8 +10,8 @@ use http::{StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
 use reqwest::redirect;
-use tidegate_rpc::tls::Connector;
-use tidegate_rpc::{BoxError, Reason, Refusal, status};
+use tidegate_rpc::tls::{self, Connector};
+use tidegate_rpc::{BoxError, Reason, Refusal};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -197,11 +197,12 @@ impl Jwks {
         let request = client.build()?.get(self.url.to_string());
         let response = request.header(ACCEPT, "application/jwk-set+json, application/json").send().await;
         // The error's own text has the URL, whose query may hold a credential.
-        let response = response.map_err(|error| status::root_cause(&error.without_url()).to_string())?;
+        let response = response.map_err(|error| tls::cause_of(&error.without_url()))?;
         if response.status() != StatusCode::OK {
             return Err(format!("it answered {}, and only 200 is taken", response.status()).into());
         }
-        Ok(KeySet::jwks(&Limited::new(reqwest::Body::from(response), MAX_BYTES).collect().await?.to_bytes())?)
+        let body = Limited::new(reqwest::Body::from(response), MAX_BYTES).collect().await;
+        Ok(KeySet::jwks(&body.map_err(|error| tls::cause_of(&*error))?.to_bytes())?)
     }
 }
 

@@ -3,16 +3,16 @@
 use std::collections::HashSet;
 
 use jsonwebtoken::jwk::{Jwk, KeyAlgorithm, KeyOperations, PublicKeyUse};
-use jsonwebtoken::{DecodingKey, Header, Validation};
+use jsonwebtoken::{Algorithm, DecodingKey, crypto};
 use parking_lot::Mutex;
 use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::key;
+use super::parts::Parts;
 
 /// Each may have to be tried on a token that names none.
 const MAX_KEYS: usize = 100;
@@ -65,7 +65,13 @@ impl KeySet {
         let document: Value = serde_json::from_slice(bytes).map_err(|_| "it is not JSON")?;
         let keys = document["keys"].as_array().ok_or("it is not a JWK set, which has a list of `keys`")?;
         let entry = |jwk: &Value| {
-            let jwk = Jwk::deserialize(jwk).ok()?;
+            // The library would refuse a key over the type of a member that does not matter here.
+            let mut members = jwk.as_object()?.clone();
+            members.retain(|name, value| match name.as_str() {
+                "kty" | "crv" | "n" | "e" | "x" | "y" | "use" | "alg" | "kid" => value.is_string(),
+                name => name == "key_ops" && value.is_array(),
+            });
+            let jwk = Jwk::deserialize(Value::Object(members)).ok()?;
             let signs = jwk.common.public_key_use.as_ref().is_none_or(|purpose| *purpose == PublicKeyUse::Signature)
                 && jwk.common.key_operations.as_ref().is_none_or(|all| all.contains(&KeyOperations::Verify));
             let key = key::from_jwk(&jwk).filter(|_| signs)?;
@@ -88,21 +94,18 @@ impl KeySet {
         )
     }
 
-    /// Whether one of the keys signed `token`, which has this `header`. The library refuses an algorithm that is for
-    /// another kind of key, so a public key is never taken for a secret.
-    pub(super) fn verifies(&self, token: &[u8], header: &Header) -> bool {
-        let digest = Sha256::digest(token).into();
+    /// Whether one of the keys signed `token`. The library refuses an algorithm that is for another kind of key, so a
+    /// public key is never taken for a secret.
+    pub(super) fn verifies(&self, token: &Parts, algorithm: Algorithm) -> bool {
+        // The claims are checked at every use, and the signature only once.
+        let digest = Sha256::digest(token.whole).into();
         if self.genuine.lock().contains(&digest) {
             return true;
         }
-        // The claims are checked at every use, and the signature only once.
-        let mut signature_only = Validation::new(header.alg);
-        signature_only.required_spec_claims.clear();
-        (signature_only.validate_exp, signature_only.validate_aud) = (false, false);
         let is_genuine = self.entries.iter().any(|entry| {
-            entry.id.as_ref().zip(header.kid.as_ref()).is_none_or(|(ours, theirs)| ours == theirs)
-                && entry.algorithm.is_none_or(|only| only == header.alg.into())
-                && jsonwebtoken::decode::<IgnoredAny>(token, &entry.key, &signature_only).is_ok()
+            entry.id.as_ref().zip(token.header.kid.as_ref()).is_none_or(|(ours, theirs)| ours == theirs)
+                && entry.algorithm.is_none_or(|only| only == algorithm.into())
+                && crypto::verify(token.signature, token.signed.as_bytes(), &entry.key, algorithm).unwrap_or(false)
         });
         if is_genuine {
             let mut genuine = self.genuine.lock();
@@ -132,6 +135,12 @@ mod tests {
         ]});
         let set = KeySet::jwks(keys.to_string().as_bytes()).unwrap();
         assert_eq!(set.entries.iter().map(|entry| entry.id.as_deref()).collect::<Vec<_>>(), [Some("good")]);
+    }
+
+    #[test]
+    fn a_key_is_not_lost_over_a_member_that_does_not_matter() {
+        let keys = json!({ "keys": [{ "kty": "OKP", "crv": "Ed25519", "x": "AA", "kid": 7, "x5c": "a" }] });
+        assert_eq!(KeySet::jwks(keys.to_string().as_bytes()).unwrap().entries.len(), 1);
     }
 
     #[test]

@@ -6,12 +6,12 @@ mod claims;
 mod jwks;
 mod key;
 mod key_set;
+mod parts;
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use gateway_spec::JwtConfig;
-use jsonwebtoken::Header;
 use jsonwebtoken::dangerous::insecure_decode_claims;
 use tidegate_rpc::Reason;
 use tidegate_rpc::watched::{FileError, Watched};
@@ -19,6 +19,7 @@ use tidegate_rpc::watched::{FileError, Watched};
 use self::claims::Claims;
 pub use self::jwks::Jwks;
 use self::key_set::KeySet;
+use self::parts::Parts;
 use super::provider::{Unverified, keys_expired};
 
 #[derive(Debug)]
@@ -73,11 +74,7 @@ impl Jwt {
         let malformed = || foreign(Reason::JwtMalformed, "the credential is not a signed JWT");
         // Nothing in them is believed until the signature has been checked, below.
         let claims: Claims = insecure_decode_claims(token).map_err(|_| malformed())?;
-        let header = jsonwebtoken::decode_header(token).ok();
-        // No extension is understood, so none may be critical.
-        if header.as_ref().is_some_and(|header| header.crit.is_some()) {
-            return Err(malformed());
-        }
+        let parts = Parts::of(token).ok_or_else(malformed)?;
         // Before the keys, so that another provider's tokens cause no fetch.
         if !claims.is_from(&self.config.issuer) {
             return Err(foreign(
@@ -86,12 +83,12 @@ impl Jwt {
             ));
         }
         let algorithms = self.config.algorithms();
-        let is_allowed = |header: &Header| algorithms.iter().any(|known| known.name().parse() == Ok(header.alg));
-        let header = header.filter(is_allowed).ok_or_else(|| {
+        let allowed = algorithms.iter().map(|known| known.name()).find(|name| *name == parts.header.alg);
+        let algorithm = allowed.and_then(|name| name.parse().ok()).ok_or_else(|| {
             let names = algorithms.iter().map(|known| known.name()).collect::<Vec<_>>().join(", ");
             Unverified::Final(Reason::JwtAlgorithmWrong.refusal(format!("the JWT's algorithm must be one of {names}")))
         })?;
-        let is_signed_by = |keys: &KeySet| keys.verifies(token, &header);
+        let is_signed_by = |keys: &KeySet| keys.verifies(&parts, algorithm);
         let genuine = match &self.keys {
             KeySource::File(keys) => is_signed_by(keys.trusted().ok_or_else(keys_expired)?.as_ref()),
             KeySource::Url(jwks) => jwks.any(is_signed_by).await.map_err(Unverified::Final)?,
@@ -133,6 +130,7 @@ mod tests {
     #[test]
     fn unknown_header_fields_pass_unless_critical() {
         assert!(accepts(&token(r#"{"alg":"HS256","ver":1}"#)));
+        assert!(accepts(&token(r#"{"alg":"HS256","nonce":1,"x5c":"a","typ":[]}"#)));
         assert!(!accepts(&token(r#"{"alg":"HS256","crit":["ver"],"ver":1}"#)));
         assert!(!accepts(&token(r#"{"alg":"none","alg":"HS256"}"#)));
     }

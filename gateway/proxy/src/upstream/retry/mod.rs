@@ -247,7 +247,7 @@ impl<S: Balancer> Driver<'_, S> {
 
     /// Plans what follows a failure, and returns whether some attempt is running or to come.
     fn goes_on_after(&mut self, failure: Failure) -> bool {
-        if !self.upload.is_replayable() {
+        if !self.upload.is_replayable() || self.deadline.is_some_and(|deadline| deadline.explains(failure.code)) {
             return false;
         }
         let starting = matches!(self.next, Step::Backoff(_) | Step::Choice | Step::Connection(_));
