@@ -4,6 +4,7 @@
 mod backpressure;
 
 use std::convert::Infallible;
+use std::mem::take;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -57,7 +58,7 @@ impl Dispatcher {
             return misdirected(request.version());
         }
         let mut call_span = self.state.observer.begin(&mut request, origin.peer);
-        let outcome = self.call(origin, request, &mut call_span).await;
+        let outcome = self.call(origin, &mut request, &mut call_span).await;
         call_span.answered(outcome)
     }
 
@@ -92,7 +93,7 @@ impl Dispatcher {
             async move {
                 let (grace_over, buffered) = (dispatcher.grace_over().clone(), dispatcher.limits().buffered.clone());
                 let outcome =
-                    backpressure::unless_over(&grace_over, pin!(dispatcher.call(origin, request, &mut call_span)))
+                    backpressure::unless_over(&grace_over, pin!(dispatcher.call(origin, &mut request, &mut call_span)))
                         .await;
                 Ok::<_, Infallible>(
                     call_span.answered(outcome).map(|reply| backpressure::apply(reply, grace_over, buffered)),
@@ -109,20 +110,20 @@ impl Dispatcher {
         response
     }
 
-    /// A gRPC call, whatever protocol it came in.
+    /// A gRPC call, whatever protocol it came in. It takes `request` only to pass it on, which keeps its future small.
     async fn call(
         &self,
         origin: Origin,
-        mut request: Request<Body>,
+        request: &mut Request<Body>,
         call_span: &mut CallSpan,
     ) -> Result<Response<Body>, Status> {
         self.limits().check_metadata(metadata::size(request.headers()), "the request's metadata")?;
         if catalog::is_reserved(catalog::service_of(request.uri().path())) {
             split_path(request.uri())?;
             call_span.builtin();
-            return Box::pin(self.builtin.call(origin, request)).await;
+            return Box::pin(self.builtin.call(origin, take(request))).await;
         }
-        call_span.trace(&mut request);
+        call_span.trace(request);
         let (service, method) = split_path(request.uri())?;
         let path = request.uri().path();
         origin.require(Offer::Backends, path)?;
@@ -137,35 +138,23 @@ impl Dispatcher {
         let mut snapshot = self.state.snapshot.load_full();
         let mut plan = snapshot.plan(path, service, method);
         let needs_saved_schemas = durable::is_loading_schemas(&self.state)
-            && (request.headers().contains_key(metadata::DURABLE) || plan.rule_for(&request).route.is_durable());
-        if snapshot.starting || needs_saved_schemas || (snapshot.has_silent() && !plan.is_certain_of(&request, offered))
+            && (request.headers().contains_key(metadata::DURABLE) || plan.rule_for(request).route.is_durable());
+        if snapshot.starting || needs_saved_schemas || (snapshot.has_silent() && !plan.is_certain_of(request, offered))
         {
-            let conditions = Box::new(metadata::head_of(&request));
-            let certain =
-                |snapshot: &Snapshot| snapshot.plan(path, service, method).is_certain_of(&conditions, offered);
-            let discovery = Box::pin(async {
-                if needs_saved_schemas {
-                    durable::until_schemas_are_loaded(&self.state).await;
-                }
-                self.state.until_discovered(certain).await
-            });
-            snapshot = match deadline {
-                Some(deadline) => tokio::time::timeout_at(deadline.at(), discovery)
-                    .await
-                    .map_err(|_| deadline.expired(path, "the back ends to say what they serve"))?,
-                None => discovery.await,
-            };
+            snapshot =
+                Box::pin(self.until_routable(metadata::head_of(request), offered, needs_saved_schemas, deadline))
+                    .await?;
             plan = snapshot.plan(path, service, method);
         }
 
         let head = CallHead { offered, addressed, peer: origin.peer, tokens: self.state.node.tokens.as_ref() };
-        let decision = decide(&snapshot, &plan, &mut request, head, call_span).await?;
+        let decision = decide(&snapshot, &plan, request, head, call_span).await?;
         if request.body().is_deferred() {
             request.body_mut().resolve().await?;
         }
         match decision {
             Decision::Forward(decided) => {
-                let call = forward::call_of(decided, &snapshot, request, deadline);
+                let call = forward::call_of(decided, &snapshot, take(request), deadline);
                 // A long call must not keep an old snapshot alive.
                 drop(snapshot);
                 forward::send(call).await
@@ -175,13 +164,35 @@ impl Dispatcher {
                 let (routed, options) = *durable;
                 let (route, version) = (routed.forward.route, routed.forward.version);
                 let context = Context::from_headers(request.headers());
-                let journaled = context.scope(durable::call(&self.state, routed, options, request, deadline));
+                let journaled = context.scope(durable::call(&self.state, routed, options, take(request), deadline));
                 let mut response = Box::pin(journaled).await?;
                 edit_response(response.headers_mut(), route);
                 version::announce(response.headers_mut(), version);
                 Ok(response)
             }
         }
+    }
+
+    /// The snapshot once the back ends that may serve the call with this `head` have said whether they do.
+    async fn until_routable(
+        &self,
+        head: Request<()>,
+        offered: Option<VersionRange>,
+        needs_saved_schemas: bool,
+        deadline: Option<Deadline>,
+    ) -> Result<Arc<Snapshot>, Status> {
+        let (path, (service, method)) = (head.uri().path(), split_path(head.uri())?);
+        let discovery = async {
+            if needs_saved_schemas {
+                durable::until_schemas_are_loaded(&self.state).await;
+            }
+            self.state
+                .until_discovered(|snapshot| snapshot.plan(path, service, method).is_certain_of(&head, offered))
+                .await
+        };
+        let Some(deadline) = deadline else { return Ok(discovery.await) };
+        let discovered = tokio::time::timeout_at(deadline.at(), discovery).await;
+        discovered.map_err(|_| deadline.expired(path, "the back ends to say what they serve"))
     }
 }
 

@@ -100,11 +100,11 @@ pub fn parse_timeout(value: &[u8]) -> Option<Duration> {
 
 /// Writes a `grpc-timeout` value in the finest unit that fits. It rounds down, but never to the zero that gRPC forbids.
 pub fn encode_timeout(timeout: Duration) -> HeaderValue {
-    let nanos = timeout.min(LONGEST).as_nanos().max(1);
+    let nanos = (timeout.min(LONGEST).as_nanos() as u64).max(1);
     let (count, unit) = UNITS
         .iter()
-        .map(|(letter, length)| (nanos / u128::from(*length), char::from(*letter)))
-        .find(|(count, _)| *count < 10_u128.pow(MAX_DIGITS as u32))
+        .map(|(letter, length)| (nanos / length, char::from(*letter)))
+        .find(|(count, _)| *count < 10_u64.pow(MAX_DIGITS as u32))
         .expect("a century fits in 8 digits of minutes");
     HeaderValue::try_from(format!("{count}{unit}")).expect("digits and a letter are a header value")
 }

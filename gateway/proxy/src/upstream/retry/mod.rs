@@ -41,7 +41,8 @@ pub(crate) trait Balancer: Next<LeaseRequest, Lease, Future: Unpin> {}
 impl<S: Next<LeaseRequest, Lease, Future: Unpin>> Balancer for S {}
 
 pub(crate) fn layer<S: Balancer>() -> impl Layer<S, Service: Next<Box<Call>, Response<Body>>> {
-    stage_over::<LeaseRequest, _>(repeat::<S>)
+    // Its state is most of a call's. In a box, it is not copied along with the future of each layer above.
+    stage_over::<LeaseRequest, _>(|call, balancer: S| Box::pin(repeat(call, balancer)))
 }
 
 async fn repeat<S: Balancer>(call: Box<Call>, balancer: S) -> Result<Response<Body>, Status> {
@@ -118,7 +119,9 @@ impl<S: Balancer> Driver<'_, S> {
                 }
                 Poll::Pending => match ready!(self.poll_running(cx))? {
                     (attempt, Outcome::Answered(head, incoming)) => {
-                        self.note_waiting_for(&attempt.lease.replica);
+                        if !self.running.is_empty() {
+                            self.note_waiting_for(&attempt.lease.replica);
+                        }
                         let reply_options = ReplyOptions {
                             uri: std::mem::take(&mut self.uri),
                             route: (!self.route.remove_response_metadata.is_empty()).then(|| self.route.clone()),
@@ -182,9 +185,13 @@ impl<S: Balancer> Driver<'_, S> {
                 }
                 let mut needs = self.needs.clone();
                 needs.tried.extend(self.running.iter().map(|attempt| attempt.lease.replica.clone()));
-                let lease =
-                    self.balancer.call(LeaseRequest { backend: self.backend.clone(), uri: self.uri.clone(), needs });
-                return self.then(Step::Connection(lease));
+                let request = LeaseRequest { backend: self.backend.clone(), uri: self.uri.clone(), needs };
+                let mut asking = self.balancer.call(request);
+                let Poll::Ready(lease) = asking.poll_unpin(cx) else {
+                    self.next = Step::Connection(asking);
+                    return Poll::Pending;
+                };
+                lease
             }
             Step::Connection(lease) => ready!(lease.poll_unpin(cx)),
         };
