@@ -231,6 +231,7 @@ async fn a_deadline_holds_before_and_after_headers_and_cancels_upstream() {
         let answer = call.answer().await;
         let message = answer.assert_refused(Code::DeadlineExceeded, "DEADLINE_EXCEEDED");
         assert!(message.contains(path) && message.contains(&puppet.address.to_string()), "{message}");
+        assert_eq!(message.contains("its route's `timeout`"), path == PUT, "{message}");
         assert_eq!(answer.trailers_only, !headers);
         exchange.cancelled().await;
     }

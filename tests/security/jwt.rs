@@ -103,6 +103,7 @@ async fn stale_keys_outlast_an_outage_but_not_a_withdrawal() {
     .await;
     publisher.document.send_replace(Some(r#"{"keys":[]}"#.to_owned()));
     carol.until(ECHO, Unauthenticated).await;
+    gateway.logged("lists no signing key").await;
 }
 
 #[tokio::test]

@@ -245,20 +245,15 @@ fn messages<T: Send + 'static>(
 struct Outage<'a> {
     tasks: &'a Tasks,
     since: Option<Instant>,
-    is_announced: bool,
+    /// The outage's first failure, which says most about its cause, until it has been announced.
+    unannounced: Option<Status>,
     last_failure: Instant,
     backoff: Backoff,
 }
 
 impl<'a> Outage<'a> {
     fn new(tasks: &'a Tasks) -> Self {
-        Self {
-            tasks,
-            since: None,
-            is_announced: false,
-            last_failure: Instant::now(),
-            backoff: Backoff::between_roles(),
-        }
+        Self { tasks, since: None, unannounced: None, last_failure: Instant::now(), backoff: Backoff::between_roles() }
     }
 
     fn end(&mut self) {
@@ -284,12 +279,12 @@ impl<'a> Outage<'a> {
             return Err(failure);
         }
         if self.since.is_none() {
-            (self.since, self.is_announced) = (Some(Instant::now()), false);
+            (self.since, self.unannounced) = (Some(Instant::now()), Some(failure));
         }
         let is_lasting = matches!(reason, Some(Reason::Unreachable | Reason::NoLeader))
             || self.since.is_some_and(|since| since.elapsed() >= UNNOTICED);
-        if is_lasting && !std::mem::replace(&mut self.is_announced, true) {
-            (self.tasks.on_outage)(&failure);
+        if let Some(first) = self.unannounced.take_if(|_| is_lasting) {
+            (self.tasks.on_outage)(&first);
         }
         self.backoff.wait().await;
         Ok(())
@@ -329,6 +324,19 @@ mod tests {
     use bytes::Bytes;
 
     use super::*;
+
+    #[tokio::test]
+    async fn an_outage_is_announced_once_with_its_first_cause() {
+        let (sender, notices) = std::sync::mpsc::channel();
+        let tasks = Client::new(["127.0.0.1:1".parse().unwrap()], None).tasks();
+        let tasks = tasks.on_outage(move |status| sender.send(status.message().to_owned()).unwrap());
+        let mut outage = Outage::new(&tasks);
+        outage.wait(Reason::ConnectionLost.error("lost")).await.unwrap();
+        for _ in 0..2 {
+            outage.wait(Reason::Unreachable.error("refused")).await.unwrap();
+        }
+        assert_eq!(notices.try_iter().collect::<Vec<_>>(), ["lost"]);
+    }
 
     #[test]
     fn the_parts_of_a_job_are_small_and_add_up_to_it() {

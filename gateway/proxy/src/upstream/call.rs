@@ -86,6 +86,7 @@ pub(crate) fn begin_deadline(call: &mut Call) -> Option<Expiry<impl Fn() -> Stat
     let deadline = call.deadline?;
     let (uri, backend, waiting) = (call.request.uri().clone(), call.backend.clone(), Arc::<Mutex<Waiting>>::default());
     call.progress = Progress(Some(waiting.clone()));
+    let is_routes = call.route.timeout.is_some_and(|timeout| timeout.get() == deadline.timeout());
     Some(Expiry::new(deadline, move || {
         let name = backend.name();
         let (peer, may_have_run) = match &*waiting.lock() {
@@ -95,7 +96,8 @@ pub(crate) fn begin_deadline(call: &mut Call) -> Option<Expiry<impl Fn() -> Stat
             Waiting::InQueue => (format!("a place in the queue of back end {name}"), false),
             Waiting::ForReplica { replica, may_have_run } => (replica.to_string(), *may_have_run),
         };
-        let expired = deadline.expired(uri.path(), peer);
+        let limit = if is_routes { ", for all of its route's `timeout`" } else { "" };
+        let expired = deadline.expired(uri.path(), format_args!("{peer}{limit}"));
         if may_have_run { expired } else { retry::mark_unsent(expired) }
     }))
 }

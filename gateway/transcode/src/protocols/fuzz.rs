@@ -45,6 +45,10 @@ pub fn json_requests(text: &[u8]) {
         assert_eq!(general.as_ref().ok(), Some(&wire::encode(&decode(direct))));
     }
     let Ok(bytes) = general else { return };
+    // A reply may nest fewer `Any`s than a request.
+    if text.iter().filter(|byte| **byte == b'@').count() > 8 {
+        return;
+    }
     let written = json::write(&decode(&bytes), &config).expect("a request has JSON");
     assert_eq!(
         json::read(&types.input, &written, &config).map(|message| wire::encode(&message)).ok(),

@@ -25,6 +25,14 @@ impl<E: Fn() -> Status> Expiry<E> {
         Self { deadline, timer: Box::pin(sleep_until(deadline.at())), error }
     }
 
+    pub(super) fn has_passed(&self) -> bool {
+        self.deadline.remaining().is_zero()
+    }
+
+    pub(super) fn error(&self) -> Status {
+        (self.error)()
+    }
+
     pub(super) fn check(&mut self, cx: &mut Context<'_>) -> Result<(), Status> {
         if self.timer.as_mut().poll(cx).is_ready() { Err((self.error)()) } else { Ok(()) }
     }

@@ -57,6 +57,8 @@ where
 
     fn call(&mut self, mut request: Q) -> Self::Future {
         match (self.begin)(&mut request) {
+            // A timer has a grain of a millisecond, in which the call would be under way.
+            Ok(Some(expiry)) if expiry.has_passed() => Either::Right(ready(Err(expiry.error()))),
             Ok(expiry) => Either::Left(ResponseFuture { answer: self.next.call(request), expiry }),
             Err(refusal) => Either::Right(ready(Err(refusal))),
         }
@@ -142,6 +144,13 @@ mod tests {
         assert_eq!(limited.outcome().unwrap_err().message(), "late");
         advance(1_000_000 * SECOND).await;
         unlimited.assert_pending();
+    }
+
+    #[tokio::test]
+    async fn a_call_with_no_time_left_is_not_begun() {
+        let next = tower::service_fn(|_: Limit| -> Ready<Result<Answer, Status>> { panic!("the call was begun") });
+        let answer = DeadlineLayer::new(begin).layer(next).call(Some(Duration::ZERO)).await;
+        assert_eq!(answer.unwrap_err().message(), "late");
     }
 
     #[tokio::test(start_paused = true)]

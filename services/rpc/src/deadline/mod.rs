@@ -65,6 +65,11 @@ impl Deadline {
         self.at
     }
 
+    /// The time that the call was given.
+    pub fn timeout(self) -> Duration {
+        self.at - self.started
+    }
+
     /// The time left, zero once it has passed.
     pub fn remaining(self) -> Duration {
         self.at.saturating_duration_since(Instant::now())

@@ -25,6 +25,7 @@ const FIRST_COOL_DOWN: Duration = Duration::from_secs(1);
 /// While fetches fail they are repeated this often with no call, so that the problem ends when the outage does.
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_BYTES: usize = 1 << 20;
+const USABLE_KEYS: &str = "RSA (2048 to 8192 bits), P-256, P-384 or Ed25519";
 
 /// Fetches when keys are needed, not on a timer, so an unused provider and `tidegate check` call nobody.
 pub struct Jwks {
@@ -58,6 +59,8 @@ enum Outage {
     Stale,
     /// They are too old, or there never were any.
     Expired,
+    /// The issuer answers, but with no key that can be used.
+    Empty,
 }
 
 impl Jwks {
@@ -80,18 +83,25 @@ impl Jwks {
         }
     }
 
-    /// `None` unless the last fetch failed.
+    /// `None` unless the last fetch brought no keys.
     fn outage(&self) -> Option<Outage> {
         let cache = self.cache.lock();
-        cache.failure.as_ref().map(|_| if self.unexpired(&cache).is_some() { Outage::Stale } else { Outage::Expired })
+        match (&cache.failure, self.unexpired(&cache)) {
+            (Some(_), Some(_)) => Some(Outage::Stale),
+            (Some(_), None) => Some(Outage::Expired),
+            (None, _) => cache.keys.as_ref().is_some_and(|(keys, _)| keys.is_empty()).then_some(Outage::Empty),
+        }
     }
 
     /// Whether its tokens are refused because no keys can be fetched.
     pub fn is_expired(&self) -> bool {
-        self.outage() == Some(Outage::Expired)
+        matches!(self.outage(), Some(Outage::Expired | Outage::Empty))
     }
 
     pub fn problem(&self) -> Option<String> {
+        if self.outage() == Some(Outage::Empty) {
+            return Some(format!("{self:?} lists no signing key of {USABLE_KEYS}; its issuer's tokens are refused"));
+        }
         let cache = self.cache.lock();
         let cause = cache.failure.as_ref()?;
         let effect = match self.unexpired(&cache) {
@@ -197,12 +207,12 @@ impl Jwks {
         let request = client.build()?.get(self.url.to_string());
         let response = request.header(ACCEPT, "application/jwk-set+json, application/json").send().await;
         // The error's own text has the URL, whose query may hold a credential.
-        let response = response.map_err(|error| tls::cause_of(&error.without_url()))?;
+        let response = response.map_err(|error| tls::cause_of(&error.without_url(), "jwks_ca"))?;
         if response.status() != StatusCode::OK {
             return Err(format!("it answered {}, and only 200 is taken", response.status()).into());
         }
         let body = Limited::new(reqwest::Body::from(response), MAX_BYTES).collect().await;
-        Ok(KeySet::jwks(&body.map_err(|error| tls::cause_of(&*error))?.to_bytes())?)
+        Ok(KeySet::jwks(&body.map_err(|error| tls::cause_of(&*error, "jwks_ca"))?.to_bytes())?)
     }
 }
 

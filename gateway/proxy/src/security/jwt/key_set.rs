@@ -46,6 +46,10 @@ impl KeySet {
         Ok(Self { entries, genuine: Mutex::default() })
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     /// From a JWK set, or PEM `PUBLIC KEY` blocks.
     pub(super) fn public(bytes: &[u8]) -> Result<Self, &'static str> {
         let set = if bytes.trim_ascii_start().starts_with(b"{") {
@@ -54,7 +58,7 @@ impl KeySet {
             let blocks = SubjectPublicKeyInfoDer::pem_slice_iter(bytes).map_while(Result::ok);
             Self::new(blocks.filter_map(|der| key::from_der(&der)).map(Entry::from).collect())?
         };
-        if set.entries.is_empty() {
+        if set.is_empty() {
             return Err("it has no JWK or PEM `PUBLIC KEY` of RSA (2048 to 8192 bits), P-256, P-384 or Ed25519");
         }
         Ok(set)

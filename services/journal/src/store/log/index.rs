@@ -118,7 +118,7 @@ impl Index {
     }
 
     fn push(&mut self, id: LogId, place: Option<Place>) -> Result<(), Hole> {
-        if let Some((last, _)) = self.slots.back().filter(|(last, _)| last.index + 1 != id.index) {
+        if let Some((last, _)) = self.slots.back().filter(|(last, _)| last.index.checked_add(1) != Some(id.index)) {
             return Err(Hole { last: last.index, found: id.index });
         }
         self.slots.push_back((id, place));

@@ -48,7 +48,7 @@ pub(in crate::store) fn recover(volume: &Volume) -> io::Result<Recovered> {
         recovered.replay(number, &Arc::new(file), synced)?;
     }
 
-    let expected = recovered.index.purged.map_or(0, |purged| purged.index + 1);
+    let expected = recovered.index.purged.map_or(0, |purged| purged.index.saturating_add(1));
     if let (Some(first), Some(oldest)) = (recovered.index.first(), numbers.first())
         && first.index != expected
     {
