@@ -136,6 +136,7 @@ impl Store {
     pub(crate) async fn remove_dropped_by(self: &Arc<Self>, later: Held) -> io::Result<()> {
         let store = self.clone();
         blocking(move || {
+            let _files = store.checkpoints.files.lock();
             let dropped = State::load(&later).dropped(store.segments.list()?);
             dropped.into_iter().try_for_each(|id| store.segments.remove(id))
         })

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::disk::{Damage, Volume, blocking};
 use crate::state::block::Blocks;
@@ -25,6 +25,8 @@ const WRITE_BYTES: usize = 1 << 20;
 pub(crate) struct Segments {
     volume: Volume,
     pending: Arc<Mutex<Pending>>,
+    /// Keeps a removal from coming between a write and its entry in `unsynced`.
+    removal: Arc<RwLock<()>>,
 }
 
 #[derive(Default)]
@@ -53,7 +55,7 @@ fn parse_name(name: &str) -> Option<SegmentId> {
 
 impl Segments {
     pub(crate) fn new(volume: Volume) -> Self {
-        Self { volume, pending: Arc::default() }
+        Self { volume, pending: Arc::default(), removal: Arc::default() }
     }
 
     /// The block at `start`, and sound ones after it up to `end`. It fails with the damage if the first is not sound.
@@ -146,6 +148,7 @@ impl Segments {
 
     /// Since a file's bytes never differ from those of another copy, writing them twice or early does no harm.
     pub(crate) fn write(&self, id: SegmentId, offset: u64, blocks: &[u8]) -> io::Result<()> {
+        let _no_removal = self.removal.read();
         self.volume.open_to_write(&file_name(id))?.write_at(blocks, offset)?;
         let (mut pending, end) = (self.pending.lock(), offset + blocks.len() as u64);
         let stretches = pending.unsynced.entry(id).or_default();
@@ -195,6 +198,9 @@ impl Segments {
     }
 
     pub(super) fn remove(&self, id: SegmentId) -> io::Result<()> {
+        let _no_write = self.removal.write();
+        // Its tail may yet make the file anew, and a sync would take the hole before that for a lost write.
+        self.pending.lock().unsynced.remove(&id);
         self.volume.remove(&file_name(id))
     }
 }

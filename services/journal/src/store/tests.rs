@@ -201,6 +201,23 @@ async fn no_checkpoint_is_made_of_a_segment_whose_write_was_lost_without_an_erro
 }
 
 #[tokio::test]
+async fn a_segment_that_is_deleted_between_two_writes_is_no_lost_write() {
+    let disk = Forgetful::new();
+    let store = open(&disk);
+    log(&store, 1, 0..3).await;
+    for entry in store.log.read(0..3, usize::MAX).await.unwrap() {
+        let index = entry.id.unwrap().index;
+        store.machine.apply(entry, drop).await.unwrap();
+        if index == 1 {
+            store.segments.flush().await.unwrap();
+        }
+    }
+    store.segments.remove(store.segments.list().unwrap()[0]).unwrap();
+    store.segments.flush().await.unwrap();
+    store.sync_segments().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_bad_frame_is_dropped_only_if_it_can_be_an_unacknowledged_tail() {
     let disk = Forgetful::new();
     let (mut ends, mut marks) = (Vec::new(), Vec::new());
