@@ -23,7 +23,7 @@ mod tests;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use gateway_proxy::routing::guard_problems;
+use gateway_proxy::routing::{durable_problems, guard_problems};
 pub use gateway_spec::{ConfigError, json_schema};
 use gateway_transport::workers::Workers;
 use tidegate_rpc::{Node, Running};
@@ -47,5 +47,6 @@ pub async fn start(config: Config, node: Node) -> Result<(Handle, Running), Star
 pub fn check(config: &Config) -> Result<Vec<String>, ConfigError> {
     let text = config.file.as_deref().map(gateway_spec::read).transpose()?;
     let settings = compile::load(&text.unwrap_or_default(), config, None)?;
-    Ok(guard_problems(&settings.spec, |backend| settings.schemas.get(backend).map(Arc::as_ref)))
+    let schema_of = |backend: &str| settings.schemas.get(backend).map(Arc::as_ref);
+    Ok([guard_problems(&settings.spec, schema_of), durable_problems(&settings.spec, schema_of)].concat())
 }

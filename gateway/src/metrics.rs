@@ -14,6 +14,11 @@ const CALLS: CallMetrics = CallMetrics {
     duration: ("tidegate_gateway_call_duration_seconds", "The time from the start of a call to the end of its answer."),
 };
 
+const DELIVERIES: CallMetrics = CallMetrics {
+    calls: ("tidegate_gateway_deliveries_total", "Attempts at durable calls, by how they ended."),
+    duration: ("tidegate_gateway_delivery_duration_seconds", "The time that such an attempt takes."),
+};
+
 /// Adds the gateway's figures to those of its process.
 pub(crate) fn report_to_metrics(state: &Arc<State>) {
     // The state holds the metrics.
@@ -29,7 +34,7 @@ fn gateway(report: &mut Report, state: &State) {
     let snapshot = state.snapshot.load_full();
     snapshot.backends().for_each(|(one, _)| backend(report, one));
     key_urls(report, &snapshot.settings.providers);
-    state.observer.unrouted.iter().for_each(|stats| calls(report, "", "", stats));
+    state.observer.unrouted.iter().for_each(|stats| calls(report, &CALLS, "", "", stats));
 
     let help = "Lines of the access log that were lost because it was too slow, or could not be written.";
     report.counter("tidegate_gateway_access_log_dropped_total", help, &[], state.observer.lines_dropped.load(Relaxed));
@@ -58,7 +63,8 @@ fn key_urls(report: &mut Report, providers: &Providers) {
 
 fn backend(report: &mut Report, backend: &Backend) {
     let (labels, stats, replicas) = ([("backend", backend.name())], &backend.stats, backend.replicas());
-    stats.for_each(|path, stats| calls(report, backend.name(), path, stats));
+    stats.calls.for_each(|path, stats| calls(report, &CALLS, backend.name(), path, stats));
+    stats.deliveries.for_each(|path, stats| calls(report, &DELIVERIES, backend.name(), path, stats));
     for (name, help, count) in [
         ("tidegate_gateway_retries_total", "Attempts after a call's first, hedges included.", &stats.retries),
         ("tidegate_gateway_ejections_total", "Times that a replica was ejected for its failures.", &stats.ejections),
@@ -77,7 +83,7 @@ fn backend(report: &mut Report, backend: &Backend) {
     }
 }
 
-fn calls(report: &mut Report, backend: &str, path: &str, stats: &CallStats) {
+fn calls(report: &mut Report, metrics: &CallMetrics, backend: &str, path: &str, stats: &CallStats) {
     let (service, method) = method_labels(path);
-    stats.report(report, &CALLS, &[("backend", backend), ("service", service), ("method", method)]);
+    stats.report(report, metrics, &[("backend", backend), ("service", service), ("method", method)]);
 }

@@ -16,7 +16,8 @@ pub(crate) async fn as_shown(scene: &Scene, job_id: &str) -> String {
     let client = Client::new([scene.up.address.parse().expect("an address")], TOKEN.parse().ok());
     let mut tasks = TaskServiceClient::new(client.channel(task_service_server::SERVICE_NAME));
     let task = tasks.get_task(GetTaskRequest { job_id: job_id.into(), index: 0 }).await.expect("the task");
-    format!("{task:?} {:?} {}", scene.get(job_id, 0).await, scene.up.log())
+    let shown = scene.command(&["call", "show", job_id]).await + &scene.command(&["call", "list", "--json"]).await;
+    format!("{task:?} {:?} {shown} {}", scene.get(job_id, 0).await, scene.up.log())
 }
 
 #[tokio::test]

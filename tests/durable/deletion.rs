@@ -9,12 +9,6 @@ use crate::{Scene, WAIT, job_id, scripted, text, with_echo};
 
 const SECRET: &str = "Zq8#kV2$wX9!";
 
-async fn failure(scene: &Scene, arguments: &[&str]) -> String {
-    let output = scene.site.run(&scene.up, arguments).await;
-    assert!(!output.status.success(), "{arguments:?} succeeded");
-    String::from_utf8_lossy(&output.stderr).into_owned()
-}
-
 async fn leaves_the_disk(scene: &Scene) {
     eventually("its bytes to go", async || (!scene.on_disk().contains(SECRET)).then_some(()).ok_or(())).await;
 }
@@ -30,7 +24,7 @@ async fn a_deleted_call_leaves_the_disk_and_frees_its_key() {
     scene.up.restart().await;
 
     assert_eq!(scene.command(&["call", "delete", &id]).await, format!("{id}  deleted\n"));
-    assert!(failure(&scene, &["call", "delete", &id]).await.contains("there is no job"));
+    assert!(scene.failure(&["call", "delete", &id]).await.contains("there is no job"));
     leaves_the_disk(&scene).await;
     scene.up.restart().await;
     assert_eq!(scene.command(&["job", "list", "--ids"]).await.trim(), kept);
@@ -59,9 +53,9 @@ async fn a_backlog_is_deleted_only_once_it_has_been_cancelled() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("key will run again"));
     let output = scene.site.run(&scene.up, &["call", "delete", "--backend", "echo", "--state", "cancelled"]).await;
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
-    assert!(failure(&scene, &["call", "delete", &ids[99]]).await.contains("has not ended"));
-    assert!(failure(&scene, &["call", "delete", "--backend", "ecko"]).await.contains("there is no back end \"ecko\""));
-    assert!(failure(&scene, &["call", "delete"]).await.contains("required"));
+    assert!(scene.failure(&["call", "delete", &ids[99]]).await.contains("has not ended"));
+    assert!(scene.failure(&["call", "delete", "--backend", "ecko"]).await.contains("there is no back end \"ecko\""));
+    assert!(scene.failure(&["call", "delete"]).await.contains("required"));
 
     assert_eq!(of_echo(&["cancel"]).await, "100 calls to back end echo cancelled\n");
     assert_eq!(of_echo(&["delete"]).await, "101 calls to back end echo deleted\n");

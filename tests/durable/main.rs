@@ -6,6 +6,8 @@ mod deletion;
 mod delivery;
 mod keys;
 mod limits;
+mod operations;
+mod order;
 mod restarts;
 mod results;
 mod retries;

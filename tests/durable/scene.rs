@@ -123,6 +123,13 @@ impl Scene {
         self.site.stdout(&self.up, arguments).await
     }
 
+    /// What a command that must fail says about that.
+    pub(crate) async fn failure(&self, arguments: &[&str]) -> String {
+        let output = self.site.run(&self.up, arguments).await;
+        assert!(!output.status.success(), "{arguments:?} succeeded");
+        String::from_utf8_lossy(&output.stderr).into_owned()
+    }
+
     /// Every file of the data directory, as text.
     pub(crate) fn on_disk(&self) -> String {
         let files = walkdir::WalkDir::new(self.site.path("up")).into_iter().flatten();

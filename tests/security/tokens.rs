@@ -66,6 +66,10 @@ async fn a_scope_opens_its_own_methods_and_no_others() {
         ("journal-write", CREATE_JOURNAL, json!({ "journal": "orders" })),
         ("submit-calls", SUBMIT_JOB, json!({ "tasks": [call] })),
         ("submit-commands", SUBMIT_JOB, json!({ "tasks": [command] })),
+        ("read", "/tidegate.calls.v1.CallAdminService/ListCalls", json!({})),
+        ("submit-commands", "/tidegate.calls.v1.CallAdminService/RetryCalls", json!({ "all": true })),
+        ("admin", "/tidegate.calls.v1.CallAdminService/DeleteCalls", json!({ "all": true })),
+        ("admin", "/tidegate.calls.v1.CallAdminService/ResumeCalls", json!({ "method": "*" })),
         ("admin", SUBMIT_JOB, json!({ "tasks": [call, command] })),
         ("admin", "/tidegate.resource_manager.v1.ResourceManagerService/DrainExecutor", json!({ "executorId": "x" })),
     ] {

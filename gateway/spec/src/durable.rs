@@ -76,7 +76,7 @@ impl DurableConfig {
     }
 
     pub fn attempt_timeout_on(&self, route: &RouteConfig) -> Duration {
-        route.timeout.unwrap_or(self.attempt_timeout).get().min(LONGEST)
+        route.durable.attempt_timeout.or(route.timeout).unwrap_or(self.attempt_timeout).get().min(LONGEST)
     }
 
     /// The part that the resource manager enforces.
@@ -99,7 +99,11 @@ impl DurableConfig {
         key.require(self.max_pending_size.get() > 0, "max_pending_size", NONE_PASS)?;
         key.require(self.max_stored_size.is_none_or(|size| size.get() > 0), "max_stored_size", NONE_PASS)?;
         key.require(self.attempts != Some(0), "attempts", "this counts the first delivery; write 1 or more")?;
-        let rate = self.rate.is_none_or(|rate| (0.001..=1e9).contains(&rate));
+        let rate = self.rate.is_none_or(is_rate);
         key.require(rate, "rate", "write the deliveries a second, 0.001 or more")
     }
+}
+
+pub(crate) fn is_rate(rate: f64) -> bool {
+    (0.001..=1e9).contains(&rate)
 }

@@ -17,6 +17,7 @@ mod names;
 mod observability;
 mod reload;
 mod route;
+mod route_durable;
 mod tls;
 mod values;
 
@@ -34,6 +35,7 @@ pub use self::auth::{
     CERTIFICATE, CallerRule, JwtConfig, KeyLocation, ProviderSpec, RateLimit, TOKEN, is_this_machine,
 };
 pub use self::backend::{BackendConfig, Balance, BudgetConfig, EjectionConfig, SchemaConfig};
+pub use self::durable::DurableConfig;
 pub use self::error::ConfigError;
 pub use self::error::{Key, Problem, suggest};
 pub use self::guards::is_any;
@@ -42,7 +44,8 @@ use self::listener::ListenerConfig;
 pub use self::listener::{Offer, Offers, Profile};
 pub use self::observability::ObservabilityConfig;
 pub use self::reload::{Version, check_reload};
-pub use self::route::{Durability, HedgeConfig, RetryConfig, RouteConfig};
+pub use self::route::{HedgeConfig, RetryConfig, RouteConfig};
+pub use self::route_durable::Durability;
 pub use self::tls::Transport;
 use self::values::{Delay, Period, Size};
 pub use self::values::{Glob, Text};
@@ -206,6 +209,9 @@ impl File {
             route.check_guard(&Key::of("routes").index(index), &providers)?;
         }
         guards::check(&self.routes)?;
+        route::name_all(&mut self.routes);
+        let can_pose = providers.contains_key("tidegate") && self.routes.iter().any(|it| it.durable.notify.is_some());
+        Key::of("auth").require(!can_pose, "tidegate", "notices come from `tidegate:notify`; choose another name")?;
         for (name, backend) in &mut self.backends {
             backend.settle_security(&Key::of("backends").name(name), directory)?;
             backend.schema.anchor(directory);

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tidegate_proto::internal::calls::v1::RouteLimits;
+use tidegate_rpc::call_filter;
 use tonic::Code;
 
 use crate::auth::{CallerRule, RateLimit};
 use crate::error::{Key, Problem, suggest};
 use crate::names::{check_service, is_name};
+use crate::route_durable::{Durability, ModeOrTable, RouteDurable, mode_or_table};
 use crate::values::{Codes, Delay, EditableName, Glob, MetadataName, MetadataValue, Period, Text};
 
 /// Rules for some calls to back ends. The first route that matches a call is the only one that applies.
@@ -44,8 +47,10 @@ pub struct RouteConfig {
     pub idempotent: Option<bool>,
     pub retry: Option<RetryConfig>,
     pub hedge: Option<HedgeConfig>,
-    /// Whether unary calls become tasks. Default: "allow".
-    pub durable: Durability,
+    /// Whether unary calls become tasks: a mode, or a table with one. Default: "allow".
+    #[serde(deserialize_with = "mode_or_table")]
+    #[schemars(with = "ModeOrTable")]
+    pub durable: RouteDurable,
     /// Lets anyone call. Once any route has `auth`, `allow` or `deny`, each of the others needs this. Default: false.
     pub open: bool,
     /// Callers must satisfy one of these: names of `auth` tables, "certificate" or "token". Default: none.
@@ -59,6 +64,12 @@ pub struct RouteConfig {
     pub rate_limit: Option<RateLimit>,
     /// Limits the calls of each verified caller or, with no `auth`, of each IP address.
     pub caller_rate_limit: Option<RateLimit>,
+    /// What it matches, in words that no other route has.
+    #[serde(skip)]
+    pub name: String,
+    /// A hash of that, by which its durable calls are counted. 0 for the calls that match no route.
+    #[serde(skip)]
+    pub id: u64,
 }
 
 /// Sends copies of calls to another back end, and drops its answers.
@@ -120,20 +131,6 @@ impl Default for HedgeConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Durability {
-    /// `tidegate-durable` is refused.
-    Off,
-    /// The caller decides, by `tidegate-durable`.
-    #[default]
-    Allow,
-    /// As if every caller sent `tidegate-durable: wait`.
-    Wait,
-    /// As if every caller sent `tidegate-durable: async`.
-    Async,
-}
-
 impl RouteConfig {
     /// Whether it says where its calls go. Otherwise they go to the owner of their service.
     pub fn names_backends(&self) -> bool {
@@ -142,7 +139,11 @@ impl RouteConfig {
 
     /// Whether its calls are durable without asking.
     pub fn is_durable(&self) -> bool {
-        matches!(self.durable, Durability::Wait | Durability::Async)
+        matches!(self.durable.mode, Durability::Wait | Durability::Async)
+    }
+
+    pub fn durable_limits(&self) -> Option<RouteLimits> {
+        self.durable.limits(&self.name)
     }
 
     /// Whether a call may run twice, given what the schema says of its method.
@@ -174,6 +175,7 @@ impl RouteConfig {
             let share = mirror.percent.is_none_or(|percent| (0.0..=100.0).contains(&percent));
             key.name("mirror").require(share, "percent", "write a number from 0 to 100")?;
         }
+        self.durable.check(&key.name("durable"))?;
         self.check_repeats(key)
     }
 
@@ -197,6 +199,20 @@ impl RouteConfig {
             key.require(grows, "backoff_multiplier", "write a number above 0, such as 2")?;
         }
         key.name("hedge").require(self.hedge.as_ref().is_none_or(|h| h.max_attempts > 1), "max_attempts", ATTEMPTS)
+    }
+}
+
+/// Names are stored and shown, so they leave out the values of `metadata`, which may be secrets.
+pub(crate) fn name_all(routes: &mut [RouteConfig]) {
+    let mut seen = BTreeMap::<String, u32>::new();
+    for route in routes {
+        let [service, method] = [&route.service, &route.method].map(|glob| glob.as_ref().map_or("*", |it| it.as_str()));
+        let mut name = format!("{service}/{method}");
+        name.extend(route.authority.iter().map(|glob| format!(" at {}", glob.as_str())));
+        name.extend(route.metadata.keys().map(|entry| format!(" with {}", entry.header())));
+        let count = *seen.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+        route.name = if count == 1 { name } else { format!("{name} #{count}") };
+        route.id = call_filter::hash(&[&route.name]);
     }
 }
 

@@ -188,8 +188,7 @@ impl FromStr for ErrorCode {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let codes = || (1..=16).map(Code::from_i32);
-        let code = codes().find(|code| code_name(*code).eq_ignore_ascii_case(text) || text.parse() == Ok(*code as i32));
-        code.map(Self).ok_or_else(|| {
+        tidegate_rpc::status::code_named(text).filter(|code| *code != Code::Ok).map(Self).ok_or_else(|| {
             let advice = crate::error::suggest(&text.to_uppercase(), codes().map(code_name));
             format!("{text:?} is not the code of a gRPC error; {advice}")
         })

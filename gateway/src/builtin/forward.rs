@@ -89,7 +89,9 @@ pub(super) fn require_role(service: &str, served: &[&str]) -> Result<(), Status>
     let flag = match service {
         _ if served.contains(&service) => return Ok(()),
         _ if OF_JOURNAL.contains(&service) => "--journal",
-        _ if OF_MANAGER.contains(&service) || service == EXECUTOR || service == super::CALLS => "--resource-manager",
+        _ if OF_MANAGER.contains(&service) || [EXECUTOR, super::CALLS, super::CALL_ADMIN].contains(&service) => {
+            "--resource-manager"
+        }
         _ => return Ok(()),
     };
     let message = format!("this gateway does not serve {service}; start it with {flag}, or use `tidegate up`");

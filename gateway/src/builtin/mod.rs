@@ -14,6 +14,7 @@ use gateway_transcode::schema::{self, Schema};
 use gateway_transport::body::Body;
 use gateway_transport::workers::off_the_runtime;
 use http::{Request, Response};
+use tidegate_proto::calls::v1::call_admin_service_server::{self, CallAdminServiceServer};
 use tidegate_proto::calls::v1::call_service_server::{self, CallServiceServer};
 use tidegate_proto::gateway::v1::gateway_service_server::{self, GatewayServiceServer};
 use tidegate_proto::handshake::v1::handshake_service_server::{self, HandshakeServiceServer};
@@ -30,13 +31,14 @@ use tower::util::BoxCloneSyncService;
 
 use self::forward::Roles;
 use crate::console;
-use crate::durable::{Deliveries, Results};
+use crate::durable::{Admin, Deliveries, Results};
 use crate::state::State;
 
 const PAGES: &str = "/_tidegate";
 const READY_PAGE: &str = "/_tidegate/ready";
 const REFLECTION: [&str; 2] = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
 const CALLS: &str = call_service_server::SERVICE_NAME;
+const CALL_ADMIN: &str = call_admin_service_server::SERVICE_NAME;
 const DELIVERIES: &str = delivery_service_server::SERVICE_NAME;
 /// What every listener serves.
 const ALWAYS: [&str; 2] = [health_server::SERVICE_NAME, handshake_service_server::SERVICE_NAME];
@@ -54,7 +56,7 @@ impl Builtin {
     pub(crate) fn new(state: &Arc<State>) -> Self {
         let (roles, has_token) = (Arc::new(Roles::new(state)), state.node.tokens.is_some());
         let answered = ALWAYS.into_iter().chain(REFLECTION).chain([gateway_service_server::SERVICE_NAME]);
-        let durable = state.intake.iter().flat_map(|_| [CALLS, DELIVERIES]);
+        let durable = state.intake.iter().flat_map(|_| [CALLS, CALL_ADMIN, DELIVERIES]);
         let services: Arc<[_]> = answered.chain(roles.services()).chain(durable).collect();
 
         let node = Node { shutdown: state.draining.clone(), ..state.node.clone() };
@@ -79,6 +81,7 @@ impl Builtin {
             server = server
                 .service_for(Access::Open, CallServiceServer::new(Results(state.clone())))
                 .class(CALLS, Class::Bulk)
+                .service(CallAdminServiceServer::new(Admin(state.clone())))
                 .service(deliveries.max_decoding_message_size(MAX_MESSAGE_BYTES))
                 .class(DELIVERIES, Class::Bulk);
         }

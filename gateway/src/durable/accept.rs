@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use gateway_proxy::routing::{DurableOptions, Routed};
+use gateway_proxy::routing::{Delay, DurableOptions, Routed};
 use gateway_proxy::security::Caller;
 use gateway_proxy::upstream::Backend;
 use gateway_transport::body::Body;
@@ -21,7 +21,7 @@ use tonic::Status;
 
 use super::same_message::same_message;
 use super::storable::Storable;
-use super::{message, stored};
+use super::{message, placement, stored};
 use crate::intake::{Intake, as_outage, to_proto};
 use crate::state::State;
 
@@ -111,6 +111,8 @@ async fn submit(
     // Read now, since a reload may have changed them while the body arrived.
     let config = &backend.config().durable;
     destination.limits = Some(config.limits());
+    let config = routed.forward.route.durable.over(config);
+    let placed = placement::place(state, &routed.forward, &call, &mut destination).await;
     let wait = answer_by.map_or(FIRST_WAIT, |by| FIRST_WAIT.min(by.saturating_duration_since(Instant::now()) / 2));
     let mut request = SubmitCallRequest {
         job_id: tidegate_rpc::random_id(),
@@ -119,16 +121,18 @@ async fn submit(
         caller: caller.unwrap_or_default().to_owned(),
         key_scope: (!options.key.is_empty()).then_some(KeyScope { route_values, credentials: credentials_hash }),
         idempotency_key: options.key,
-        delay: options.delay.map(to_proto),
+        delay: if let Some(Delay::For(time)) = options.delay { Some(to_proto(time)) } else { None },
+        not_before: if let Some(Delay::Until(time)) = options.delay { Some(time.into()) } else { None },
         attempts: options.attempts,
         retention: config.retention.map(|time| to_proto(time.get())),
         failed_retention: config.failed_retention.map(|time| to_proto(time.get())),
         wait: options.waits.then(|| to_proto(wait)),
     };
-    if let Some(refusal) = &routed.unserved
-        && Box::pin(first_body(intake, &request)).await?.is_none()
+    // A repeat only joins its first call, so nothing that keeps a new one out concerns it.
+    if let Some(refusal) = routed.unserved.clone().or(placed.err())
+        && (request.idempotency_key.is_empty() || Box::pin(first_body(intake, &request)).await?.is_none())
     {
-        return Err(refusal.clone().into());
+        return Err(refusal.into());
     }
     let mut outcome = intake.client().submit_call(request.clone()).await;
     if outcome.as_ref().is_err_and(|refusal| Reason::of(refusal) == Some(Reason::KeyReused))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use gateway_proxy::security::Providers;
-use gateway_spec::{BackendConfig, RouteConfig};
+use gateway_spec::{BackendConfig, DurableConfig, RouteConfig};
 use gateway_transport::metadata;
 use http::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
@@ -15,6 +15,8 @@ use tonic::Status;
 pub(super) struct Rules<'a> {
     pub(super) route: &'a RouteConfig,
     pub(super) backend: &'a BackendConfig,
+    /// The back end's, with what the route replaces.
+    pub(super) durable: &'a DurableConfig,
     pub(super) providers: &'a Providers,
     /// The route has verified the caller.
     pub(super) verified: bool,
@@ -31,7 +33,7 @@ pub(super) struct Credentials {
 
 impl Rules<'_> {
     pub(super) fn is_credential(&self, name: &HeaderName) -> bool {
-        let durable = &self.backend.durable;
+        let durable = self.durable;
         credentials::is_well_known(name.as_str())
             || self.providers.reads(name)
             || self.backend.credential.as_ref().is_some_and(|own| own.name() == name)
@@ -52,7 +54,7 @@ impl Rules<'_> {
                 let hash = hash.get_or_insert_with(Sha256::new);
                 hash.update([text.as_bytes(), b":", &joined, b"\n"].concat());
             }
-            let durable = &self.backend.durable;
+            let durable = self.durable;
             if self.never_reaches_backend(&name) {
                 // Nothing is lost, so there is nothing to store or to report.
             } else if durable.stores(&name) {

@@ -1,7 +1,7 @@
 //! `DeliveryService`: sends a stored call to its back end, for an executor.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use gateway_proxy::forward;
@@ -23,8 +23,9 @@ use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
 use super::target::{self, Target};
-use super::{stored, upkeep};
-use crate::intake::{Intake, to_proto};
+use super::{storable, stored, upkeep};
+use crate::intake::Intake;
+use crate::observe::DeliverySpan;
 use crate::state::State;
 
 /// A back end's timer may fire this much before ours.
@@ -45,7 +46,11 @@ impl DeliveryService for Deliveries {
         // A long call must not keep an old snapshot alive.
         drop(snapshot);
         Ok(Response::new(match prepared {
-            Ok((delivery, request)) => delivery.send(intake, request).await,
+            Ok((delivery, request)) => {
+                let method = (delivery.path.as_str(), delivery.context.described);
+                let mut span = state.observer.begin_delivery(&delivery.backend, method, &request);
+                delivery.send(intake, request, &mut span).await
+            }
             Err(held) => held,
         }))
     }
@@ -57,7 +62,7 @@ struct Delivery {
     path: String,
     /// The route that the call matches, for its policy on retries.
     route: Arc<RouteConfig>,
-    timeout: Option<Duration>,
+    deadline: Option<Deadline>,
     hidden_metadata: Vec<String>,
     context: CallContext,
 }
@@ -69,7 +74,10 @@ impl Delivery {
         intake: &Intake,
         mut order: DeliverRequest,
     ) -> Result<(Self, http::Request<Body>), DeliverResponse> {
-        let Destination { backend: name, mut hidden_metadata, context, .. } = match order.destination.take() {
+        let Destination { backend: name, mut hidden_metadata, context, route: stored_route, .. } = match order
+            .destination
+            .take()
+        {
             Some(destination) => destination,
             None if order.backend.is_empty() => return Err(held("its executor is too old; finish the upgrade", None)),
             None => Destination {
@@ -93,7 +101,7 @@ impl Delivery {
             Target::Own { backend, route_leads_here } => (backend, route_leads_here),
             Target::Moved(backend) => {
                 let why = format!("it now goes to back end {}, in place of {name}", backend.name());
-                return Err(held(why, Some(reroute(backend, route))));
+                return Err(held(why, Some(storable::destination(backend, route))));
             }
             Target::Undiscovered(why) => {
                 snapshot.silent().for_each(|(backend, _)| backend.hurry());
@@ -105,14 +113,26 @@ impl Delivery {
             }
         };
 
+        if route_leads_here && route.id != stored_route && route.durable_limits().is_some() {
+            return Err(held(
+                format!("it now comes under the limits of route {}", route.name),
+                Some(storable::destination(backend, route)),
+            ));
+        }
         let mut timeout = order.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
         if context.is_some() && !order.timeout_is_fixed {
             let in_force = backend.config().durable.attempt_timeout_on(route);
             // The executor has a timer too, which only the resource manager can lengthen.
             if timeout.is_some_and(|timeout| in_force > timeout) {
-                return Err(held("its time limit has been raised", Some(reroute(backend, route))));
+                return Err(held("its time limit has been raised", Some(storable::destination(backend, route))));
             }
             timeout = Some(in_force);
+        }
+        if let Some(latest) = order.deadline {
+            let left = SystemTime::try_from(latest).ok().and_then(|it| it.duration_since(SystemTime::now()).ok());
+            let late =
+                || held("it reached a gateway after its deadline; if that goes on, check the machines' clocks", None);
+            timeout = Some(left.ok_or_else(late)?.min(timeout.unwrap_or(Duration::MAX)));
         }
         if route_leads_here {
             let version = context.as_ref().filter(|_| backend.config().versions.is_some()).map(|it| it.version);
@@ -121,16 +141,26 @@ impl Delivery {
             hidden_metadata.extend(route.remove_response_metadata.iter().map(|name| name.header().to_string()));
         }
         let (backend, route, context) = (backend.clone(), route.clone(), context.unwrap_or_default());
-        Ok((Self { backend, path: call.method, route, timeout, hidden_metadata, context }, request))
+        let deadline = timeout.map(Deadline::after);
+        Ok((Self { backend, path: call.method, route, deadline, hidden_metadata, context }, request))
     }
 
-    async fn send(self, intake: &Intake, request: http::Request<Body>) -> DeliverResponse {
-        let deadline = self.timeout.map(Deadline::after);
+    async fn send(
+        &self,
+        intake: &Intake,
+        request: http::Request<Body>,
+        span: &mut DeliverySpan<'_>,
+    ) -> DeliverResponse {
+        let deadline = self.deadline;
+        let mut end = |ending: &Status, answer: fn(&Status) -> DeliverResponse| {
+            span.ends_with(ending);
+            answer(ending)
+        };
         // Only the resource manager repeats a delivery, since only it can count the attempts.
         let call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
         let mut response = match forward::send(call).await {
             Ok(response) => response,
-            Err(failure) => return own_error(&failure),
+            Err(failure) => return end(&failure, own_error),
         };
         if let Some(cancellation) = response.extensions_mut().remove::<Cancellation>()
             && cancellation.came_from_shutdown().await
@@ -141,7 +171,7 @@ impl Delivery {
         let mut unary = Unary::new("reply", MAX_CALL_BODY_BYTES);
         let ending = loop {
             match chunks.next().await {
-                Next::Item(chunk) if let Err(fault) = unary.push(&chunk) => return final_error(&fault),
+                Next::Item(chunk) if let Err(fault) = unary.push(&chunk) => return end(&fault, final_error),
                 Next::Item(_) => {}
                 Next::End(ending) => break ending,
             }
@@ -150,12 +180,16 @@ impl Delivery {
         let body = match ending.code() {
             Code::Ok => match unary.finish(&headers).await {
                 Ok(body) => body,
-                Err(fault) => return final_error(&fault),
+                Err(fault) => return end(&fault, final_error),
             },
-            _ if status::reason(&ending).is_some() => return own_error(&ending),
-            Code::DeadlineExceeded | Code::Cancelled if out_of_time => return unanswered(ending.message(), true),
+            _ if status::reason(&ending).is_some() => return end(&ending, own_error),
+            Code::DeadlineExceeded | Code::Cancelled if out_of_time => {
+                let late = Status::deadline_exceeded(ending.message());
+                return end(&late, |late| unanswered(late.message(), true));
+            }
             _ => Bytes::new(),
         };
+        span.ends_with(&ending);
         if ending.code() == Code::Unauthenticated && !self.context.dropped_credentials.is_empty() {
             intake.problems.report(self.missing_credentials(), UNAUTHENTICATED_SHOWN_FOR);
         }
@@ -169,7 +203,7 @@ impl Delivery {
         let method = discovered.schema.as_ref().and_then(|schema| schema.method(&self.path));
         let pushback = ending.metadata().get(metadata::PUSHBACK);
         DeliveryFacts {
-            code_is_retried: self.backend.config().durable.retry_on.contains(code)
+            code_is_retried: self.route.durable.over(&self.backend.config().durable).retry_on.contains(code)
                 || self.route.retry.as_ref().is_some_and(|retry| retry.codes.contains(code)),
             idempotent: self.route.may_run_twice(method.is_some_and(|method| method.idempotent)),
             described: self.context.described || method.is_some() || discovered.former_methods.contains(&self.path),
@@ -184,16 +218,6 @@ impl Delivery {
             "back end {backend} answers UNAUTHENTICATED to durable calls whose credentials were dropped, and those \
              calls have failed; give it its own `credential`, or write durable.store_credentials = {names:?}"
         )
-    }
-}
-
-fn reroute(backend: &Backend, route: &RouteConfig) -> Destination {
-    let config = &backend.config().durable;
-    Destination {
-        backend: backend.name().to_owned(),
-        attempt_timeout: Some(to_proto(config.attempt_timeout_on(route))),
-        limits: Some(config.limits()),
-        ..Destination::default()
     }
 }
 

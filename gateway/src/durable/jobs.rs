@@ -19,7 +19,7 @@ use tidegate_rpc::{MAX_MESSAGE_BYTES, Reason, catalog};
 use tonic::Status;
 
 use super::storable::Storable;
-use super::{message, stored, until_schemas_are_loaded};
+use super::{message, placement, stored, until_schemas_are_loaded};
 use crate::intake::as_outage;
 use crate::state::State;
 
@@ -128,8 +128,9 @@ async fn check(
         let (caller, earlier) = (caller.as_str(), earlier.as_str());
         return Err(invalid(format!("its caller is {caller}, and an earlier task's is {earlier}; split the job")));
     }
-    let storable = Storable::of(&routed, uri.path(), request.into_parts().0.headers)?;
+    let mut storable = Storable::of(&routed, uri.path(), request.into_parts().0.headers)?;
     *call = Call { body: std::mem::take(&mut call.body), ..storable.call };
+    placement::place(state, &routed.forward, call, &mut storable.destination).await?;
     Ok(storable.destination)
 }
 

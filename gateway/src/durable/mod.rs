@@ -3,13 +3,15 @@
 //! [`call`] hands a call that has been routed to the resource manager, and `jobs` does so for the calls in a job.
 //! Both store what `storable` leaves of it. An executor brings each back to `delivery`, which asks `target` where it goes
 //! by the configuration that is in force then. `results` gives the reply to a caller who asks later. `upkeep` keeps the
-//! resource manager's copy of limits and schemas fresh.
+//! resource manager's copy of limits and schemas fresh, and `admin` lets operators find, replay and pause calls.
 
 mod accept;
+mod admin;
 mod credentials;
 mod delivery;
 mod jobs;
 mod message;
+mod placement;
 mod results;
 mod same_message;
 mod storable;
@@ -18,6 +20,7 @@ mod target;
 mod upkeep;
 
 pub(crate) use self::accept::call;
+pub(crate) use self::admin::Admin;
 pub(crate) use self::delivery::Deliveries;
 pub(crate) use self::jobs::{SUBMIT_JOB, submit_job};
 pub(crate) use self::results::Results;

@@ -1,7 +1,9 @@
 //! What is stored of a call once its route and back end are settled.
 
 use bytes::Bytes;
-use gateway_proxy::routing::{Forward, Routed};
+use gateway_proxy::routing::{Forward, Routed, order_key};
+use gateway_proxy::upstream::Backend;
+use gateway_spec::RouteConfig;
 use http::HeaderMap;
 use tidegate_proto::internal::calls::v1::{CallContext, Destination};
 use tidegate_proto::tasks::v1::Call;
@@ -28,8 +30,14 @@ impl Storable {
             return Err(message::not_unary(&format!("{path} is a streaming method")));
         }
         let (backend, config) = (choice.backend.name(), choice.backend.config());
-        let rules =
-            Rules { route, backend: &config, providers: &routed.settings.providers, verified: caller.is_some() };
+        let (durable, order_key) = (&*route.durable.over(&config.durable), order_key(&headers, route)?);
+        let rules = Rules {
+            route,
+            backend: &config,
+            durable,
+            providers: &routed.settings.providers,
+            verified: caller.is_some(),
+        };
         let credentials = rules.take(&mut headers).map_err(|names| credentials::refusal(&names, backend))?;
         for name in route.remove_metadata.iter().chain(route.set_metadata.keys()) {
             headers.remove(name.header());
@@ -46,14 +54,26 @@ impl Storable {
             ..routed.matched.context(route, |name| rules.is_credential(name))
         };
         let destination = Destination {
-            backend: backend.to_owned(),
-            hidden_metadata: route.remove_response_metadata.iter().map(|name| name.header().to_string()).collect(),
-            attempt_timeout: Some(to_proto(config.durable.attempt_timeout_on(route))),
-            expiry: Some(to_proto(config.durable.expiry.get())),
-            limits: Some(config.durable.limits()),
             context: Some(context),
             others_are_verified: routed.others_are_verified,
+            order_key,
+            ..destination(&choice.backend, route)
         };
         Ok(Self { call: stored::call(path, headers), destination, credentials_hash: credentials.hash })
+    }
+}
+
+/// What depends only on the back end and the route.
+pub(super) fn destination(backend: &Backend, route: &RouteConfig) -> Destination {
+    let durable = &backend.config().durable;
+    Destination {
+        backend: backend.name().to_owned(),
+        hidden_metadata: route.remove_response_metadata.iter().map(|name| name.header().to_string()).collect(),
+        attempt_timeout: Some(to_proto(durable.attempt_timeout_on(route))),
+        expiry: Some(to_proto(durable.expiry.get())),
+        limits: Some(durable.limits()),
+        route: route.id,
+        route_limits: route.durable_limits(),
+        ..Destination::default()
     }
 }

@@ -35,7 +35,7 @@ const OF_A_HOP: [HeaderName; 14] = [
 
 /// A call with no body yet, whose credentials have been taken out, with only the metadata that its deliveries need.
 pub(super) fn call(method: &str, mut headers: HeaderMap) -> Call {
-    for name in [metadata::DELAY, metadata::ATTEMPTS] {
+    for name in [metadata::DELAY, metadata::ATTEMPTS, metadata::ORDER_KEY] {
         headers.remove(name);
     }
     Call { method: method.to_owned(), body: Bytes::new(), metadata: list(&headers) }

@@ -104,7 +104,8 @@ impl ManagersCopy {
 
 async fn send_limits(intake: &Intake, settings: &Settings) -> Result<(), Status> {
     let limits = settings.backends.iter().map(|(name, config)| (name.clone(), config.durable.limits())).collect();
-    intake.client().set_limits(SetLimitsRequest { limits }).await.map(drop)
+    let routes = settings.spec.routes.iter().filter_map(|route| Some((route.id, route.durable_limits()?))).collect();
+    intake.client().set_limits(SetLimitsRequest { limits, routes }).await.map(drop)
 }
 
 async fn load(intake: &Intake, backend: &Arc<Backend>, source: String) -> Result<(), Status> {

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::intake_service_client::IntakeServiceClient;
-use tidegate_proto::internal::calls::v1::{FetchCallRequest, FetchCallResponse, intake_service_server};
+use tidegate_proto::internal::calls::v1::operations_service_client::OperationsServiceClient;
+use tidegate_proto::internal::calls::v1::{
+    FetchCallRequest, FetchCallResponse, intake_service_server, operations_service_server,
+};
 use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, version};
 use tokio::sync::SetOnce;
 use tonic::{Code, Status};
@@ -20,6 +23,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Intake {
     channel: Channel,
+    operations: Channel,
     /// Set once the schemas that were saved before this gateway started are in force, or are past waiting for.
     pub(crate) schemas_loaded: SetOnce<()>,
     pub(crate) problems: Problems,
@@ -29,6 +33,7 @@ impl Intake {
     pub(crate) fn new(peers: &Peers, managers: &[Address]) -> Option<Self> {
         (!managers.is_empty()).then(|| Self {
             channel: peers.channel(intake_service_server::SERVICE_NAME, managers),
+            operations: peers.channel(operations_service_server::SERVICE_NAME, managers),
             schemas_loaded: SetOnce::new(),
             problems: Problems::default(),
         })
@@ -56,6 +61,11 @@ impl Intake {
 
     pub(crate) fn client(&self) -> IntakeServiceClient<Channel> {
         client(self.channel.clone(), Duration::ZERO)
+    }
+
+    pub(crate) fn operations(&self) -> OperationsServiceClient<Channel> {
+        let channel = self.operations.clone().wait_for_ready().timeout(MANAGER_PATIENCE);
+        OperationsServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 }
 

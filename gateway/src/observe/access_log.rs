@@ -39,6 +39,12 @@ pub(super) struct Entry {
     pub(super) peer: Option<SocketAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) caller: Option<String>,
+    /// The job id of a durable call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) job: Option<String>,
+    /// The number of a delivery.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) attempt: Option<u32>,
     /// The reason of an error of Tidegate's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) error: Option<String>,
@@ -46,6 +52,11 @@ pub(super) struct Entry {
     pub(super) request_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) trace_id: Option<String>,
+}
+
+/// A caller chooses its path, so a log has only its start.
+pub(super) fn logged_path(path: &str) -> String {
+    path[..path.floor_char_boundary(256)].to_owned()
 }
 
 fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
@@ -160,6 +171,8 @@ mod tests {
             backend: None,
             peer: None,
             caller: None,
+            job: None,
+            attempt: None,
             error: None,
             request_id: None,
             trace_id: None,

@@ -12,7 +12,7 @@ use gateway_proxy::security::Caller;
 use gateway_proxy::upstream::Backend;
 use gateway_transcode::Abandonment;
 use gateway_transport::body::{Body, Relay};
-use gateway_transport::metadata::is_grpc;
+use gateway_transport::metadata::{JOB, is_grpc};
 use gateway_transport::quota::Quota;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Request, Response};
@@ -25,10 +25,10 @@ use tokio::time::Instant;
 use tonic::{Code, Status};
 
 use super::Observer;
-use super::access_log::Entry;
+use super::access_log::{Entry, logged_path};
 
-/// A caller chooses its path, so a log has only this many bytes of it.
-const MAX_LOGGED_PATH: usize = 256;
+/// `delivery` logs what became of the call within.
+const DELIVER: &str = "/tidegate.internal.calls.v1.DeliveryService/Deliver";
 
 /// Records its call when it is dropped, so one whose caller left counts too.
 pub(crate) struct CallSpan {
@@ -61,6 +61,7 @@ struct Detail {
     returned_id: Option<HeaderValue>,
     span: Option<Span>,
     error: Option<String>,
+    job: Option<String>,
 }
 
 impl Observer {
@@ -85,6 +86,7 @@ impl Observer {
                 returned_id,
                 span: None,
                 error: None,
+                job: None,
             })
         });
         CallSpan {
@@ -138,6 +140,9 @@ impl CallSpan {
     pub(crate) fn answered(mut self, outcome: Result<Response<Body>, Status>) -> Response<Body> {
         let mut response = outcome.unwrap_or_else(|status| status::response(&status));
         self.return_request_id(response.headers_mut());
+        if let Some(detail) = &mut self.detail {
+            detail.job = response.headers().get(JOB).and_then(|id| id.to_str().ok()).map(logged_path);
+        }
         if let Some(code) = status::code(response.headers()) {
             self.ends_with(code, response.headers());
             return response;
@@ -163,7 +168,7 @@ impl CallSpan {
     }
 
     fn describe(&self, detail: Detail, duration: Duration) {
-        let Detail { observer, protocol, peer, caller, context, span, error, .. } = detail;
+        let Detail { observer, protocol, peer, caller, context, span, error, job, .. } = detail;
         let (backend, may_be_unary) = match &self.account {
             Account::Backend { backend, streams } => {
                 (Some(backend.name()), streams.is_none_or(|s| s == (false, false)))
@@ -176,18 +181,20 @@ impl CallSpan {
         }
         let logging = observer.logging.load();
         let slow = may_be_unary && logging.slow_call.is_some_and(|limit| duration >= limit);
-        if !slow && logging.access_log.is_none() {
+        if (!slow && logging.access_log.is_none()) || (self.code == Code::Ok && self.path() == DELIVER) {
             return;
         }
         let entry = Entry {
             time: SystemTime::now() - duration,
-            method: self.path()[..self.path().floor_char_boundary(MAX_LOGGED_PATH)].to_owned(),
+            method: logged_path(self.path()),
             code: status::code_name(self.code),
             duration_ms: duration.as_micros() as f64 / 1e3,
             protocol,
             backend: backend.map(str::to_owned),
             peer,
             caller: caller.map(|caller| caller.as_str().to_owned()),
+            job,
+            attempt: None,
             error,
             request_id: context.request_id().map(str::to_owned),
             trace_id: context.parent().map(|parent| format!("{:032x}", parent.trace_id)),
@@ -224,7 +231,7 @@ impl Drop for CallSpan {
         match &self.account {
             Account::Unrouted(stats) => stats.record(self.code, duration),
             Account::Backend { backend, streams } => {
-                backend.stats.record(self.path(), streams.is_some(), self.code, duration);
+                backend.stats.calls.record(self.path(), streams.is_some(), self.code, duration);
             }
             Account::Elsewhere => {}
         }

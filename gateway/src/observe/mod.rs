@@ -4,6 +4,7 @@
 
 mod access_log;
 mod call_span;
+mod delivery;
 mod slow_log;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use tidegate_rpc::trace::Tracer;
 use self::access_log::AccessLog;
 pub use self::access_log::AccessLogError;
 pub(crate) use self::call_span::CallSpan;
+pub(crate) use self::delivery::DeliverySpan;
 use self::slow_log::SlowLog;
 
 pub(crate) struct Observer {

@@ -14,6 +14,7 @@ use tonic::Status;
 pub const DURABLE: HeaderName = HeaderName::from_static("tidegate-durable");
 pub const DELAY: HeaderName = HeaderName::from_static("tidegate-delay");
 pub const ATTEMPTS: HeaderName = HeaderName::from_static("tidegate-attempts");
+pub const ORDER_KEY: HeaderName = HeaderName::from_static("tidegate-order-key");
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 /// Tells a caller that its key was known, so the answer is that of an earlier call.
 pub const REPLAYED: HeaderName = HeaderName::from_static("tidegate-replayed");
@@ -49,7 +50,7 @@ pub fn addresses_tidegate(headers: &HeaderMap) -> bool {
 
 /// Refuses a name that is meant for Tidegate and means nothing to it, since ignoring a misspelt one changes the call.
 pub fn refuse_unknown(headers: &HeaderMap) -> Result<(), Status> {
-    let for_callers = [DURABLE, DELAY, ATTEMPTS, VERSION, EXECUTOR];
+    let for_callers = [DURABLE, DELAY, ATTEMPTS, ORDER_KEY, VERSION, EXECUTOR];
     // Back ends pass their metadata on to the calls that they make, so what Tidegate told them is removed instead.
     let is_known = |name: &HeaderName| for_callers.contains(name) || VOUCHED.contains(name);
     let mut unknown = headers.keys().filter(|name| !is_known(name));

@@ -55,8 +55,8 @@ enum Command {
     /// Submit, show and control jobs
     #[command(subcommand, after_help = "Example:\n  tidegate job list")]
     Job(commands::job::Args),
-    /// Cancel and delete durable calls
-    #[command(subcommand, after_help = "Example:\n  tidegate call delete --backend orders --dry-run")]
+    /// Find, replay and pause durable calls
+    #[command(subcommand, after_help = "Example:\n  tidegate call list --state failed")]
     Call(commands::call::Args),
     /// Show and control the task executors
     #[command(subcommand, after_help = "Example:\n  tidegate executor list")]

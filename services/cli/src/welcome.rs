@@ -35,7 +35,7 @@ fn examples(address: &str, secure: bool, data_dir: &Path, tls: &RoleTls) -> anyh
         tidegate += &format!(" --data-dir {}", shlex::try_quote(&data_dir.to_string_lossy())?);
     }
     let token = format!("$({tidegate} token)");
-    let mut client = tidegate;
+    let mut client = tidegate.clone();
     if !address.parse::<Address>()?.is_loopback() {
         client = format!("TIDEGATE_TOKEN={token} {client}");
     }
@@ -52,7 +52,8 @@ fn examples(address: &str, secure: bool, data_dir: &Path, tls: &RoleTls) -> anyh
     let grpcurl = flags(["-cacert", "-cert", "-key"])?;
     let url = shlex::try_quote(&format!("{scheme}://{address}/tidegate/v1/jobs"))?.into_owned();
     Ok(format!(
-        "Try these in {terminal}:\n\n  {client} run -- echo hello\n  {client} status\n  \
+        "Its console is at {scheme}://{address}/_tidegate/, and takes the token that `{tidegate} token` prints\n\
+         Try these in {terminal}:\n\n  {client} run -- echo hello\n  {client} status\n  \
          curl{curl} -H \"authorization: Bearer {token}\" {url}\n  grpcurl{plaintext}{grpcurl} {quoted} list\n\n"
     ))
 }

@@ -7,6 +7,7 @@
 //! # }
 //! ```
 
+mod calls;
 pub mod journal;
 pub mod tasks;
 

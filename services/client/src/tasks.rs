@@ -103,16 +103,6 @@ impl Tasks {
         Ok(response.await?.job.unwrap_or_default())
     }
 
-    /// Cancels one page of a back end's durable calls.
-    pub async fn cancel_calls(&self, request: CancelCallsRequest) -> Result<CancelCallsResponse, Status> {
-        self.persist(request, |mut client, request| async move { client.cancel_calls(request).await }).await
-    }
-
-    /// Forgets one page of a back end's ended durable calls.
-    pub async fn delete_calls(&self, request: DeleteCallsRequest) -> Result<DeleteCallsResponse, Status> {
-        self.persist(request, |mut client, request| async move { client.delete_calls(request).await }).await
-    }
-
     /// A job once it has ended.
     pub async fn wait(&self, job_id: &str) -> Result<Job, Status> {
         let news = self.watch(WatchJobRequest { job_id: job_id.to_owned(), ..Default::default() });

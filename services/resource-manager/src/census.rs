@@ -35,7 +35,7 @@ impl Census {
     /// The durable calls that have not ended, and those that have but are not yet in the archive.
     pub fn calls(&self) -> (u64, u64) {
         let (pending, ended) = self.count(true);
-        (pending + self.state.index.parked, ended)
+        (pending + self.state.index.parked.len(), ended)
     }
 
     /// The same for other jobs.

@@ -78,11 +78,21 @@ fn report_backlogs(report: &mut Report, cluster: &GetClusterResponse) {
             report.gauge(name, help, &[("quota", &quota.name), ("backend", &quota.backend)], value);
         }
     }
+    for (backend, count) in &cluster.failed_calls {
+        let help = "Durable calls that have failed, and are kept.";
+        report.gauge("tidegate_manager_failed_calls", help, &[("backend", backend)], *count);
+    }
+    for pause in &cluster.pauses {
+        let labels = [("backend", pause.backend.as_str()), ("method", &pause.method)];
+        report.gauge("tidegate_manager_paused", "1 for each pause of deliveries.", &labels, 1_u32);
+    }
     for backlog in &cluster.backlogs {
+        let oldest_due = backlog.oldest_due.unwrap_or_default().seconds.unsigned_abs();
         for (name, help, value) in [
             ("tidegate_manager_pending_calls", "Durable calls that have not ended.", backlog.pending.into()),
             ("tidegate_manager_pending_call_bytes", "The size of their requests.", backlog.pending_bytes),
             ("tidegate_manager_delivering_calls", "Those of them that are on their way.", backlog.delivering.into()),
+            ("tidegate_manager_oldest_due_call_seconds", "How long the oldest of them has been due.", oldest_due),
         ] {
             report.gauge(name, help, &[("backend", &backlog.backend)], value);
         }

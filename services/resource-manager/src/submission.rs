@@ -14,7 +14,7 @@ use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, Refusal};
 
 use crate::state::job::{call_of, task_count};
 use crate::state::key::Key;
-use crate::time::{LONGEST, SECOND, millis};
+use crate::time::{LONGEST, SECOND, millis, unix_millis};
 use crate::{command, dependencies};
 
 pub(crate) const DEFAULT_QUEUE: &str = "default";
@@ -35,6 +35,8 @@ pub(crate) struct Submission {
     pub(crate) key: Option<Key>,
     pub(crate) specs: Vec<TaskSpec>,
     pub(crate) destinations: Vec<Destination>,
+    /// In place of a durable call's delay: milliseconds since 1970.
+    pub(crate) not_before: Option<i64>,
 }
 
 impl Submission {
@@ -82,7 +84,7 @@ impl Submission {
             failed_retention_millis: retention_millis(job.failed_retention.or(job.retention)),
             ..Default::default()
         };
-        Ok(Self { header, key: None, specs: job.tasks, destinations })
+        Ok(Self { header, key: None, specs: job.tasks, destinations, not_before: None })
     }
 
     pub(crate) fn of_call(request: SubmitCallRequest) -> Result<Self, Refusal> {
@@ -97,6 +99,7 @@ impl Submission {
             attempts,
             retention,
             failed_retention,
+            not_before,
             ..
         } = request;
         // A repeat may differ in its metadata, which has trace ids and the like.
@@ -111,6 +114,7 @@ impl Submission {
             ..Default::default()
         };
         let mut submission = Self::checked(job_id, job, caller, destination.into_iter().collect(), false)?;
+        submission.not_before = not_before.map(unix_millis);
         submission.header.set_kind(JobKind::DurableCall);
         submission.header.digest = digest.unwrap_or_default();
         submission.header.key_scope = key_scope.as_ref().map(unpinned).transpose()?;

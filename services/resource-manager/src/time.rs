@@ -32,6 +32,10 @@ impl Now {
         timestamp(self.wall.saturating_sub_unsigned(millis))
     }
 
+    pub(crate) fn after(self, millis: u64) -> Timestamp {
+        timestamp(self.wall.saturating_add_unsigned(millis))
+    }
+
     pub(crate) fn moment(self) -> Moment {
         Moment { at: self.at, time: Some(self.timestamp()) }
     }

@@ -7,6 +7,7 @@
 mod address;
 pub mod auth;
 mod body;
+pub mod call_filter;
 pub mod catalog;
 mod class;
 mod client;

@@ -36,6 +36,12 @@ pub fn decode_bytes(bytes: &[u8]) -> Result<Cow<'_, [u8]>, NotText> {
     }
 }
 
+/// An RFC 3339 time. The library would also take one with no offset, as UTC, though its writer may have meant any zone.
+pub fn rfc3339(text: &str) -> Option<std::time::SystemTime> {
+    let has_offset = text.ends_with(['Z', 'z']) || text.rsplit_once(['+', '-']).is_some_and(|(it, _)| it.contains(':'));
+    text.to_ascii_uppercase().parse::<prost_types::Timestamp>().ok().filter(|_| has_offset)?.try_into().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

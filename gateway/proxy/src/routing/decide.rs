@@ -85,7 +85,7 @@ pub async fn decide<'a, B>(
     let matched = (head.addressed || rule.route.is_durable()).then(|| Box::new(Matched::of(&rule.route, request)));
     let (forward, unserved) = admit(snapshot, rule, request, head, matched.is_some(), witness).await?;
     if let Some(matched) = matched
-        && let Some(options) = DurableOptions::of(request.headers(), rule.route.durable)?
+        && let Some(options) = DurableOptions::of(request.headers(), rule.route.durable.mode)?
     {
         let others_are_verified =
             forward.caller.is_none() && snapshot.has_verified_callers(forward.choice.backend.name());
@@ -115,7 +115,7 @@ pub async fn decide_in_job<'a>(
     for name in lent {
         call.headers_mut().remove(name);
     }
-    if rule.route.durable == Durability::Off {
+    if rule.route.durable.mode == Durability::Off {
         return Err(options::forbidden());
     }
     Ok(Routed { forward, matched, settings: snapshot.settings.clone(), others_are_verified: false, unserved })

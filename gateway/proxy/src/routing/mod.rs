@@ -2,6 +2,7 @@
 
 mod claims;
 mod decide;
+mod durable_problems;
 mod edits;
 mod guard_problems;
 mod matched;
@@ -20,10 +21,11 @@ use parking_lot::Mutex;
 pub use self::claims::Unclaimed;
 use self::claims::{Claimant, ServiceOwners};
 pub use self::decide::{CallHead, Decision, Forward, Routed, Witness, authorize_stored, decide, decide_in_job};
+pub use self::durable_problems::durable_problems;
 pub use self::edits::{edit_request, edit_response};
 pub use self::guard_problems::guard_problems;
 pub use self::matched::{has_same_conditions, key_space_changes, plan_of_stored, rule_of_stored, stored_uri};
-pub use self::options::DurableOptions;
+pub use self::options::{Delay, DurableOptions, MAX_KEY_BYTES, order_key};
 pub use self::origin::Origin;
 pub use self::path::split_path;
 pub(crate) use self::plan::Plan;
@@ -167,8 +169,9 @@ impl Snapshot {
         let mut problems = self
             .claims
             .problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(&route.config)));
-        problems
-            .extend(guard_problems(&self.settings.spec, |name| self.claims.named(name)?.discovered.schema.as_deref()));
+        let schema_of = |name: &str| self.claims.named(name)?.discovered.schema.as_deref();
+        problems.extend(guard_problems(&self.settings.spec, schema_of));
+        problems.extend(durable_problems(&self.settings.spec, schema_of));
         problems
     }
 

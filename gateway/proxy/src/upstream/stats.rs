@@ -22,6 +22,12 @@ pub struct BackendStats {
     /// Attempts after a call's first.
     pub retries: AtomicU64,
     pub ejections: AtomicU64,
+    pub calls: MethodStats,
+    /// The attempts of durable calls.
+    pub deliveries: MethodStats,
+}
+
+pub struct MethodStats {
     /// By path. Each worker counts on its own, so that no two share a cache line.
     methods: PerWorker<Mutex<HashMap<Box<str>, Arc<CallStats>>>>,
     learnt: Mutex<HashSet<Box<str>>>,
@@ -29,7 +35,18 @@ pub struct BackendStats {
 
 impl BackendStats {
     pub fn new(workers: usize) -> Self {
-        Self { retries: 0.into(), ejections: 0.into(), methods: PerWorker::new(workers), learnt: Mutex::default() }
+        Self {
+            retries: 0.into(),
+            ejections: 0.into(),
+            calls: MethodStats::new(workers),
+            deliveries: MethodStats::new(workers),
+        }
+    }
+}
+
+impl MethodStats {
+    fn new(workers: usize) -> Self {
+        Self { methods: PerWorker::new(workers), learnt: Mutex::default() }
     }
 
     /// Counts a call. Its path gets labels of its own if a schema has `listed` it, or once a call to it has succeeded.
@@ -62,7 +79,7 @@ impl BackendStats {
 mod tests {
     use super::*;
 
-    fn paths(stats: &BackendStats) -> HashSet<String> {
+    fn paths(stats: &MethodStats) -> HashSet<String> {
         let mut paths = HashSet::new();
         stats.for_each(|path, _| _ = paths.insert(path.to_owned()));
         paths
@@ -70,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_back_end_that_answers_any_path_gets_a_bounded_number_of_labels() {
-        let stats = BackendStats::new(1);
+        let stats = MethodStats::new(1);
         stats.record(&format!("/a.B/{}", "x".repeat(MAX_LEARNT_PATH)), false, Code::Ok, Duration::ZERO);
         assert_eq!(paths(&stats), [UNKNOWN.to_owned()].into());
         for number in 0..10 * MAX_LEARNT {

@@ -108,6 +108,13 @@ impl Transcoder {
         convert(reply.len(), move || json::reply_as_value(&method, reply, &config)).await
     }
 
+    /// The same for a request.
+    pub async fn request_as_value(&self, path: &str, request: Bytes) -> Option<prost_types::Value> {
+        let method = self.schemas.when(|known| known.method(path).is_some()).await.method(path)?.clone();
+        let config = self.config.clone();
+        convert(request.len(), move || json::request_as_value(&method, request, &config)).await
+    }
+
     async fn adapt(&self, exchange: Exchange) -> Response<Body> {
         let head = &exchange.head;
         let (post, get) = (head.method == http::Method::POST, head.method == http::Method::GET);

@@ -17,6 +17,7 @@ mod published;
 pub mod reflection;
 mod router;
 mod saved;
+mod scalar;
 pub(crate) mod template;
 #[cfg(test)]
 mod tests;
@@ -35,6 +36,7 @@ use self::pool::TypePool;
 pub(crate) use self::published::SchemaSnapshot;
 pub use self::published::{DISCOVERY_WAIT, Publication, Schemas};
 pub use self::router::Routed;
+pub use self::scalar::ScalarPath;
 
 /// The API of one back end, or Tidegate's own.
 #[derive(Clone)]

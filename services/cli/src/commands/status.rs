@@ -19,6 +19,7 @@ use tidegate_proto::resource_manager::v1::{
 use tidegate_rpc::MAX_MESSAGE_BYTES;
 use tonic::Status;
 
+use super::tasks::words;
 use crate::connection::Connection;
 use crate::output::{self, enum_words, printable};
 
@@ -127,13 +128,17 @@ fn print_storage(cluster: &GetClusterResponse) -> io::Result<()> {
     let backends = cluster.quotas.iter().filter(|quota| quota.name == "stored_size").map(|quota| &quota.backend);
     let row = |backend: &String| {
         let quotas = ["pending", "pending_size", "stored_size"].map(|name| show(backend, name));
-        [backend.clone()].into_iter().chain(quotas).collect()
+        let backlog = cluster.backlogs.iter().find(|backlog| backlog.backend == *backend);
+        let oldest = backlog.and_then(|backlog| backlog.oldest_due?.try_into().ok()).map(words::duration);
+        let failed = cluster.failed_calls.get(backend).copied().unwrap_or(0).to_string();
+        [backend.clone()].into_iter().chain(quotas).chain([oldest.unwrap_or_default(), failed]).collect()
     };
     let rows: Vec<Vec<String>> = backends.map(row).collect();
     if !rows.is_empty() {
         line(String::new())?;
-        output::table(&["DURABLE CALLS TO", "PENDING", "PENDING SIZE", "STORED"], rows)?;
+        output::table(&["DURABLE CALLS TO", "PENDING", "PENDING SIZE", "STORED", "OLDEST DUE", "FAILED"], rows)?;
     }
+    cluster.pauses.iter().try_for_each(|pause| line(super::call::describe_pause(pause)))?;
     print_problems(cluster.problems.iter())
 }
 

@@ -5,6 +5,7 @@
 //! | `n`, a job's number and a part | The record's place and its job's summary |
 //! | `u` and the same | A copy, unless the job is a call that succeeded, so that a scan for the others passes those by |
 //! | `i` and the start of an id, or `k` and a key | The numbers of the jobs that have it |
+//! | `o`, the hash of an order key and a job's number | That number |
 //!
 //! A posting counts only while its partition exists, so deleting a partition needs no write here. Each record only
 //! adds or removes its own posting, so partitions can be read in any order.
@@ -17,7 +18,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use tidegate_proto::internal::archive::v1::head::Kind;
 use tidegate_proto::internal::archive::v1::query::By;
-use tidegate_proto::internal::archive::v1::{Envelope, Filter, IndexState, Posting, Query, Summary, Tombstone, Totals};
+use tidegate_proto::internal::archive::v1::{Envelope, IndexState, Posting, Query, Summary, Tombstone, Totals};
 use tidegate_proto::tasks::v1::{JobKind, JobState};
 
 use super::partition::Layout;
@@ -28,15 +29,14 @@ use crate::state::block::Blocks;
 
 pub(crate) const DIRECTORY: &str = "index";
 /// An index of any other format is built anew.
-const FORMAT_VERSION: u32 = 1;
-const BY_NUMBER: u8 = b'n';
-const UNUSUAL: u8 = b'u';
+const FORMAT_VERSION: u32 = 2;
+pub(super) const BY_NUMBER: u8 = b'n';
+pub(super) const UNUSUAL: u8 = b'u';
 const BY_ID: u8 = b'i';
 const BY_KEY: u8 = b'k';
+const BY_ORDER_KEY: u8 = b'o';
 /// Enough that two ids are very seldom alike.
 const ID_BYTES: usize = 8;
-/// Bounds the time for which one scan keeps writes waiting.
-const ROWS_PER_SCAN: usize = 20_000;
 const MATCHES_PER_PREFIX: usize = 16;
 
 pub(super) struct Index {
@@ -169,18 +169,10 @@ impl Index {
 
     pub(super) fn find(&self, query: &Query, now: u64) -> io::Result<Vec<Row>> {
         let postings = match &query.by {
+            Some(By::Id(start)) if start.len() < ID_BYTES => self.first_postings(&id_key(start))?,
             Some(By::Id(id)) => self.postings(&id_key(id))?,
             Some(By::Key(key)) => self.postings(&key_key(key))?,
-            Some(By::KeyPrefix(prefix)) => {
-                let mut postings = Vec::new();
-                for entry in self.tree.iter().flat_map(|tree| tree.range(starting_with(&key_key(prefix)))) {
-                    postings.extend(entry?.1.into_iter().filter(|posting| self.counts(posting)));
-                    if postings.len() >= MATCHES_PER_PREFIX {
-                        break;
-                    }
-                }
-                postings
-            }
+            Some(By::KeyPrefix(prefix)) => self.first_postings(&key_key(prefix))?,
             Some(By::Number(number)) => vec![Posting { number: *number, ..Posting::default() }],
             None => Vec::new(),
         };
@@ -191,22 +183,15 @@ impl Index {
         rows.filter(|row| !row.as_ref().is_ok_and(|row| row.has_expired(now))).collect()
     }
 
-    /// Up to `limit` jobs that `filter` admits, from the number `from` down, and the number to go on from.
-    pub(super) fn scan(&self, from: u64, filter: &Filter, limit: usize, now: u64) -> io::Result<(Vec<Row>, u64)> {
-        let wants_success = filter.states.is_empty() || filter.states.contains(&JobState::Succeeded.into());
-        let table = if wants_success && filter.kind() != JobKind::Submitted { BY_NUMBER } else { UNUSUAL };
-        let (keys, mut rows) = (row_key(table, 0, 0)..=row_key(table, from, 0), Vec::new());
-        for (scanned, entry) in self.tree.iter().flat_map(|tree| tree.range(keys.clone()).rev()).enumerate() {
-            let (key, postings) = entry?;
-            let (number, part) = parse_row_key(&key);
-            if rows.len() >= limit || scanned == ROWS_PER_SCAN {
-                return Ok((rows, number));
+    fn first_postings(&self, prefix: &[u8]) -> io::Result<Vec<Posting>> {
+        let mut postings = Vec::new();
+        for entry in self.tree.iter().flat_map(|tree| tree.range(starting_with(prefix))) {
+            postings.extend(entry?.1.into_iter().filter(|posting| self.counts(posting)));
+            if postings.len() >= MATCHES_PER_PREFIX {
+                break;
             }
-            let posting = postings.into_iter().rfind(|posting| part == 0 && self.counts(posting));
-            let posting = posting.filter(|posting| posting.summary.as_ref().is_some_and(|it| admits(filter, it)));
-            rows.extend(posting.map(|posting| Row { number, part, posting }).filter(|row| !row.has_expired(now)));
         }
-        Ok((rows, 0))
+        Ok(postings)
     }
 
     fn adopt(&mut self, layout: &Layout) {
@@ -230,7 +215,9 @@ impl Index {
         totals::count(state.totals.get_or_insert_default(), &posting, part, u64::saturating_add);
 
         let names = [(!id.is_empty()).then(|| id_key(&id)), (!key.is_empty()).then(|| key_key(&key))];
-        for name in names.into_iter().flatten() {
+        let calls = posting.summary.iter().filter(|_| part == 0).flat_map(|summary| &summary.calls);
+        let order_keys = calls.filter(|call| call.order_key != 0).map(|call| order_key(call.order_key, number));
+        for name in names.into_iter().flatten().chain(order_keys) {
             self.update(&name, |postings| {
                 postings.retain(|other| (other.partition, other.number) != (partition, number));
                 postings.push(Posting { partition, number, ..Posting::default() });
@@ -275,7 +262,7 @@ impl Index {
         Ok(postings)
     }
 
-    fn counts(&self, posting: &Posting) -> bool {
+    pub(super) fn counts(&self, posting: &Posting) -> bool {
         self.state.partitions.contains_key(&posting.partition)
     }
 }
@@ -302,19 +289,12 @@ pub(super) fn records_in(tree: &Tree, partition: u64) -> io::Result<Vec<Envelope
     Ok(records)
 }
 
-fn admits(filter: &Filter, summary: &Summary) -> bool {
-    (filter.kind() == JobKind::Unspecified || filter.kind == summary.kind)
-        && (filter.states.is_empty() || filter.states.contains(&summary.state))
-        && filter.queue.as_ref().is_none_or(|queue| *queue == summary.queue)
-        && (filter.backend.is_empty() || summary.calls.iter().any(|call| call.backend == filter.backend))
-}
-
 fn is_unusual(posting: &Posting, part: u32) -> bool {
     let is_usual = |summary: &Summary| (summary.kind(), summary.state()) == (JobKind::DurableCall, JobState::Succeeded);
     part == 0 && !posting.summary.as_ref().is_some_and(is_usual)
 }
 
-fn row_key(table: u8, number: u64, part: u32) -> Vec<u8> {
+pub(super) fn row_key(table: u8, number: u64, part: u32) -> Vec<u8> {
     let mut key = [&[table][..], &number.to_be_bytes()].concat();
     if part > 0 {
         key.extend(part.to_be_bytes());
@@ -322,7 +302,7 @@ fn row_key(table: u8, number: u64, part: u32) -> Vec<u8> {
     key
 }
 
-fn parse_row_key(key: &[u8]) -> (u64, u32) {
+pub(super) fn parse_row_key(key: &[u8]) -> (u64, u32) {
     let number = key.get(1..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_be_bytes(*bytes));
     (number, key.get(9..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u32::from_be_bytes(*bytes)))
 }
@@ -331,11 +311,15 @@ fn id_key(id: &[u8]) -> Vec<u8> {
     [&[BY_ID], &id[..id.len().min(ID_BYTES)]].concat()
 }
 
-fn key_key(key: &[u8]) -> Vec<u8> {
+pub(super) fn key_key(key: &[u8]) -> Vec<u8> {
     [&[BY_KEY], key].concat()
 }
 
+pub(super) fn order_key(hash: u64, number: u64) -> Vec<u8> {
+    [&[BY_ORDER_KEY][..], &hash.to_be_bytes(), &number.to_be_bytes()].concat()
+}
+
 /// No key is as long as the end of this range.
-fn starting_with(prefix: &[u8]) -> RangeInclusive<Vec<u8>> {
+pub(super) fn starting_with(prefix: &[u8]) -> RangeInclusive<Vec<u8>> {
     prefix.to_vec()..=[prefix, &[u8::MAX; 64]].concat()
 }

@@ -10,6 +10,7 @@ pub(crate) mod offline;
 mod partition;
 mod reads;
 mod record;
+mod scan;
 #[cfg(test)]
 mod tests;
 mod totals;

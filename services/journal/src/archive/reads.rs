@@ -17,7 +17,6 @@ use crate::store::Store;
 
 /// An answer takes no more queries once its records are this large.
 const ANSWER_BYTES: u64 = 4 << 20;
-const MAX_PAGE: usize = 10_000;
 /// Almost every envelope lies within this much of its record.
 const ENVELOPE_BYTES: u32 = 4096;
 
@@ -56,10 +55,10 @@ impl Archive {
     }
 
     pub(super) async fn list(&self, request: ScanRequest) -> Result<ScanResponse, Status> {
-        let ScanRequest { mut version, now, from, limit, filter, summaries_only } = request;
+        let (mut version, summaries_only, request) = (request.version, request.summaries_only, Arc::new(request));
         loop {
-            let (filter, limit) = (filter.clone().unwrap_or_default(), (limit as usize).clamp(1, MAX_PAGE));
-            let (rows, next) = self.with_index(version, move |index| index.scan(from, &filter, limit, now)).await?;
+            let request = request.clone();
+            let (rows, next) = self.with_index(version, move |index| index.scan(&request)).await?;
             if summaries_only {
                 return Ok(ScanResponse { envelopes: rows.iter().map(Row::envelope).collect(), next });
             }

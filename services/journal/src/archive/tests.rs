@@ -147,14 +147,20 @@ impl Scene {
     }
 
     async fn numbers(&self, states: &[JobState]) -> Vec<u64> {
-        let filter = Some(Filter { states: states.iter().map(|state| *state as i32).collect(), ..Filter::default() });
+        self.scan(Filter { states: states.iter().map(|state| *state as i32).collect(), ..Filter::default() }, false)
+            .await
+    }
+
+    async fn scan(&self, filter: Filter, ascending: bool) -> Vec<u64> {
+        let (from, filter) = (if ascending { 1 } else { u64::MAX }, Some(filter));
         let mut request = ScanRequest {
             version: self.version,
             now: self.now,
-            from: u64::MAX,
-            limit: 7,
+            from,
+            limit: 3,
             filter,
             summaries_only: false,
+            ascending,
         };
         let mut numbers = Vec::new();
         while request.from > 0 {
@@ -176,6 +182,36 @@ impl Scene {
         let mut bytes = fs::read(&file).unwrap();
         bytes[place - before] ^= 1;
         fs::write(file, bytes).unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_scan_finds_calls_by_any_table_in_either_direction() {
+    let mut scene = Scene::new().await;
+    let varied = |number: u64| {
+        let mut record = call(number, scene.now + DAY, "");
+        let summary = record.envelope.as_mut().unwrap().summary.as_mut().unwrap();
+        let has_failed = number.is_multiple_of(5);
+        summary.set_state(if has_failed { JobState::Failed } else { JobState::Succeeded });
+        (summary.calls[0].code, summary.calls[0].order_key) = (Some(if has_failed { 13 } else { 0 }), number % 4);
+        record
+    };
+    scene.store((1..=30).map(varied).collect(), Vec::new()).await;
+    scene.store(Vec::new(), vec![Removal { number: 15, erase: false }]).await;
+    let cases = [
+        (CallConditions { codes: vec![13], ..Default::default() }, vec![5, 10, 20, 25, 30]),
+        (CallConditions { order_key: 3, ..Default::default() }, vec![3, 7, 11, 19, 23, 27]),
+        (
+            CallConditions { key_prefix: "key-001".into(), codes: vec![0], ..Default::default() },
+            vec![11, 12, 13, 14, 16, 17, 18, 19],
+        ),
+    ];
+    for (calls, mut expected) in cases {
+        for ascending in [true, false] {
+            let filter = Filter { calls: Some(calls.clone()), ..Filter::default() };
+            assert_eq!(scene.scan(filter, ascending).await, expected);
+            expected.reverse();
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a set of records adds up to.
 
 use tidegate_proto::internal::archive::v1::{Posting, Totals};
-use tidegate_proto::tasks::v1::JobKind;
+use tidegate_proto::tasks::v1::{JobKind, JobState};
 
 /// About what a record's entries in the index take.
 const INDEX_BYTES: u64 = 90;
@@ -17,6 +17,12 @@ pub(super) fn count(totals: &mut Totals, record: &Posting, part: u32, operation:
         None => &mut totals.job_bytes,
     };
     change(bytes, u64::from(record.length) + INDEX_BYTES);
+    if let Some(call) = call.filter(|call| call.route != 0) {
+        change(totals.route_bytes.entry(call.route).or_default(), u64::from(record.length) + INDEX_BYTES);
+    }
+    if let Some(call) = call.filter(|_| part == 0 && summary.state() == JobState::Failed) {
+        change(totals.failed_calls.entry(call.backend.clone()).or_default(), 1);
+    }
     if record.lost {
         change(&mut totals.lost_records, 1);
     } else if part == 0 && summary.expires_at != 0 {
@@ -37,6 +43,12 @@ pub(super) fn sum<'a>(parts: impl Iterator<Item = &'a Totals>) -> Totals {
         sum.lost_records += part.lost_records;
         sum.tasks.resize(sum.tasks.len().max(part.tasks.len()), 0);
         sum.tasks.iter_mut().zip(&part.tasks).for_each(|(sum, count)| *sum += count);
+        for (route, bytes) in part.route_bytes.iter().filter(|(_, bytes)| **bytes > 0) {
+            *sum.route_bytes.entry(*route).or_default() += bytes;
+        }
+        for (backend, count) in part.failed_calls.iter().filter(|(_, count)| **count > 0) {
+            *sum.failed_calls.entry(backend.clone()).or_default() += count;
+        }
         for (backend, bytes) in part.call_bytes.iter().filter(|(_, bytes)| bytes.anonymous + bytes.verified > 0) {
             let total = sum.call_bytes.entry(backend.clone()).or_default();
             total.anonymous += bytes.anonymous;

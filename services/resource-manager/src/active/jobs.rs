@@ -29,13 +29,20 @@ enum Waited<T, L> {
 }
 
 impl Handle {
+    /// The id of the job that `text` names, which may be only its first digits. Only for holders of a token.
+    pub(crate) async fn full_id(&self, text: &str) -> Result<String, Status> {
+        let Some(queries) = stored::by_id_prefix(text) else { return Ok(text.to_owned()) };
+        let (read, prefix) = (self.archive.find(queries).await?, text.to_owned());
+        self.transact(move |scheduler| scheduler.complete_id(&prefix, read.found())).await
+    }
+
     /// Runs `act` with what the archive has under a job's id, unless the job is in memory.
     pub(crate) async fn with_stored<T: Send + 'static>(
         &self,
         job_id: &str,
         act: impl FnOnce(&mut Scheduler, &str, &[Stored]) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Status> {
-        let id = job_id.to_owned();
+        let id = self.full_id(job_id).await?;
         let in_memory = move |scheduler: &mut Scheduler| match scheduler.state.job(&id) {
             Some(_) => act(scheduler, &id, &[]).map(Ok),
             None => Ok(Err((act, id))),
@@ -44,7 +51,7 @@ impl Handle {
             Ok(outcome) => return Ok(outcome),
             Err(elsewhere) => elsewhere,
         };
-        let read = self.archive.find(stored::by_id(job_id)).await?;
+        let read = self.archive.find(stored::by_id(&id)).await?;
         self.transact(move |scheduler| act(scheduler, &id, read.found())).await
     }
 

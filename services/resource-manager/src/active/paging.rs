@@ -10,7 +10,7 @@ use super::Handle;
 use crate::archive::codec::Departure;
 use crate::errors::deposed;
 use crate::scheduler::Scheduler;
-use crate::scheduler::paging::{Departures, Wanted};
+use crate::scheduler::paging::Departures;
 
 /// Jobs that end within it share one write.
 const STORE_PAUSE: Duration = Duration::from_millis(50);
@@ -79,10 +79,10 @@ impl Handle {
     /// Brings parked calls into memory, and runs `then` with their numbers before anything else can happen to them.
     pub(crate) async fn unpark<T: Send + 'static>(
         &self,
-        wanted: Vec<Wanted>,
+        wanted: Vec<u64>,
         then: impl FnOnce(&mut Scheduler, Vec<u64>) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        let read = self.archive.load(wanted.iter().map(|(_, number)| *number).collect()).await?;
+        let read = self.archive.load(wanted.clone()).await?;
         self.upkeep(move |scheduler| {
             let arrived = read.use_up(|stored| scheduler.unpark(wanted, stored));
             then(scheduler, arrived)

@@ -54,9 +54,10 @@ impl IntakeService for Api {
     }
 
     async fn set_limits(&self, request: Request<SetLimitsRequest>) -> Reply<SetLimitsResponse> {
-        let limits = request.into_inner().limits;
+        let SetLimitsRequest { limits, routes } = request.into_inner();
         let set = |scheduler: &mut Scheduler| {
             scheduler.set_limits(limits);
+            scheduler.set_route_limits(routes);
             Ok(SetLimitsResponse {})
         };
         self.active()?.transact(set).await.map(Response::new)

@@ -1,10 +1,10 @@
 //! The manager's services.
 
 mod assignments;
-mod bulk;
 mod cluster;
 mod dial_back;
 mod intake;
+mod operations;
 mod output;
 mod tasks;
 
@@ -14,12 +14,13 @@ use std::sync::atomic::AtomicU64;
 use tidegate_proto::handshake::v1::Role as RoleName;
 use tidegate_proto::internal::assignments::v1::assignment_service_server::{self, AssignmentServiceServer};
 use tidegate_proto::internal::calls::v1::intake_service_server::{self, IntakeServiceServer};
+use tidegate_proto::internal::calls::v1::operations_service_server::{self, OperationsServiceServer};
 use tidegate_proto::resource_manager::v1::resource_manager_service_server::{self, ResourceManagerServiceServer};
 use tidegate_proto::task_executor::v1::task_executor_service_client::TaskExecutorServiceClient;
 use tidegate_proto::task_executor::v1::task_executor_service_server;
 use tidegate_proto::tasks::v1::task_service_server::{self, TaskServiceServer};
 use tidegate_rpc::{Address, Channel, Class, MAX_MESSAGE_BYTES, Node, Server, status};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tonic::{Response, Status};
 
 use crate::Role;
@@ -31,20 +32,29 @@ struct Api {
     node: Node,
     active: watch::Receiver<Option<Handle>>,
     next_session: AtomicU64,
+    /// One at a time, since each takes memory for every key.
+    counting_backlogs: Mutex<()>,
 }
 
 pub(crate) fn server(role: &Role) -> Server {
-    let api = Arc::new(Api { node: role.node.clone(), active: role.active.subscribe(), next_session: 0.into() });
+    let api = Arc::new(Api {
+        node: role.node.clone(),
+        active: role.active.subscribe(),
+        next_session: 0.into(),
+        counting_backlogs: Mutex::new(()),
+    });
     let services = [
         task_service_server::SERVICE_NAME,
         resource_manager_service_server::SERVICE_NAME,
         intake_service_server::SERVICE_NAME,
+        operations_service_server::SERVICE_NAME,
         assignment_service_server::SERVICE_NAME,
     ];
     Server::new(&role.node, RoleName::ResourceManager, role.me.node_id.clone())
         .service(TaskServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .service(ResourceManagerServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .service(IntakeServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .service(OperationsServiceServer::from_arc(api.clone()))
         .service(AssignmentServiceServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .class(assignment_service_server::SERVICE_NAME, Class::Control)
         // These can wait for as long as a job takes.

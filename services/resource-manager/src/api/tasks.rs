@@ -8,7 +8,7 @@ use tidegate_proto::tasks::v1::*;
 use tidegate_rpc::{Reason, Refusal, random_id};
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::{Api, Reply, bulk};
+use super::{Api, Reply};
 use crate::archive::stored::Stored;
 use crate::scheduler::Scheduler;
 use crate::state::job;
@@ -45,13 +45,14 @@ impl TaskService for Api {
     }
 
     async fn wait_job(&self, request: Request<WaitJobRequest>) -> Reply<WaitJobResponse> {
-        let job_id = request.into_inner().job_id;
+        let job_id = self.active()?.full_id(&request.get_ref().job_id).await?;
         let job = self.active()?.wait_for(job_id, |view, job| job.has_ended().then(|| Ok(view.job(job)))).await?;
         Ok(Response::new(WaitJobResponse { job: Some(job) }))
     }
 
     async fn watch_job(&self, request: Request<WatchJobRequest>) -> Reply<Self::WatchJobStream> {
         let (active, mut request) = (self.active()?, request.into_inner());
+        request.job_id = active.full_id(&request.job_id).await?;
         let next = move |request: WatchJobRequest, told: WatchJobResponse| {
             let (active, job) = (active.clone(), request.job_id.clone());
             async move {
@@ -118,16 +119,9 @@ impl TaskService for Api {
         Ok(Response::new(BatchDeleteJobsResponse { results }))
     }
 
-    async fn cancel_calls(&self, request: Request<CancelCallsRequest>) -> Reply<CancelCallsResponse> {
-        bulk::cancel(&self.active()?, request.into_inner()).await.map(Response::new)
-    }
-
-    async fn delete_calls(&self, request: Request<DeleteCallsRequest>) -> Reply<DeleteCallsResponse> {
-        bulk::delete(&self.active()?, request.into_inner()).await.map(Response::new)
-    }
-
     async fn read_output(&self, request: Request<ReadOutputRequest>) -> Reply<Self::ReadOutputStream> {
-        self.relay_output(request.into_inner()).await.map(Response::new)
+        let job_id = self.active()?.full_id(&request.get_ref().job_id).await?;
+        self.relay_output(ReadOutputRequest { job_id, ..request.into_inner() }).await.map(Response::new)
     }
 }
 

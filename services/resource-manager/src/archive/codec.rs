@@ -7,18 +7,18 @@ use bytes::Bytes;
 use prost::Message;
 use tidegate_proto::internal::archive::v1::{CallSummary, Envelope, Record, Summary};
 use tidegate_proto::internal::scheduler::v1::{JobImage, Moment};
-use tidegate_proto::tasks::v1::outcome::End;
+use tidegate_proto::tasks::v1::JobKind;
 use tidegate_proto::tasks::v1::task_spec::Work;
-use tidegate_proto::tasks::v1::{JobKind, TaskState};
+use tidegate_rpc::call_filter::MAX_CALL_SUMMARIES;
 
-use crate::state::job::{Job, call_of};
+use crate::outcome::call_summary;
+use crate::state::job::Job;
 use crate::submission::{DEFAULT_QUEUE, digest};
 use crate::time::unix_millis;
 
 const FORMAT: u8 = 1;
 const PART_BYTES: usize = 1 << 20;
 const ID_BYTES: usize = 16;
-const MAX_CALL_SUMMARIES: usize = 64;
 /// Text that most calls have, which would not compress within one. It is part of the format, so never change it.
 const DICTIONARY: &[u8] = b"x-request-id x-forwarded-for traceparent accept-language application/json text/plain \
     Mozilla/5.0 curl/ python-requests/ connect-go/ grpc-node-js/ grpc-java-netty/ grpc-go/1. grpc-dotnet/ tonic/ \
@@ -169,22 +169,7 @@ fn record(envelope: Envelope, payload: &Bytes) -> Record {
 
 fn call_summaries(job: &Job) -> Vec<CallSummary> {
     let mut summaries = Vec::new();
-    for (group, call) in job.groups.iter().filter_map(|group| Some((group, call_of(&group.spec)?))) {
-        let task = job.task(group.tasks.start);
-        let code = if task.state == TaskState::Succeeded {
-            Some(0)
-        } else {
-            task.history().attempts.into_iter().rev().find_map(|attempt| match attempt.outcome?.end? {
-                End::Reply(reply) => Some(reply.code),
-                _ => None,
-            })
-        };
-        let summary = CallSummary {
-            backend: group.backend().to_owned(),
-            method: call.method.clone(),
-            state: task.state.into(),
-            code,
-        };
+    for summary in job.groups.iter().filter_map(|group| call_summary(job, group.tasks.start, true)) {
         if summaries.len() < MAX_CALL_SUMMARIES && !summaries.contains(&summary) {
             summaries.push(summary);
         }

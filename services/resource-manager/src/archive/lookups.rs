@@ -84,6 +84,19 @@ impl Archive {
         Ok(Read { found, _reader })
     }
 
+    /// The jobs with the first of `numbers`, as many as one answer has, and how many of the numbers that covers.
+    pub(crate) async fn load_some(&self, numbers: &[u64]) -> Result<Read<(Vec<(Envelope, Stored)>, usize)>, Status> {
+        let (_reader, mut found) = (self.reader(), Vec::new());
+        let mut queries: Vec<_> = numbers.iter().map(|number| by_number(*number, 0)).collect();
+        let matches = if queries.is_empty() { Vec::new() } else { self.ask_some(&mut queries).await? };
+        for first in matches.into_iter().flat_map(|matches| matches.records) {
+            found.push((first.envelope.clone().unwrap_or_default(), self.job(first).await?));
+            // The task that decodes them may share its thread with the scheduler's.
+            tokio::task::consume_budget().await;
+        }
+        Ok(Read { found: (found, numbers.len() - queries.len()), _reader })
+    }
+
     pub(super) async fn batch_lookups(self, mut waiting: mpsc::Receiver<Lookup>) {
         let (mut batch, mut is_busy) = (Vec::new(), false);
         while waiting.recv_many(&mut batch, LOOKUPS_PER_CALL).await > 0 {

@@ -60,6 +60,12 @@ pub(crate) fn by_id(job_id: &str) -> Vec<Query> {
     vec![query(By::Id(codec::id_bytes(job_id)))]
 }
 
+/// `None` unless `text` is the start of an id, and long enough to stand for it.
+pub(crate) fn by_id_prefix(text: &str) -> Option<Vec<Query>> {
+    let start = hex::decode(text.get(..text.len() & !1)?).ok().filter(|_| (8..32).contains(&text.len()))?;
+    Some(vec![query(By::Id(start.into()))])
+}
+
 pub(crate) fn by_number(number: u64, part: u32) -> Query {
     Query { by: Some(By::Number(number)), part }
 }

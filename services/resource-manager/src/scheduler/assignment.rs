@@ -1,7 +1,7 @@
 //! Gives a task to an executor.
 
 use tidegate_proto::internal::assignments::v1::{Assignment, Grant, Process, assignment};
-use tidegate_proto::internal::calls::v1::DeliverRequest;
+use tidegate_proto::internal::calls::v1::{DeliverRequest, Destination};
 use tidegate_proto::internal::scheduler::v1::OpenAttempt;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::tasks::v1::task_spec::Work;
@@ -28,7 +28,15 @@ impl Scheduler {
             session.unstarted.insert(assignment_id, self.now.at);
         }
         let orders = self.batch.orders.entry(session.id).or_default();
-        orders.assignments.push(Assignment { assignment_id, ..describe(job, index, &grants) });
+        let mut assignment = Assignment { assignment_id, ..describe(job, index, &grants) };
+        let mut deadline_at = 0;
+        if let Some(assignment::Work::Delivery(delivery)) = &mut assignment.work
+            && job.group(index).order_key != 0
+        {
+            let timeout = millis(delivery.timeout).unwrap_or(0);
+            (deadline_at, delivery.deadline) = (self.now.at + timeout, Some(self.now.after(timeout)));
+        }
+        orders.assignments.push(assignment);
         let attempt = OpenAttempt {
             job: number,
             index,
@@ -37,6 +45,7 @@ impl Scheduler {
             incarnation: session.info.incarnation.clone(),
             grants,
             start_time: is_call.then(|| self.now.timestamp()),
+            deadline_at,
         };
         self.record(Kind::Assigned(attempt));
     }
@@ -66,7 +75,7 @@ fn describe(job: &Job, index: u32, grants: &[Grant]) -> Assignment {
             grants: grants.to_vec(),
         }),
         Work::Call(call) => {
-            let destination = group.destination.clone().unwrap_or_default();
+            let destination = Destination { notice: None, ..group.destination.clone().unwrap_or_default() };
             let timeout_is_fixed = timeout.is_some();
             timeout.get_or_insert(duration(millis(destination.attempt_timeout).unwrap_or(DEFAULT_CALL_TIMEOUT)));
             let delivery = DeliverRequest {

@@ -1,11 +1,11 @@
-//! What gateways say about back ends: their limits and their schemas.
+//! What gateways say about back ends and routes: their limits, and the schemas.
 
 use std::collections::BTreeMap;
 
 use prost::Message;
-use tidegate_proto::internal::calls::v1::{BackendLimits, Destination, SavedSchema};
+use tidegate_proto::internal::calls::v1::{BackendLimits, Destination, RouteLimits, SavedSchema};
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tidegate_proto::internal::scheduler::v1::{BackendSettings, Counters};
+use tidegate_proto::internal::scheduler::v1::{BackendSettings, Counters, RouteSettings};
 
 use super::Scheduler;
 
@@ -26,10 +26,27 @@ impl Scheduler {
         }
     }
 
-    /// Takes the limits out of a call's destination, and makes them those of all calls to that back end.
+    /// Replaces the limits of all routes.
+    pub(crate) fn set_route_limits(&mut self, routes: BTreeMap<u64, RouteLimits>) {
+        let gone: Vec<_> = self.state.routes.keys().copied().filter(|route| !routes.contains_key(route)).collect();
+        gone.into_iter().for_each(|route| self.record_route(route, None));
+        routes.into_iter().for_each(|(route, limits)| self.record_route(route, Some(limits)));
+    }
+
+    fn record_route(&mut self, route: u64, limits: Option<RouteLimits>) {
+        if self.state.routes.get(&route) != limits.as_ref() {
+            self.record(Kind::Route(RouteSettings { route, limits }));
+        }
+    }
+
+    /// Takes the limits out of a call's destination, and makes them those of all calls to that back end and route.
     pub(super) fn adopt_limits(&mut self, destination: &mut Destination) {
         destination.others_are_verified = false;
         self.record_limits(&destination.backend, destination.limits.take().unwrap_or_default());
+        self.record_route(destination.route, destination.route_limits.take());
+        if let Some(of_notice) = destination.notice.as_mut().and_then(|notice| notice.destination.as_mut()) {
+            self.adopt_limits(of_notice);
+        }
     }
 
     fn record_limits(&mut self, backend: &str, limits: BackendLimits) {

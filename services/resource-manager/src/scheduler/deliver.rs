@@ -9,9 +9,11 @@ use tidegate_proto::tasks::v1::TaskState;
 use super::Scheduler;
 use super::budget::Budget;
 use super::disk::Floor;
+use super::gates::Gate;
 use super::pace::Pace;
 use super::settle::final_state;
 use crate::state::TaskId;
+use crate::state::lane::{LaneKey, QUEUES};
 use crate::state::line::{Line, QueueKey};
 use crate::time::SECOND;
 
@@ -26,7 +28,7 @@ impl Scheduler {
     /// Takes one call from each back end in turn, so that a backlog for one does not hold up the others.
     pub(super) fn deliver_calls(&mut self) {
         let lines =
-            self.state.index.call_lines().filter(|(backend, line)| line.has_deliverable() && !self.is_held(backend));
+            self.state.index.call_lines().filter(|(backend, line)| has_ready_calls(line) && !self.is_held(backend));
         let mut backends: Vec<_> = lines.map(|(backend, line)| (line.assigned, QueueKey::of_calls(backend))).collect();
         if backends.is_empty() || self.replies_fill_memory() {
             return;
@@ -48,7 +50,7 @@ impl Scheduler {
             if !fits(line, pace, &places, &bytes, self.now.at) {
                 continue;
             }
-            let Some(task) = pace.next(line, &self.state.limits(backend), self.now.at) else { continue };
+            let Some(task) = self.next_call(backend, &queue_key) else { continue };
             if self.is_out_of_attempts(task) {
                 self.give_up(task);
             } else if self.is_crowded_out(task) {
@@ -62,6 +64,31 @@ impl Scheduler {
             }
             turns.push_back(queue_key);
         }
+    }
+
+    /// Takes the call whose turn it is, if the back end may have one now.
+    fn next_call(&mut self, backend: &str, queue_key: &QueueKey) -> Option<TaskId> {
+        let (line, pace) = (self.state.index.lines.get(queue_key)?, self.paces.get_mut(backend)?);
+        let (limits, at, mut offers) = (self.state.limits(backend), self.now.at, Vec::new());
+        if !pace.has_room(line.assigned, &limits, at) {
+            return None;
+        }
+        for (key, lane) in &line.lanes {
+            let gate = self.rates.gate(&self.state, key);
+            if gate.obstacle(at).is_none() {
+                let ready = QUEUES.into_iter().filter(|queue| !lane.ready[*queue as usize].is_empty());
+                let open = ready.filter(|queue| pace.is_open(*queue, at));
+                offers.extend(open.filter_map(|queue| pace.rotation.offer((key, lane), queue, gate, at)));
+            }
+        }
+        let chosen = pace.rotation.choose(line, &offers)?;
+        pace.take(chosen.queue, &limits, at);
+        self.rates.take(&self.state, chosen.lane.route, chosen.place.group, at);
+        Some(chosen.place.task())
+    }
+
+    pub(crate) fn gate<'a>(&'a self, lane: &'a LaneKey) -> Gate<'a> {
+        self.rates.gate(&self.state, lane)
     }
 
     /// The memory for requests and replies that are on their way.
@@ -153,6 +180,10 @@ impl Scheduler {
         let moment = Some(self.now.moment());
         self.record(Kind::Settled(Settled { job, index, moment, state: state.into(), ..Default::default() }));
     }
+}
+
+fn has_ready_calls(line: &Line) -> bool {
+    line.lanes.values().flat_map(|lane| &lane.ready).any(|queue| !queue.is_empty())
 }
 
 /// Whether a back end may have one more delivery. It can always have one, so that others that hang cannot shut it out.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tidegate_proto::internal::archive::v1::Removal;
 use tidegate_proto::internal::scheduler::v1::Removals;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tidegate_rpc::Refusal;
+use tidegate_rpc::{Reason, Refusal};
 
 use super::Scheduler;
 use crate::archive::stored::{Stored, Unreadable};
@@ -29,6 +29,17 @@ impl Scheduler {
         }
     }
 
+    /// The id of the one job whose id begins with `prefix`. `stored` is what the archive has under that.
+    pub(crate) fn complete_id(&self, prefix: &str, stored: &[Stored]) -> Result<String, Refusal> {
+        let archived = stored.iter().filter(|it| self.is_in_archive(it.number)).filter_map(|it| it.job.as_ref().ok());
+        let ids = self.state.index.ids.keys().chain(archived.map(|job| &job.header.job_id));
+        match ids.filter(|id| id.starts_with(prefix)).take(2).collect::<Vec<_>>()[..] {
+            [] => Err(job_unknown(prefix)),
+            [id] => Ok(id.clone()),
+            _ => Err(Reason::JobAmbiguous.refusal(format!("several jobs' ids begin with {prefix}; give more digits"))),
+        }
+    }
+
     pub(crate) fn job<'a>(&'a self, located: &'a Located) -> &'a Job {
         match located {
             Located::InMemory(number) => &self.state.jobs[number],
@@ -42,7 +53,7 @@ impl Scheduler {
     }
 
     pub(crate) fn is_parked(&self, job: &Job) -> bool {
-        self.state.parked(job.group(0).backend(), job.number()).is_some()
+        self.state.parked(job.number()).is_some()
     }
 
     /// The stored job that is `wanted`. One that cannot be read may be it, and so is the error.

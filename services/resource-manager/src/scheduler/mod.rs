@@ -18,23 +18,31 @@ pub(crate) mod disk;
 mod executors;
 mod expiry;
 mod fair_share;
+pub(crate) mod gates;
 mod large_results;
 mod liveness;
 mod locate;
+mod notices;
 mod open_holds;
+mod order;
 mod outputs;
 mod pace;
 pub(crate) mod paging;
+mod pauses;
 mod place;
 pub(crate) mod quotas;
 mod redelivery;
 mod refusals;
 mod repeats;
+mod rotation;
+pub(crate) mod route_quotas;
 mod session;
 mod settle;
 mod snapshot;
+mod spacing;
 #[cfg(test)]
 pub(crate) mod tests;
+mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -45,6 +53,7 @@ use tidegate_proto::internal::scheduler::v1::{Change, Entry, JobEvent, Manager};
 
 use self::disk::Disk;
 use self::fair_share::FairShare;
+use self::gates::Rates;
 use self::large_results::LargeResults;
 use self::liveness::Liveness;
 pub(crate) use self::locate::Located;
@@ -88,6 +97,9 @@ pub(crate) struct Scheduler {
     pub(crate) outputs: Outputs,
     fair_share: FairShare,
     paces: BTreeMap<String, Pace>,
+    rates: Rates,
+    /// The number from which the search for parked calls that have expired goes on.
+    swept_to: u64,
     snapshots: Snapshots,
     pub(crate) disk: Disk,
     pub(crate) refusals: Refusals,
@@ -149,6 +161,8 @@ impl Scheduler {
             outputs: Outputs::default(),
             fair_share: FairShare::default(),
             paces: BTreeMap::new(),
+            rates: Rates::default(),
+            swept_to: 0,
             batch: Batch::default(),
             state,
             settings,
@@ -175,6 +189,7 @@ impl Scheduler {
         self.watch_executors();
         self.take_large_results();
         self.expire_calls();
+        self.give_turns();
         self.place_commands();
         self.deliver_calls();
     }
@@ -194,12 +209,15 @@ impl Scheduler {
     }
 
     fn record(&mut self, change: Kind) {
-        self.batch.urgent |=
-            !matches!(change, Kind::Started(_) | Kind::Released(_) | Kind::Parked(_) | Kind::Removed(_));
+        self.batch.urgent |= !matches!(
+            change,
+            Kind::Started(_) | Kind::Turn(_) | Kind::Released(_) | Kind::Parked(_) | Kind::Removed(_)
+        );
         let touched = match &change {
             Kind::Assigned(attempt) => Some(attempt.job),
             Kind::Started(started) => Some(started.job),
             Kind::Settled(settled) => Some(settled.job),
+            Kind::Turn(turn) => Some(turn.job),
             Kind::Cancelled(event) | Kind::Retried(event) => Some(event.job),
             _ => None,
         };
@@ -210,8 +228,10 @@ impl Scheduler {
         if matches!(change, Kind::Released(_) | Kind::Parked(_)) {
             self.snapshots.note_released(self.now.at);
         }
+        let watched = self.watched_by_notices(&change);
         let change = self.batch.write(change);
         self.state.apply(change).expect("only an image from the journal can be unreadable");
+        watched.into_iter().for_each(|call| self.notify_if_ended(call));
     }
 
     fn event(&self, job: u64) -> JobEvent {

@@ -26,7 +26,7 @@ impl OpenHolds {
             let is_due = since.is_some() && (!is_held || at >= from_at + HOLD_STEP);
             // Each takeover has a moment before the archive first answers.
             if is_due && at >= from_at + SECOND {
-                spans.push(Hold { backend: backend.clone(), from_at, to_at: at });
+                spans.push(Hold { backend: backend.clone(), from_at, to_at: at, ..Hold::default() });
             }
             if is_held {
                 open.insert(backend.clone(), if is_due { at } else { from_at });

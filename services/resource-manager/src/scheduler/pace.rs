@@ -8,19 +8,17 @@
 use std::ops::RangeInclusive;
 
 use tidegate_proto::internal::calls::v1::BackendLimits;
-use tidegate_proto::internal::scheduler::v1::Setback;
+use tidegate_proto::internal::scheduler::v1::{CallQueue, Setback};
 use tidegate_proto::tasks::v1::Reply;
 use tidegate_rpc::MAX_CALL_BODY_BYTES;
 use tonic::Code;
 
 use super::redelivery::Others;
-use crate::state::TaskId;
+use super::rotation::Rotation;
+use super::spacing::{Spacing, gap_of};
 use crate::state::job::Group;
-use crate::state::line::Line;
 use crate::time::SECOND;
 
-/// How much of its rate a back end can save up. It spans the time between two rounds, or the rate could not be reached.
-const BURST_MILLIS: f64 = 100.0;
 /// After this many deliveries in a row that were not sent, a back end only gets probes.
 const UNREACHABLE_AFTER: u32 = 3;
 const UNREACHABLE_PROBE: u64 = 250;
@@ -46,6 +44,9 @@ const SMALLEST_REPLY: u64 = 4 << 10;
 #[derive(Default)]
 pub(super) struct Pace {
     pub(super) others: Others,
+    pub(super) rotation: Rotation,
+    /// When a call last stalled, which means that nothing had succeeded since it failed before.
+    pub(super) stalled_at: u64,
     rate: Spacing,
     last_at: u64,
     not_sent: u32,
@@ -62,29 +63,6 @@ pub(super) struct Pace {
     largest_reply: Option<u64>,
     /// Until then it counts as answering.
     answering_until: u64,
-}
-
-/// Keeps events a gap apart, on average. Times are milliseconds with their fractions.
-#[derive(Default)]
-struct Spacing {
-    next_at: f64,
-    last_at: f64,
-}
-
-impl Spacing {
-    fn is_due(&self, gap: f64, at: u64) -> bool {
-        self.due_at(gap) <= at as f64
-    }
-
-    fn take(&mut self, gap: f64, at: u64) {
-        self.next_at = self.due_at(gap).max(at as f64 - BURST_MILLIS) + gap;
-        self.last_at = at as f64;
-    }
-
-    /// The gap may have narrowed since the last event.
-    fn due_at(&self, gap: f64) -> f64 {
-        self.next_at.min(self.last_at + gap)
-    }
 }
 
 #[derive(Default)]
@@ -115,37 +93,33 @@ impl Throttle {
 }
 
 impl Pace {
-    /// Takes the call of `line` whose turn it is, if the back end may have one now.
-    pub(super) fn next(&mut self, line: &Line, limits: &BackendLimits, at: u64) -> Option<TaskId> {
+    /// Whether a back end that has `running` deliveries may have another now.
+    pub(super) fn has_room(&self, running: u32, limits: &BackendLimits, at: u64) -> bool {
         let is_probing = self.not_sent >= UNREACHABLE_AFTER && at < self.last_at + UNREACHABLE_PROBE;
-        if is_probing || line.assigned >= self.concurrency(limits) || !self.rate.is_due(gap_of(limits), at) {
-            return None;
-        }
-        let unrefused = line.ready.first().filter(|_| self.unrefused.is_open(at));
-        let refused = line.refused.first().filter(|_| self.refused.is_open(at));
-        let retries_are_open = self.unrefused.is_open(at) && self.retried.is_open(at);
-        let retried = line.retried.first().filter(|_| retries_are_open);
-        let first = [unrefused, refused, retried].into_iter().flatten().min();
-        let task =
-            first.map(|rank| (rank.job, rank.index)).or_else(|| self.stalled(line, at).filter(|_| retries_are_open))?;
-        if first.is_some() && first == refused {
-            self.refused.take(at);
-        } else {
-            self.unrefused.take(at);
-        }
-        if first.is_none() || first == retried {
-            self.retried.take(at);
-        }
-        self.rate.take(gap_of(limits), at);
-        self.last_at = at;
-        Some(task)
+        !is_probing && running < self.concurrency(limits) && self.rate.is_due(gap_of(limits.rate), at)
     }
 
-    /// A call to deliver ahead of its backoff: any once the back end has recovered, and before that one as a probe.
-    fn stalled(&self, line: &Line, at: u64) -> Option<TaskId> {
-        let &(failed_at, task) = line.stalled.first()?;
-        let is_due = self.others.served_at > failed_at || at >= self.last_at.max(failed_at) + OUTAGE_PROBE;
-        is_due.then_some(task)
+    /// Whether that may be a call from `queue`.
+    pub(super) fn is_open(&self, queue: CallQueue, at: u64) -> bool {
+        match queue {
+            CallQueue::Unspecified => self.unrefused.is_open(at),
+            CallQueue::Refused => self.refused.is_open(at),
+            CallQueue::Retried => self.unrefused.is_open(at) && self.retried.is_open(at),
+            // Ahead of their backoff: all once the back end has recovered, and before that one as a probe.
+            CallQueue::Stalled => {
+                let is_probe_due = at >= self.last_at.max(self.stalled_at) + OUTAGE_PROBE;
+                self.is_open(CallQueue::Retried, at) && (self.others.served_at > self.stalled_at || is_probe_due)
+            }
+        }
+    }
+
+    pub(super) fn take(&mut self, queue: CallQueue, limits: &BackendLimits, at: u64) {
+        if queue == CallQueue::Refused { &mut self.refused } else { &mut self.unrefused }.take(at);
+        if matches!(queue, CallQueue::Retried | CallQueue::Stalled) {
+            self.retried.take(at);
+        }
+        self.rate.take(gap_of(limits.rate), at);
+        self.last_at = at;
     }
 
     /// The deliveries that may run at once.
@@ -185,7 +159,7 @@ impl Pace {
 
     /// Gives back the turn of a delivery that its gateway held back.
     pub(super) fn refund(&mut self, limits: &BackendLimits) {
-        self.rate.next_at -= gap_of(limits);
+        self.rate.give_back(gap_of(limits.rate));
     }
 
     /// The back end did the work of `call`.
@@ -231,8 +205,4 @@ impl Pace {
 
 fn is_retry(call: &Group) -> bool {
     !matches!(call.setbacks.last(), Setback::Unspecified | Setback::Busy)
-}
-
-fn gap_of(limits: &BackendLimits) -> f64 {
-    if limits.rate > 0.0 { 1000.0 / limits.rate } else { 0.0 }
 }

@@ -11,9 +11,9 @@ use tidegate_rpc::{Reason, Refusal};
 
 use super::Scheduler;
 use super::disk::Floor;
-use crate::state::backlog::PARKED_BYTES;
 use crate::state::job::{Job, call_bytes, call_of, footprint};
 use crate::state::line::Line;
+use crate::state::parked::PARKED_BYTES;
 use crate::state::pending::Amount;
 use crate::submission::Submission;
 use crate::time::millis;
@@ -107,7 +107,7 @@ impl Limit {
         reason.refusal(message)
     }
 
-    fn of(self, amount: Amount) -> u64 {
+    pub(super) fn of(self, amount: Amount) -> u64 {
         match self {
             Self::Pending => amount.calls,
             Self::PendingSize | Self::StoredSize => amount.bytes,
@@ -123,7 +123,7 @@ impl Standing<'_> {
 
     /// Pending calls that the archive does not have yet.
     fn unstored_bytes(&self) -> u64 {
-        self.line.map_or(0, |line| line.pending.all.bytes - line.parked.bytes)
+        self.line.map_or(0, |line| line.pending.all.bytes - line.parked_bytes)
     }
 
     fn used(&self, limit: Limit) -> u64 {
@@ -194,12 +194,16 @@ impl Scheduler {
         self.check_room(is_call, bytes)?;
 
         let mut additions = BTreeMap::<_, (&Destination, Addition)>::new();
+        let mut routes = BTreeMap::new();
         let calls = specs.iter().filter_map(|spec| Some((spec, call_of(spec)?)));
         for ((spec, call), destination) in calls.zip(destinations) {
             let (_, addition) = additions.entry(&destination.backend).or_insert((destination, Addition::default()));
             let one = Amount { calls: 1, bytes: call_bytes(call, destination) };
             addition.all += one;
-            if millis(spec.delay).is_some() {
+            if let Some(limits) = &destination.route_limits {
+                routes.entry(destination.route).or_insert((limits, Amount::default())).1 += one;
+            }
+            if millis(spec.delay).is_some() || submission.not_before.is_some_and(|wall| wall > self.now.wall) {
                 addition.delayed += one;
             }
         }
@@ -212,14 +216,19 @@ impl Scheduler {
                 header.caller.is_empty() && (to.others_are_verified || standing.has_verified_calls());
             standing.check(backend, kinds, &addition, &pools)?;
         }
-        Ok(())
+        routes.into_iter().try_for_each(|(route, (limits, more))| self.check_route(route, limits, kinds, more))
     }
 
     /// A retry makes calls pending again. What is stored does not grow by it.
     pub(super) fn check_backlogs_for_retry(&self, job: &Job) -> Result<(), Refusal> {
         let (pools, mut additions) = (self.pools(), BTreeMap::<_, Amount>::new());
         for group in job.groups.iter().filter(|group| group.call().is_some() && group.succeeded == 0) {
-            *additions.entry(group.backend()).or_default() += Amount { calls: 1, bytes: group.call_bytes };
+            let (one, route) =
+                (Amount { calls: 1, bytes: group.call_bytes }, group.lane.as_ref().map_or(0, |it| it.route));
+            *additions.entry(group.backend()).or_default() += one;
+            if let Some(limits) = self.state.routes.get(&route) {
+                self.check_route(route, limits, &[Limit::Pending, Limit::PendingSize], one)?;
+            }
         }
         for (backend, all) in additions {
             let standing = self.standing(backend, self.state.limits(backend));

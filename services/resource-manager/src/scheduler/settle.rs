@@ -82,14 +82,19 @@ impl Scheduler {
             }
         };
         settled.set_state(state);
+        let end = settled.attempt.as_ref().and_then(|attempt| attempt.outcome.as_ref()?.end.as_ref());
+        if end == Some(&End::Interruption(Interruption::Lost.into())) {
+            self.fence(task);
+        }
         self.record(Kind::Settled(settled));
     }
 
     /// The most deliveries of a call that may reach its back end. A caller can only lower the back end's limit.
-    pub(super) fn attempt_limit(&self, group: &Group) -> Option<u32> {
+    pub(crate) fn attempt_limit(&self, group: &Group) -> Option<u32> {
         let of_caller = if group.spec.at_most_once { 1 } else { group.spec.attempts };
         let of_backend = self.state.limits(&group.destination.as_ref()?.backend).attempts;
-        [of_caller, of_backend].into_iter().filter(|limit| *limit > 0).min()
+        let of_route = self.state.route_limits(group.destination.as_ref()?.route).attempts;
+        [of_caller, of_backend, of_route].into_iter().filter(|limit| *limit > 0).min()
     }
 
     fn end_attempt(
@@ -132,6 +137,9 @@ impl Scheduler {
         };
         let record = settled.setbacks.insert(group.setbacks);
         let pause = redelivery::pause_after(setback, facts, record, pace.others, at, &mut self.random);
+        if record.stalled {
+            pace.stalled_at = at;
+        }
         if setback == Setback::Busy {
             pace.note_refused(group, &limits, self.state.index.lines[&group.queue_key].assigned, at);
         } else {
@@ -163,6 +171,10 @@ impl Scheduler {
         strikes.lost_attempts = strikes.lost_attempts.saturating_add(1);
         let pause =
             backoff::pause(doubling(FIRST_RESEND_PAUSE, longest_pause), strikes.lost_attempts, &mut self.random);
+        if let Some(lane) = group.lane.as_ref().filter(|_| facts.reroute.is_some()) {
+            // Its new lane does not know for how long it was held in this one.
+            settled.held_millis = self.state.held_since(lane, self.state.jobs[&settled.job].due_at(group));
+        }
         settled.reroute = facts.reroute.map(|mut destination| {
             self.adopt_limits(&mut destination);
             destination

@@ -6,16 +6,16 @@
 use std::ops::RangeInclusive;
 
 use prost::Message;
-use tidegate_proto::internal::scheduler::v1::ParkedCalls;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 
 use super::Scheduler;
 use super::disk::Floor;
+use crate::state::parked;
 use crate::time::SECOND;
 
 const STEP_BYTES: usize = 1 << 20;
 /// About what a parked call takes in a snapshot.
-const PARKED_BYTES: u64 = 20;
+const PARKED_BYTES: u64 = 40;
 /// After this long with no job leaving memory, the copies of those that have left are purged.
 const QUIET_TIME: u64 = 2 * SECOND;
 const QUIET_PAUSE: u64 = 10 * SECOND;
@@ -41,8 +41,8 @@ pub(super) struct Snapshots {
 enum Remaining {
     /// These jobs, and then all parked calls.
     Jobs(RangeInclusive<u64>),
-    /// The parked calls from this back end and this number on.
-    Parked(String, u64),
+    /// The parked calls from this number on.
+    Parked(u64),
 }
 
 impl Snapshots {
@@ -88,8 +88,8 @@ impl Scheduler {
         let Some(remaining) = self.snapshots.remaining.take() else { return };
         let full = self.batch.entry.len() + STEP_BYTES.min(self.settings.snapshot_after as usize / 4 + 1);
         self.snapshots.remaining = match remaining {
-            Remaining::Jobs(numbers) => self.copy_jobs(numbers, full).or_else(|| self.copy_parked("", 0, full)),
-            Remaining::Parked(backend, number) => self.copy_parked(&backend, number, full),
+            Remaining::Jobs(numbers) => self.copy_jobs(numbers, full).or_else(|| self.copy_parked(0, full)),
+            Remaining::Parked(number) => self.copy_parked(number, full),
         };
         if !self.snapshots.is_running() {
             (self.batch.ends_snapshot, self.batch.has_changes) = (true, true);
@@ -103,7 +103,7 @@ impl Scheduler {
 
     /// No less than a snapshot would take, but for the schemas.
     fn snapshot_bytes(&self) -> u64 {
-        self.state.index.memory.total() + self.state.index.parked * PARKED_BYTES
+        self.state.index.memory.total() + self.state.index.parked.len() * PARKED_BYTES
     }
 
     fn snapshot_is_due(&self) -> bool {
@@ -135,18 +135,12 @@ impl Scheduler {
         None
     }
 
-    fn copy_parked(&mut self, first_backend: &str, first_number: u64, full: usize) -> Option<Remaining> {
-        for (backend, line) in self.state.index.call_lines().filter(|(backend, _)| backend.as_str() >= first_backend) {
-            let mut rest = line.parked.starting_at(if backend == first_backend { first_number } else { 0 });
-            let fitting = full.saturating_sub(self.batch.entry.len()) / PARKED_BYTES as usize + 1;
-            let calls: Vec<_> = rest.by_ref().take(fitting).collect();
-            if !calls.is_empty() {
-                self.batch.write(Kind::Parked(ParkedCalls { backend: backend.clone(), calls }));
-            }
-            if let Some(next) = rest.next() {
-                return Some(Remaining::Parked(backend.clone(), next.number));
-            }
+    fn copy_parked(&mut self, first: u64, full: usize) -> Option<Remaining> {
+        let mut rest = self.state.index.parked.starting_at(first);
+        let fitting = full.saturating_sub(self.batch.entry.len()) / PARKED_BYTES as usize + 1;
+        for calls in parked::records(rest.by_ref().take(fitting)) {
+            self.batch.write(Kind::Parked(calls));
         }
-        None
+        rest.next().map(|(_, next)| Remaining::Parked(next.number))
     }
 }

@@ -1,4 +1,4 @@
-//! The times for which Tidegate itself held a back end's calls. They do not count toward expiry.
+//! The times for which Tidegate itself held a method's calls. They do not count toward expiry.
 
 use std::ops::Range;
 

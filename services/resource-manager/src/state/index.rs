@@ -4,14 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use tidegate_proto::internal::scheduler::v1::{OpenAttempt, ParkedCall};
+use tidegate_proto::internal::scheduler::v1::OpenAttempt;
 
 use super::TaskId;
-use super::backlog::turn_of;
-use super::job::{Counts, Group, Job};
+use super::job::{Counts, Job};
 use super::key::Keys;
 use super::line::{Line, QueueKey};
-use super::pending::Charge;
+use super::order::OrderKeys;
+use super::parked::Parked;
+use super::pending::Amount;
 use super::ready::Rank;
 use crate::time::SECOND;
 
@@ -22,14 +23,26 @@ pub(crate) struct Index {
     pub(crate) ids: HashMap<String, u64>,
     pub(crate) keys: Keys,
     pub(crate) lines: BTreeMap<Arc<QueueKey>, Line>,
+    /// The tasks that wait for a time, parked or not.
     pub(crate) delayed: BTreeSet<(u64, TaskId)>,
+    pub(crate) order_keys: OrderKeys,
+    pub(crate) routes: BTreeMap<u64, RouteLoad>,
     /// The jobs that have ended, and wait to go to the archive.
     pub(crate) ended: BTreeSet<u64>,
     pub(crate) loads: BTreeMap<String, Load>,
     pub(crate) counts: Counts,
     pub(crate) memory: Memory,
-    /// How many calls are parked.
-    pub(crate) parked: u64,
+    pub(crate) parked: Parked,
+}
+
+/// The pending calls of one route.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct RouteLoad {
+    pub(crate) pending: Amount,
+    pub(crate) parked_bytes: u64,
+    pub(crate) assigned: u32,
+    /// The same by group.
+    pub(crate) groups: BTreeMap<u64, u32>,
 }
 
 /// What the jobs in memory are reckoned to take.
@@ -83,7 +96,7 @@ impl Index {
             self.keys.insert(key, job.number());
         }
         *self.memory.of_kind(job) += job.bytes;
-        job.indices().for_each(|index| self.add_task(job, index));
+        job.indices().for_each(|index| self.set_task(job, index, true));
         self.add_ending(job);
     }
 
@@ -93,7 +106,7 @@ impl Index {
             self.keys.remove(&key);
         }
         *self.memory.of_kind(job) -= job.bytes;
-        job.indices().for_each(|index| self.remove_task(job, index));
+        job.indices().for_each(|index| self.set_task(job, index, false));
         if self.ended.remove(&job.number()) && job.is_durable_call() {
             self.memory.ended_calls -= job.bytes;
         }
@@ -113,86 +126,29 @@ impl Index {
         })
     }
 
-    /// It must not be parked already.
-    pub(super) fn park(&mut self, queue_key: &Arc<QueueKey>, call: ParkedCall) {
-        let line = self.lines.entry(queue_key.clone()).or_default();
-        line.unfinished += 1;
-        line.pending.add(charge_of_parked(&call), self.at);
-        line.parked.insert(call);
-        self.parked += 1;
-    }
-
-    pub(super) fn unpark(&mut self, queue_key: &QueueKey, number: u64) {
-        let Some(line) = self.lines.get_mut(queue_key) else { return };
-        let Some(call) = line.parked.remove(number) else { return };
-        line.unfinished -= 1;
-        line.pending.remove(charge_of_parked(&call), self.at);
-        self.parked -= 1;
-        if line.unfinished == 0 {
-            self.lines.remove(queue_key);
-        }
-    }
-
-    pub(super) fn add_task(&mut self, job: &Job, index: u32) {
-        let task = job.task(index);
-        self.counts.add(task.state);
-        if task.has_ended() {
-            return;
-        }
-        let (group, id) = (job.group(index), (job.number(), index));
-        let line = self.lines.entry(group.queue_key.clone()).or_default();
-        line.unfinished += 1;
-        if group.call().is_some() {
-            line.pending.add(charge_of(job, group), self.at);
-        }
-        if task.assigned {
-            line.assigned += 1;
-            line.assigned_bytes += group.call_bytes;
-            return;
-        }
-        if job.is_durable_call() {
-            let call = job.as_parked();
-            line.parkable[call.queue() as usize].insert(turn_of(&call), call.bytes);
-        }
-        if group.call().is_some() && group.unmet == 0 {
-            line.expiring.insert((job.due_at(group), id));
-        }
-        let ready_at = job.starts_at(group).max(task.ready_at);
-        if group.unmet == 0 && ready_at > self.at {
-            self.delayed.insert((ready_at, id));
-            if group.setbacks.stalled {
-                line.stalled.insert((group.setbacks.last_at, id));
-            }
-        } else if group.unmet == 0 {
-            line.queue_for(&group.setbacks).insert(rank(job, index));
-        }
-    }
-
-    pub(super) fn remove_task(&mut self, job: &Job, index: u32) {
-        let task = job.task(index);
-        self.counts.remove(task.state);
-        if task.has_ended() {
-            return;
-        }
-        let (group, id) = (job.group(index), (job.number(), index));
-        let Some(line) = self.lines.get_mut(&group.queue_key) else { return };
-        line.unfinished -= 1;
-        if group.call().is_some() {
-            line.pending.remove(charge_of(job, group), self.at);
-        }
-        if task.assigned {
-            line.assigned -= 1;
-            line.assigned_bytes -= group.call_bytes;
+    /// Adds a task as it now stands, or removes it as it was added.
+    pub(super) fn set_task(&mut self, job: &Job, index: u32, is_there: bool) {
+        let (task, group) = (job.task(index), job.group(index));
+        if is_there {
+            self.counts.add(task.state)
         } else {
-            if !line.queue_for(&group.setbacks).remove(rank(job, index)) {
-                self.delayed.remove(&(job.starts_at(group).max(task.ready_at), id));
-                line.stalled.remove(&(group.setbacks.last_at, id));
-            }
-            line.expiring.remove(&(job.due_at(group), id));
-            if job.is_durable_call() {
-                let call = job.as_parked();
-                line.parkable[call.queue() as usize].remove(&turn_of(&call));
-            }
+            self.counts.remove(task.state)
+        }
+        if task.has_ended() {
+            return;
+        }
+        if group.call().is_some() {
+            return self.set_call(job, index, is_there);
+        }
+        let line = self.lines.entry(group.queue_key.clone()).or_default();
+        super::count(&mut line.unfinished, 1, is_there);
+        let ready_at = job.starts_at(group).max(task.ready_at);
+        match (task.assigned, group.unmet) {
+            (true, _) => super::count(&mut line.assigned, 1, is_there),
+            (_, 0) if ready_at > self.at => super::set(&mut self.delayed, (ready_at, (job.number(), index)), is_there),
+            (_, 0) if is_there => line.ready.insert(rank(job, index)),
+            (_, 0) => _ = line.ready.remove(rank(job, index)),
+            _ => {}
         }
         if line.unfinished == 0 {
             self.lines.remove(&group.queue_key);
@@ -202,17 +158,19 @@ impl Index {
     pub(super) fn advance(&mut self, at: u64, jobs: &BTreeMap<u64, Box<Job>>) {
         if at / SECOND > self.at / SECOND {
             self.lines.values_mut().for_each(|line| line.pending.advance(at));
+            self.order_keys.drop_old_fences(at);
         }
         self.at = self.at.max(at);
         while let Some(&(ready_at, (number, index))) = self.delayed.first()
             && ready_at <= self.at
         {
             self.delayed.pop_first();
-            let job = &jobs[&number];
-            let group = job.group(index);
-            if let Some(line) = self.lines.get_mut(&group.queue_key) {
-                line.stalled.remove(&(group.setbacks.last_at, (number, index)));
-                line.queue_for(&group.setbacks).insert(rank(job, index));
+            match jobs.get(&number) {
+                Some(job) if job.group(index).call().is_some() => self.wake_call(job, index),
+                Some(job) => {
+                    self.lines.entry(job.group(index).queue_key.clone()).or_default().ready.insert(rank(job, index));
+                }
+                None => self.wake_parked(number),
             }
         }
     }
@@ -256,16 +214,6 @@ impl Index {
     }
 }
 
-fn charge_of(job: &Job, call: &Group) -> Charge {
-    Charge { bytes: call.call_bytes, anonymous: job.header.caller.is_empty(), due_at: job.starts_at(call) }
-}
-
-fn charge_of_parked(call: &ParkedCall) -> Charge {
-    Charge { bytes: call.bytes.into(), anonymous: call.anonymous, due_at: call.due_at }
-}
-
 fn rank(job: &Job, index: u32) -> Rank {
-    let group = job.group(index);
-    let since = if group.call().is_some() { job.due_at(group).max(job.task(index).ready_at) } else { 0 };
-    Rank { priority: Reverse(job.header.priority), since, job: job.number(), index }
+    Rank { priority: Reverse(job.header.priority), job: job.number(), index }
 }

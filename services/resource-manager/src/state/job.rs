@@ -1,5 +1,6 @@
 //! A job and its tasks, and their image in the journal.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,8 +13,10 @@ use tidegate_proto::internal::scheduler::v1::{
 };
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, JobKind, JobState, TaskSpec, TaskState};
+use tidegate_rpc::{call_filter, catalog};
 
 use super::key::Key;
+use super::lane::{LaneKey, Place};
 use super::line::{Needs, QueueKey};
 use crate::time::millis;
 
@@ -44,9 +47,17 @@ pub(crate) struct Group {
     pub(crate) destination: Option<Destination>,
     /// A call is one task, so these are kept here, where they do not enlarge each task of an array.
     pub(crate) setbacks: Setbacks,
-    /// When the last task that a call depends on succeeded, plus any time for which the call was held back since.
+    /// When the last task that a call depends on succeeded, or its turn came, plus any time for which the call was held back since.
     pub(crate) released_at: u64,
     pub(crate) queue_key: Arc<QueueKey>,
+    /// Set for a call, as the three below may be.
+    pub(crate) lane: Option<Arc<LaneKey>>,
+    /// A hash of its order key and of whose that is, or 0.
+    pub(crate) order_key: u64,
+    /// It is the head of that key.
+    pub(crate) has_turn: bool,
+    /// A hash of the group that it shares its turns at the back end with, or 0.
+    pub(crate) fair_group: u64,
     pub(crate) tasks: Range<u32>,
     /// What it counts for in its back end's quota.
     pub(crate) call_bytes: u64,
@@ -131,6 +142,28 @@ impl Group {
         self.destination.as_ref().map_or("", |destination| &destination.backend)
     }
 
+    pub(crate) fn awaits_turn(&self) -> bool {
+        self.order_key != 0 && !self.has_turn
+    }
+
+    /// Where a call waits once it is ready.
+    pub(crate) fn queue(&self) -> CallQueue {
+        match self.setbacks.last() {
+            Setback::Unspecified => CallQueue::Unspecified,
+            Setback::Busy => CallQueue::Refused,
+            _ => CallQueue::Retried,
+        }
+    }
+
+    /// Sends a call to the back end and the route in `new`.
+    pub(super) fn reroute(&mut self, new: Destination) {
+        self.queue_key = Arc::new(QueueKey::of_calls(&new.backend));
+        self.lane = self.call().map(|call| lane_of(call, &new));
+        if let Some(own) = &mut self.destination {
+            (own.backend, own.route, own.attempt_timeout) = (new.backend, new.route, new.attempt_timeout);
+        }
+    }
+
     /// The array's item for the task at `index` of the job.
     pub(crate) fn input(&self, index: u32) -> Option<Bytes> {
         let offset = index - self.tasks.start;
@@ -144,14 +177,16 @@ impl Job {
     pub(crate) fn from_image(image: JobImage) -> Result<Self, DecodeError> {
         let header = image.header.unwrap_or_default();
         let mut bytes = footprint(&image.specs, &image.destinations);
-        let mut groups = groups_of(image.specs, image.destinations, &header.queue);
+        let mut groups = groups_of(image.specs, image.destinations, &header);
         let mut tasks = vec![Task::NEW; groups.last().map_or(0, |group| group.tasks.end as usize)];
         for record in TaskRecords::decode(image.tasks.as_ref())?.tasks {
             let state = record.state();
-            let TaskRecord { index, attempts, strikes, ready_at, history, setbacks, released_at, .. } = record;
+            let TaskRecord { index, attempts, strikes, ready_at, history, setbacks, released_at, has_turn, .. } =
+                record;
             let position = position_of(&groups, index);
             if let Some(group) = groups.get_mut(position) {
                 (group.setbacks, group.released_at) = (setbacks.unwrap_or_default(), released_at);
+                group.has_turn = has_turn;
             }
             bytes += history.len() as u64;
             if let Some(task) = tasks.get_mut(index as usize) {
@@ -178,7 +213,7 @@ impl Job {
         // Concatenated messages merge, so the records need not all exist at once.
         let (mut tasks, mut one) = (Vec::new(), TaskRecords::default());
         for (index, task) in (0..).zip(&self.tasks) {
-            let Group { setbacks, released_at, .. } = *self.group(index);
+            let Group { setbacks, released_at, has_turn, .. } = *self.group(index);
             if *task == Task::NEW && released_at == 0 && setbacks == Setbacks::default() {
                 continue;
             }
@@ -193,6 +228,7 @@ impl Job {
                 history,
                 setbacks: Some(setbacks).filter(|setbacks| *setbacks != Setbacks::default()),
                 released_at,
+                has_turn,
             });
             tasks.extend(one.encode_to_vec());
         }
@@ -244,7 +280,7 @@ impl Job {
         self.header.submitted.unwrap_or_default().at + millis(group.spec.delay).unwrap_or(0)
     }
 
-    /// When a call stopped waiting for its delay and for other tasks, or was retried. Its expiry counts from then.
+    /// When a call stopped waiting for its delay, for other tasks and for its turn, or was retried. Its expiry counts from then.
     pub(crate) fn due_at(&self, group: &Group) -> u64 {
         self.starts_at(group).max(group.released_at).max(self.header.retried_at)
     }
@@ -260,20 +296,34 @@ impl Job {
         Some(ended?.at + if has_failed { failed_retention_millis } else { retention_millis })
     }
 
+    /// A call's place in its queue.
+    pub(crate) fn place(&self, index: u32) -> Place {
+        let call = self.group(index);
+        // One that could not be sent keeps its place, or every probe of a back end that is away would park a call.
+        let keeps_place = call.setbacks.last() == Setback::Unspecified && !call.setbacks.held;
+        let since = self.due_at(call).max(if keeps_place { 0 } else { self.task(index).ready_at });
+        Place { group: call.fair_group, priority: Reverse(self.header.priority), since, job: self.number(), index }
+    }
+
     /// What stands for a waiting durable call while it is parked.
-    pub(crate) fn as_parked(&self) -> ParkedCall {
-        let (group, ready_at) = (&self.groups[0], self.task(0).ready_at);
-        let (queue, turn_at) = match group.setbacks {
+    pub(crate) fn as_parked(&self) -> Option<(&Arc<LaneKey>, ParkedCall)> {
+        let (call, due_at) = (&self.groups[0], self.due_at(&self.groups[0]));
+        let (queue, since) = match call.setbacks {
             Setbacks { stalled: true, last_at, .. } => (CallQueue::Stalled, last_at),
-            Setbacks { held: true, .. } => (CallQueue::Unspecified, ready_at),
-            // One that could not be sent keeps its place, or every probe of a back end that is away would park a call.
-            setbacks if setbacks.last() == Setback::Unspecified => (CallQueue::Unspecified, 0),
-            setbacks if setbacks.last() == Setback::Busy => (CallQueue::Refused, ready_at),
-            _ => (CallQueue::Retried, ready_at),
+            _ => (call.queue(), self.place(0).since),
         };
-        let (due_at, anonymous) = (self.due_at(group), self.header.caller.is_empty());
-        let (later_by, bytes) = (turn_at.saturating_sub(due_at), group.call_bytes as u32);
-        ParkedCall { number: self.number(), due_at, later_by, bytes, queue: queue.into(), anonymous }
+        let parked = ParkedCall {
+            number: self.number(),
+            due_at,
+            later_by: since.saturating_sub(due_at),
+            bytes: call.call_bytes as u32,
+            queue: queue.into(),
+            anonymous: self.header.caller.is_empty(),
+            group: call.fair_group,
+            order_key: call.order_key,
+            awaits_turn: call.awaits_turn(),
+        };
+        Some((call.lane.as_ref()?, parked))
     }
 
     pub(crate) fn key(&self) -> Option<Key> {
@@ -300,7 +350,26 @@ pub(crate) fn call_bytes(call: &Call, destination: &Destination) -> u64 {
 }
 
 fn context_bytes(destination: &Destination) -> u64 {
-    destination.context.as_ref().map_or(0, |context| context.encoded_len() as u64)
+    let Destination { context, notice, order_key, group, .. } = destination;
+    let messages = context.as_ref().map_or(0, Message::encoded_len) + notice.as_ref().map_or(0, Message::encoded_len);
+    (messages + order_key.len() + group.len()) as u64
+}
+
+fn lane_of(call: &Call, to: &Destination) -> Arc<LaneKey> {
+    Arc::new(LaneKey { backend: to.backend.clone(), route: to.route, method: call.method.clone() })
+}
+
+fn order_key_of(call: &Call, to: &Destination, caller: &str) -> u64 {
+    match (to.order_key.as_str(), to.order_is_by_field) {
+        ("", _) => 0,
+        (key, true) => call_filter::hash(&["service", catalog::service_of(&call.method), key]),
+        (key, false) => call_filter::hash(&["caller", caller, key]),
+    }
+}
+
+/// A field's value is never the same group as a caller, so that nobody can use up another's turns by naming them.
+fn fair_group_of(to: &Destination, caller: &str) -> u64 {
+    if to.group.is_empty() { call_filter::hash_if_any(caller) } else { call_filter::hash(&["field", &to.group]) }
 }
 
 /// The place of the group that has the task at `index`.
@@ -334,15 +403,20 @@ pub(crate) fn queue_keys_of<'a>(
     })
 }
 
-fn groups_of(specs: Vec<TaskSpec>, destinations: Vec<Destination>, queue: &str) -> Vec<Group> {
-    let lines: Vec<_> = queue_keys_of(&specs, &destinations, queue).map(Arc::new).collect();
+fn groups_of(specs: Vec<TaskSpec>, destinations: Vec<Destination>, header: &JobHeader) -> Vec<Group> {
+    let lines: Vec<_> = queue_keys_of(&specs, &destinations, &header.queue).map(Arc::new).collect();
     let (mut destinations, mut end) = (destinations.into_iter(), 0);
     let group = |(spec, queue_key): (TaskSpec, _)| {
         let start = end;
         end += task_count(&spec) as u32;
         let destination = call_of(&spec).and_then(|_| destinations.next());
+        let call = call_of(&spec).zip(destination.as_ref());
         Group {
-            call_bytes: call_of(&spec).zip(destination.as_ref()).map_or(0, |(call, to)| call_bytes(call, to)),
+            call_bytes: call.map_or(0, |(call, to)| call_bytes(call, to)),
+            lane: call.map(|(call, to)| lane_of(call, to)),
+            order_key: call.map_or(0, |(call, to)| order_key_of(call, to, &header.caller)),
+            has_turn: false,
+            fair_group: call.map_or(0, |(_, to)| fair_group_of(to, &header.caller)),
             destination,
             setbacks: Setbacks::default(),
             released_at: 0,

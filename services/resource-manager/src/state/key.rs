@@ -30,9 +30,13 @@ impl Key {
             hash.update((part.len() as u64).to_le_bytes());
             hash.update(part);
         }
-        let mut text = [0; TEXT_BYTES];
-        text.copy_from_slice(&Sha256::digest(key)[..TEXT_BYTES]);
-        Self { name: hash.finalize().into(), text, route_values: scope.map(|scope| scope.route_values.clone()) }
+        let route_values = scope.map(|scope| scope.route_values.clone());
+        Self { name: hash.finalize().into(), text: Self::prefix(key), route_values }
+    }
+
+    /// How the archive's name for `key` begins, whoever's it is.
+    pub(crate) fn prefix(key: &str) -> [u8; TEXT_BYTES] {
+        Sha256::digest(key).first_chunk().copied().unwrap_or_default()
     }
 
     pub(crate) fn of(header: &JobHeader, first: &TaskSpec) -> Option<Self> {

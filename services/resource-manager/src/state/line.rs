@@ -1,13 +1,12 @@
 //! Tasks that are alike to the scheduler wait in one line, so that placing them costs nothing per waiting task.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use tidegate_proto::internal::scheduler::v1::{Setback, Setbacks};
 use tidegate_proto::task_executor::v1::ExecutorInfo;
 use tidegate_proto::tasks::v1::TaskSpec;
 
-use super::TaskId;
-use super::backlog::{Backlog, QUEUES, Turn};
+use super::lane::{Lane, LaneKey};
 use super::pending::Pending;
 use super::ready::Ready;
 
@@ -66,38 +65,18 @@ impl Needs {
 /// The unfinished tasks of one line.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Line {
+    /// Commands.
     pub(crate) ready: Ready,
-    /// Calls that are ready, and were last answered RESOURCE_EXHAUSTED. They have a pace of their own.
-    pub(crate) refused: Ready,
-    /// Calls that are ready, and have failed in another way. So have they.
-    pub(crate) retried: Ready,
-    /// Calls whose backoff ends when their back end recovers, by when they last failed.
-    pub(crate) stalled: BTreeSet<(u64, TaskId)>,
-    /// Calls that no executor has, by when their expiry starts to count.
-    pub(crate) expiring: BTreeSet<(u64, TaskId)>,
-    /// The durable calls in memory that no executor has, with their sizes, by `CallQueue`.
-    pub(crate) parkable: [BTreeMap<Turn, u32>; QUEUES.len()],
-    /// These count in `unfinished` and `pending`, and are in none of the sets above.
-    pub(crate) parked: Backlog,
+    /// Calls.
+    pub(crate) lanes: BTreeMap<Arc<LaneKey>, Box<Lane>>,
+    /// The durable calls in memory that no executor has, and their size.
+    pub(crate) parkable: BTreeSet<u64>,
+    pub(crate) parkable_bytes: u64,
+    /// The size of the parked calls, which count in `unfinished` and `pending` too.
+    pub(crate) parked_bytes: u64,
     pub(crate) pending: Pending,
     pub(crate) unfinished: u32,
     pub(crate) assigned: u32,
     /// The size of the calls that are assigned.
     pub(crate) assigned_bytes: u64,
-}
-
-impl Line {
-    pub(crate) fn has_deliverable(&self) -> bool {
-        [&self.ready, &self.refused, &self.retried].iter().any(|queue| queue.first().is_some())
-            || !self.stalled.is_empty()
-    }
-
-    /// Where a task with these setbacks waits once it is ready.
-    pub(super) fn queue_for(&mut self, setbacks: &Setbacks) -> &mut Ready {
-        match setbacks.last() {
-            Setback::Unspecified => &mut self.ready,
-            Setback::Busy => &mut self.refused,
-            _ => &mut self.retried,
-        }
-    }
 }

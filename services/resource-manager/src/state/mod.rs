@@ -3,25 +3,30 @@
 //! Nothing here decides anything, so a release with other policies still reads an old journal alike. Each change
 //! concerns one job, executor or setting, which lets a snapshot copy them one at a time while work goes on.
 
-pub(crate) mod backlog;
+mod calls;
 mod holds;
 mod index;
 pub(crate) mod job;
 pub(crate) mod key;
+pub(crate) mod lane;
 pub(crate) mod line;
+pub(crate) mod order;
+pub(crate) mod parked;
+mod pauses;
 pub(crate) mod pending;
 pub(crate) mod ready;
 mod transition;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{AddAssign, SubAssign};
 use std::sync::Arc;
 
 use tidegate_proto::internal::archive::v1::Removal;
-use tidegate_proto::internal::calls::v1::{BackendLimits, SavedSchema};
+use tidegate_proto::internal::calls::v1::{BackendLimits, RouteLimits, SavedSchema};
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{
     BackendSettings, Counters, Entry, ExecutorRecord, Hold, JobImage, OpenAttempt, ParkedCall, ParkedCalls,
-    QueueSettings, Removals, Settled, Started,
+    QueueSettings, Removals, RouteSettings, Settled, Started, Turn,
 };
 use tidegate_proto::tasks::v1::TaskState;
 use tidegate_rpc::Refusal;
@@ -30,7 +35,9 @@ use self::holds::Holds;
 use self::index::Index;
 pub(crate) use self::index::Load;
 use self::job::Job;
+use self::lane::LaneKey;
 use self::line::{Line, QueueKey};
+use self::pauses::Pauses;
 use self::transition::Transition;
 use crate::errors;
 
@@ -44,12 +51,14 @@ pub(crate) struct State {
     /// Nor does its copy of these, which it has yet to remove. The value says whether a user deleted the job.
     pub(crate) discarded: BTreeMap<u64, bool>,
     pub(crate) counters: Counters,
-    /// By back end.
-    pub(crate) holds: BTreeMap<String, Holds>,
+    /// By back end and method.
+    pub(crate) holds: BTreeMap<String, BTreeMap<String, Holds>>,
+    pub(crate) pauses: Pauses,
     pub(crate) open: BTreeMap<TaskId, OpenAttempt>,
     pub(crate) executors: BTreeMap<String, ExecutorRecord>,
     pub(crate) queues: BTreeMap<String, QueueSettings>,
     pub(crate) backends: BTreeMap<String, BackendLimits>,
+    pub(crate) routes: BTreeMap<u64, RouteLimits>,
     /// The one that was saved longest ago comes first.
     pub(crate) schemas: Vec<SavedSchema>,
     pub(crate) index: Index,
@@ -94,8 +103,19 @@ impl State {
             }
             Kind::Removed(jobs) => jobs.numbers.iter().for_each(|number| _ = self.discarded.remove(number)),
             Kind::Counters(counters) => self.counters = counters,
-            Kind::Held(Hold { backend, to_at: 0, .. }) => _ = self.holds.remove(&backend),
-            Kind::Held(Hold { backend, from_at, to_at }) => self.holds.entry(backend).or_default().add(from_at..to_at),
+            Kind::Held(Hold { backend, method, to_at: 0, .. }) => {
+                self.holds.entry(backend).or_default().remove(&method);
+                self.holds.retain(|_, methods| !methods.is_empty());
+            }
+            Kind::Held(Hold { backend, method, from_at, to_at }) => {
+                self.holds.entry(backend).or_default().entry(method).or_default().add(from_at..to_at);
+            }
+            Kind::Turn(turn) => self.give_turn(turn),
+            Kind::Fenced(fence) => self.index.order_keys.add_fence(fence, self.index.at),
+            Kind::Paused(pause) => self.pauses.add(pause),
+            Kind::Resumed(pause) => self.pauses.remove(pause),
+            Kind::Route(RouteSettings { route, limits: Some(limits) }) => _ = self.routes.insert(route, limits),
+            Kind::Route(RouteSettings { route, limits: None }) => _ = self.routes.remove(&route),
             Kind::Executor(record) => {
                 let id = record.info.as_ref().map(|info| info.executor_id.clone());
                 self.executors.insert(id.unwrap_or_default(), record);
@@ -124,8 +144,18 @@ impl State {
         self.index.lines.get(&QueueKey::of_calls(backend))
     }
 
-    pub(crate) fn parked(&self, backend: &str, number: u64) -> Option<ParkedCall> {
-        self.line(backend)?.parked.get(number)
+    pub(crate) fn parked(&self, number: u64) -> Option<ParkedCall> {
+        self.index.parked.get(number).map(|(_, call)| call)
+    }
+
+    /// How long Tidegate itself has held the calls of a lane since `at`, apart from a hold that goes on.
+    pub(crate) fn held_since(&self, lane: &LaneKey, at: u64) -> u64 {
+        self.holds.get(&lane.backend).and_then(|holds| holds.get(&lane.method)).map_or(0, |holds| holds.since(at))
+    }
+
+    /// The limits that a route shares with back ends.
+    pub(crate) fn route_limits(&self, route: u64) -> BackendLimits {
+        self.routes.get(&route).and_then(|route| route.limits).unwrap_or_default()
     }
 
     pub(crate) fn executor(&self, executor_id: &str) -> Result<&ExecutorRecord, Refusal> {
@@ -161,11 +191,20 @@ impl State {
         let queues = self.queues.values().cloned().map(Kind::Queue);
         let schemas = self.schemas.iter().cloned().map(Kind::Schema);
         let backends = self.backends.iter().map(backend).map(Kind::Backend);
-        let holds = self.holds.iter().flat_map(|(backend, holds)| {
-            holds.iter().map(|hold| Kind::Held(Hold { backend: backend.clone(), from_at: hold.start, to_at: hold.end }))
+        let holds = self.holds.iter().flat_map(|(backend, methods)| {
+            let holds = methods.iter().flat_map(|(method, holds)| holds.iter().map(move |hold| (method, hold)));
+            holds.map(|(method, hold)| {
+                let (backend, method) = (backend.clone(), method.clone());
+                Kind::Held(Hold { backend, method, from_at: hold.start, to_at: hold.end })
+            })
         });
+        let route =
+            |(route, limits): (&u64, &RouteLimits)| RouteSettings { route: *route, limits: Some(limits.clone()) };
+        let of_calls = (self.routes.iter().map(route).map(Kind::Route))
+            .chain(self.pauses.records().cloned().map(Kind::Paused))
+            .chain(self.index.order_keys.fences().map(Kind::Fenced));
         let rest = [Kind::Counters(self.counters), Kind::Discarded(Removals { removals: self.removals().collect() })];
-        executors.chain(queues).chain(schemas).chain(backends).chain(holds).chain(rest)
+        executors.chain(queues).chain(schemas).chain(backends).chain(holds).chain(of_calls).chain(rest)
     }
 
     pub(crate) fn removals(&self) -> impl Iterator<Item = Removal> {
@@ -174,10 +213,14 @@ impl State {
 
     fn release(&mut self, number: u64) {
         if !self.remove(number) {
-            let lines = self.index.call_lines().filter(|(_, line)| line.parked.get(number).is_some());
-            if let Some(queue_key) = lines.map(|(backend, _)| QueueKey::of_calls(backend)).last() {
-                self.index.unpark(&queue_key, number);
-            }
+            self.index.unpark(number);
+        }
+    }
+
+    fn give_turn(&mut self, Turn { job, index, at }: Turn) {
+        match self.index.unpark(job) {
+            Some((lane, call)) => self.index.park(lane, ParkedCall { due_at: at, awaits_turn: false, ..call }),
+            None => self.change(job, |job| job.give_turn(index, at)),
         }
     }
 
@@ -192,12 +235,11 @@ impl State {
         true
     }
 
-    fn park(&mut self, ParkedCalls { backend, calls }: ParkedCalls) {
-        let queue_key = Arc::new(QueueKey::Calls { backend });
+    fn park(&mut self, ParkedCalls { backend, route, method, calls }: ParkedCalls) {
+        let lane = Arc::new(LaneKey { backend, route, method });
         for call in calls {
-            self.remove(call.number);
-            self.index.unpark(&queue_key, call.number);
-            self.index.park(&queue_key, call);
+            self.release(call.number);
+            self.index.park(lane.clone(), call);
         }
     }
 
@@ -215,10 +257,8 @@ impl State {
         let open = std::mem::take(&mut image.open);
         let job = Box::new(Job::from_image(image)?);
         self.counters.last_job = self.counters.last_job.max(job.number());
+        self.index.unpark(job.number());
         self.index.add_job(&job);
-        if self.index.parked > 0 && job.is_durable_call() {
-            self.index.unpark(&job.group(0).queue_key, job.number());
-        }
         self.jobs.insert(job.number(), job);
         for attempt in open {
             self.assign(attempt);
@@ -259,5 +299,26 @@ impl State {
         if let Some(attempt) = self.open.remove(&task) {
             self.index.remove_attempt(&self.jobs[&task.0], &attempt);
         }
+    }
+}
+
+fn set<T: Ord>(set: &mut BTreeSet<T>, item: T, is_there: bool) {
+    if is_there {
+        set.insert(item)
+    } else {
+        set.remove(&item)
+    };
+}
+
+fn count<T: AddAssign + SubAssign>(total: &mut T, amount: T, is_there: bool) {
+    if is_there { *total += amount } else { *total -= amount }
+}
+
+/// Counts one in or out under `key`, and keeps no count of 0.
+fn tally(counts: &mut BTreeMap<u64, u32>, key: u64, is_there: bool) {
+    let total = counts.entry(key).or_default();
+    count(total, 1, is_there);
+    if *total == 0 {
+        counts.remove(&key);
     }
 }

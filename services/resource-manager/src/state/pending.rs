@@ -29,23 +29,31 @@ pub(super) struct Charge {
     pub(super) due_at: u64,
 }
 
+/// How many calls have a time in each second.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Seconds(BTreeMap<u64, u32>);
+
+impl Seconds {
+    /// The start of the first second that has any.
+    pub(crate) fn first(&self) -> Option<u64> {
+        self.0.first_key_value().map(|(second, _)| second * SECOND)
+    }
+
+    pub(super) fn set(&mut self, at: u64, is_there: bool) {
+        super::tally(&mut self.0, at / SECOND, is_there);
+    }
+}
+
 impl Pending {
-    /// `at` is the time of the last [`Self::advance`].
-    pub(super) fn add(&mut self, charge: Charge, at: u64) {
-        self.count(charge, at, Amount::add_assign);
-    }
-
-    pub(super) fn remove(&mut self, charge: Charge, at: u64) {
-        self.count(charge, at, Amount::sub_assign);
-    }
-
     pub(super) fn advance(&mut self, at: u64) {
         while let Some(second) = self.delayed_until.first_entry().filter(|second| *second.key() <= at / SECOND) {
             self.delayed -= second.remove();
         }
     }
 
-    fn count(&mut self, Charge { bytes, anonymous, due_at }: Charge, at: u64, change: fn(&mut Amount, Amount)) {
+    /// `at` is the time of the last [`Self::advance`].
+    pub(super) fn set(&mut self, Charge { bytes, anonymous, due_at }: Charge, at: u64, is_there: bool) {
+        let change = if is_there { Amount::add_assign } else { Amount::sub_assign };
         let (one, second) = (Amount { calls: 1, bytes }, due_at / SECOND);
         change(&mut self.all, one);
         if anonymous {

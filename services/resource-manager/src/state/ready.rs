@@ -1,4 +1,4 @@
-//! The tasks of a line that lack nothing but an executor.
+//! The commands of a line that lack nothing but an executor.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -7,8 +7,6 @@ use std::collections::BTreeMap;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     pub(crate) priority: Reverse<i32>,
-    /// When a call became ready, so that a retry goes behind the calls that already wait. 0 for a command.
-    pub(crate) since: u64,
     pub(crate) job: u64,
     pub(crate) index: u32,
 }
@@ -48,7 +46,7 @@ impl Ready {
     /// The last run of the same job that starts at or before `rank`.
     fn run_up_to(&mut self, rank: Rank) -> Option<(u32, &mut u32)> {
         let (start, end) = self.0.range_mut(..=rank).next_back()?;
-        (start.job == rank.job && start.since == rank.since).then_some((start.index, end))
+        (start.job == rank.job).then_some((start.index, end))
     }
 }
 
@@ -63,7 +61,7 @@ mod tests {
         let (mut ready, mut plain, mut random) = (Ready::default(), BTreeSet::new(), fastrand::Rng::with_seed(1));
         for _ in 0..5000 {
             let job = random.u64(..3);
-            let rank = Rank { priority: Reverse(job as i32 % 2), since: random.u64(..2), job, index: random.u32(..6) };
+            let rank = Rank { priority: Reverse(job as i32 % 2), job, index: random.u32(..6) };
             if random.bool() {
                 assert_eq!(ready.remove(rank), plain.remove(&rank));
             } else if plain.insert(rank) {

@@ -1,18 +1,15 @@
 //! What each change does to a job, with the indexes kept in step.
 
-use std::sync::Arc;
-
 use prost::Message;
 use tidegate_proto::internal::scheduler::v1::{Moment, Setbacks, Settled, Strikes};
 use tidegate_proto::tasks::v1::TaskState;
 
 use super::index::Index;
 use super::job::{Group, Job, Task};
-use super::line::QueueKey;
 
 const COMMAND_ATTEMPTS_KEPT: usize = 100;
-/// A call can be tried thousands of times before it expires.
-const CALL_ATTEMPTS_KEPT: usize = 10;
+/// A call can be tried thousands of times before it expires. This is enough for one that ends after 20 errors.
+const CALL_ATTEMPTS_KEPT: usize = 25;
 
 pub(super) struct Transition<'a> {
     pub(super) job: &'a mut Job,
@@ -26,13 +23,17 @@ impl Transition<'_> {
 
     /// Only a call's group may be changed, since it has no other task that the indexes would then have wrong.
     fn update_with_group(&mut self, index: u32, change: impl FnOnce(&mut Task, &mut Group)) {
-        self.index.remove_task(self.job, index);
+        self.index.set_task(self.job, index, false);
         let position = self.job.group_position(index);
         let task = &mut self.job.tasks[index as usize];
         self.job.counts.remove(task.state);
         change(task, &mut self.job.groups[position]);
         self.job.counts.add(task.state);
-        self.index.add_task(self.job, index);
+        self.index.set_task(self.job, index, true);
+    }
+
+    pub(super) fn give_turn(&mut self, index: u32, at: u64) {
+        self.update_with_group(index, |_, call| (call.has_turn, call.released_at) = (true, at));
     }
 
     pub(super) fn settle(&mut self, mut settled: Settled) {
@@ -46,9 +47,8 @@ impl Transition<'_> {
             (task.state, task.assigned, task.attempts) = (state, false, attempts);
             (task.strikes, task.ready_at) = (settled.strikes.unwrap_or_default(), settled.ready_at);
             group.setbacks = settled.setbacks.unwrap_or(group.setbacks);
-            if let (Some(destination), Some(new)) = (&mut group.destination, settled.reroute.take()) {
-                group.queue_key = Arc::new(QueueKey::Calls { backend: new.backend.clone() });
-                (destination.backend, destination.attempt_timeout) = (new.backend, new.attempt_timeout);
+            if let Some(new) = settled.reroute.take() {
+                group.reroute(new);
             }
         });
         if settled.attempt.is_some() || !settled.not_sent.is_empty() {
@@ -83,7 +83,7 @@ impl Transition<'_> {
             counts.add(task.state);
         }
         for group in groups {
-            group.setbacks = Setbacks::default();
+            (group.setbacks, group.has_turn) = (Setbacks::default(), false);
         }
         self.job.first_unfinished = 0;
         self.job.skip_ended();
@@ -112,17 +112,19 @@ impl Transition<'_> {
             return;
         }
         for dependent in group.dependents.clone() {
-            self.job.groups[dependent].unmet -= 1;
-            if self.job.groups[dependent].unmet == 0 {
-                // Indexed afresh, which puts them in line.
-                for index in self.job.groups[dependent].tasks.clone() {
-                    self.update_with_group(index, |_, group| {
-                        if group.call().is_some() {
-                            group.released_at = moment.unwrap_or_default().at;
-                        }
-                    });
-                }
+            if self.job.groups[dependent].unmet > 1 {
+                self.job.groups[dependent].unmet -= 1;
+                continue;
             }
+            // Indexed afresh, which puts them in line.
+            let tasks = self.job.groups[dependent].tasks.clone();
+            tasks.clone().for_each(|index| self.index.set_task(self.job, index, false));
+            let group = &mut self.job.groups[dependent];
+            group.unmet = 0;
+            if group.call().is_some() {
+                group.released_at = moment.unwrap_or_default().at;
+            }
+            tasks.for_each(|index| self.index.set_task(self.job, index, true));
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use tidegate_proto::calls::v1::Pause;
+use tidegate_proto::internal::scheduler::v1::PauseRecord;
 use tidegate_proto::resource_manager::v1::{CallBacklog, Executor, ExecutorState, GetClusterResponse, Queue};
 use tidegate_proto::task_executor::v1::Capacity;
 use tidegate_proto::tasks::v1::TaskState;
@@ -10,7 +12,7 @@ use tidegate_rpc::Refusal;
 use super::View;
 use super::jobs::task_counts;
 use crate::state::line::{Line, QueueKey};
-use crate::time::duration;
+use crate::time::{SECOND, duration};
 
 impl View<'_> {
     pub(crate) fn executor(self, id: &str) -> Result<Executor, Refusal> {
@@ -58,8 +60,8 @@ impl View<'_> {
     pub(crate) fn cluster(self) -> GetClusterResponse {
         let (scheduler, state) = (self.0, &self.0.state);
         let (totals, quotas) = (scheduler.disk.totals().cloned().unwrap_or_default(), scheduler.quotas());
-        let parked = (0..TaskState::Waiting as usize).map(|_| 0).chain([state.index.parked]);
-        let jobs = state.jobs.len() as u64 + state.index.parked + totals.jobs + totals.calls;
+        let parked = (0..TaskState::Waiting as usize).map(|_| 0).chain([state.index.parked.len()]);
+        let jobs = state.jobs.len() as u64 + state.index.parked.len() + totals.jobs + totals.calls;
         let mut cluster = GetClusterResponse {
             epoch: scheduler.epoch,
             executors: scheduler.sessions.len() as u32,
@@ -69,6 +71,8 @@ impl View<'_> {
             job_memory_limit_bytes: scheduler.settings.job_memory,
             problems: self.problems(&quotas).into_values().collect(),
             quotas: quotas.into_iter().map(|(_, quota)| quota).collect(),
+            pauses: self.pauses(),
+            failed_calls: totals.failed_calls.into_iter().map(|(backend, count)| (backend, count as u32)).collect(),
             refusing: self.is_refusing(),
             lost_records: totals.lost_records.try_into().unwrap_or(u32::MAX),
             ..Default::default()
@@ -87,10 +91,27 @@ impl View<'_> {
                     pending: line.unfinished,
                     pending_bytes: line.pending.all.bytes,
                     delivering: line.assigned,
+                    oldest_due: Some(duration(self.oldest_due(line))),
                 }),
             }
         }
         GetClusterResponse { queues: queues.into_values().collect(), ..cluster }
+    }
+
+    pub(crate) fn pauses(self) -> Vec<Pause> {
+        let view = |PauseRecord { backend, method, start }| Pause {
+            backend,
+            method,
+            start_time: start.and_then(|it| it.time),
+        };
+        self.0.state.pauses.records().cloned().map(view).collect()
+    }
+
+    /// To the second.
+    fn oldest_due(self, line: &Line) -> u64 {
+        let running = line.lanes.iter().filter(|(key, _)| self.0.state.pauses.holding(key).is_none());
+        let oldest = running.filter_map(|(_, lane)| lane.due.first()).min();
+        oldest.map_or(0, |at| self.0.now.at.saturating_sub(at) / SECOND * SECOND)
     }
 
     fn idle_queue(self, name: &str) -> Queue {

@@ -6,10 +6,12 @@ use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{self as api, *};
-use tidegate_rpc::{Reason, Refusal, credentials};
+use tidegate_rpc::{Reason, Refusal};
 
 use super::View;
+use super::calls::as_shown;
 use crate::name::listed_name;
+use crate::outcome::durable_call;
 use crate::state::job::{Counts, Job};
 
 const DEFAULT_PAGE: u32 = 100;
@@ -57,8 +59,7 @@ impl View<'_> {
             &job.group(request.index).spec;
         let mut work = work.clone();
         if let Some(Work::Call(call)) = &mut work {
-            // Calls of format 1 may have some among their metadata.
-            call.metadata.retain(|header| !credentials::is_well_known(&header.name));
+            *call = as_shown(call);
         }
         let spec = TaskSpec {
             work,
@@ -98,29 +99,9 @@ impl View<'_> {
     }
 
     pub(crate) fn call(self, job: &Job) -> DurableCall {
-        let (task, mut history) = (job.task(0), job.task(0).history());
-        let outcome = history.attempts.pop().and_then(|attempt| attempt.outcome).unwrap_or_default();
-        let detail = match task.state {
-            TaskState::Waiting => self.waiting_reason(job, 0),
-            TaskState::Expired => format!("it expired with no final answer{}", Self::last_failure(task)),
-            TaskState::Lost | TaskState::TimedOut => format!("it has no attempts left{}", Self::last_failure(task)),
-            TaskState::Cancelled => "it was cancelled".to_owned(),
-            _ => String::new(),
-        };
-        DurableCall {
-            job_id: job.header.job_id.clone(),
-            method: job.group(0).call().map(|call| call.method.clone()).unwrap_or_default(),
-            state: task.state.into(),
-            detail,
-            attempt_count: task.attempts + u32::from(task.assigned),
-            reply: match (task.state, outcome.end) {
-                (TaskState::Succeeded | TaskState::Failed, Some(End::Reply(reply))) => Some(reply),
-                _ => None,
-            },
-            submit_time: job.header.submitted.and_then(|moment| moment.time),
-            end_time: job.header.ended.and_then(|moment| moment.time),
-            ..Default::default()
-        }
+        let mut call = durable_call(job, 0);
+        call.detail += &self.waiting_reason(job, 0);
+        call
     }
 
     /// A call with what a gateway needs to decide who may see it.
@@ -191,7 +172,7 @@ pub(super) fn page_size(asked: u32, most: u32) -> usize {
     (if asked == 0 { DEFAULT_PAGE } else { asked.min(most) }) as usize
 }
 
-pub(crate) fn page_token<T: std::str::FromStr>(token: &str, first: T) -> Result<T, Refusal> {
+pub(super) fn page_token<T: std::str::FromStr>(token: &str, first: T) -> Result<T, Refusal> {
     let refuse = |_| Reason::PageTokenInvalid.refusal(format!("{token:?} is no page token; give a next_page_token"));
     if token.is_empty() { Ok(first) } else { token.parse().map_err(refuse) }
 }

@@ -64,10 +64,11 @@ impl View<'_> {
     fn archived_job(self, envelope: &Envelope) -> Option<api::Job> {
         let summary = envelope.summary.as_ref().filter(|_| !envelope.id.is_empty())?;
         let call = summary.calls.first().filter(|_| summary.kind() == JobKind::DurableCall);
-        let waiting_reason = match call.filter(|_| summary.state() == JobState::Waiting) {
-            Some(call) => self.parked_reason(&call.backend, &self.0.state.parked(&call.backend, envelope.number)?),
-            None => String::new(),
-        };
+        let mut waiting_reason = String::new();
+        if call.is_some() && summary.state() == JobState::Waiting {
+            let (lane, parked) = self.0.state.index.parked.get(envelope.number)?;
+            waiting_reason = self.parked_reason(lane, &parked);
+        }
         let was_pending = call.is_some_and(|call| matches!(call.state(), TaskState::Waiting | TaskState::Running));
         let loss = match (envelope.lost, was_pending) {
             (false, _) => "",

@@ -1,12 +1,15 @@
 //! The scheduler's state as the API shows it.
 
+mod backlogs;
+mod calls;
 mod cluster;
 mod jobs;
 mod list;
 mod problems;
 mod reasons;
 
-pub(crate) use self::jobs::page_token;
+pub(crate) use self::backlogs::Backlogs;
+pub(crate) use self::calls::Archived;
 pub(crate) use self::list::scan_for;
 use crate::scheduler::Scheduler;
 

@@ -8,6 +8,7 @@ use tidegate_proto::resource_manager::v1::Quota;
 use super::View;
 use crate::scheduler::disk::Floor;
 use crate::scheduler::quotas::{DISK_ADVICE, Limit};
+use crate::scheduler::route_quotas;
 
 /// A limit is near from this part of it.
 const NEAR_PERCENT: u128 = 80;
@@ -40,6 +41,13 @@ impl View<'_> {
                 _ => continue,
             };
             problems.insert(format!("quota {backend} {name}"), problem);
+        }
+        for (route, limits) in &scheduler.state.routes {
+            for (kind, used, limit) in scheduler.route_quotas(*route, limits).filter(|it| is_near(it.1, it.2)) {
+                let (name, quota, advice) = (&limits.name, kind.describe(limit), route_quotas::advice(kind));
+                let problem = format!("route {name} is at {}% of its quota of {quota}; {advice}", percent(used, limit));
+                problems.insert(format!("route {route} {}", kind.name()), problem);
+            }
         }
         let (used, limit) = (scheduler.state.index.memory.jobs, scheduler.settings.job_memory);
         if is_near(used, limit) {

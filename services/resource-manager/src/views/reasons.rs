@@ -1,14 +1,15 @@
 //! Says why a task waits.
 
 use prost_types::Timestamp;
-use tidegate_proto::internal::scheduler::v1::{CallQueue, ParkedCall};
-use tidegate_proto::tasks::v1::outcome::End;
-use tidegate_proto::tasks::v1::{Interruption, TaskState};
+use tidegate_proto::internal::scheduler::v1::{CallQueue, ParkedCall, PauseRecord};
+use tidegate_proto::tasks::v1::TaskState;
 
 use super::View;
+use crate::outcome::last_failure;
 use crate::scheduler::capacity::FreeCapacity;
-use crate::state::backlog::turn_of;
-use crate::state::job::{Job, Task};
+use crate::scheduler::gates::Obstacle;
+use crate::state::job::Job;
+use crate::state::lane::{LaneKey, Place};
 use crate::state::line::{Needs, QueueKey};
 use crate::time::{Now, SECOND, timestamp};
 
@@ -16,7 +17,7 @@ const DEPENDENCIES_NAMED: usize = 5;
 
 impl View<'_> {
     /// Empty unless it waits.
-    pub(super) fn waiting_reason(self, job: &Job, index: u32) -> String {
+    pub(crate) fn waiting_reason(self, job: &Job, index: u32) -> String {
         let (task, group, at) = (job.task(index), job.group(index), self.0.now.at);
         if task.state != TaskState::Waiting {
             return String::new();
@@ -32,33 +33,39 @@ impl View<'_> {
         if job.starts_at(group) > at {
             return format!("delayed until {}", wall_time(job, job.starts_at(group)));
         }
+        // The image of a parked call does not know that its turn has come.
+        let (awaits_turn, due_at) = match self.0.state.parked(job.number()) {
+            Some(call) => (call.awaits_turn, call.due_at),
+            None => (group.awaits_turn(), job.due_at(group)),
+        };
+        let key = group.destination.as_ref().map_or("", |to| &to.order_key);
+        if awaits_turn {
+            return self.behind_head(group.order_key, &format!("order key {key:?}"));
+        }
+        if let Some(pause) = group.lane.as_ref().and_then(|lane| self.0.state.pauses.holding(lane)) {
+            return paused(pause) + &last_failure(task);
+        }
+        if group.order_key != 0 && due_at > at.max(task.ready_at) {
+            return behind_fence(wall_time(job, due_at));
+        }
         if task.ready_at > at {
             let sooner = if group.setbacks.stalled { ", or when its back end recovers" } else { "" };
             let time = wall_time(job, task.ready_at);
-            return format!("will be tried again at {time}{sooner}{}", Self::last_failure(task));
+            return format!("will be tried again at {time}{sooner}{}", last_failure(task));
         }
-        match &*group.queue_key {
-            QueueKey::Commands { queue, needs } => self.command_reason(queue, needs),
-            QueueKey::Calls { backend } => self.call_reason(backend) + &Self::last_failure(task),
+        match (&*group.queue_key, &group.lane) {
+            (QueueKey::Commands { queue, needs }, _) => self.command_reason(queue, needs),
+            (_, Some(lane)) => self.call_reason(lane, group.fair_group) + &last_failure(task),
+            (_, None) => String::new(),
         }
     }
 
-    /// A clause to append, if the task has been tried.
-    pub(super) fn last_failure(task: &Task) -> String {
-        let mut history = task.history();
-        if !history.not_sent.is_empty() {
-            return format!("; it could not be sent: {}", history.not_sent);
+    fn behind_head(self, order_key: u64, key_in_words: &str) -> String {
+        let head = self.0.state.index.order_keys.members(order_key).next().filter(|first| !first.awaits_turn);
+        match head.and_then(|head| self.0.state.jobs.get(&head.job)) {
+            Some(head) => format!("waits for call {}, the head of {key_in_words}", head.header.job_id),
+            None => format!("waits for the head of {key_in_words}; `tidegate call keys` shows it"),
         }
-        let Some(outcome) = history.attempts.pop().and_then(|attempt| attempt.outcome) else { return String::new() };
-        let ending = match outcome.end {
-            Some(End::ExitCode(0)) => format!("exited with 0, but {}", outcome.message),
-            Some(End::ExitCode(code)) => format!("exited with {code}"),
-            Some(End::Signal(signal)) => format!("was ended by signal {signal}"),
-            Some(End::Reply(reply)) => format!("was answered {}", tidegate_rpc::status::code_name(reply.code.into())),
-            Some(End::Interruption(cause)) if cause == Interruption::TimedOut as i32 => "timed out".to_owned(),
-            _ => format!("got no result: {}", outcome.message),
-        };
-        format!("; its last attempt {ending}")
     }
 
     fn command_reason(self, queue: &str, needs: &Needs) -> String {
@@ -90,18 +97,34 @@ impl View<'_> {
     }
 
     /// As much as can be said of a parked call without reading it.
-    pub(super) fn parked_reason(self, backend: &str, call: &ParkedCall) -> String {
+    pub(super) fn parked_reason(self, lane: &LaneKey, call: &ParkedCall) -> String {
         let Now { at, wall } = self.0.now;
         let time = |later: u64| Timestamp { nanos: 0, ..timestamp(wall.saturating_add_unsigned(later - at + SECOND)) };
-        match turn_of(call).0 {
+        match Place::of_parked(call).since {
+            _ if call.due_at > at && call.order_key != 0 && !call.awaits_turn => behind_fence(time(call.due_at)),
             _ if call.due_at > at => format!("delayed until {}", time(call.due_at)),
+            _ if call.awaits_turn => self.behind_head(call.order_key, "its order key"),
+            _ if let Some(pause) = self.0.state.pauses.holding(lane) => paused(pause),
             _ if call.queue() == CallQueue::Stalled => "will be tried again when its back end recovers".to_owned(),
             turn_at if turn_at > at => format!("will be tried again at {}", time(turn_at)),
-            _ => self.call_reason(backend),
+            _ => self.call_reason(lane, call.group),
         }
     }
 
-    fn call_reason(self, backend: &str) -> String {
+    fn call_reason(self, lane: &LaneKey, group: u64) -> String {
+        let (gate, at) = (self.0.gate(lane), self.0.now.at);
+        let route = gate.limits.map_or("", |limits| &limits.name);
+        match gate.obstacle_of(group, at).or(gate.obstacle(at)) {
+            Some(Obstacle::Pause(pause)) => paused(pause),
+            Some(Obstacle::RouteConcurrency(limit)) => format!("route {route} is at its concurrency of {limit}"),
+            Some(Obstacle::RouteRate(rate)) => format!("route {route} takes {rate} calls a second"),
+            Some(Obstacle::GroupConcurrency(limit)) => format!("its group is at the group_concurrency of {limit}"),
+            Some(Obstacle::GroupRate(rate)) => format!("its group is at the group_rate of {rate} calls a second"),
+            None => self.backend_reason(&lane.backend),
+        }
+    }
+
+    fn backend_reason(self, backend: &str) -> String {
         let scheduler = self.0;
         let (limits, line) = (scheduler.state.limits(backend), scheduler.state.line(backend));
         let delivering = line.map_or(0, |line| line.assigned);
@@ -132,6 +155,18 @@ impl View<'_> {
         };
         Some(reason.to_owned())
     }
+}
+
+fn paused(PauseRecord { backend, method, .. }: &PauseRecord) -> String {
+    match (backend.as_str(), method.as_str()) {
+        (backend, "") => format!("back end {backend} is paused"),
+        ("", method) => format!("method {method} is paused"),
+        (backend, method) => format!("method {method} of back end {backend} is paused"),
+    }
+}
+
+fn behind_fence(until: Timestamp) -> String {
+    format!("waits until {until}, since a lost delivery of the call before it in its order key may arrive until then")
 }
 
 /// Reckoned from the job's submission, so that the words stay the same from one look to the next.

@@ -39,6 +39,7 @@ impl Scope {
             ("JournalService", "GetJournal" | "ListJournals" | "Read" | "GetManifest")
             | ("JournalAdminService", "ListNodes")
             | ("GatewayService", "GetStatus")
+            | ("CallAdminService", "ListCalls" | "InspectCall" | "ListBacklogs")
             | (
                 "TaskService",
                 "GetJob" | "WaitJob" | "WatchJob" | "ListJobs" | "ListTasks" | "GetTask" | "ReadOutput",
@@ -48,7 +49,8 @@ impl Scope {
             ("JournalService", "CreateJournal" | "SetRetention" | "DeleteJournal" | "NewEpoch")
             | ("JournalService", "Append" | "AppendStream" | "FinalizeSegment" | "Purge") => Self::JournalWrite,
             ("TaskService", "SubmitJob" | "UploadJob" | "CancelJob" | "RetryJob")
-            | ("TaskService", "BatchCancelJobs" | "BatchRetryJobs" | "CancelCalls") => Self::SubmitCommands,
+            | ("TaskService", "BatchCancelJobs" | "BatchRetryJobs")
+            | ("CallAdminService", "RetryCalls" | "CancelCalls") => Self::SubmitCommands,
             _ => Self::Admin,
         }
     }

@@ -175,6 +175,12 @@ pub fn code_name(code: Code) -> &'static str {
     }
 }
 
+/// The code with this name, in any case, or with this number.
+pub fn code_named(text: &str) -> Option<Code> {
+    let mut codes = (0..=16).map(Code::from_i32);
+    codes.find(|code| code_name(*code).eq_ignore_ascii_case(text) || text.parse() == Ok(*code as i32))
+}
+
 /// The innermost cause of an error, which is the one that says what happened.
 pub fn root_cause<'a>(mut error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
     while let Some(source) = error.source() {

@@ -215,6 +215,10 @@ reasons! {
         DurableMetadataInvalid = ("DURABLE_METADATA_INVALID", InvalidArgument),
         /// The route forbids durable calls.
         DurableOff = ("DURABLE_OFF", FailedPrecondition),
+        /// The request cannot be parsed, or the field that orders or groups it is too long.
+        FieldInvalid = ("FIELD_INVALID", InvalidArgument),
+        /// The route's `order_by` or `group_by` names no scalar field of the method's request.
+        FieldUnknown = ("FIELD_UNKNOWN", FailedPrecondition),
         /// The idempotency key was used with another request.
         KeyReused = ("KEY_REUSED", InvalidArgument),
         /// The gateway has no resource manager.
@@ -229,6 +233,8 @@ reasons! {
         NotTheCaller = ("NOT_THE_CALLER", PermissionDenied),
         /// Only a unary call can be durable.
         NotUnary = ("NOT_UNARY", InvalidArgument),
+        /// As many pauses are in force as may be.
+        TooManyPauses = ("TOO_MANY_PAUSES", ResourceExhausted),
         /// The `wait` of `GetCall` is out of range.
         WaitInvalid = ("WAIT_INVALID", InvalidArgument),
     }
@@ -243,8 +249,10 @@ reasons! {
         DependencyCycle = ("DEPENDENCY_CYCLE", InvalidArgument),
         /// A task depends on a name that no task has.
         DependencyUnknown = ("DEPENDENCY_UNKNOWN", InvalidArgument),
-        /// The filter names no back end.
+        /// A filter or a pause has a mistake, or an action was given no filter.
         FilterInvalid = ("FILTER_INVALID", InvalidArgument),
+        /// More than one job's id begins with these digits.
+        JobAmbiguous = ("JOB_AMBIGUOUS", InvalidArgument),
         /// The job is refused, for the reason in the message.
         JobInvalid = ("JOB_INVALID", InvalidArgument),
         /// The job has nothing to retry.
@@ -257,6 +265,8 @@ reasons! {
         JobUnknown = ("JOB_UNKNOWN", NotFound),
         /// The resource manager stood down during the call, which may have taken effect.
         ManagerChanged = ("MANAGER_CHANGED", Unavailable),
+        /// The task is a command, and no call.
+        NotACall = ("NOT_A_CALL", InvalidArgument),
         /// The task is a call, and has no output.
         NotACommand = ("NOT_A_COMMAND", InvalidArgument),
         /// The attempt's output is damaged, or its executor is gone.

@@ -133,10 +133,19 @@ pub(super) fn write(message: &DynamicMessage, config: &HttpConfig) -> Result<Vec
 
 /// The JSON of a reply as a `Value`, if it has JSON and a protobuf library could decode that `Value`.
 pub(super) fn reply_as_value(method: &Method, reply: Bytes, config: &HttpConfig) -> Option<prost_types::Value> {
-    let text = write_reply(types(method).ok()?, reply, config).ok()?;
-    if survey(&text, config).ok()?.depth > MAX_VALUE_DEPTH {
+    as_value(&write_reply(types(method).ok()?, reply, config).ok()?, config)
+}
+
+/// The same for a request.
+pub(super) fn request_as_value(method: &Method, request: Bytes, config: &HttpConfig) -> Option<prost_types::Value> {
+    let request = DynamicMessage::decode(types(method).ok()?.input.clone(), request).ok()?;
+    as_value(&write(&request, config).ok()?, config)
+}
+
+fn as_value(text: &[u8], config: &HttpConfig) -> Option<prost_types::Value> {
+    if survey(text, config).ok()?.depth > MAX_VALUE_DEPTH {
         return None;
     }
     let value = prost_types::Value::default().descriptor();
-    read(&value, &text, config).ok()?.transcode_to().ok()
+    read(&value, text, config).ok()?.transcode_to().ok()
 }

@@ -16,7 +16,7 @@ use tidegate_client::tasks::Tasks;
 use tidegate_proto::resource_manager::v1::{GetClusterRequest, SetQueueRequest};
 use tidegate_proto::tasks::v1::*;
 
-pub(super) use self::show::job_states;
+pub(super) use self::show::task_states;
 use super::tasks::batch::{self, Action};
 use super::tasks::console::Console;
 use super::tasks::{self, TIMED_OUT, ordered, words};

@@ -59,7 +59,7 @@ pub(crate) struct TaskList {
     id: String,
     /// Only tasks in these states
     #[arg(long, value_delimiter = ',')]
-    #[arg(value_parser = states(&TASK_STATES, |name| TaskState::from_str_name(&format!("TASK_STATE_{name}")).map(i32::from)))]
+    #[arg(value_parser = task_states())]
     state: Vec<i32>,
     /// Print each as a line of JSON
     #[arg(long)]
@@ -71,7 +71,11 @@ fn states(names: &[&'static str], number: fn(&str) -> Option<i32>) -> impl Typed
         .try_map(move |name| number(&name.to_uppercase().replace('-', "_")).ok_or("unknown state"))
 }
 
-pub(crate) fn job_states() -> impl TypedValueParser<Value = i32> {
+pub(crate) fn task_states() -> impl TypedValueParser<Value = i32> {
+    states(&TASK_STATES, |name| TaskState::from_str_name(&format!("TASK_STATE_{name}")).map(i32::from))
+}
+
+fn job_states() -> impl TypedValueParser<Value = i32> {
     states(&JOB_STATES, |name| JobState::from_str_name(&format!("JOB_STATE_{name}")).map(i32::from))
 }
 

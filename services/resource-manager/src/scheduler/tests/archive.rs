@@ -7,6 +7,7 @@ use tidegate_proto::internal::archive::v1::query::By;
 use tidegate_proto::internal::archive::v1::*;
 use tidegate_proto::internal::scheduler::v1::JobImage;
 use tidegate_proto::tasks::v1::JobKind;
+use tidegate_rpc::call_filter::Matcher;
 
 use crate::archive::codec::Departure;
 use crate::archive::stored::Stored;
@@ -66,10 +67,18 @@ impl Archive {
     }
 
     pub(super) fn scan(&self, request: &ScanRequest, now: u64) -> ScanResponse {
-        let states = &request.filter.as_ref().unwrap().states;
-        let wanted =
-            self.kept(now).rev().filter(|records| states.is_empty() || states.contains(&summary(records).state));
-        let mut envelopes = wanted.map(|records| first(records).clone()).filter(|it| it.number <= request.from);
+        let filter = request.filter.clone().unwrap();
+        let calls = filter.calls.map(Matcher::new);
+        let admits = |job: &Summary| {
+            (filter.states.is_empty() || filter.states.contains(&job.state))
+                && calls.as_ref().is_none_or(|calls| calls.may_admit(job))
+        };
+        let mut wanted: Vec<_> = self.kept(now).filter(|it| admits(summary(it))).map(|it| first(it).clone()).collect();
+        wanted.retain(|it| if request.ascending { it.number >= request.from } else { it.number <= request.from });
+        if !request.ascending {
+            wanted.reverse();
+        }
+        let mut envelopes = wanted.into_iter();
         let page = envelopes.by_ref().take(request.limit as usize).collect();
         ScanResponse { envelopes: page, next: envelopes.next().map_or(0, |next| next.number) }
     }

@@ -6,17 +6,11 @@ use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{JobState, ListJobsRequest, SubmitJobRequest};
 use tonic::Code;
 
-use super::rig::{Rig, SETTINGS, reason};
+use super::rig::{Rig, reason};
 use super::specs::{UNLIMITED, answer, array, call, command, job, of_size};
-use crate::scheduler::Settings;
 use crate::time::{DAY, MINUTE, SECOND, duration};
 
 const LIMITS: BackendLimits = BackendLimits { concurrency: 8, ..UNLIMITED };
-
-/// Its window has about eight small calls.
-fn small() -> Rig {
-    Rig::new(Settings { job_memory: 1 << 20, snapshot_after: 4000, ..SETTINGS })
-}
 
 fn backlog(rig: &mut Rig, calls: usize, limits: BackendLimits) -> Vec<String> {
     let mut accept = |_| {
@@ -27,59 +21,45 @@ fn backlog(rig: &mut Rig, calls: usize, limits: BackendLimits) -> Vec<String> {
     (0..calls).map(&mut accept).collect()
 }
 
-/// Answers every delivery for a time, and gives their job ids.
-fn deliver(rig: &mut Rig, millis: u64, end: Option<End>) -> Vec<String> {
-    let mut delivered = Vec::new();
-    for _ in 0..millis / 100 {
-        while let Some(running) = rig.executor("a").running.first() {
-            delivered.push(running.job_id.clone());
-            rig.executor("a").finish(0, end.clone(), 1);
-        }
-        rig.wait(100);
-        rig.page();
-    }
-    delivered
-}
-
 #[test]
 fn a_backlog_waits_in_the_archive_and_is_delivered_once_and_in_order() {
-    let mut rig = small();
+    let mut rig = Rig::small();
     let ids = backlog(&mut rig, 200, LIMITS);
     rig.wait(MINUTE);
     assert!(rig.scheduler.state.jobs.len() < 20 && rig.purged > 0);
     rig.crash();
     assert_eq!(rig.view().cluster().backlogs[0].pending, 200);
     rig.add("a", 0);
-    assert_eq!(deliver(&mut rig, 10 * SECOND, Some(answer(Code::Ok))), ids);
+    assert_eq!(rig.deliver(10 * SECOND, Some(answer(Code::Ok))), ids);
     assert!(rig.scheduler.state.jobs.is_empty() && rig.scheduler.state.index.lines.is_empty());
     assert!(ids.iter().all(|id| rig.states(id) == [Succeeded]));
 }
 
 #[test]
 fn probes_of_a_back_end_that_is_away_write_nothing_to_the_archive() {
-    let mut rig = small();
+    let mut rig = Rig::small();
     backlog(&mut rig, 100, LIMITS);
     rig.add("a", 0);
-    deliver(&mut rig, 5 * SECOND, None);
+    rig.deliver(5 * SECOND, None);
     let writes = rig.archive.writes;
-    assert!(deliver(&mut rig, MINUTE, None).len() > 100);
+    assert!(rig.deliver(MINUTE, None).len() > 100);
     assert_eq!(rig.archive.writes, writes);
 }
 
 #[test]
 fn parked_calls_that_failed_in_an_outage_come_back_with_their_back_end() {
-    let mut rig = small();
+    let mut rig = Rig::small();
     let ids = backlog(&mut rig, 100, LIMITS);
     rig.add("a", 0);
-    deliver(&mut rig, 5 * MINUTE, Some(answer(Code::Unavailable)));
-    assert!(rig.scheduler.state.index.parked > 50);
-    deliver(&mut rig, 10 * SECOND, Some(answer(Code::Ok)));
+    rig.deliver(5 * MINUTE, Some(answer(Code::Unavailable)));
+    assert!(rig.scheduler.state.index.parked.len() > 50);
+    rig.deliver(10 * SECOND, Some(answer(Code::Ok)));
     assert!(ids.iter().all(|id| rig.states(id) == [Succeeded]));
 }
 
 #[test]
 fn a_parked_call_is_shown_cancelled_and_expired_like_any_other() {
-    let mut rig = small();
+    let mut rig = Rig::small();
     let ids = backlog(&mut rig, 50, BackendLimits { expiry: Some(duration(MINUTE)), ..LIMITS });
     assert!(rig.scheduler.state.job(&ids[49]).is_none());
     assert_eq!(rig.reason(&ids[49]), "no executor is connected");
@@ -92,7 +72,7 @@ fn a_parked_call_is_shown_cancelled_and_expired_like_any_other() {
 
 #[test]
 fn a_list_has_each_job_once_wherever_it_is() {
-    let mut rig = small();
+    let mut rig = Rig::small();
     let mut ids = backlog(&mut rig, 40, LIMITS);
     ids.iter().step_by(3).for_each(|id| _ = rig.cancel(id).unwrap());
     rig.page();

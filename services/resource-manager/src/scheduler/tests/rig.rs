@@ -50,6 +50,11 @@ impl Rig {
         rig
     }
 
+    /// Its window has about eight small calls.
+    pub(super) fn small() -> Self {
+        Self::new(Settings { job_memory: 1 << 20, snapshot_after: 4000, ..SETTINGS })
+    }
+
     /// With an executor "a".
     pub(super) fn with_slots(slots: u32) -> Self {
         let mut rig = Self::new(SETTINGS);
@@ -161,6 +166,31 @@ impl Rig {
         job_id
     }
 
+    /// Answers every delivery of executor "a" for a time, and gives their job ids.
+    pub(super) fn deliver(&mut self, millis: u64, end: Option<End>) -> Vec<String> {
+        let mut delivered = Vec::new();
+        for _ in 0..millis / TICK {
+            while let Some(running) = self.executor("a").running.first() {
+                delivered.push(running.job_id.clone());
+                self.executor("a").finish(0, end.clone(), 1);
+            }
+            self.wait(TICK);
+            self.page();
+        }
+        delivered
+    }
+
+    /// Accepts a call, and parks what does not fit in memory.
+    pub(super) fn queue(&mut self, call: SubmitCallRequest) -> String {
+        let id = self.call(call);
+        self.page();
+        id
+    }
+
+    pub(super) fn running(&mut self) -> Vec<String> {
+        self.executor("a").running.iter().map(|running| running.job_id.clone()).collect()
+    }
+
     pub(super) fn replay(&self, from: usize) -> State {
         let mut state = State::default();
         self.journal[from..].iter().for_each(|entry| state.replay(Entry::decode(&entry[..]).unwrap()).unwrap());
@@ -201,7 +231,7 @@ impl Rig {
             self.report_usage();
             self.scheduler.departed(&removals);
             let wanted = self.scheduler.arrivals();
-            let stored = self.archive.load(wanted.iter().map(|(_, number)| *number));
+            let stored = self.archive.load(wanted.iter().copied());
             let arrived = self.scheduler.unpark(wanted, stored);
             self.settle();
             if is_idle && arrived.is_empty() {

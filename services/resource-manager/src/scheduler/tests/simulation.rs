@@ -2,6 +2,7 @@
 //!
 //! `SIMULATION_SEEDS=100000` makes a long run. A failure names its seed.
 
+mod order;
 mod store;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,22 +10,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use prost::Message;
 use tidegate_proto::internal::assignments::v1::Hello;
-use tidegate_proto::internal::calls::v1::{BackendLimits, DeliveryFacts, Destination, SubmitCallRequest};
+use tidegate_proto::internal::calls::v1::{
+    BackendLimits, DeliveryFacts, Destination, Notice, RouteLimits, SubmitCallRequest,
+};
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tidegate_proto::internal::scheduler::v1::{Entry, ParkedCalls, QueueSettings};
+use tidegate_proto::internal::scheduler::v1::{Entry, QueueSettings};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{
     Attempt, Interruption, Requirements, SubmitJobRequest, TaskArray, TaskSpec, TaskState,
 };
 use tonic::Code;
 
+use self::order::{ATTEMPT_TIMEOUT, GROUP_CONCURRENCY, LIMITED_ROUTE, Order};
 use self::store::{Accepted, Store};
 use super::executor::{QUEUE, slots_of};
 use super::rig::{Rig, SETTINGS};
 use super::specs::{answer, call, command, gpus, job};
 use crate::scheduler::Settings;
-use crate::state::State;
 use crate::state::line::QueueKey;
+use crate::state::{State, parked};
 use crate::submission::Submission;
 use crate::time::{SECOND, duration};
 
@@ -41,11 +45,11 @@ fn promises_hold_under_any_faults() {
     for seed in 0..seeds {
         let simulation = std::panic::catch_unwind(|| Simulation::run(seed)).unwrap_or_else(|_| panic!("seed {seed}"));
         endings.extend(simulation.ended.values().map(|(state, ..)| *state));
-        seen.extend(simulation.store.seen);
+        seen.extend(simulation.store.seen.into_iter().chain(simulation.order.seen));
         purges += u64::from(simulation.rig.purged > 0);
     }
     assert_eq!(endings.len(), 7, "the runs should reach every way to end, not only {endings:?}");
-    assert_eq!(seen.len(), 7, "the runs should meet all that the archive brings, not only {seen:?}");
+    assert_eq!(seen.len(), 11, "the runs should meet all that the archive and order bring, not only {seen:?}");
     assert!(purges > seeds / 2, "only {purges} runs had a snapshot");
 }
 
@@ -68,6 +72,7 @@ struct Simulation {
     retried: BTreeSet<String>,
     late_hello: Option<Hello>,
     store: Store,
+    order: Order,
 }
 
 impl Simulation {
@@ -83,6 +88,7 @@ impl Simulation {
             retried: BTreeSet::new(),
             late_hello: None,
             store: Store::default(),
+            order: Order::default(),
         };
         EXECUTORS.iter().for_each(|id| simulation.rig.add(id, SLOTS));
         simulation.rig.scheduler.set_queue(QueueSettings { name: "narrow".into(), weight: 3, concurrency: 2 }).unwrap();
@@ -96,7 +102,7 @@ impl Simulation {
     fn step(&mut self) {
         let id = self.random.choice(EXECUTORS).unwrap();
         let job_id = self.random.choice(&self.acknowledged).cloned().unwrap_or_default();
-        match self.random.u32(..260) {
+        match self.random.u32(..270) {
             0..8 => self.submit_job(),
             8..16 => self.submit_call(),
             16..52 => self.commit(),
@@ -129,7 +135,9 @@ impl Simulation {
             198..200 => self.delete(job_id),
             200..230 => self.store_step(),
             230..245 => self.load_step(),
-            245..250 => self.submit_call(),
+            245..257 => self.submit_call(),
+            257 => _ = self.rig.scheduler.pause("shop".into(), String::new()).unwrap(),
+            258..260 => _ = self.rig.scheduler.unpause("shop", ""),
             _ => self.finish_lookup(),
         }
     }
@@ -175,7 +183,19 @@ impl Simulation {
             idempotency_key: if self.random.bool() { self.random.u8(..8).to_string() } else { String::new() },
             ..call(BackendLimits { concurrency: CONCURRENCY, rate: 20.0, ..Default::default() })
         };
-        request.destination.as_mut().unwrap().expiry = Some(duration(self.random.u64(1..20 * SECOND)));
+        request.delay = (self.random.u8(..6) == 0).then(|| duration(self.random.u64(..3 * SECOND)));
+        let to = request.destination.as_mut().unwrap();
+        let of_notices = Some(Box::new(to.clone()));
+        to.notice =
+            self.random.bool().then(|| Box::new(Notice { method: "/shop.Events/End".into(), destination: of_notices }));
+        to.expiry = Some(duration(self.random.u64(1..20 * SECOND)));
+        to.attempt_timeout = Some(duration(ATTEMPT_TIMEOUT));
+        to.order_key = self.random.choice(["", "", "a", "b"]).unwrap().into();
+        to.group = self.random.choice(["", "x", "y"]).unwrap().into();
+        if self.random.bool() {
+            let limits = RouteLimits { priority: 1, group_concurrency: GROUP_CONCURRENCY, ..Default::default() };
+            (to.route, to.route_limits) = (LIMITED_ROUTE, Some(limits));
+        }
         self.begin_lookup(Submission::of_call(request).unwrap());
     }
 
@@ -196,6 +216,7 @@ impl Simulation {
         let reroute = Destination {
             backend: self.random.choice(["shop", "store"]).unwrap().into(),
             limits,
+            attempt_timeout: Some(duration(ATTEMPT_TIMEOUT)),
             ..Default::default()
         };
         let held = end.is_none() && self.random.bool();
@@ -205,7 +226,9 @@ impl Simulation {
 
     fn commit(&mut self) {
         self.rig.commit();
-        self.standby.replay(Entry::decode(&self.rig.journal.last().unwrap()[..]).unwrap()).unwrap();
+        let entry = Entry::decode(&self.rig.journal.last().unwrap()[..]).unwrap();
+        self.order.read(entry.clone());
+        self.standby.replay(entry).unwrap();
         assert!(self.standby == self.rig.scheduler.state, "a standby differs from the active manager");
         for Accepted { job_id, key, at_most_once } in std::mem::take(&mut self.submitted) {
             self.at_most_once.extend(at_most_once.into_iter().map(|index| (job_id.clone(), index)));
@@ -224,6 +247,7 @@ impl Simulation {
 
     /// With no more faults, everything ends and every executor is left empty.
     fn heal(&mut self) {
+        self.rig.scheduler.unpause("shop", "");
         for id in EXECUTORS {
             self.rig.scheduler.resume(id).unwrap();
             self.rig.connect(id);
@@ -316,9 +340,7 @@ impl Simulation {
         let mut copy = State::default();
         copy.advance(self.standby.index.at);
         let images = self.standby.jobs.values().map(|job| self.standby.image(job));
-        let parked = self.standby.index.call_lines().map(|(backend, line)| {
-            Kind::Parked(ParkedCalls { backend: backend.clone(), calls: line.parked.starting_at(0).collect() })
-        });
+        let parked = parked::records(self.standby.index.parked.starting_at(0)).into_iter().map(Kind::Parked);
         self.standby.settings().chain(images).chain(parked).for_each(|change| copy.apply(change).unwrap());
         assert!(copy == self.standby, "the indexes differ from those built afresh");
     }

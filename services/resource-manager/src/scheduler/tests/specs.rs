@@ -66,3 +66,15 @@ pub(crate) fn of_size(bytes: usize, mut request: SubmitCallRequest) -> SubmitCal
     request.call.as_mut().unwrap().body = body.into();
     request
 }
+
+/// A call whose destination has been changed by `change`.
+pub(crate) fn call_with(limits: BackendLimits, change: impl FnOnce(&mut Destination)) -> SubmitCallRequest {
+    let mut request = call(limits);
+    change(request.destination.as_mut().unwrap());
+    request
+}
+
+pub(crate) fn to_method(method: &str, mut request: SubmitCallRequest) -> SubmitCallRequest {
+    method.clone_into(&mut request.call.as_mut().unwrap().method);
+    request
+}

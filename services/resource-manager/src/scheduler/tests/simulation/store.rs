@@ -8,7 +8,7 @@ use tidegate_proto::internal::scheduler::v1::JobImage;
 use super::Simulation;
 use crate::archive::stored::{Stored, by_submission};
 use crate::scheduler::Located;
-use crate::scheduler::paging::{Departures, Wanted};
+use crate::scheduler::paging::Departures;
 use crate::state::State;
 use crate::submission::Submission;
 
@@ -17,7 +17,7 @@ pub(super) struct Store {
     write: Write,
     /// Submissions and loads that have read the archive, and have yet to reach the scheduler.
     lookups: Vec<(Submission, Vec<Stored>)>,
-    load: Option<(Vec<Wanted>, Vec<Stored<JobImage>>)>,
+    load: Option<(Vec<u64>, Vec<Stored<JobImage>>)>,
     /// The job that each key was last acknowledged with.
     pub(super) keys: BTreeMap<String, String>,
     /// The end of each ended job's retention.
@@ -62,7 +62,9 @@ impl Store {
                 None => self.expiries.remove(&job.header.job_id),
             };
         }
-        self.seen.extend((state.index.parked > 0).then_some("a parked call"));
+        self.seen.extend((state.index.parked.len() > 0).then_some("a parked call"));
+        let mut parked = state.index.parked.starting_at(0);
+        self.seen.extend(parked.any(|(_, it)| it.order_key != 0 && !it.awaits_turn).then_some("a parked head"));
     }
 
     pub(super) fn crash(&mut self) {
@@ -99,7 +101,7 @@ impl Simulation {
             let arrived = self.rig.scheduler.unpark(wanted, stored);
             self.store.seen.extend((!arrived.is_empty()).then_some("a call that came back"));
         } else if let wanted @ [_, ..] = &self.rig.scheduler.arrivals()[..] {
-            self.store.load = Some((wanted.to_vec(), self.rig.archive.load(wanted.iter().map(|(_, number)| *number))));
+            self.store.load = Some((wanted.to_vec(), self.rig.archive.load(wanted.iter().copied())));
         }
     }
 

@@ -1,0 +1,113 @@
+//! A filter's conditions on the fields of requests.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use gateway_proxy::routing::Snapshot;
+use gateway_transcode::schema::{Method, ScalarPath};
+use prost_reflect::{DynamicMessage, MessageDescriptor};
+use tidegate_proto::calls::v1::CallFilter;
+use tidegate_proto::internal::calls::v1::FoundCall;
+use tidegate_rpc::Refusal;
+use tidegate_rpc::call_filter::MethodGlob;
+
+use super::names::{check_length, mistake};
+
+const MAX_CONDITIONS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Verdict {
+    Wanted,
+    Unwanted,
+    Unreadable,
+}
+
+pub(super) struct Fields {
+    snapshot: Arc<Snapshot>,
+    /// Each path, and the value as it was typed.
+    conditions: Vec<(String, String)>,
+}
+
+/// The conditions for one type of request, with each value as [`ScalarPath`] gives it.
+struct Typed {
+    input: MessageDescriptor,
+    conditions: Vec<(ScalarPath, String)>,
+}
+
+impl Fields {
+    /// `None` if it has no such condition. Those that no method that it is about could meet are a mistake.
+    pub(super) fn of(filter: &CallFilter, snapshot: Arc<Snapshot>) -> Result<Option<Self>, Refusal> {
+        if filter.fields.len() > MAX_CONDITIONS {
+            return Err(mistake(format!("a filter may name {MAX_CONDITIONS} fields, not {}", filter.fields.len())));
+        }
+        let split = |condition: &String| {
+            check_length("a field's condition", condition)?;
+            let (path, value) =
+                condition.split_once('=').filter(|(path, _)| !path.trim().is_empty()).ok_or_else(|| {
+                    mistake(format!("{condition:?} is no condition on a field; write one such as customer.id=c-7"))
+                })?;
+            Ok((path.trim().to_owned(), value.to_owned()))
+        };
+        let fields = Self { conditions: filter.fields.iter().map(split).collect::<Result<_, Refusal>>()?, snapshot };
+        if fields.conditions.is_empty() {
+            return Ok(None);
+        }
+        let glob = MethodGlob::new(&filter.method);
+        let backends =
+            fields.snapshot.backends().filter(|(it, _)| filter.backend.is_empty() || it.name() == filter.backend);
+        let methods = backends.filter_map(|(_, it)| it.schema.as_ref()).flat_map(|schema| schema.methods());
+        let inputs = methods.filter(|method| glob.matches(&method.path)).filter_map(input_of);
+        // A fault in a field that exists says more than another method's lack of it.
+        let has_field = |input: &MessageDescriptor| fields.conditions.iter().any(|(path, _)| begins_in(input, path));
+        let best = inputs.map(|input| (fields.typed(input.clone()).err(), has_field(input)));
+        match best.min_by_key(|(fault, has_field)| (fault.is_some(), !has_field)) {
+            Some((None, _)) => Ok(Some(fields)),
+            Some((Some(fault), _)) => Err(mistake(format!("no method's request can meet the filter: {fault}"))),
+            None => {
+                Err(mistake("a filter on fields needs a schema, and none has a method that it is about".to_owned()))
+            }
+        }
+    }
+
+    pub(super) fn judge(&self, calls: &[FoundCall]) -> Vec<Verdict> {
+        let mut types = HashMap::new();
+        let judge = |call: &FoundCall| {
+            let info = call.info.as_ref().filter(|_| !call.is_damaged)?;
+            let find = || self.input(&info.backend, &info.method).map(|input| self.typed(input).ok());
+            let typed = types.entry((info.backend.clone(), info.method.clone())).or_insert_with(find).as_ref()?;
+            let Some(Typed { input, conditions }) = typed else { return Some(false) };
+            let request = DynamicMessage::decode(input.clone(), call.body.clone()).ok()?;
+            Some(conditions.iter().all(|(path, value)| path.text_or_default(&request) == *value))
+        };
+        let verdict = |is_wanted| match is_wanted {
+            Some(true) => Verdict::Wanted,
+            Some(false) => Verdict::Unwanted,
+            None => Verdict::Unreadable,
+        };
+        calls.iter().map(judge).map(verdict).collect()
+    }
+
+    /// By the schema of the call's own back end, or else of any.
+    fn input(&self, backend: &str, path: &str) -> Option<MessageDescriptor> {
+        let others = self.snapshot.backends().map(|(_, discovered)| discovered);
+        let mut schemas = self.snapshot.discovered(backend).into_iter().chain(others);
+        schemas.find_map(|discovered| input_of(discovered.schema.as_ref()?.method(path)?)).cloned()
+    }
+
+    fn typed(&self, input: MessageDescriptor) -> Result<Typed, String> {
+        let condition = |(path, typed): &(String, String)| {
+            let path = ScalarPath::new(&input, path)?;
+            path.normalize(typed).map(|value| (path, value))
+        };
+        Ok(Typed { conditions: self.conditions.iter().map(condition).collect::<Result<_, String>>()?, input })
+    }
+}
+
+fn input_of(method: &Method) -> Option<&MessageDescriptor> {
+    method.types.as_ref().ok().map(|types| &types.input)
+}
+
+fn begins_in(input: &MessageDescriptor, path: &str) -> bool {
+    let first = path.split('.').next().unwrap_or_default();
+    input.get_field_by_name(first).or_else(|| input.get_field_by_json_name(first)).is_some()
+}
