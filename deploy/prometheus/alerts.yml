@@ -111,3 +111,25 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.service }} fail."
+
+      # The codes are those of a server's faults. A refusal, such as a declined card, is an answer like any other.
+      # A code's series begins at its first delivery, and increase() misses all that came before the first scrape. So
+      # a series that is younger than the window counts in full.
+      - alert: TidegateDeliveriesFailing
+        expr: |
+          (
+            sum by (backend, service, method) (
+              (
+                tidegate_gateway_deliveries_total{code=~"UNKNOWN|DEADLINE_EXCEEDED|UNIMPLEMENTED|INTERNAL|UNAVAILABLE|DATA_LOSS"}
+                  unless tidegate_gateway_deliveries_total offset 5m
+              )
+              or increase(tidegate_gateway_deliveries_total{code=~"UNKNOWN|DEADLINE_EXCEEDED|UNIMPLEMENTED|INTERNAL|UNAVAILABLE|DATA_LOSS"}[5m])
+            ) >= 5
+          )
+          / sum by (backend, service, method) (
+            (tidegate_gateway_deliveries_total unless tidegate_gateway_deliveries_total offset 5m)
+            or increase(tidegate_gateway_deliveries_total[5m])
+          ) > 0.05
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the deliveries of {{ $labels.service }}/{{ $labels.method }} to {{ $labels.backend }} fail."
