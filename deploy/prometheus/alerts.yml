@@ -47,7 +47,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The quota {{ $labels.quota }} {{ $labels.backend }} is over 80% full. `tidegate status` says what to do."
+          summary: "The quota {{ $labels.quota }}{{ with $labels.backend }} of {{ . }}{{ end }} is over 80% full. `tidegate status` says what to do."
 
       - alert: TidegateWorkIsRefused
         expr: tidegate_manager_refusing > 0
@@ -82,8 +82,9 @@ groups:
         annotations:
           summary: "The back end {{ $labels.backend }} has no healthy replica."
 
+      # With the label `state`, the alert would end just as a stale file expires, and begin anew.
       - alert: TidegateKeyFileUnusable
-        expr: tidegate_unusable_files > 0
+        expr: sum without (state) (tidegate_unusable_files) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -114,7 +115,7 @@ groups:
 
       # The codes are those of a server's faults. A refusal, such as a declined card, is an answer like any other.
       # A code's series begins at its first delivery, and increase() misses all that came before the first scrape. So
-      # a series that is younger than the window counts in full.
+      # a series that is younger than the window counts in full. To a Prometheus that has just started, all are.
       - alert: TidegateDeliveriesFailing
         expr: |
           (
@@ -133,3 +134,31 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the deliveries of {{ $labels.service }}/{{ $labels.method }} to {{ $labels.backend }} fail."
+
+      # This rule and the next two drop `instance`, so that another manager's takeover is not a new alert.
+      - alert: TidegateDeliveriesLate
+        expr: max by (backend) (tidegate_manager_oldest_due_call_seconds) > 600
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A call to {{ $labels.backend }} has been due for {{ $value | humanizeDuration }}. `tidegate call groups --oldest` says why it waits."
+
+      # Refused calls are failed calls too, and are kept for days. So the rule looks at an hour's growth, not the count.
+      - alert: TidegateFailedCallsPileUp
+        expr: |
+          max by (backend) (tidegate_manager_failed_calls) > 100 + 1.1 * (
+            max by (backend) (tidegate_manager_failed_calls offset 1h)
+            or 0 * max by (backend) (tidegate_manager_failed_calls)
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Failed calls to {{ $labels.backend }} have grown to {{ $value }}. `tidegate call list --state failed` shows them."
+
+      # No manager reports the pause during a takeover. The range bridges that gap, which would start the hour again.
+      - alert: TidegatePauseLeftOn
+        expr: max by (backend, method) (max_over_time(tidegate_manager_paused[2m])) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Deliveries have been paused for over an hour. `tidegate call resume{{ with $labels.backend }} --backend {{ . }}{{ end }}{{ with $labels.method }} --method '{{ . }}'{{ end }}` ends that."

@@ -1,14 +1,19 @@
-"""A real Prometheus scrapes every role."""
+"""A real Prometheus scrapes every role, and runs the alert rules and the dashboard's queries."""
 
 import json
 import re
+import sys
 from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
+import yaml
+
 from processes import ROOT, eventually
 
 RULES = ROOT / "deploy/prometheus/alerts.yml"
+CASES = ROOT / "tests/interop/alert_cases.yml"
+DASHBOARD = ROOT / "deploy/grafana/tidegate.json"
 
 
 def scrape(server):
@@ -103,3 +108,51 @@ def test_the_manual_lists_exactly_what_is_served_and_the_alerts_use_nothing_else
         site.run("promtool", "check", "metrics", stdin=scrape(server))
     site.run("promtool", "check", "rules", RULES)
     assert set(re.findall(r"(tidegate_\w+?)(?:_bucket)?\b", RULES.read_text())) <= documented().keys()
+
+
+def test_the_alerts_pass_their_cases(site):
+    site.run("promtool", "test", "rules", CASES)
+
+
+def test_every_alert_has_a_case_that_fires_and_one_that_does_not():
+    alerts = [rule["alert"] for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
+    checks = [check for case in yaml.safe_load(CASES.read_text())["tests"] for check in case["alert_rule_test"]]
+    covered = {(check["alertname"], bool(check.get("exp_alerts"))) for check in checks}
+    assert covered == {(alert, fires) for alert in alerts for fires in [True, False]}
+
+
+def dashboard_queries():
+    """Each query as Grafana sends it, with one back end chosen."""
+    dashboard = json.loads(DASHBOARD.read_text())
+    targets = [target for panel in dashboard["panels"] if panel["type"] != "row" for target in panel["targets"]]
+    for target in targets:
+        expression = target["expr"].replace("$backend", "payments").replace("$__rate_interval", "1m")
+        yield expression, re.findall(r"\{\{(\w+)\}\}", target.get("legendFormat", ""))
+    for variable in dashboard["templating"]["list"]:
+        if variable["type"] == "query":
+            metric, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+            yield metric, [label]
+
+
+def test_every_query_of_the_dashboard_finds_data_with_the_labels_of_its_legend(site):
+    backend = site.address()
+    site.start(backend, sys.executable, ROOT / "examples/payments/server.py", "--listen", backend, "--bad-deploy")
+    (site.directory / "tidegate.toml").write_text(f'backends.payments.addresses = ["{backend}"]')
+    gateway = site.up("--config", "tidegate.toml")
+    query = start_prometheus(site, [gateway.address])
+    url = f"{gateway.address}/payments.v1.Payments/Charge"
+
+    def has_a_failed_call():
+        site.run("curl", "-s", "-H", "tidegate-durable: wait", "-d", '{"amount_cents": 1}', url)
+        return "tidegate_manager_failed_calls" in served(scrape(gateway))
+
+    eventually("a failed call", has_a_failed_call)
+    site.run(site.tidegate, "--endpoint", gateway.address, "call", "pause", "--backend=payments", "--method=Charge")
+    site.run("curl", "-sf", "-H", "tidegate-durable: async", "-d", "{}", url)
+    metrics = served(scrape(gateway))
+
+    for expression, legend in dashboard_queries():
+        assert set(re.findall(r"(tidegate_\w+?)(?:_bucket)?\b", expression)) <= metrics.keys(), expression
+        # Prometheus answers 400 to a query that is not valid, and `query` raises that.
+        found = eventually(expression, lambda: query(expression))  # noqa: B023
+        assert any(series["metric"].keys() >= set(legend) for series in found), expression
