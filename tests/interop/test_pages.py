@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pages import blocks
+from processes import ROOT
 
 END = "-- end of block --\n"
 # The pages use the default ports, and every process ends with the shell.
@@ -17,10 +18,12 @@ def pattern(shown):
     return ".*".join(r"\s*".join(map(re.escape, part.split())) for part in shown.split("..."))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/grpcurl.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/grpcurl.md", "docs/tutorial.md", "docs/incident.md"])
 def test_the_commands_work_as_written(site, page):
     del site.environment["TIDEGATE_TOKEN"]
     site.environment["PATH"] = f"{site.binaries}:{site.environment['PATH']}"
+    for name in ["deploy", "examples"]:
+        (site.directory / name).symlink_to(ROOT / name)
     script = "".join(f"{commands}printf -- '{END}'\n" for commands, _ in blocks(page))
 
     done = site.run(*ISOLATED, "bash", "-c", f'source "$0"\n{script}', Path(__file__).with_name("reader.bash"))
