@@ -1,5 +1,6 @@
-"""What ten million ended keyed calls cost `tidegate up`, beside an empty directory.
+"""What ten million ended keyed calls cost `tidegate up`, beside an empty directory, and how fast they are searched.
 
+TIDEGATE_HISTORY gives other numbers of calls to measure at, such as 100000,3000000.
 TIDEGATE_BASELINE names the `tidegate` of another release, to measure that on an empty directory too.
 """
 
@@ -10,11 +11,12 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from keyed_calls import Up, await_answer, calls_per_second
+from keyed_calls import Up, await_answer, calls_per_second, sizes
 from measure import Options, benchmark_site, interleave, memory_mib, parse_options, report
 from processes import Site
+from searches import History, report_look_ups, report_scans
 
-SIZES = [1_000_000, 10_000_000]
+SIZES = sizes("TIDEGATE_HISTORY", [1_000_000, 10_000_000])
 CALLS_IN_A_ROUND = 50_000
 # Numbers of calls that the fill does not reach.
 NEW_CALLS = count(10**9, CALLS_IN_A_ROUND)
@@ -59,22 +61,30 @@ def main() -> None:
     options = parse_options(__doc__)
     with benchmark_site() as site:
         backend = site.backend("--no-record").address
-        up, made, calls = Up(site, "--backend", backend), 1, options.scaled(CALLS_IN_A_ROUND)
-        await_answer(site, up.server)
+        up, calls = Up(site, "--backend", backend), options.scaled(CALLS_IN_A_ROUND)
+        history = History(up, options)
+
+        def rate_with_history(calls: int) -> float:
+            return calls_per_second(site, up.server, calls, first=next(NEW_CALLS))
+
         for size in [1000] if options.quick else SIZES:
-            rate = calls_per_second(site, up.server, size - made, first=made)
-            made, pid = size, up.server.process.pid
+            rate, pid = history.fill(size), up.server.process.pid
             print(f"\n{size:,} ended calls, made at {rate:,.0f} a second: {up.disk_bytes() / size:.0f} B of disk each,")
             print(f"{memory_mib(pid):.0f} MiB resident, {memory_mib(pid, 'VmHWM'):.0f} MiB at the peak")
             contenders: dict[str, Callable[[], float]] = {
-                "With history": lambda: calls_per_second(site, up.server, calls, first=next(NEW_CALLS)),
+                "With history": partial(rate_with_history, calls),
                 "Empty": partial(rate_when_empty, site, backend, site.tidegate, calls),
             }
             if baseline := os.environ.get("TIDEGATE_BASELINE"):
                 contenders["Baseline, empty"] = partial(rate_when_empty, site, backend, Path(baseline), calls)
             report("New keyed calls, 256 in flight", "calls/s", interleave(options, contenders))
+            # The restarts empty the caches that finding these calls has filled.
+            known = history.some_calls()
             restarts = [1000 * up.restart_seconds(first=0) for _ in range(options.rounds)]
             report("From kill -9 until the oldest key joins", "ms", {"Restart": restarts})
+            report_look_ups(history, known)
+            if options.quick or size == SIZES[-1]:
+                report_scans(up, options, partial(rate_with_history, 100 if options.quick else calls))
             up.server.kill()
             takeovers = takeover_seconds(site, backend, up.directory, options)
             report("From kill -9 of the active manager", "ms", {"Takeover": [1000 * each for each in takeovers]})

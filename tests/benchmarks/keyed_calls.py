@@ -1,5 +1,6 @@
 """What the storage benchmarks share: a load of keyed calls, and an `up` that can be restarted and measured."""
 
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -8,13 +9,18 @@ from urllib.request import urlopen
 from processes import Server, Site, eventually
 
 
+def sizes(variable: str, default: list[int]) -> list[int]:
+    """The numbers in an environment variable, which has commas between them."""
+    return [int(size) for size in os.environ[variable].split(",")] if variable in os.environ else default
+
+
 def load_command(site: Site, gateway: Server, **options: float | str) -> list[str | Path]:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     return [site.binaries / "tidegate-test-load", gateway.address, *flags]
 
 
 def load(site: Site, gateway: Server, **options: float | str) -> int:
-    """Makes calls, each of which must be answered OK, and returns how many of the answers were stored ones."""
+    """Makes calls, each of which must be answered rightly, and returns how many of the answers were stored ones."""
     done = subprocess.run(load_command(site, gateway, **options), stdout=subprocess.PIPE, text=True, check=True)
     return int(done.stdout.split()[1])
 
@@ -56,10 +62,33 @@ class Up:
             raise RuntimeError("a key was forgotten")
         return time.perf_counter() - began
 
+    def command(self, *arguments: str) -> list[str | Path]:
+        return [self.site.tidegate, *arguments, "--endpoint", self.address]
+
+    def pause(self) -> None:
+        self.site.run(*self.command("call", "pause", "--method", "Plain"))
+
+    def resume_for(self, calls: int) -> None:
+        """Ends the pause, and returns once so many more calls have been delivered."""
+        goal = self.deliveries() + calls
+        self.site.run(*self.command("call", "resume", "--method", "Plain"))
+        while self.deliveries() < goal:
+            time.sleep(0.05)
+
     def disk_bytes(self) -> int:
         return self.site.disk_bytes(self.directory)
 
     def pending_calls(self) -> int:
+        return self._metric("tidegate_manager_pending_calls")
+
+    def kept_calls(self) -> int:
+        return self._metric("tidegate_manager_jobs")
+
+    def deliveries(self) -> int:
+        """Since the last start. Unlike the manager's figures, this does not lag."""
+        return self._metric("tidegate_gateway_deliveries_total")
+
+    def _metric(self, name: str) -> int:
         with urlopen(f"http://{self.address}/_tidegate/metrics") as response:
             lines = response.read().decode().splitlines()
-        return sum(int(line.split()[-1]) for line in lines if line.startswith("tidegate_manager_pending_calls{"))
+        return sum(int(line.split()[-1]) for line in lines if line.startswith((name + "{", name + " ")))

@@ -1,19 +1,23 @@
 //! Makes durable calls to the test back end's mirror, each with a key and a message of its own, which h2load cannot do.
 //!
 //! A call's key and message follow from its number, so a second run repeats the first. It prints how many calls were
-//! made and how many of those were replayed, and fails at the first that is not answered OK.
+//! made and how many of those were replayed, and fails at the first that gets a wrong answer.
 
 use std::cell::Cell;
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes};
 use clap::Parser;
 use futures_util::future::try_join_all;
 use h2::client::SendRequest;
+use prost::Message;
+use tidegate_test_backend::{EchoRequest, Script};
 use tokio::net::TcpStream;
 
 const METHOD: &str = "/test.mirror.v1.MirrorService/Plain";
+const FAILING_METHOD: &str = "/test.echo.v1.EchoService/Echo";
 const CONNECTIONS: usize = 4;
 const WINDOW_BYTES: u32 = 64 << 20;
 
@@ -39,6 +43,22 @@ struct Args {
     bytes: usize,
     #[arg(long, default_value = "wait")]
     mode: String,
+    /// Give each call an order key: its number modulo this.
+    #[arg(long)]
+    order_keys: Option<NonZeroU64>,
+    /// Call the echo service instead, and have it answer with this gRPC code.
+    #[arg(long)]
+    fail_with: Option<i32>,
+}
+
+/// The fields of `test.mirror.v1.Thing` that a call sets.
+#[derive(Message)]
+struct Thing {
+    /// The call's number.
+    #[prost(fixed64, tag = "9")]
+    fixed64_value: u64,
+    #[prost(bytes, tag = "13")]
+    bytes_value: Vec<u8>,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -73,7 +93,8 @@ async fn main() -> Result<(), Error> {
 async fn call(sender: SendRequest<Bytes>, args: &Args, number: u64) -> Result<bool, Error> {
     let mut random = fastrand::Rng::with_seed(number);
     let key = format!("{:032x}", random.u128(..));
-    let request = http::Request::post(format!("http://{}{METHOD}", args.endpoint))
+    let method = if args.fail_with.is_some() { FAILING_METHOD } else { METHOD };
+    let mut request = http::Request::post(format!("http://{}{method}", args.endpoint))
         .header("content-type", "application/grpc")
         .header("te", "trailers")
         .header("grpc-accept-encoding", "identity, deflate, gzip")
@@ -81,10 +102,12 @@ async fn call(sender: SendRequest<Bytes>, args: &Args, number: u64) -> Result<bo
         .header("tidegate-durable", &args.mode)
         .header("idempotency-key", [&key[..8], &key[8..12], &key[12..16], &key[16..20], &key[20..]].join("-"))
         .body(())?;
-    let mut frame = vec![0];
-    frame.put_u32(args.bytes as u32);
-    frame.resize(frame.len() + args.bytes, 0);
-    random.fill(&mut frame[5..]);
+    if let Some(keys) = args.order_keys {
+        request.headers_mut().insert("tidegate-order-key", (number % keys).into());
+    }
+    let (message, mut frame) = (message(args, number, &mut random), vec![0]);
+    frame.put_u32(message.len() as u32);
+    frame.extend(message);
     let frame = Bytes::from(frame);
 
     let (response, mut upload) = sender.ready().await?.send_request(request, false)?;
@@ -97,8 +120,21 @@ async fn call(sender: SendRequest<Bytes>, args: &Args, number: u64) -> Result<bo
     }
     let trailers = body.trailers().await?;
     let ending = trailers.as_ref().unwrap_or(&head.headers);
-    if ending.get("grpc-status").is_none_or(|code| code != "0") || (args.mode == "wait" && reply != frame) {
+    let waits = args.mode == "wait";
+    let code = args.fail_with.filter(|_| waits).unwrap_or(0);
+    if ending.get("grpc-status") != Some(&code.into()) || (waits && code == 0 && reply != frame) {
         return Err(format!("call {number} was answered {ending:?}").into());
     }
     Ok(head.headers.contains_key("tidegate-replayed"))
+}
+
+fn message(args: &Args, number: u64, random: &mut fastrand::Rng) -> Vec<u8> {
+    if let Some(code) = args.fail_with {
+        let script = Some(Script { code, ..Script::default() });
+        return EchoRequest { script, ..EchoRequest::default() }.encode_to_vec();
+    }
+    // The number, two tags and a length take the rest.
+    let mut bytes_value = vec![0; args.bytes.saturating_sub(10 + prost::length_delimiter_len(args.bytes))];
+    random.fill(&mut bytes_value);
+    Thing { fixed64_value: number, bytes_value }.encode_to_vec()
 }
