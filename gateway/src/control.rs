@@ -25,7 +25,7 @@ use crate::listeners::Listeners;
 use crate::metrics::report_to_metrics;
 use crate::observe::AccessLogError;
 use crate::state::State;
-use crate::{compile, durable};
+use crate::{compile, durable, history};
 
 /// The file's content is compared, since watchers miss a swapped symbolic link.
 const FILE_POLL: Duration = Duration::from_millis(500);
@@ -141,6 +141,7 @@ impl Control {
         };
         let mut stop = std::pin::pin!(stop);
         let _upkeep = AbortOnDropHandle::new(tokio::spawn(durable::keep_up(state.clone())));
+        let _history = AbortOnDropHandle::new(tokio::spawn(keep_history(state.clone())));
         let mut polls = interval_at(Instant::now() + FILE_POLL, FILE_POLL);
         polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut secret_polls = interval_at(Instant::now() + SECRETS_POLL, SECRETS_POLL);
@@ -253,6 +254,13 @@ impl Control {
         self.state.schemas.publish(publication);
         problems.difference(&self.logged_problems).for_each(|problem| tracing::warn!("{problem}"));
         self.logged_problems = problems;
+    }
+}
+
+async fn keep_history(state: Arc<State>) {
+    loop {
+        sleep(history::STEP).await;
+        state.history.lock().record(&state.snapshot.load_full(), &state.observer);
     }
 }
 

@@ -11,6 +11,7 @@ mod control;
 mod dispatch;
 mod durable;
 mod flags;
+mod history;
 mod intake;
 mod listeners;
 mod metrics;

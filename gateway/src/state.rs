@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::flags::Config;
+use crate::history::History;
 use crate::intake::Intake;
 use crate::observe::Observer;
 
@@ -38,6 +39,7 @@ pub(crate) struct State {
     pub(crate) intake: Option<Intake>,
     pub(crate) observer: Arc<Observer>,
     pub(crate) report: Mutex<Report>,
+    pub(crate) history: Mutex<History>,
     /// Cancelled when the gateway stops listening, which is `shutdown.delay` after it is told to stop.
     pub(crate) draining: CancellationToken,
 }
@@ -77,6 +79,7 @@ impl State {
             intake: Intake::new(&node.peers, &flags.resource_manager),
             observer: Observer::new(node.tracer.clone(), environment.workers),
             report: Mutex::default(),
+            history: Mutex::new(History::new()),
             draining: CancellationToken::new(),
             node,
             flags,

@@ -4,7 +4,9 @@ use gateway_proxy::routing::Snapshot;
 use gateway_proxy::upstream::{Backend, DiscoveredSchema, Health, Replica, SchemaSource};
 use gateway_spec::RouteConfig;
 use tidegate_proto::gateway::v1::gateway_service_server::GatewayService;
-use tidegate_proto::gateway::v1::{self as api, GetStatusRequest, GetStatusResponse, ReplicaState};
+use tidegate_proto::gateway::v1::{
+    self as api, GetStatusRequest, GetStatusResponse, GetTrafficRequest, GetTrafficResponse, ReplicaState,
+};
 use tidegate_rpc::watched;
 use tonic::{Request, Response, Status};
 
@@ -41,6 +43,10 @@ impl GatewayService for State {
             buffered_bytes: limits.buffered.used() as u64,
             replay_bytes: limits.replay.used() as u64,
         }))
+    }
+
+    async fn get_traffic(&self, _: Request<GetTrafficRequest>) -> Result<Response<GetTrafficResponse>, Status> {
+        Ok(Response::new(self.history.lock().report()))
     }
 }
 

@@ -38,7 +38,7 @@ impl Scope {
         match (service.rsplit('.').next().unwrap_or_default(), method) {
             ("JournalService", "GetJournal" | "ListJournals" | "Read" | "GetManifest")
             | ("JournalAdminService", "ListNodes")
-            | ("GatewayService", "GetStatus")
+            | ("GatewayService", "GetStatus" | "GetTraffic")
             | ("CallAdminService", "ListCalls" | "InspectCall" | "ListBacklogs")
             | (
                 "TaskService",

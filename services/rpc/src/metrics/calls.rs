@@ -27,8 +27,8 @@ pub struct CallMetrics {
 /// Calls that have ended. Recording one is three atomic additions.
 #[derive(Debug, Default)]
 pub struct CallStats {
-    by_code: [AtomicU64; Code::Unauthenticated as usize + 1],
-    duration: Histogram,
+    pub(super) by_code: [AtomicU64; Code::Unauthenticated as usize + 1],
+    pub(super) duration: Histogram,
 }
 
 impl CallStats {

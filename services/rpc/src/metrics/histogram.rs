@@ -41,6 +41,29 @@ impl Totals {
         self.micros = self.micros.wrapping_add(histogram.micros.load(Relaxed));
     }
 
+    pub(super) fn add_growth(&mut self, earlier: &Self, now: &Self) {
+        for (bucket, total) in self.buckets.iter_mut().enumerate() {
+            *total += now.buckets[bucket].saturating_sub(earlier.buckets[bucket]);
+        }
+        self.micros = self.micros.wrapping_add(now.micros.wrapping_sub(earlier.micros));
+    }
+
+    /// As Prometheus does: linear within a bucket, and no higher than the last finite bound.
+    pub(super) fn quantile(&self, share: f64) -> Option<Duration> {
+        let mut rank = share * self.count() as f64;
+        if rank <= 0.0 {
+            return None;
+        }
+        let mut floor = 0;
+        for (bound, count) in BOUNDS.into_iter().zip(self.buckets.map(|count| count as f64)) {
+            if rank <= count {
+                return Some(Duration::from_micros(floor + ((bound - floor) as f64 * rank / count) as u64));
+            }
+            (floor, rank) = (bound, rank - count);
+        }
+        Some(Duration::from_micros(floor))
+    }
+
     pub(super) fn seconds(&self) -> f64 {
         seconds(self.micros)
     }

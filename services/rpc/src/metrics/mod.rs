@@ -6,6 +6,7 @@
 mod calls;
 mod histogram;
 mod report;
+mod totals;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 pub use self::calls::{CallMetrics, CallStats, UNKNOWN, method_labels};
 pub use self::histogram::Histogram;
 pub use self::report::Report;
+pub use self::totals::CallTotals;
 
 /// Where every role serves [`Metrics::page`].
 pub const PAGE: &str = "/_tidegate/metrics";
