@@ -96,6 +96,9 @@ def test_the_manual_lists_exactly_what_is_served_and_the_alerts_use_nothing_else
     work(site, gateway)
     site.run(site.tidegate, "--endpoint", gateway.address, "run", "--detach", "--", "sleep", "600")
     site.run("curl", "-sf", "-H", "tidegate-durable: async", "-H", "tidegate-delay: 1h", f"{gateway.address}/v1/echo/a")
+    failing = ["-H", "tidegate-durable: wait", "-d", '{"script": {"code": 5}}']
+    site.run("curl", "-s", "-H", "content-type: application/json", *failing, f"{gateway.address}/v1/echo")
+    site.run(site.tidegate, "--endpoint", gateway.address, "call", "pause", "--method", "Echo")
     peers = [site.address() for _ in range(3)]
     nodes = [site.serve("journal", "--data-dir", peer, "--peers", ",".join(peers), address=peer) for peer in peers]
 
