@@ -6,35 +6,13 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from consoles import MARKUP, card, open_tab, sign_in, watched
 from processes import TOKEN, eventually
-
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
 @pytest.fixture
 def page(page):
-    """Fails a test whose page threw, broke its own policy, or asked another origin for anything."""
-    faults, origins = [], set()
-    page.on("pageerror", lambda error: faults.append(error.message))
-    page.on("console", lambda line: re.search("Content Security|Trusted", line.text) and faults.append(line.text))
-    page.on("request", lambda request: origins.add(request.url.split("/")[2]))
-    yield page
-    assert not faults
-    assert len(origins) == 1
-
-
-def sign_in(page, gateway, token=TOKEN):
-    page.goto(f"http://{gateway.address}/_tidegate/")
-    page.get_by_label("Token").fill(token)
-    page.get_by_role("button", name="Sign in").click()
-
-
-def open_tab(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
-
-
-def card(page, title):
-    return page.locator("section").filter(has=page.get_by_role("heading", name=title, exact=True))
+    yield from watched(page)
 
 
 def try_call(page, method, request, metadata="", durability="Ordinary call"):
@@ -157,6 +135,19 @@ def test_a_jobs_output_is_followed_and_the_job_is_cancelled_and_retried(site, pa
     expect(state).to_have_text("cancelled")
 
 
+@pytest.mark.parametrize("failing", ["2", "17"])
+def test_a_failed_job_opens_at_its_failed_task(site, page, failing):
+    gateway = site.up()
+    script = f'echo "item $0"; [ "$0" != {failing} ]'
+    items = "\n".join(map(str, range(20)))
+    command = ["run", "--each", "-", "--", "sh", "-c", script]
+    site.run(site.tidegate, "--endpoint", gateway.address, *command, stdin=items, check=False)
+    sign_in(page, gateway, at="#/jobs")
+    page.locator("main").get_by_role("link").click()
+    expect(page.get_by_role("log", name="Output")).to_have_text(f"item {failing}")
+    expect(card(page, "Tasks").get_by_role("button", pressed=True)).to_have_text(failing)
+
+
 def test_names_comments_and_errors_stay_text_on_every_page(site, page):
     (site.directory / "shop.proto").write_text(
         f'syntax = "proto3";\npackage shop;\nservice Shop {{\n// {MARKUP}\nrpc Buy(Item) returns (Item);\n}}\n'
@@ -182,6 +173,9 @@ def test_names_comments_and_errors_stay_text_on_every_page(site, page):
     open_tab(page, "Back ends")
     shows_it(card(page, "Routes"))
     open_tab(page, "Methods")
+    expect(page.get_by_text("Choose a method")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_have_count(0)
+    page.get_by_role("link", name="Buy").click()
     shows_it(card(page, "shop.Shop/Buy"), card(page, "Request fields"))
     open_tab(page, "Cluster")
     shows_it(card(page, "Executors"))
@@ -198,4 +192,5 @@ def test_a_gateway_with_only_back_ends_shows_their_health(site, page):
     expect(card(page, "Back ends")).to_contain_text("healthy")
     backend.kill()
     expect(card(page, "Back ends")).to_contain_text("down")
+    expect(card(page, "Durable calls")).to_have_count(0)
     expect(page.locator(".problem:visible")).to_have_count(0)

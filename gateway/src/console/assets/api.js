@@ -3,7 +3,9 @@
 const TOKEN_KEY = "tidegate-token";
 const UNIMPLEMENTED = 12;
 /** Fields that are maps, whose keys are users' text. */
-const MAPS = new Set(["backends", "env", "labels", "resources"]);
+const MAPS = new Set(["backends", "env", "failed_calls", "failedCalls", "labels", "resources"]);
+/** Fields that hold a back end's own messages. */
+const MESSAGES = new Set(["request", "response"]);
 
 /** Sends "refused" when the token is missing or no longer accepted. */
 export const session = new EventTarget();
@@ -50,19 +52,22 @@ function camelCase(value) {
   if (value === null || typeof value !== "object") return value;
   const renamed = Object.entries(value).map(([name, field]) => [
     name.replace(/_(.)/g, (_, letter) => letter.toUpperCase()),
-    MAPS.has(name) && !Array.isArray(field) ? field : camelCase(field),
+    MESSAGES.has(name) || (MAPS.has(name) && !Array.isArray(field)) ? field : camelCase(field),
   ]);
   return Object.fromEntries(renamed);
 }
 
 function url(path, query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value);
+  const given = Object.entries(query).flatMap(([name, values]) => [values].flat().filter(Boolean).map((value) => [name, value]));
   return `/tidegate/v1/${path}?${new URLSearchParams(given)}`;
 }
 
 export const get = async (path, query) => camelCase(await (await send(url(path, query))).json());
 
-export const post = (path) => send(url(path), { method: "POST", headers: { "content-type": "application/json" } });
+export async function post(path, request) {
+  const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(request) };
+  return camelCase(await (await send(url(path), options)).json());
+}
 
 /** The lines of a response, as they arrive. */
 export async function* lines(response) {

@@ -21,10 +21,16 @@ function replicaBar(backend) {
   return bar([["good", serving(backend)], ["bad", total - serving(backend)]], total, `${serving(backend)} of ${total}`);
 }
 
+/** An async call is OK once it is accepted, so its method may fail only in its deliveries. */
+function errors({ failing, deliveries }) {
+  if (deliveries.failing > failing) return h("span.failing", null, `${percent(deliveries.failing)} of deliveries`);
+  return h("span", { class: failing ? "failing" : null }, percent(failing));
+}
+
 /** The columns for the recent traffic that `of` gives for a row. */
 export const trafficColumns = (of) => [
   ["Calls/s", (row) => compact(of(row).rate), "number"],
-  ["Errors", (row) => h("span", { class: of(row).failing ? "failing" : null }, percent(of(row).failing)), "number"],
+  ["Errors", (row) => errors(of(row)), "number"],
   ["p99", (row) => duration(of(row).p99), "number"],
 ];
 
@@ -45,12 +51,12 @@ export async function backendTable() {
 }
 
 function backendCard(backend) {
-  const { rate, failing, p99 } = traffic.ofBackend(backend.name);
+  const recent = traffic.ofBackend(backend.name);
   const services = [...(backend.services ?? []), ...(backend.fallback ? ["any that no other claims"] : [])];
   const summary = facts({
-    "Calls a second": compact(rate),
-    Errors: percent(failing),
-    p99: duration(p99),
+    "Calls a second": compact(recent.rate),
+    Errors: errors(recent),
+    p99: duration(recent.p99),
     "In flight": count(backend.calls),
     Queued: count(backend.queuedCalls),
     Schema: words(backend.schemaSource),

@@ -1,8 +1,10 @@
-// A line chart of recent traffic.
+// A line chart of the last 15 minutes.
 
 import { h } from "./dom.js";
-import { WINDOW_SECONDS, history } from "./traffic.js";
 
+const WINDOW_SECONDS = 15 * 60;
+/** A readout is the latest value, if that is no older than this. */
+const FRESH_SECONDS = 60;
 const HEIGHT = 100;
 
 /** The first round number that is at least `value`. */
@@ -12,29 +14,33 @@ function ceiling(value) {
 }
 
 /** Runs of points that have a value, so that a time with none is a gap. */
-function runs(field, top) {
-  const now = performance.now() / 1000;
+function runs(points, of, top) {
   const found = [[]];
-  for (const point of history) {
-    const x = Math.min(WINDOW_SECONDS, WINDOW_SECONDS + 1 - (now - point.time));
-    if (point[field] == null) found.push([]);
-    else found.at(-1).push([x.toFixed(2), (HEIGHT * (1 - point[field] / top)).toFixed(2)]);
+  for (const point of points) {
+    const at = (age) => [Math.max(0, WINDOW_SECONDS - age).toFixed(1), (HEIGHT * (1 - of(point) / top)).toFixed(2)];
+    if (of(point) == null) found.push([]);
+    // A run begins at the start of its first point, or one that has a single point would not show.
+    else if (!found.at(-1).length) found.at(-1).push(at(point.age + point.seconds), at(point.age));
+    else found.at(-1).push(at(point.age));
   }
   return found.filter((run) => run.length);
 }
 
-/** Each series names a `field` of the history, a `tone` and perhaps a `label`. The scale reaches at least `least`. */
-export function chart(title, series, format, least) {
-  const top = ceiling(Math.max(least, ...series.flatMap(({ field }) => history.map((point) => point[field] ?? 0))));
+/**
+ * Each point covers some `seconds` that ended `age` ago. Each series has a function `of` a point, a `tone` and perhaps
+ * a `label`. The scale reaches at least `least`, and at most `most`.
+ */
+export function chart(title, points, series, { format, least, most = Infinity }) {
+  const top = Math.min(most, ceiling(Math.max(least, ...series.flatMap(({ of }) => points.map((point) => of(point) ?? 0)))));
   const grid = [0, HEIGHT / 2, HEIGHT].map((y) => h("line", { x1: 0, x2: WINDOW_SECONDS, y1: y, y2: y }));
-  const paths = series.map(({ field, tone }) => {
-    const found = runs(field, top);
+  const paths = series.map(({ of, tone }) => {
+    const found = runs(points, of, top);
     const line = found.map((run) => `M${run.join("L")}`).join("");
     const area = found.map((run) => `M${run[0][0]},${HEIGHT}L${run.join("L")}V${HEIGHT}Z`).join("");
     return [h(`path.area.${tone}`, { d: area }), h(`path.line.${tone}`, { d: line })];
   });
-  const readouts = series.map(({ field, tone, label }) => {
-    const value = history.at(-1)?.[field];
+  const readouts = series.map(({ of, tone, label }) => {
+    const value = points.filter(({ age }) => age <= FRESH_SECONDS).map(of).findLast((value) => value != null);
     const name = label && h(`span.key.${tone}`, null, label);
     return h("span.readout", null, h("strong", null, value == null ? "–" : format(value)), name);
   });

@@ -46,13 +46,15 @@ function revise(element, next) {
 
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
+export const failure = (error) => h(error.absent ? "p.empty" : "p.problem", null, error.message);
+
 /** Shows what `render` gives, or why it failed, again and again until `signal` aborts. `refresh()` does so now. */
 export function live(signal, render, milliseconds = 2000) {
   const element = h("div.live", null, h("p.empty", null, "Loading…"));
   let latest = 0;
   element.refresh = async () => {
     const turn = ++latest;
-    const content = await render().catch((error) => h(error.absent ? "p.empty" : "p.problem", null, error.message));
+    const content = await render().catch(failure);
     if (turn === latest && !signal.aborted) show(element, content);
   };
   (async () => {

@@ -1,6 +1,6 @@
 // Numbers, times and names, as people read them.
 
-const CODES = [
+export const CODES = [
   "OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS",
   "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE", "UNIMPLEMENTED",
   "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED",
@@ -12,9 +12,14 @@ export const codeName = (code = 0) => CODES[code] ?? "UNKNOWN";
 /** ProtoJSON leaves out a zero, and writes a 64-bit number as a string. */
 export const count = (value = 0) => BigInt(value).toLocaleString("en");
 
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
 export const compact = (value) => COMPACT.format(value);
 
 export const percent = (share) => `${compact(Math.round(share * 1e4) / 100)}%`;
+
+/** ProtoJSON writes a duration as "1.5s". */
+export const seconds = (text) => (text == null ? null : parseFloat(text));
 
 export function duration(seconds) {
   if (seconds == null) return "–";
@@ -36,16 +41,32 @@ export function elapsed(start, end) {
   return start ? duration(Math.max(0, (end ? Date.parse(end) : Date.now()) - Date.parse(start)) / 1000) : "–";
 }
 
+/** In the browser's time zone, which it names. */
 export function moment(timestamp) {
   if (!timestamp) return "–";
   const date = new Date(timestamp);
   const today = date.toDateString() === new Date().toDateString();
-  return date.toLocaleString(undefined, { dateStyle: today ? undefined : "medium", timeStyle: "medium" });
+  return date.toLocaleString(undefined, { dateStyle: today ? undefined : "medium", timeStyle: "long" });
 }
 
 /** "TASK_STATE_TIMED_OUT" becomes "timed out". */
 export function words(value = "unknown") {
   return value.replace(/^([A-Z]+_(STATE|ROLE|KIND|SOURCE)|INTERRUPTION)_/, "").replaceAll("_", " ").toLowerCase();
+}
+
+/** How an attempt ended. */
+export function result(outcome) {
+  if (!outcome) return "";
+  const { exitCode, signal, reply, interruption, message } = outcome;
+  const ends = [
+    exitCode != null && `exit code ${exitCode}`,
+    signal != null && `signal ${signal}`,
+    reply && codeName(reply.code),
+    reply?.message,
+    interruption && words(interruption),
+    message,
+  ];
+  return ends.filter(Boolean).join(": ");
 }
 
 export const bytesOf = (base64 = "") => Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));

@@ -2,27 +2,15 @@
 
 import { get, post } from "./api.js";
 import { h, live } from "./dom.js";
-import { codeName, count, elapsed, moment, size, textOf, words } from "./format.js";
+import { count, elapsed, moment, result, size, textOf, words } from "./format.js";
 import { progress } from "./jobs.js";
 import { Output } from "./output.js";
-import { badge, card, choice, code, facts, heading, note, pager, table } from "./widgets.js";
+import { badge, card, choice, code, facts, heading, link, note, pager, refusal, table } from "./widgets.js";
 
 const REFRESH = 1000;
-const STATES = ["WAITING", "RUNNING", "SUCCEEDED", "FAILED", "TIMED_OUT", "CANCELLED", "LOST"];
-
-function result(outcome) {
-  if (!outcome) return "";
-  const { exitCode, signal, reply, interruption, message } = outcome;
-  const ends = [
-    exitCode != null && `exit code ${exitCode}`,
-    signal != null && `signal ${signal}`,
-    reply && codeName(reply.code),
-    reply?.message,
-    interruption && words(interruption),
-    message,
-  ];
-  return ends.filter(Boolean).join(": ");
-}
+const FAILURES = ["FAILED", "TIMED_OUT", "LOST", "EXPIRED"];
+const STATES = ["WAITING", "RUNNING", "SUCCEEDED", ...FAILURES, "DEPENDENCY_FAILED", "CANCELLED"];
+const ROWS = 15;
 
 function work({ command, call, array }, { input }) {
   if (call) return call.method;
@@ -36,10 +24,20 @@ function work({ command, call, array }, { input }) {
 
 const pick = (text, chosen, onclick) => h("button.pick", { "aria-pressed": String(chosen), onclick }, text);
 
+/** The first task of a failed job that failed by itself, and not through another. */
+async function firstFailure(path, signal) {
+  if ((await get(path)).job.state !== "JOB_STATE_FAILED") return null;
+  const states = FAILURES.map((name) => `TASK_STATE_${name}`);
+  let page = {};
+  do page = await get(`${path}/tasks`, { page_size: 1, page_token: page.nextPageToken, states });
+  while (!page.tasks?.length && page.nextPageToken && !signal.aborted);
+  return page.tasks?.[0];
+}
+
 export function job(signal, id) {
   const path = `jobs/${encodeURIComponent(id)}`;
   const output = new Output(signal);
-  const refusal = h("p.problem", { role: "alert", hidden: true });
+  const refused = refusal();
   const tokens = [];
   /** With no attempt chosen, the latest is shown. */
   let chosen = { index: 0, attempt: null };
@@ -50,11 +48,14 @@ export function job(signal, id) {
     chosen = { index, attempt };
     refresh();
   };
-  const act = (verb) => async () => {
-    refusal.textContent = await post(`${path}/${verb}`).then(() => "", (error) => error.message);
-    refusal.hidden = !refusal.textContent;
-    refresh();
+  const act = (verb) => () => refused.unless(post(`${path}/${verb}`)).then(refresh);
+  const openAt = (task) => {
+    chosen.index = task?.index ?? 0;
+    // The list's first page would not have it.
+    if (chosen.index >= ROWS) state.value = task.state;
   };
+  // The summary says what is wrong with a job that cannot be read.
+  const opened = firstFailure(path, signal).then(openAt, () => {});
 
   async function showSummary() {
     const { job } = await get(path);
@@ -72,11 +73,13 @@ export function job(signal, id) {
     });
     const cancel = h("button.danger", { disabled: Boolean(job.endTime), onclick: act("cancel") }, "Cancel");
     const retry = h("button", { disabled: !retriable, onclick: act("retry") }, "Retry");
-    return [heading(job.name || "Job", retry, cancel), h("section.card", null, details)];
+    const asCall = isDurableCall && link(["calls", job.jobId], "Request and reply");
+    return [heading(job.name || "Job", asCall, retry, cancel), h("section.card", null, details)];
   }
 
   async function showTasks() {
-    const page = await get(`${path}/tasks`, { page_size: 15, page_token: tokens.at(-1), states: state.value });
+    await opened;
+    const page = await get(`${path}/tasks`, { page_size: ROWS, page_token: tokens.at(-1), states: state.value });
     const columns = [
       ["Task", ({ index = 0 }) => pick(count(index), index === chosen.index, choose(index, null))],
       ["Name", (task) => code([task.name, textOf(task.input)].filter(Boolean).join(" "))],
@@ -87,6 +90,7 @@ export function job(signal, id) {
   }
 
   async function showAttempts() {
+    await opened;
     const { index, attempt } = chosen;
     const { task, spec } = await get(`${path}/tasks/${index}`);
     const shown = attempt ?? task.attempts?.at(-1)?.number;
@@ -114,5 +118,5 @@ export function job(signal, id) {
   });
   const [summary, tasks, attempts] = [showSummary, showTasks, showAttempts].map((part) => live(signal, part, REFRESH));
   const panes = h("div.split.even", null, card("Tasks", tasks, state), card("Attempts", [attempts, output.element]));
-  return [summary, refusal, panes];
+  return [summary, refused, panes];
 }

@@ -2,6 +2,8 @@
 
 import { forgetToken, get, keepToken, session, token } from "./api.js";
 import { backends } from "./backends.js";
+import { call } from "./call.js";
+import { calls } from "./calls.js";
 import { cluster } from "./cluster.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
@@ -14,6 +16,7 @@ const VIEWS = new Map([
   ["", overview],
   ["backends", backends],
   ["methods", methods],
+  ["calls", (signal, id, index) => (id ? call(signal, id, index) : calls(signal))],
   ["jobs", (signal, id) => (id ? job(signal, id) : jobs(signal))],
   ["cluster", cluster],
 ]);
@@ -23,7 +26,7 @@ let [signedIn, viewing] = [null, null];
 
 function addressParts() {
   try {
-    return location.hash.split("/").slice(1).map(decodeURIComponent);
+    return location.hash.split("?")[0].split("/").slice(1).map(decodeURIComponent);
   } catch {
     return [];
   }

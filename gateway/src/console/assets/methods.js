@@ -135,11 +135,11 @@ export function methods(signal, service, name) {
   const load = async () => {
     const api = await (await send("/_tidegate/openapi.json")).json();
     const all = list(api);
-    const chosen = service ? all.find((method) => method.path === `/${service}/${name}`) : all[0];
+    const chosen = all.find((method) => method.path === `/${service}/${name}`);
     const items = h("div.menu", null, menu(all, chosen, filter));
     const oninput = (event) => show(items, menu(all, chosen, (filter = event.target.value)));
     const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", value: filter, oninput });
-    const missing = h("p.empty", null, "The gateway has no schema for that method.");
+    const missing = h("p.card.empty", null, service ? "The gateway has no schema for that method." : "Choose a method to call it.");
     const detail = h("div.stack", null, chosen ? form(signal, api, chosen) : missing);
     page.replaceChildren(h("section.card.index", null, search, items), detail);
     items.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });

@@ -4,23 +4,48 @@ import { get } from "./api.js";
 import { backendTable, trafficColumns } from "./backends.js";
 import { chart } from "./chart.js";
 import { capacity } from "./cluster.js";
-import { h, live } from "./dom.js";
-import { compact, duration, percent } from "./format.js";
+import { deliveryCard } from "./deliveries.js";
+import { failure, h, live } from "./dom.js";
+import { compact, duration, percent, seconds } from "./format.js";
 import { jobTable } from "./jobs.js";
+import { pauses } from "./pauses.js";
 import * as traffic from "./traffic.js";
 import { card, code, link, note, table } from "./widgets.js";
 
 const ROWS = 5;
+/** A share of errors covers this many intervals, since one may have only a few calls. */
+const SMOOTHING = 6;
+
+/** Ages count from the last interval, since the browser's clock may not agree with the gateway's. */
+async function history() {
+  const { intervals = [] } = await get("gateway/traffic");
+  const between = (start, end) => (Date.parse(end) - Date.parse(start)) / 1000;
+  return intervals.map(({ startTime, endTime, calls = {}, deliveries = {} }, index) => ({
+    index,
+    age: between(endTime, intervals.at(-1).endTime),
+    seconds: between(startTime, endTime),
+    calls,
+    deliveries,
+  }));
+}
 
 async function charts() {
-  if (traffic.problem) throw traffic.problem;
-  const latencies = [{ field: "p50", tone: "busy", label: "p50" }, { field: "p99", tone: "warn", label: "p99" }];
+  const points = await history();
+  const kinds = points.some(({ deliveries }) => Number(deliveries.count)) ? ["calls", "deliveries"] : ["calls"];
+  const series = (tones, of) => kinds.map((kind, index) => ({ of: of(kind), tone: tones[index], label: kinds.length > 1 && kind }));
+  const rate = (kind) => (point) => Number(point[kind].count ?? 0) / point.seconds;
+  const failing = (kind) => ({ index }) => {
+    const recent = points.slice(Math.max(0, index + 1 - SMOOTHING), index + 1);
+    const sum = (field) => recent.reduce((total, point) => total + Number(point[kind][field] ?? 0), 0);
+    return sum("count") ? sum("errors") / sum("count") : null;
+  };
+  const latency = (label, tone) => ({ of: ({ calls }) => seconds(calls[label]), tone, label });
   return h(
     "div.charts",
     null,
-    chart("Calls a second", [{ field: "rate", tone: "good" }], compact, 1),
-    chart("Errors", [{ field: "failing", tone: "bad" }], percent, 0.009),
-    chart("Latency", latencies, duration, 0.0009),
+    chart("Calls a second", points, series(["good", "busy"], rate), { format: compact, least: 1 }),
+    chart("Errors", points, series(["warn", "bad"], failing), { format: percent, least: 0.009, most: 1 }),
+    chart("Latency", points, [latency("p50", "busy"), latency("p99", "warn")], { format: duration, least: 0.0009 }),
   );
 }
 
@@ -30,6 +55,7 @@ function methodName({ backend, service, method }) {
 }
 
 function busiest() {
+  if (traffic.problem) return failure(traffic.problem);
   const columns = [["Method", methodName], ...trafficColumns((row) => row)];
   return table(traffic.byMethod().slice(0, ROWS), columns, "No call has gone to a back end yet.");
 }
@@ -43,7 +69,9 @@ async function trafficTables() {
 export function overview(signal) {
   const recentJobs = async () => jobTable((await get("jobs", { page_size: ROWS })).jobs, { brief: true });
   return [
-    live(signal, charts, 1000),
+    pauses(signal),
+    live(signal, charts),
+    live(signal, deliveryCard),
     live(signal, trafficTables),
     h(
       "div.pair",

@@ -6,7 +6,7 @@ import { words } from "./format.js";
 const TONES = {
   good: ["ok", "succeeded", "active", "healthy", "up", "ready", "serving"],
   busy: ["running", "leader"],
-  warn: ["waiting", "draining", "disconnected", "connecting", "degraded", "ejected", "learner", "unresponsive"],
+  warn: ["waiting", "draining", "disconnected", "connecting", "degraded", "ejected", "learner", "paused", "unresponsive"],
   plain: ["cancelled", "drained", "follower", "unknown", "idle", "unchecked"],
 };
 
@@ -19,6 +19,16 @@ export const link = (parts, ...content) => h("a", { href: address(parts) }, cont
 
 export const address = (parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
 
+/** What follows the question mark in the address, as in "#/calls?state=failed". */
+export const addressQuery = () => new URLSearchParams(location.hash.replace(/^[^?]*/, ""));
+
+/** Opens an address, afresh if it is the one that is open. */
+export function go(hash) {
+  const before = location.href;
+  location.hash = hash;
+  if (location.href === before) dispatchEvent(new HashChangeEvent("hashchange"));
+}
+
 export const heading = (title, ...beside) => h("div.heading", null, h("h1", null, title), beside);
 
 export const card = (title, content, ...beside) =>
@@ -27,6 +37,17 @@ export const card = (title, content, ...beside) =>
 export const code = (text) => h("code", { title: text }, text);
 
 export const note = (text) => h("span.hint", null, text);
+
+/** Shows why an action was refused. `unless(promise)` waits for one, and tells whether it was done. */
+export function refusal() {
+  const element = h("p.problem", { role: "alert", hidden: true });
+  element.unless = async (action) => {
+    element.textContent = await action.then(() => "", (error) => error.message || "It was refused.");
+    element.hidden = !element.textContent;
+    return element.hidden;
+  };
+  return element;
+}
 
 /** Each column is a title and a function of a row, and then its class, such as "number". */
 export function table(rows, columns, whenEmpty) {
