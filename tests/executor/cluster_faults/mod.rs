@@ -1,4 +1,4 @@
-//! Kills, freezes and restarts every process of a whole cluster, under a mix of jobs and durable calls.
+//! Kills, freezes and restarts every process of a whole cluster, under a mix of jobs and durable calls, some ordered.
 //! Journal nodes also lose their index, and work is parked, deleted and expires meanwhile.
 //!
 //! `TIDEGATE_FAULT_ROUNDS` sets the length, and `TIDEGATE_FAULT_SEED` the faults and the work. Six rounds kill and
@@ -7,6 +7,8 @@
 mod audit;
 mod forgetting;
 mod load;
+mod order;
+mod stale;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -36,11 +38,19 @@ enum Fault {
     Stop,
 }
 
+/// Writes a configuration with the back end `echo` and these routes, and gives its path.
+fn write_config(site: &Site, backend: &Backend, routes: &str) -> String {
+    let (path, address) = (site.path("gateway.toml"), backend.address());
+    let config = format!("[backends.echo]\naddresses = ['{address}']\nservices = ['test.*']\n{routes}");
+    std::fs::write(&path, config).unwrap();
+    path
+}
+
 /// Three journal nodes, two managers, three executors and two gateways.
 async fn start(site: &Site, backend: &Backend) -> [Vec<Process>; 4] {
     let addresses = [3, 2, 3, 2].map(|count| (0..count).map(|_| site.address()).collect::<Vec<_>>());
     let [journals, managers, _, gateways] = addresses.each_ref().map(|addresses| addresses.join(","));
-    let backend = backend.address().to_string();
+    let config = write_config(site, backend, order::ROUTE);
     let roles: [(_, &[&str]); 4] = [
         ("journal", &["--peers", &journals]),
         (
@@ -48,7 +58,7 @@ async fn start(site: &Site, backend: &Backend) -> [Vec<Process>; 4] {
             &["--journal", &journals, "--executor-timeout", EXECUTOR_TIMEOUT, "--job-memory", JOB_MEMORY],
         ),
         ("task-executor", &["--resource-manager", &managers, "--gateway", &gateways, "--slots", SLOTS]),
-        ("gateway", &["--resource-manager", &managers, "--backend", &backend]),
+        ("gateway", &["--resource-manager", &managers, "--config", &config]),
     ];
     let mut cluster: [Vec<Process>; 4] = Default::default();
     for (((role, flags), addresses), processes) in roles.into_iter().zip(&addresses).zip(&mut cluster) {
@@ -118,20 +128,32 @@ async fn everything_acknowledged_ends_with_one_result() {
     let jobs = (0..USERS).map(|user| load::submit_jobs(&gateways, user, site.directory(), random.fork(), &done));
     let jobs = join_all(jobs);
     let calls = join_all((0..USERS).map(|user| load::make_calls(&gateways, user, random.fork(), &done)));
+    let ordered = join_all((0..order::KEYS).map(|key| order::make_calls(&gateways, key, random.fork(), &done)));
     let forgetting = forgetting::run(&gateways, &done);
     let faults = async {
         torment(&site, &mut cluster, rounds, &mut random).await;
         done.cancel();
     };
-    let (jobs, calls, forgotten, ()) = tokio::join!(jobs, calls, forgetting, faults);
+    let all_ended = CancellationToken::new();
+    let ordered = async {
+        let keys = ordered.await;
+        let ids: Vec<_> = keys.iter().flatten().map(|call| &call.id).collect();
+        audit::results(&gateways.tasks(), &ids).await;
+        all_ended.cancel();
+        keys
+    };
+    let (jobs, calls, keys, times, forgotten, ()) =
+        tokio::join!(jobs, calls, ordered, order::watch(&backend, &all_ended), forgetting, faults);
     forgetting::check(&gateways.tasks(), &forgotten).await;
     let (jobs, calls) = (Vec::from_iter(jobs.into_iter().flatten()), Vec::from_iter(calls.into_iter().flatten()));
 
-    let ids: Vec<_> = jobs.iter().map(|job| &job.id).chain(calls.iter().map(|call| &call.id)).collect();
+    let call_ids = calls.iter().chain(keys.iter().flatten()).map(|call| &call.id);
+    let ids: Vec<_> = jobs.iter().map(|job| &job.id).chain(call_ids).collect();
     let results = audit::results(&gateways.tasks(), &ids).await;
     audit::nothing_else_was_accepted(&gateways.tasks(), &ids).await;
     audit::check_jobs(&jobs, &results, site.directory());
     audit::check_calls(&calls, &results, &backend, &gateways).await;
+    order::check(&keys, &results, &backend, &times);
 
     // What was reported was also recorded.
     join_all(cluster.iter_mut().flatten().map(Process::restart)).await;
