@@ -127,7 +127,9 @@ async fn a_reload_asks_only_a_changed_back_end_for_its_schema_unless_nothing_has
             let address = backend.address();
             format!("[backends.b{number}]\naddresses = ['{address}']\nauthority = '{name}'\n{QUIET_BACKEND}")
         };
-        std::fs::write(&file, (0..BACKENDS).map(table).collect::<String>()).unwrap();
+        let new = file.path().with_extension("new");
+        std::fs::write(&new, (0..BACKENDS).map(table).collect::<String>()).unwrap();
+        std::fs::rename(new, &file).unwrap();
     };
     const BACKENDS: usize = 1000;
     const QUIET_BACKEND: &str = "services = []\nhealth.enabled = false\nschema.interval = '1h'\n";
@@ -145,8 +147,8 @@ async fn a_reload_asks_only_a_changed_back_end_for_its_schema_unless_nothing_has
     assert_eq!(asked(BACKENDS).await.len(), BACKENDS);
 
     for (changes, name) in (1..).zip(["first", "second"]) {
+        // No signal: one that came after the gateway had seen the change would be for an unchanged file.
         write(name);
-        handle.reload();
         assert_eq!(asked(BACKENDS + changes).await[BACKENDS..], ["first", "second"][..changes]);
     }
     handle.reload();

@@ -83,7 +83,7 @@ async fn a_mistake_is_named_and_nothing_is_done() {
         ("list --since yesterday", "how long ago"),
         ("list --since 1h --until 2h", "`since` is not before `until`"),
         ("list --where text", "no condition on a field"),
-        ("list --where txet=a --method Echo", "has no field \"txet\""),
+        ("list --where scirpt.code=1", "EchoRequest has no field \"scirpt\"; did you mean `script`?"),
         ("list --where script=a", "is a message"),
         ("retry --where script.code=many", "give a whole number"),
         ("retry", "required"),

@@ -7,7 +7,10 @@ use tidegate_proto::internal::calls::v1::delivery_service_client::DeliveryServic
 use tidegate_proto::internal::calls::v1::{DeliverRequest, delivery_service_server};
 use tidegate_proto::tasks::v1::{Call, TaskState};
 use tidegate_test_backend::{EchoRequest, Options, Reflection, Script};
-use tidegate_test_harness::{TOKEN, eventually};
+use tidegate_test_harness::{PATIENCE, TOKEN, eventually};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::broadcast;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Code;
 
 use crate::{ASYNC, Scene, WAIT, assert_refused, text, with_echo};
@@ -91,6 +94,41 @@ async fn a_call_whose_key_cannot_be_read_is_refused_and_the_cause_is_a_problem()
 }
 
 #[tokio::test]
+async fn a_back_end_that_hangs_up_holds_up_no_key_and_one_that_falls_silent_does() {
+    for falls_silent in [false, true] {
+        let scene = Scene::new("keepalive_interval = '500ms'\nkeepalive_timeout = '2s'").await;
+        let backend = scene.backend_at(1, Options::default()).await;
+        let (listener, (broken, _)) = (TcpListener::bind(&scene.addresses[0]).await.unwrap(), broadcast::channel(1));
+        let (address, breaker) = (backend.address(), broken.clone());
+        let _relay = AbortOnDropHandle::new(tokio::spawn(async move {
+            while let Ok((mut near, _)) = listener.accept().await {
+                let (mut far, mut broken) = (TcpStream::connect(address).await.unwrap(), broken.subscribe());
+                tokio::spawn(async move {
+                    tokio::select! {
+                        _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
+                        falls_silent = broken.recv() => if falls_silent == Ok(true) {
+                            std::future::pending::<()>().await;
+                        },
+                    }
+                });
+            }
+        }));
+        backend.set_delay(PATIENCE);
+        let key = [("tidegate-order-key", "k")];
+        let (first, second) = (scene.submit(text("first"), &key).await, scene.submit(text("second"), &key).await);
+        backend.wait_for_calls(|calls| calls.len() == 1).await;
+        backend.set_delay(Duration::ZERO);
+        breaker.send(falls_silent).unwrap();
+        assert_eq!(scene.ended(&first).await.attempt_count, 2);
+        if falls_silent {
+            scene.waits_for(&second, "a lost delivery of the call before it").await;
+        } else {
+            scene.ended(&second).await;
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_gateway_refuses_a_delivery_past_its_deadline() {
     let scene = Scene::new("").await;
     let backend = scene.backend().await;
@@ -120,7 +158,11 @@ async fn a_group_at_its_limit_delays_no_other_and_a_reload_limits_a_backlog() {
 
     // The calls were accepted under another route than this.
     scene.reload(&with_echo("[[routes]]\nservice = 'test.*'\ndurable = { concurrency = 1 }")).await;
-    scene.waits_for(&ids[4], "route test.*/* is at its concurrency of 1").await;
+    eventually("two calls to wait", async || {
+        let list = scene.command(&["call", "list"]).await;
+        (list.matches("route test.*/* is at its concurrency of 1").count() == 2).then_some(()).ok_or(list)
+    })
+    .await;
     assert_eq!(backend.wait_for_calls(|calls| calls.len() >= 4).await.len(), 4);
 }
 

@@ -8,6 +8,7 @@ use gateway_proxy::forward;
 use gateway_proxy::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri};
 use gateway_proxy::upstream::{self, Backend, Cancellation};
 use gateway_spec::RouteConfig;
+use gateway_transport::abandoned_connections;
 use gateway_transport::body::Body;
 use gateway_transport::replies::{self, Next};
 use gateway_transport::{envelope, metadata};
@@ -151,10 +152,11 @@ impl Delivery {
         request: http::Request<Body>,
         span: &mut DeliverySpan<'_>,
     ) -> DeliverResponse {
-        let deadline = self.deadline;
+        let (deadline, abandoned) = (self.deadline, abandoned_connections());
         let mut end = |ending: &Status, answer: fn(&Status) -> DeliverResponse| {
             span.ends_with(ending);
-            answer(ending)
+            let is_broken = matches!(Reason::of(ending), Some(Reason::ConnectionLost | Reason::StreamReset));
+            if is_broken && abandoned == abandoned_connections() { broken_off(answer(ending)) } else { answer(ending) }
         };
         // Only the resource manager repeats a delivery, since only it can count the attempts.
         let call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
@@ -165,7 +167,7 @@ impl Delivery {
         if let Some(cancellation) = response.extensions_mut().remove::<Cancellation>()
             && cancellation.came_from_shutdown().await
         {
-            return unanswered("its replica cancelled it while stopping", false);
+            return broken_off(unanswered("its replica cancelled it while stopping", false));
         }
         let (headers, mut chunks) = replies::split(response);
         let mut unary = Unary::new("reply", MAX_CALL_BODY_BYTES);
@@ -233,6 +235,11 @@ fn answered(reply: Reply, facts: Option<DeliveryFacts>) -> DeliverResponse {
 fn unanswered(why: &str, timed_out: bool) -> DeliverResponse {
     let facts = DeliveryFacts { timed_out, ..DeliveryFacts::default() };
     DeliverResponse { result: Some(Answer::Unanswered(why.to_owned())), facts: Some(facts) }
+}
+
+fn broken_off(mut response: DeliverResponse) -> DeliverResponse {
+    response.facts.get_or_insert_default().broken_off = true;
+    response
 }
 
 /// Another delivery would only meet the same limit, perhaps after doing the work again.

@@ -57,10 +57,9 @@ impl Fields {
             fields.snapshot.backends().filter(|(it, _)| filter.backend.is_empty() || it.name() == filter.backend);
         let methods = backends.filter_map(|(_, it)| it.schema.as_ref()).flat_map(|schema| schema.methods());
         let inputs = methods.filter(|method| glob.matches(&method.path)).filter_map(input_of);
-        // A fault in a field that exists says more than another method's lack of it.
-        let has_field = |input: &MessageDescriptor| fields.conditions.iter().any(|(path, _)| begins_in(input, path));
-        let best = inputs.map(|input| (fields.typed(input.clone()).err(), has_field(input)));
-        match best.min_by_key(|(fault, has_field)| (fault.is_some(), !has_field)) {
+        // The request with the likeliest field has the fault that says most.
+        let best = inputs.map(|input| (fields.typed(input.clone()).err(), distance(input, &fields.conditions)));
+        match best.min_by_key(|(fault, distance)| (fault.is_some(), *distance)) {
             Some((None, _)) => Ok(Some(fields)),
             Some((Some(fault), _)) => Err(mistake(format!("no method's request can meet the filter: {fault}"))),
             None => {
@@ -107,7 +106,12 @@ fn input_of(method: &Method) -> Option<&MessageDescriptor> {
     method.types.as_ref().ok().map(|types| &types.input)
 }
 
-fn begins_in(input: &MessageDescriptor, path: &str) -> bool {
-    let first = path.split('.').next().unwrap_or_default();
-    input.get_field_by_name(first).or_else(|| input.get_field_by_json_name(first)).is_some()
+/// How far the first names of the paths are from those of fields of `input`.
+fn distance(input: &MessageDescriptor, conditions: &[(String, String)]) -> usize {
+    let nearest = |(path, _): &(String, String)| {
+        let first = path.split('.').next().unwrap_or_default();
+        let of_fields = input.fields().map(|field| strsim::levenshtein(first, field.name()));
+        of_fields.min().unwrap_or(usize::from(u16::MAX))
+    };
+    conditions.iter().map(nearest).sum()
 }

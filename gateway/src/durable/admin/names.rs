@@ -1,9 +1,9 @@
-//! Catches a misspelt back end or method, which would otherwise pause or find nothing without a word.
+//! Catches a misspelt back end, method or code, which would otherwise pause or find nothing without a word.
 
 use gateway_proxy::routing::Snapshot;
 use gateway_spec::suggest;
 use tidegate_rpc::call_filter::MethodGlob;
-use tidegate_rpc::{Reason, Refusal};
+use tidegate_rpc::{Reason, Refusal, status};
 
 const MAX_TEXT_BYTES: usize = 1024;
 
@@ -29,6 +29,14 @@ pub(super) fn check_backend(snapshot: &Snapshot, name: &str) -> Result<(), Refus
     }
     let advice = suggest(name, snapshot.backends().map(|(backend, _)| backend.name()));
     Err(mistake(format!("there is no back end {name:?}; {advice}")))
+}
+
+pub(super) fn check_code(name: &str) -> Result<(), Refusal> {
+    check_length("a code", name)?;
+    status::code_named(name).map(drop).ok_or_else(|| {
+        let advice = suggest(&name.to_uppercase(), (0..=16).map(|number| status::code_name(number.into())));
+        mistake(format!("{name:?} is no gRPC code; {advice}"))
+    })
 }
 
 /// It passes where a back end with no schema may have such a method.

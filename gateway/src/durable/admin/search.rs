@@ -38,6 +38,7 @@ impl Search {
         for text in [backend, method, caller, idempotency_key, order_key, group, &page_token] {
             names::check_length("a value of the filter", text)?;
         }
+        filter.codes.iter().try_for_each(|code| names::check_code(code))?;
         until_schemas_are_loaded(state).await;
         let snapshot = state.until_discovered(|_| true).await;
         if !filter.fields.is_empty() {

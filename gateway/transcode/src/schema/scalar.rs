@@ -2,9 +2,10 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use gateway_spec::suggest;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, Value};
 
-use super::field_path;
+use super::{field_named, field_path};
 
 pub struct ScalarPath {
     parents: Vec<FieldDescriptor>,
@@ -14,7 +15,7 @@ pub struct ScalarPath {
 impl ScalarPath {
     /// The error says what is wrong with `path`.
     pub fn new(root: &MessageDescriptor, path: &str) -> Result<Self, String> {
-        let mut parents = field_path(root, path)?;
+        let mut parents = field_path(root, path).map_err(|fault| format!("{fault}; {}", advice(root, path)))?;
         if let Some(many) = parents.iter().find(|field| field.is_list() || field.is_map()) {
             return Err(format!("{} is repeated, and so has no one value", many.full_name()));
         }
@@ -57,6 +58,22 @@ impl ScalarPath {
         }
         message.has_field(&self.field).then(|| message.get_field(&self.field).into_owned())
     }
+}
+
+/// For the first name in `path` that is no field.
+fn advice(root: &MessageDescriptor, path: &str) -> String {
+    let mut message = root.clone();
+    for name in path.split('.') {
+        match field_named(&message, name).map(|field| field.kind()) {
+            Ok(Kind::Message(inner)) => message = inner,
+            Ok(_) => break,
+            Err(_) => {
+                let fields: Vec<_> = message.fields().collect();
+                return suggest(name, fields.iter().map(FieldDescriptor::name));
+            }
+        }
+    }
+    "end the path there".to_owned()
 }
 
 fn reprinted<T: std::str::FromStr + ToString>(typed: &str) -> Option<String> {
@@ -105,7 +122,11 @@ mod tests {
 
     #[test]
     fn only_one_scalar_will_do() {
-        let faults = [("nam", "has no field"), ("methods.name", "is repeated"), ("source_context", "is a message")];
+        let faults = [
+            ("source_context.file_nam", "did you mean `file_name`?"),
+            ("methods.name", "is repeated"),
+            ("source_context", "is a message"),
+        ];
         for (wrong, fault) in faults {
             assert!(path(wrong).err().unwrap().contains(fault), "{wrong}");
         }

@@ -50,6 +50,14 @@ impl ClientSettings {
     }
 }
 
+static ABANDONED: AtomicU32 = AtomicU32::new(0);
+
+/// How many connections this process has given up for their silence. To a call that looks as if the back end had closed
+/// it, though the back end may yet wake and read what it was sent.
+pub fn abandoned_connections() -> u32 {
+    ABANDONED.load(Relaxed)
+}
+
 /// Dropping it closes the connection once its calls have ended.
 pub struct Connection(Arc<Shared>);
 
@@ -329,6 +337,9 @@ impl Driver {
         });
         // Stock servers hang up on pings between calls, but a closing connection must not hang either.
         let may_ping = state.slots > 0 || state.retired;
-        self.keepalive.poll_dead(cx, &self.wire, may_ping).map(|()| Err("a ping went unanswered".to_owned()))
+        self.keepalive.poll_dead(cx, &self.wire, may_ping).map(|()| {
+            ABANDONED.fetch_add(1, Relaxed);
+            Err("a ping went unanswered".to_owned())
+        })
     }
 }

@@ -30,7 +30,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
-pub use self::client::{ClientSettings, Connection, StreamPermit};
+pub use self::client::{ClientSettings, Connection, StreamPermit, abandoned_connections};
 pub use self::complaints::Complaints;
 pub use self::header_limit::header_list_size;
 pub use self::http2::shutting_down;

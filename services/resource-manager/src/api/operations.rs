@@ -1,6 +1,6 @@
 //! `OperationsService`. Each call does one page, so that none runs for long or takes much memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use tidegate_proto::calls::v1::{Backlog, ListBacklogsRequest, ListBacklogsResponse};
@@ -96,19 +96,22 @@ async fn retry(active: &Handle, request: ChangeCallsRequest) -> Result<ChangeCal
     active.transact(retry).await
 }
 
+/// All in one step: a head that went before the parked calls of its key would release them to be delivered.
 async fn cancel(active: &Handle, mut numbers: Vec<u64>) -> Result<ChangeCallsResponse, Status> {
-    // Those in memory go at once, since they may be parked by the time that the others have been read.
-    let begin = move |scheduler: &mut Scheduler| {
+    let choose = move |scheduler: &mut Scheduler| {
         numbers.truncate(scheduler.cancellable(&numbers));
-        let response = ChangeCallsResponse { handled: numbers.len() as u32, changed: scheduler.cancel_calls(&numbers) };
-        numbers.retain(|number| scheduler.state.parked(*number).is_some());
-        Ok((response, numbers))
+        let parked: Vec<_> = numbers.iter().copied().filter(|it| scheduler.state.parked(*it).is_some()).collect();
+        Ok((numbers, parked))
     };
-    let (mut response, parked) = active.transact(begin).await?;
-    if !parked.is_empty() {
-        response.changed += active.unpark(parked.clone(), move |scheduler, _| scheduler.cancel_calls(&parked)).await?;
-    }
-    Ok(response)
+    let (mut numbers, parked) = active.transact(choose).await?;
+    let asked_for: HashSet<_> = parked.iter().copied().collect();
+    let cancel = move |scheduler: &mut Scheduler, _| {
+        // One that has been parked meanwhile begins the next page.
+        let missed = numbers.iter().position(|it| scheduler.state.parked(*it).is_some() && !asked_for.contains(it));
+        numbers.truncate(missed.unwrap_or(usize::MAX));
+        ChangeCallsResponse { handled: numbers.len() as u32, changed: scheduler.cancel_calls(&numbers) }
+    };
+    active.unpark(parked, cancel).await
 }
 
 async fn delete(active: &Handle, numbers: Vec<u64>) -> Result<ChangeCallsResponse, Status> {

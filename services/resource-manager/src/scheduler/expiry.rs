@@ -1,5 +1,7 @@
 //! Ends the calls that have waited for too long. Time for which Tidegate itself held them does not count.
 
+use std::collections::HashSet;
+
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{Hold, ParkedCall};
 use tidegate_proto::tasks::v1::TaskState;
@@ -96,7 +98,8 @@ impl Scheduler {
             holds.extend(methods(&span.backend).map(|lane| Hold { method: lane.method.clone(), ..span.clone() }));
         }
         for (backend, held) in &self.state.holds {
-            let spent = held.keys().filter(|method| methods(backend).all(|lane| lane.method != **method));
+            let pending: HashSet<_> = methods(backend).map(|lane| &lane.method).collect();
+            let spent = held.keys().filter(|method| !pending.contains(method));
             holds.extend(spent.map(|it| Hold { backend: backend.clone(), method: it.clone(), ..Hold::default() }));
         }
         for hold in holds {

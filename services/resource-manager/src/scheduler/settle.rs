@@ -53,6 +53,7 @@ impl Scheduler {
         let (strikes, cancelled) = (job.task(task.1).strikes, job.header.cancelled);
         let moment = Some(self.now.moment());
         let mut settled = Settled { job: task.0, index: task.1, moment, strikes: Some(strikes), ..Default::default() };
+        let is_broken_off = matches!(&report, Report::Ended { facts, .. } if facts.broken_off);
         let verdict = match report {
             Report::Ended { outcome, run_time, facts } => {
                 // News of a start can be slower than news of an end, which would make the attempt look too short.
@@ -83,7 +84,7 @@ impl Scheduler {
         };
         settled.set_state(state);
         let end = settled.attempt.as_ref().and_then(|attempt| attempt.outcome.as_ref()?.end.as_ref());
-        if end == Some(&End::Interruption(Interruption::Lost.into())) {
+        if !is_broken_off && end == Some(&End::Interruption(Interruption::Lost.into())) {
             self.fence(task);
         }
         self.record(Kind::Settled(settled));
