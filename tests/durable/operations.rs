@@ -13,7 +13,7 @@ use crate::{Metadata, Scene, WAIT, job_id, text};
 async fn failed(scene: &Scene, customer: &str, code: Code, metadata: Metadata<'_>) -> String {
     let script = Some(Script { code: code as _, fail_times: 1, message: "no\u{1b}[2J".into(), ..Script::default() });
     let outcome = scene.echo(EchoRequest { script, ..text(customer) }, &[metadata, &[WAIT]].concat()).await;
-    job_id(outcome.unwrap_err().metadata())
+    job_id(outcome.expect_err("its first answer").metadata())
 }
 
 async fn ids(scene: &Scene, filter: &[&str]) -> Vec<String> {

@@ -8,11 +8,10 @@ use serde::Deserialize;
 use tidegate_proto::internal::calls::v1::BackendLimits;
 
 use crate::error::{Key, Problem};
-use crate::route::RouteConfig;
 use crate::values::{Codes, EditableName, Period, Size, Text};
 
 /// The resource manager takes no longer times.
-const LONGEST: Duration = Duration::from_secs(3649 * 24 * 3600);
+pub(crate) const LONGEST: Duration = Duration::from_secs(3649 * 24 * 3600);
 
 /// How the back end's durable calls are kept and delivered. The limits hold across the whole cluster.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -73,10 +72,6 @@ impl DurableConfig {
 
     pub fn drops(&self, credential: &HeaderName) -> bool {
         self.drop_credentials.iter().any(|name| name.header() == credential)
-    }
-
-    pub fn attempt_timeout_on(&self, route: &RouteConfig) -> Duration {
-        route.durable.attempt_timeout.or(route.timeout).unwrap_or(self.attempt_timeout).get().min(LONGEST)
     }
 
     /// The part that the resource manager enforces.

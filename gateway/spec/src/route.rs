@@ -1,6 +1,7 @@
 //! `[[routes]]`.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,6 +10,7 @@ use tidegate_rpc::call_filter;
 use tonic::Code;
 
 use crate::auth::{CallerRule, RateLimit};
+use crate::durable::{DurableConfig, LONGEST};
 use crate::error::{Key, Problem, suggest};
 use crate::names::{check_service, is_name};
 use crate::route_durable::{Durability, ModeOrTable, RouteDurable, mode_or_table};
@@ -140,6 +142,11 @@ impl RouteConfig {
     /// Whether its calls are durable without asking.
     pub fn is_durable(&self) -> bool {
         matches!(self.durable.mode, Durability::Wait | Durability::Async)
+    }
+
+    /// The limit on one delivery to a back end with these settings.
+    pub fn attempt_timeout(&self, backend: &DurableConfig) -> Duration {
+        self.durable.attempt_timeout.or(self.timeout).unwrap_or(backend.attempt_timeout).get().min(LONGEST)
     }
 
     pub fn durable_limits(&self) -> Option<RouteLimits> {

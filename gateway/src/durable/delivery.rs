@@ -122,7 +122,7 @@ impl Delivery {
         }
         let mut timeout = order.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
         if context.is_some() && !order.timeout_is_fixed {
-            let in_force = backend.config().durable.attempt_timeout_on(route);
+            let in_force = route.attempt_timeout(&backend.config().durable);
             // The executor has a timer too, which only the resource manager can lengthen.
             if timeout.is_some_and(|timeout| in_force > timeout) {
                 return Err(held("its time limit has been raised", Some(storable::destination(backend, route))));

@@ -69,7 +69,7 @@ pub(super) fn destination(backend: &Backend, route: &RouteConfig) -> Destination
     Destination {
         backend: backend.name().to_owned(),
         hidden_metadata: route.remove_response_metadata.iter().map(|name| name.header().to_string()).collect(),
-        attempt_timeout: Some(to_proto(durable.attempt_timeout_on(route))),
+        attempt_timeout: Some(to_proto(route.attempt_timeout(durable))),
         expiry: Some(to_proto(durable.expiry.get())),
         limits: Some(durable.limits()),
         route: route.id,

@@ -16,13 +16,25 @@ const PART: usize = 20_000;
 pub(crate) struct Due {
     /// The hash of its key or its group.
     name: u64,
-    /// The smallest is the first of its backlog.
-    rank: (bool, u64, TaskId),
+    rank: Rank,
 }
 
-/// The count and the first call of each backlog.
+/// The smallest is the first of its backlog.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    is_behind_head: bool,
+    due_at: u64,
+    task: TaskId,
+}
+
+struct Backlog {
+    calls: u32,
+    oldest: u64,
+    first: Rank,
+}
+
 #[derive(Default)]
-pub(crate) struct Backlogs(HashMap<u64, (u32, u64, (bool, u64, TaskId))>);
+pub(crate) struct Backlogs(HashMap<u64, Backlog>);
 
 impl View<'_> {
     /// The calls of the jobs from the number `from`, and the number to go on from.
@@ -36,7 +48,7 @@ impl View<'_> {
             let is_due = due_at <= at || (key != 0 && !awaits_turn);
             if is_due && (request.groups || key != 0) && (request.backend.is_empty() || request.backend == backend) {
                 let name = if request.groups { group } else { key };
-                calls.push(Due { name, rank: (awaits_turn && !request.groups, due_at, task) });
+                calls.push(Due { name, rank: Rank { is_behind_head: awaits_turn && !request.groups, due_at, task } });
             }
         };
         for (lane, call) in state.index.parked.starting_at(from).take_while(|(_, call)| is_in_part(call.number)) {
@@ -56,8 +68,9 @@ impl View<'_> {
 impl Backlogs {
     pub(crate) fn add(&mut self, calls: Vec<Due>) {
         for Due { name, rank } in calls {
-            let (count, oldest, first) = self.0.entry(name).or_insert((0, u64::MAX, rank));
-            (*count, *oldest, *first) = (*count + 1, rank.1.min(*oldest), rank.min(*first));
+            let backlog = self.0.entry(name).or_insert(Backlog { calls: 0, oldest: rank.due_at, first: rank });
+            backlog.calls += 1;
+            (backlog.oldest, backlog.first) = (rank.due_at.min(backlog.oldest), rank.min(backlog.first));
         }
     }
 
@@ -67,9 +80,7 @@ impl Backlogs {
 
     /// The count and the first call of the largest, or of the oldest.
     pub(crate) fn top(&self, limit: usize, oldest_first: bool) -> Vec<(u32, TaskId)> {
-        let rank = |(count, oldest, (.., first)): &&(u32, u64, (bool, u64, TaskId))| {
-            (Reverse(if oldest_first { 0 } else { *count }), *oldest, *first)
-        };
-        self.0.values().k_smallest_by_key(limit, rank).map(|(count, _, (.., first))| (*count, *first)).collect()
+        let rank = |it: &&Backlog| (Reverse(if oldest_first { 0 } else { it.calls }), it.oldest, it.first.task);
+        self.0.values().k_smallest_by_key(limit, rank).map(|backlog| (backlog.calls, backlog.first.task)).collect()
     }
 }
