@@ -11,7 +11,8 @@ use crate::{Metadata, Scene, WAIT, job_id, text};
 
 /// Fails once with `code`, and then succeeds.
 async fn failed(scene: &Scene, customer: &str, code: Code, metadata: Metadata<'_>) -> String {
-    let script = Some(Script { code: code as _, fail_times: 1, message: "no\u{1b}[2J".into(), ..Script::default() });
+    let script =
+        Some(Script { code: code as _, fail_times: 1, message: "no\u{1b}[2J\u{202e}".into(), ..Script::default() });
     let outcome = scene.echo(EchoRequest { script, ..text(customer) }, &[metadata, &[WAIT]].concat()).await;
     job_id(outcome.expect_err("its first answer").metadata())
 }
@@ -29,7 +30,8 @@ async fn each_filter_finds_its_calls_in_memory_and_on_disk() {
     let broken = failed(&scene, "c-2", Code::Internal, &[("tidegate-order-key", "o-2")]).await;
     let paid = job_id(scene.echo(text("c-3"), &[WAIT]).await.unwrap().metadata());
     let delayed = scene.submit(text("c-3"), &[("tidegate-delay", "1h")]).await;
-    let call = Call { method: "/test.echo.v1.EchoService/Put".into(), body: "\n\x03c-2".into(), ..Call::default() };
+    let call =
+        Call { method: "/test.echo.v1.EchoService/Put".into(), body: "\n\x03c-2\x78\x01".into(), ..Call::default() };
     let job = SubmitJobRequest {
         tasks: vec![TaskSpec { work: Some(Work::Call(call)), ..Default::default() }],
         ..Default::default()
@@ -60,12 +62,16 @@ async fn each_filter_finds_its_calls_in_memory_and_on_disk() {
         scene.up.restart().await;
     }
     let table = scene.command(&["call", "list"]).await;
-    assert!(table.contains("delayed until") && table.contains("--task 0") && !table.contains('\u{1b}'), "{table}");
+    assert!(
+        table.contains("delayed until") && table.contains("--task 0") && !table.contains(['\u{1b}', '\u{202e}']),
+        "{table}"
+    );
 
     let shown: Value = serde_json::from_str(&scene.command(&["call", "show", &broken[..9], "--json"]).await).unwrap();
     assert_eq!([&shown["request"]["text"], &shown["request"]["script"]["code"]], [&json!("c-2"), &json!(13)]);
     assert_eq!(shown["attempts"][0]["outcome"]["reply"]["code"], 13);
     assert!(scene.command(&["call", "show", &paid]).await.contains("Reply:\n  {\n    \"backend\": \"at 0\""));
+    assert!(scene.command(&["call", "show", &job]).await.contains("and fields that the present schema lacks"));
     assert!(scene.command(&["job", "status", &job[..8]]).await.contains(&job));
     assert!(scene.failure(&["call", "show", &paid[..7]]).await.contains("there is no job"));
     assert_eq!(scene.get(&paid[..30], 0).await.unwrap_err().code(), Code::NotFound);

@@ -191,7 +191,7 @@ async fn a_call_waits_for_the_time_that_it_names() {
 }
 
 #[tokio::test]
-async fn a_notice_passes_a_closed_route_and_outlasts_a_crash() {
+async fn a_notice_passes_a_closed_route_and_outlasts_a_crash_but_is_not_sent_as_another_type() {
     const NOTICES: &str = "/test.mirror.v1.MirrorService/Plain";
     let routes = format!("{}\nopen = true\n[[routes]]\nallow = []", route(&format!("notify = '{NOTICES}'")));
     let mut scene = Scene::new(&routes).await;
@@ -203,6 +203,14 @@ async fn a_notice_passes_a_closed_route_and_outlasts_a_crash() {
     scene.up.restart().await;
     scene.command(&["call", "resume", "--method", "Plain"]).await;
 
+    eventually("the notice to be held", async || {
+        let list = scene.command(&["call", "list", "--group", "tidegate:notify/"]).await;
+        list.contains("it takes a test.mirror.v1.Thing").then_some(()).ok_or(list)
+    })
+    .await;
+
+    // With no schema, the method is taken on trust.
+    scene.reload(&with_echo(&format!("schema.reflection = false\n{routes}"))).await;
     let list = ["call", "list", "--caller", "tidegate:notify", "--state", "succeeded", "--ids"];
     let notice =
         eventually("the notice", async || Some(scene.command(&list).await).filter(|ids| !ids.is_empty()).ok_or(()))

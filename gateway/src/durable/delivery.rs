@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use gateway_proxy::forward;
-use gateway_proxy::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri};
+use gateway_proxy::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri, unfit_for_notices};
 use gateway_proxy::upstream::{self, Backend, Cancellation};
 use gateway_spec::RouteConfig;
 use gateway_transport::abandoned_connections;
@@ -17,6 +17,7 @@ use tidegate_proto::internal::calls::v1::deliver_response::Result as Answer;
 use tidegate_proto::internal::calls::v1::delivery_service_server::DeliveryService;
 use tidegate_proto::internal::calls::v1::{CallContext, DeliverRequest, DeliverResponse, DeliveryFacts, Destination};
 use tidegate_proto::tasks::v1::{Call, Reply};
+use tidegate_rpc::auth::NOTIFIER;
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::trace::Context;
 use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, catalog, retry, status, version};
@@ -24,7 +25,7 @@ use tonic::{Code, Request, Response, Status};
 
 use super::message::Unary;
 use super::target::{self, Target};
-use super::{storable, stored, upkeep};
+use super::{placement, storable, stored, upkeep};
 use crate::intake::Intake;
 use crate::observe::DeliverySpan;
 use crate::state::State;
@@ -108,12 +109,20 @@ impl Delivery {
                 snapshot.silent().for_each(|(backend, _)| backend.hurry());
                 return Err(held(why, None));
             }
-            Target::Stranded(why) => {
+            Target::Stranded(mut why) => {
+                if name == placement::NO_BACKEND {
+                    why = format!("no back end serves {}, which a route's durable.notify names", call.method);
+                }
                 intake.problems.report(format!("durable calls wait: {why}"), STRANDED_SHOWN_FOR);
                 return Err(held(why, None));
             }
         };
 
+        if order.caller == NOTIFIER
+            && let Some(fault) = backend.discovered().schema.and_then(|it| unfit_for_notices(it.method(&call.method)?))
+        {
+            return Err(held(fault, None));
+        }
         if route_leads_here && route.id != stored_route && route.durable_limits().is_some() {
             return Err(held(
                 format!("it now comes under the limits of route {}", route.name),
@@ -255,7 +264,9 @@ fn own_error(failure: &Status) -> DeliverResponse {
     } else if matches!(Reason::of(failure), Some(Reason::MetadataTooLarge | Reason::MetadataRejected)) {
         final_error(failure)
     } else {
-        unanswered(failure.message(), failure.code() == Code::DeadlineExceeded)
+        // What follows the cause is advice to a plain call's caller.
+        let cause = failure.message().rsplit_once("; ").map_or(failure.message(), |(cause, _)| cause);
+        unanswered(cause, failure.code() == Code::DeadlineExceeded)
     }
 }
 

@@ -13,7 +13,7 @@ use super::storable;
 use crate::state::State;
 
 /// Stands for the back end of a notice until one serves its method. No real one can have this name.
-const NO_BACKEND: &str = "(none)";
+pub(super) const NO_BACKEND: &str = "(none)";
 
 pub(super) async fn place(state: &State, to: &Forward<'_>, call: &Call, into: &mut Destination) -> Result<(), Refusal> {
     let durable = &to.route.durable;

@@ -3,7 +3,9 @@
 use tidegate_rpc::{Reason, Refusal};
 
 pub(crate) fn job_unknown(job_id: &str) -> Refusal {
-    let message = format!("there is no job {job_id:?}; check the id, or it was deleted, or its retention has passed");
+    let hint = if job_id.len() == 32 { "" } else { " (32 digits in lower case, of which 8 will do with a token)" };
+    let message =
+        format!("there is no job {job_id:?}; check the id{hint}, or it was deleted, or its retention has passed");
     Reason::JobUnknown.refusal(message)
 }
 

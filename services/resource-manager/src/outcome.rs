@@ -33,7 +33,6 @@ pub(crate) fn durable_call(job: &Job, index: u32) -> DurableCall {
 /// Nor has this.
 pub(crate) fn call_info(job: &Job, index: u32) -> CallInfo {
     let (task, call, header) = (job.task(index), job.group(index), &job.header);
-    let (order_key, group) = call.destination.as_ref().map_or(("", ""), |to| (&to.order_key, &to.group));
     let reply = last_reply(task);
     let message = reply.as_ref().filter(|_| task.state == TaskState::Failed).map(|reply| &reply.message);
     CallInfo {
@@ -48,8 +47,8 @@ pub(crate) fn call_info(job: &Job, index: u32) -> CallInfo {
         attempt_count: task.attempts + u32::from(task.assigned),
         caller: header.caller.clone(),
         idempotency_key: idempotency_key(job, index).to_owned(),
-        order_key: order_key.to_owned(),
-        group: if group.is_empty() { &header.caller } else { group }.to_owned(),
+        order_key: call.destination.as_ref().map(|to| to.order_key.clone()).unwrap_or_default(),
+        group: group_name(job, index).to_owned(),
         at_most_once: call.spec.at_most_once,
         submit_time: header.submitted.and_then(|moment| moment.time),
         end_time: header.ended.and_then(|moment| moment.time),
@@ -72,6 +71,11 @@ pub(crate) fn call_summary(job: &Job, index: u32, with_code: bool) -> Option<Cal
         order_key: hash_if_any(&to.order_key),
         group: hash_if_any(&to.group),
     })
+}
+
+pub(crate) fn group_name(job: &Job, index: u32) -> &str {
+    let by_field = job.group(index).destination.as_ref().map(|to| &to.group).filter(|group| !group.is_empty());
+    by_field.unwrap_or(&job.header.caller)
 }
 
 /// The one that its caller gave.

@@ -39,10 +39,15 @@ fn fault_of_notices<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Sche
         return is_certain
             .then(|| format!("no back end has {path}, so notices cannot be delivered; {}", suggest(path, known)));
     };
+    unfit_for_notices(method).map(|fault| format!("{fault}, so notices are not delivered"))
+}
+
+/// Why a method must not get notices: it would read one as some other request, and no guard stops them.
+pub fn unfit_for_notices(method: &Method) -> Option<String> {
     let input = method.types.as_ref().ok()?.input.full_name();
     // A message of another package may be a copy, as where a team would rather not import Tidegate's files.
     let takes_notices = is_unary(method) && input.rsplit('.').next() == NOTICE.rsplit('.').next();
-    (!takes_notices).then(|| format!("{path} must be unary and take a {NOTICE}, and it takes a {input}"))
+    (!takes_notices).then(|| format!("{} must be unary and take a {NOTICE}, and it takes a {input}", method.path))
 }
 
 fn is_unary(method: &Method) -> bool {

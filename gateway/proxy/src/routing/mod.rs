@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 pub use self::claims::Unclaimed;
 use self::claims::{Claimant, ServiceOwners};
 pub use self::decide::{CallHead, Decision, Forward, Routed, Witness, authorize_stored, decide, decide_in_job};
-pub use self::durable_problems::durable_problems;
+pub use self::durable_problems::{durable_problems, unfit_for_notices};
 pub use self::edits::{edit_request, edit_response};
 pub use self::guard_problems::guard_problems;
 pub use self::matched::{has_same_conditions, key_space_changes, plan_of_stored, rule_of_stored, stored_uri};

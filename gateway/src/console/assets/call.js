@@ -24,9 +24,10 @@ function body(value, bytes, label) {
   return [h("p.empty", null, "No schema at hand reads it. These are its bytes, in base64."), json(bytes ?? "", label)];
 }
 
-function request({ request, rawRequest = {} }) {
+function request({ request, rawRequest = {}, hasUnknownFields }) {
   const lines = rawRequest.metadata?.map(({ name, value }) => `${name}: ${textOf(value)}`).join("\n");
-  return [body(request, rawRequest.body, "Request"), lines && h("pre.json.hint", { "aria-label": "Metadata" }, lines)];
+  const more = hasUnknownFields && h("p.hint", null, "It also has fields that the present schema lacks.");
+  return [body(request, rawRequest.body, "Request"), more, lines && h("pre.json.hint", { "aria-label": "Metadata" }, lines)];
 }
 
 function reply({ call, response, attempts }) {

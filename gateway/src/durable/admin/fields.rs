@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gateway_proxy::routing::Snapshot;
 use gateway_transcode::schema::{Method, ScalarPath};
-use prost_reflect::{DynamicMessage, MessageDescriptor};
+use prost_reflect::{DynamicMessage, MessageDescriptor, Value};
 use tidegate_proto::calls::v1::CallFilter;
 use tidegate_proto::internal::calls::v1::FoundCall;
 use tidegate_rpc::Refusal;
@@ -58,7 +58,10 @@ impl Fields {
         let methods = backends.filter_map(|(_, it)| it.schema.as_ref()).flat_map(|schema| schema.methods());
         let inputs = methods.filter(|method| glob.matches(&method.path)).filter_map(input_of);
         // The request with the likeliest field has the fault that says most.
-        let best = inputs.map(|input| (fields.typed(input.clone()).err(), distance(input, &fields.conditions)));
+        let best = inputs.map(|input| {
+            let is_notice = input.full_name().starts_with("tidegate.");
+            (fields.typed(input.clone()).err(), (is_notice, distance(input, &fields.conditions)))
+        });
         match best.min_by_key(|(fault, distance)| (fault.is_some(), *distance)) {
             Some((None, _)) => Ok(Some(fields)),
             Some((Some(fault), _)) => Err(mistake(format!("no method's request can meet the filter: {fault}"))),
@@ -102,7 +105,20 @@ impl Fields {
     }
 }
 
-fn input_of(method: &Method) -> Option<&MessageDescriptor> {
+/// Whether `message` has fields that its schema lacks, and that its JSON therefore leaves out.
+pub(super) fn has_unknown_fields(message: &DynamicMessage) -> bool {
+    fn within(value: &Value) -> bool {
+        match value {
+            Value::Message(inner) => has_unknown_fields(inner),
+            Value::List(items) => items.iter().any(within),
+            Value::Map(entries) => entries.values().any(within),
+            _ => false,
+        }
+    }
+    message.unknown_fields().next().is_some() || message.fields().any(|(_, value)| within(value))
+}
+
+pub(super) fn input_of(method: &Method) -> Option<&MessageDescriptor> {
     method.types.as_ref().ok().map(|types| &types.input)
 }
 

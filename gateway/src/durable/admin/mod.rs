@@ -7,6 +7,7 @@ mod search;
 
 use std::sync::Arc;
 
+use prost_reflect::DynamicMessage;
 use tidegate_proto::calls::v1::call_admin_service_server::CallAdminService;
 use tidegate_proto::calls::v1::*;
 use tidegate_proto::internal::calls::v1::operations_service_client::OperationsServiceClient;
@@ -52,7 +53,12 @@ impl CallAdminService for Admin {
             _ => None,
         };
         let request = transcoder.request_as_value(&raw.method, raw.body.clone()).await;
-        Ok(Response::new(InspectCallResponse { call, raw_request: Some(raw), request, response, attempts }))
+        let (schemas, body) = (self.0.schemas.when(|_| true).await, raw.body.clone());
+        let input = schemas.method(&raw.method).and_then(|method| fields::input_of(method)).cloned();
+        let look = move || Some(fields::has_unknown_fields(&DynamicMessage::decode(input?, body).ok()?));
+        let has_unknown_fields = gateway_transcode::convert(raw.body.len(), look).await.unwrap_or(false);
+        let raw_request = Some(raw);
+        Ok(Response::new(InspectCallResponse { call, raw_request, request, response, attempts, has_unknown_fields }))
     }
 
     async fn retry_calls(&self, request: Request<RetryCallsRequest>) -> Reply<RetryCallsResponse> {

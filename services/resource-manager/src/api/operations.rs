@@ -6,6 +6,7 @@ use std::time::Duration;
 use tidegate_proto::calls::v1::{Backlog, ListBacklogsRequest, ListBacklogsResponse};
 use tidegate_proto::internal::calls::v1::operations_service_server::OperationsService;
 use tidegate_proto::internal::calls::v1::*;
+use tidegate_proto::tasks::v1::TaskState;
 use tidegate_rpc::Reason;
 use tokio::time::sleep;
 use tonic::{Request, Response, Status};
@@ -142,7 +143,11 @@ async fn backlogs(active: &Handle, request: ListBacklogsRequest) -> Result<ListB
         let name = move |view: View| {
             let backlog = |(calls, (number, index)): (u32, TaskId)| {
                 let stored = || read.found().0.iter().find(|(_, it)| it.number == number)?.1.job.as_deref().ok();
-                let first = view.call_info(view.0.state.jobs.get(&number).map(|job| &**job).or_else(stored)?, index);
+                let mut first =
+                    view.call_info(view.0.state.jobs.get(&number).map(|job| &**job).or_else(stored)?, index);
+                if !matches!(first.state(), TaskState::Waiting | TaskState::Running) {
+                    first.detail = "it has just ended, and the backlog is moving".to_owned();
+                }
                 let name = if groups { &first.group } else { &first.order_key }.clone();
                 Some(Backlog { name, calls, first: Some(first) })
             };

@@ -8,14 +8,13 @@ use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, JobKind, TaskSpec, TaskState};
 use tidegate_rpc::MAX_CALL_BODY_BYTES;
+use tidegate_rpc::auth::NOTIFIER;
 
 use super::Scheduler;
-use crate::outcome::durable_call;
+use crate::outcome::{durable_call, group_name};
 use crate::state::TaskId;
 use crate::state::job::{Group, Job};
 use crate::submission::DEFAULT_QUEUE;
-
-const CALLER: &str = "tidegate:notify";
 
 impl Scheduler {
     /// The calls that `change` may end, and whose routes ask to hear of that.
@@ -46,7 +45,7 @@ impl Scheduler {
         let header = JobHeader {
             job_id: notice_id(job, index),
             queue: DEFAULT_QUEUE.to_owned(),
-            caller: CALLER.to_owned(),
+            caller: NOTIFIER.to_owned(),
             kind: JobKind::DurableCall.into(),
             retention_millis: job.header.retention_millis,
             failed_retention_millis: job.header.failed_retention_millis,
@@ -54,7 +53,9 @@ impl Scheduler {
         };
         let call = Call { method: notice.method.clone(), body: ended.encode_to_vec().into(), metadata: Vec::new() };
         let spec = TaskSpec { work: Some(Work::Call(call)), ..TaskSpec::default() };
-        let destination = notice.destination.as_deref().cloned().unwrap_or_default();
+        let mut destination = notice.destination.as_deref().cloned().unwrap_or_default();
+        // As one group they would get one turn for all the turns that made them.
+        destination.group = format!("{NOTIFIER}/{}", group_name(job, index));
         self.add_job(header, vec![spec], vec![destination]);
     }
 }

@@ -99,7 +99,8 @@ impl View<'_> {
     /// As much as can be said of a parked call without reading it.
     pub(super) fn parked_reason(self, lane: &LaneKey, call: &ParkedCall) -> String {
         let Now { at, wall } = self.0.now;
-        let time = |later: u64| Timestamp { nanos: 0, ..timestamp(wall.saturating_add_unsigned(later - at + SECOND)) };
+        let time =
+            |later: u64| Timestamp { nanos: 0, ..timestamp(wall.saturating_add_unsigned(later - at + SECOND / 2)) };
         match Place::of_parked(call).since {
             _ if call.due_at > at && call.order_key != 0 && !call.awaits_turn => behind_fence(time(call.due_at)),
             _ if call.due_at > at => format!("delayed until {}", time(call.due_at)),
@@ -174,5 +175,5 @@ fn wall_time(job: &Job, at: u64) -> Timestamp {
     let submitted = job.header.submitted.unwrap_or_default();
     let time = submitted.time.unwrap_or_default();
     let millis = at.saturating_sub(submitted.at) + time.nanos as u64 / 1_000_000;
-    Timestamp { seconds: time.seconds.saturating_add_unsigned(millis.div_ceil(1000)), nanos: 0 }
+    Timestamp { seconds: time.seconds.saturating_add_unsigned((millis + SECOND / 2) / SECOND), nanos: 0 }
 }

@@ -18,6 +18,8 @@ use crate::watched::Watched;
 
 /// Tells a back end whom the gateway has verified.
 pub const CALLER: http::HeaderName = http::HeaderName::from_static("tidegate-caller");
+/// The caller of the notice that a durable call has ended.
+pub const NOTIFIER: &str = "tidegate:notify";
 
 static DEFAULT: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::DEFAULT_NAME));
 static CLUSTER: LazyLock<Arc<Holder>> = LazyLock::new(|| Holder::admin(keys::CLUSTER_NAME));

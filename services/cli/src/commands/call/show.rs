@@ -31,7 +31,7 @@ pub(super) async fn run(args: Args, mut client: Calls) -> anyhow::Result<()> {
         (whole["request"], whole["response"]) = (request.into(), response.into());
         return Ok(writeln!(io::stdout(), "{whole}")?);
     }
-    let InspectCallResponse { call, raw_request, attempts, .. } = shown;
+    let InspectCallResponse { call, raw_request, attempts, has_unknown_fields, .. } = shown;
     let (call, raw) = (call.unwrap_or_default(), raw_request.unwrap_or_default());
     let facts = [
         ("Call", if call.in_job { format!("task {} of job {}", call.index, call.job_id) } else { call.job_id.clone() }),
@@ -55,7 +55,8 @@ pub(super) async fn run(args: Args, mut client: Calls) -> anyhow::Result<()> {
     let text = |json: Option<Value>| {
         json.map_or_else(|| "no schema at hand reads it; --json has its bytes".to_owned(), |it| format!("{it:#}"))
     };
-    section("Request", &text(request))?;
+    let more = if has_unknown_fields { "\nand fields that the present schema lacks; --json has its bytes" } else { "" };
+    section("Request", &(text(request) + more))?;
     if call.state() == TaskState::Succeeded {
         section("Reply", &text(response))?;
     }
