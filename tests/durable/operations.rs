@@ -1,10 +1,12 @@
 //! `tidegate call`: finding, replaying and pausing calls, and what shows of deliveries.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{Call, SubmitJobRequest, TaskSpec, TaskState};
 use tidegate_test_backend::{EchoRequest, Script};
-use tidegate_test_harness::{TOKEN, eventually};
+use tidegate_test_harness::{PATIENCE, TOKEN, eventually};
 use tonic::Code;
 
 use crate::{Metadata, Scene, WAIT, job_id, text};
@@ -132,6 +134,33 @@ async fn a_replay_takes_only_what_it_is_told_to_and_keeps_a_key_s_order() {
     assert_eq!(scene.ended(&broken[4]).await.state(), TaskState::Succeeded);
     assert!(backend.calls()[7..].iter().map(|call| &call.metadata["tidegate-job"]).eq(&broken));
     assert_eq!(ids(&scene, &["--state", "failed,cancelled"]).await, [cancelled, once, declined]);
+}
+
+#[tokio::test]
+async fn calls_that_are_named_by_id_are_retried_in_their_order_and_cancelled_with_none_released() {
+    let mut scene = Scene::new("").await;
+    let backend = scene.backend().await;
+    let key = [("tidegate-order-key", "k")];
+    let delivered = |from: usize| Vec::from_iter(backend.calls()[from..].iter().map(|it| it.texts[0].clone()));
+    backend.set_delay(PATIENCE);
+    // More than one batch holds.
+    let (mut oldest_first, texts) = (Vec::new(), Vec::from_iter((0..1050).map(|place| place.to_string())));
+    for place in &texts {
+        oldest_first.push(scene.submit(text(place), &key).await);
+    }
+    backend.wait_for_calls(|calls| calls.len() == 1).await;
+    let mut named: Vec<_> = oldest_first.iter().map(String::as_str).collect();
+    scene.command(&[&["call", "cancel"], &named[..]].concat()).await;
+    assert_eq!(scene.ended(&oldest_first[0]).await.state(), TaskState::Cancelled);
+    assert_eq!(delivered(0), ["0"]);
+
+    backend.set_delay(Duration::ZERO);
+    scene.up.restart().await;
+    // Ids are random, so this is a shuffle.
+    named.sort_unstable();
+    scene.command(&[&["call", "retry"], &named[..]].concat()).await;
+    backend.wait_for_calls(|calls| calls.len() > texts.len()).await;
+    assert_eq!(delivered(1), texts);
 }
 
 #[tokio::test]

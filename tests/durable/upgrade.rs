@@ -103,6 +103,8 @@ async fn pauses_still_hold_and_an_ordered_backlog_and_a_notice_are_delivered() {
 
     let is_notice = |call: &Call| call.metadata["tidegate-job"] == notice;
     assert!(!backend.calls().iter().any(is_notice));
+    // The fixture's method takes another type, which only a back end with no schema is sent.
+    scene.reload(&with_echo(&format!("schema.reflection = false\n{ORDER_SETTINGS}"))).await;
     scene.command(&["call", "resume", "--method", "Plain"]).await;
     backend.wait_for_calls(|calls| calls.iter().any(is_notice)).await;
     let client = Client::new([scene.up.address.parse().unwrap()], TOKEN.parse().ok());

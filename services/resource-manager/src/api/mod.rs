@@ -1,6 +1,7 @@
 //! The manager's services.
 
 mod assignments;
+mod batch;
 mod cluster;
 mod dial_back;
 mod intake;

@@ -1,26 +1,16 @@
 //! `TaskService`.
 
-use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::stream::BoxStream;
 use prost::Message;
 use tidegate_proto::tasks::v1::task_service_server::TaskService;
 use tidegate_proto::tasks::v1::*;
-use tidegate_rpc::{Reason, Refusal, random_id};
-use tonic::{Code, Request, Response, Status, Streaming};
+use tidegate_rpc::{Reason, random_id};
+use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Reply};
-use crate::archive::stored::Stored;
-use crate::scheduler::Scheduler;
+use super::{Api, Reply, batch};
 use crate::state::job;
 use crate::submission::{MAX_JOB_BYTES, MAX_SPECS, MAX_TASKS, Submission};
 use crate::views::{View, scan_for};
-
-const MAX_BATCH: usize = 1000;
-/// Bounds the memory that the jobs of one batch take while they are read from the archive.
-const JOBS_AT_ONCE: usize = 32;
-
-/// Acts on the job with an id, given what the archive has under it, and shows the job if it is still kept.
-type JobAction = fn(&mut Scheduler, &str, &[Stored]) -> Result<Option<Job>, Refusal>;
 
 #[tonic::async_trait]
 impl TaskService for Api {
@@ -94,28 +84,27 @@ impl TaskService for Api {
     }
 
     async fn cancel_job(&self, request: Request<CancelJobRequest>) -> Reply<CancelJobResponse> {
-        let job = self.active()?.with_stored(&request.get_ref().job_id, cancel).await?;
+        let job = self.active()?.with_stored(&request.get_ref().job_id, batch::cancel).await?;
         Ok(Response::new(CancelJobResponse { job }))
     }
 
     async fn retry_job(&self, request: Request<RetryJobRequest>) -> Reply<RetryJobResponse> {
-        let job = self.active()?.with_stored(&request.get_ref().job_id, retry).await?;
+        let job = self.active()?.with_stored(&request.get_ref().job_id, batch::retry).await?;
         Ok(Response::new(RetryJobResponse { job }))
     }
 
     async fn batch_cancel_jobs(&self, request: Request<BatchCancelJobsRequest>) -> Reply<BatchCancelJobsResponse> {
-        let results = self.act_on_each(request.into_inner().job_ids, cancel).await?;
+        let results = batch::cancel_all(&self.active()?, request.into_inner().job_ids).await?;
         Ok(Response::new(BatchCancelJobsResponse { results }))
     }
 
     async fn batch_retry_jobs(&self, request: Request<BatchRetryJobsRequest>) -> Reply<BatchRetryJobsResponse> {
-        let results = self.act_on_each(request.into_inner().job_ids, retry).await?;
+        let results = batch::retry_all(&self.active()?, request.into_inner().job_ids).await?;
         Ok(Response::new(BatchRetryJobsResponse { results }))
     }
 
     async fn batch_delete_jobs(&self, request: Request<BatchDeleteJobsRequest>) -> Reply<BatchDeleteJobsResponse> {
-        let delete: JobAction = |scheduler, job_id, stored| scheduler.delete(job_id, stored).map(|()| None);
-        let results = self.act_on_each(request.into_inner().job_ids, delete).await?;
+        let results = batch::delete_all(&self.active()?, request.into_inner().job_ids).await?;
         Ok(Response::new(BatchDeleteJobsResponse { results }))
     }
 
@@ -133,37 +122,6 @@ impl Api {
         };
         self.active()?.traced().submit(submission, accepted).await
     }
-
-    async fn act_on_each(&self, job_ids: Vec<String>, action: JobAction) -> Result<Vec<JobResult>, Status> {
-        if job_ids.len() > MAX_BATCH {
-            let message = format!("a batch may name {MAX_BATCH} jobs, not {}; split it", job_ids.len());
-            return Err(Reason::BatchTooLarge.error(message));
-        }
-        let active = self.active()?;
-        let act = |job_id: String| {
-            let active = active.clone();
-            async move {
-                match active.with_stored(&job_id, action).await {
-                    Ok(job) => Ok(JobResult { job_id, job, ..Default::default() }),
-                    Err(outage) if outage.code() == Code::Unavailable => Err(outage),
-                    Err(error) => {
-                        Ok(JobResult { job_id, code: error.code().into(), message: error.message().into(), job: None })
-                    }
-                }
-            }
-        };
-        stream::iter(job_ids).map(act).buffered(JOBS_AT_ONCE).try_collect().await
-    }
-}
-
-fn cancel(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<Option<Job>, Refusal> {
-    let located = scheduler.cancel(scheduler.locate(job_id, stored)?)?;
-    Ok(Some(View(scheduler).job(scheduler.job(&located))))
-}
-
-fn retry(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Result<Option<Job>, Refusal> {
-    let located = scheduler.retry(scheduler.locate(job_id, stored)?)?;
-    Ok(Some(View(scheduler).job(scheduler.job(&located))))
 }
 
 async fn assemble(mut parts: Streaming<UploadJobRequest>) -> Result<SubmitJobRequest, Status> {

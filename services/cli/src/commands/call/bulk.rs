@@ -1,6 +1,7 @@
 //! Retries, cancels and deletes calls, by id or by a filter.
 
 use std::io::{self, Write};
+use std::pin::pin;
 use std::process::ExitCode;
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -14,6 +15,7 @@ use crate::commands::tasks::console::Console;
 use crate::commands::tasks::{self, words};
 use crate::connection::Connection;
 use crate::output::printable;
+use crate::signals::StopSignals;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -50,8 +52,19 @@ pub(super) async fn run(action: Action, args: Args, connection: &Connection) -> 
     let whose = filter.backend.as_deref().map(|name| format!(" to back end {}", printable(name))).unwrap_or_default();
     let (mut client, filter, mut total) = (connection.client()?.calls(), Some(filter.into()), CallCounts::default());
     let mut request = RetryCallsRequest { filter, all, dry_run, page_token: String::new() };
+    let mut signals = StopSignals::new()?;
     let outcome = loop {
-        let (counts, next) = match page(action, &mut client, request.clone()).await {
+        // A signal lets the page end, so that the count is whole. A second does not.
+        let (mut work, mut stopped) = (pin!(page(action, &mut client, request.clone())), None);
+        let answer = loop {
+            tokio::select! {
+                answer = &mut work => break answer,
+                code = signals.next() => if stopped.replace(code).is_some() {
+                    return Ok(code);
+                },
+            }
+        };
+        let (counts, next) = match answer {
             Ok(page) => page,
             Err(error) => break Err(error),
         };
@@ -59,14 +72,18 @@ pub(super) async fn run(action: Action, args: Args, connection: &Connection) -> 
         progress.set_position(total.changed.into());
         request.page_token = next;
         if request.page_token.is_empty() {
-            break Ok(());
+            break Ok(ExitCode::SUCCESS);
+        }
+        if let Some(code) = stopped {
+            progress.suspend(|| console.notices().say("stopped before the last call; run it again for the rest"));
+            break Ok(code);
         }
     };
     progress.finish_and_clear();
     if outcome.is_ok() || total.changed > 0 {
         writeln!(io::stdout(), "{} call{}{whose} {done}", total.changed, if total.changed == 1 { "" } else { "s" })?;
     }
-    outcome?;
+    let code = outcome?;
     if matches!(action, Action::Delete) && total.changed > 0 {
         let tense = if dry_run { "would" } else { "will" };
         console.notices().say(&format!("a repeat of such a call's idempotency key {tense} run again"));
@@ -81,7 +98,7 @@ pub(super) async fn run(action: Action, args: Args, connection: &Connection) -> 
             console.notices().say(&format!("{count} more {why}"));
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(code)
 }
 
 async fn page(
