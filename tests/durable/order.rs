@@ -129,6 +129,19 @@ async fn a_back_end_that_hangs_up_holds_up_no_key_and_one_that_falls_silent_does
 }
 
 #[tokio::test]
+async fn a_clean_stop_lets_a_slow_delivery_finish_and_holds_up_no_key() {
+    let mut scene = Scene::new("").await;
+    let backend = scene.backend().await;
+    let (key, slow) = ([("tidegate-order-key", "k")], Script { delay_ms: 4000, ..Script::default() });
+    let (first, second) = (scene.submit(with_script("a", slow), &key).await, scene.submit(text("b"), &key).await);
+    backend.wait_for_calls(|calls| calls.len() == 1).await;
+    assert!(scene.up.stop().await.success());
+    scene.up.restart().await;
+    assert_eq!(scene.ended(&first).await.attempt_count, 1);
+    assert_eq!(scene.ended(&second).await.state(), TaskState::Succeeded);
+}
+
+#[tokio::test]
 async fn a_gateway_refuses_a_delivery_past_its_deadline() {
     let scene = Scene::new("").await;
     let backend = scene.backend().await;

@@ -83,7 +83,9 @@ impl Builtin {
                 .class(CALLS, Class::Bulk)
                 .service(CallAdminServiceServer::new(Admin(state.clone())))
                 .service(deliveries.max_decoding_message_size(MAX_MESSAGE_BYTES))
-                .class(DELIVERIES, Class::Bulk);
+                .class(DELIVERIES, Class::Bulk)
+                // A delivery has `shutdown.grace`, like any call to a back end.
+                .undrained(DELIVERIES);
         }
         Self {
             stack: roles.add_to(server, state).into_service(),
@@ -145,7 +147,9 @@ impl Builtin {
         if tokens.is_none_or(|tokens| tokens.check(request.headers(), Access::AnyToken).is_ok()) {
             let deadline = Deadline::from_headers(request.headers())?;
             request.body_mut().resolve().await?;
-            request.headers_mut().extend(deadline.map(|deadline| (GRPC_TIMEOUT, deadline.header())));
+            if let Some(deadline) = deadline {
+                request.headers_mut().insert(GRPC_TIMEOUT, deadline.header());
+            }
         }
         Ok(())
     }

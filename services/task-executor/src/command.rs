@@ -28,7 +28,7 @@ pub(crate) struct Commands {
     cgroups: Option<Cgroups>,
     default_cwd: PathBuf,
     search_path: String,
-    stop_grace: Duration,
+    pub(crate) stop_grace: Duration,
     helper_grace: Duration,
     max_output_bytes: u64,
 }

@@ -29,7 +29,7 @@ pub struct Config {
     pub labels: BTreeMap<String, String>,
     /// The `PATH` of tasks that set none.
     pub search_path: String,
-    /// The time between SIGTERM and SIGKILL.
+    /// The time between SIGTERM and SIGKILL, and that which deliveries have once the executor is stopping.
     pub stop_grace: Duration,
     /// How long the processes that a command leaves behind may go on before they are stopped.
     pub helper_grace: Duration,

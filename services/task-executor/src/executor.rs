@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tidegate_proto::internal::assignments::v1::{AssignmentResult, AttachResponse};
@@ -20,9 +19,6 @@ use crate::delivery::Gateways;
 use crate::holdings::{Delivery, Holdings};
 use crate::keeper::Stopper;
 use crate::output::{self, Store};
-
-/// How long a call may go on once the executor is stopping.
-const CALL_GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Executor {
     state: Mutex<State>,
@@ -100,8 +96,9 @@ impl Executor {
         state.holdings.leave(Instant::now());
         state.command_stoppers.drain().for_each(|(_, stopper)| stopper.stop());
         let call_stoppers = std::mem::take(&mut state.call_stoppers);
-        tokio::spawn(async {
-            sleep(CALL_GRACE).await;
+        let grace = self.commands.stop_grace;
+        tokio::spawn(async move {
+            sleep(grace).await;
             drop(call_stoppers);
         });
         self.changed.notify_waiters();

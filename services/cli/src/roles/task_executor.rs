@@ -39,7 +39,7 @@ pub(crate) struct Options {
     #[arg(long, env = "TIDEGATE_LABEL", value_name = "NAME=VALUE", value_delimiter = ',')]
     #[arg(value_parser = values::pair::<String>)]
     label: Vec<(String, String)>,
-    /// The time between SIGTERM and SIGKILL when a command is stopped
+    /// The time between SIGTERM and SIGKILL when a command is stopped. Deliveries have as long when the executor stops
     #[arg(long, env = "TIDEGATE_STOP_GRACE", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = values::duration)]
     stop_grace: Duration,

@@ -14,14 +14,15 @@ use crate::{Reason, Request, Response};
 
 /// How long a running call may take once the role is stopping.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
-const RESUMABLE_GRACE: Duration = Duration::from_millis(100);
+/// A call that its caller can take up again elsewhere need not hold up a shutdown.
+pub(super) const RESUMABLE_GRACE: Duration = Duration::from_millis(100);
 
 pub(super) async fn until_stopped(
     shutdown: CancellationToken,
     request: Request,
     mut next: impl Next,
 ) -> Result<Response, Status> {
-    let grace = if Target::of(&request).resumable { RESUMABLE_GRACE } else { GRACE };
+    let Some(grace) = Target::of(&request).grace else { return next.call(request).await };
     let stopped = async move {
         shutdown.cancelled().await;
         sleep(grace).await;

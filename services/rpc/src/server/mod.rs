@@ -46,6 +46,7 @@ pub struct Server {
     ready: watch::Receiver<bool>,
     leadership: watch::Receiver<Leadership>,
     led: HashSet<&'static str>,
+    undrained: HashSet<&'static str>,
 }
 
 impl Server {
@@ -61,6 +62,7 @@ impl Server {
             ready: watch::channel(true).1,
             leadership: watch::channel(Leadership::Here).1,
             led: HashSet::new(),
+            undrained: HashSet::new(),
         }
     }
 
@@ -117,6 +119,12 @@ impl Server {
         self
     }
 
+    /// Lets a service's calls outlast [`Node::shutdown`]. Whoever serves [`Self::into_service`] must end them.
+    pub fn undrained(mut self, service: &'static str) -> Self {
+        self.undrained.insert(service);
+        self
+    }
+
     /// Lets `ready` decide the health checks and `/_tidegate/ready`. Otherwise the server is ready until it stops.
     pub fn ready(mut self, ready: watch::Receiver<bool>) -> Self {
         self.ready = ready;
@@ -145,11 +153,12 @@ impl Server {
     ///
     /// A call that fails is still answered, so the service's error means only that it takes no more calls.
     pub fn into_service(self) -> BoxCloneSyncService<Request, Response, Status> {
-        let Self { node, responder, services, pages, classes, accesses, leadership, led, .. } = builtin::add(self);
+        let Self { node, responder, services, pages, classes, accesses, leadership, led, undrained, .. } =
+            builtin::add(self);
         let observer = observe::Observer::new(&node, responder.role, |service| services.contains_key(service));
         let admission = admission::Admission::new();
         admission.report_to(&node.metrics, responder.role);
-        let routes = Arc::new(Routes { responder, services, pages, classes, accesses, led });
+        let routes = Arc::new(Routes { responder, services, pages, classes, accesses, led, undrained });
         let (tokens, address) = (node.tokens.map(Arc::new), Arc::new(node.advertise));
         let (shutdown, to_leader) = (node.shutdown, Arc::new(leader::ToLeader { leadership, peers: node.peers }));
         let stack = ServiceBuilder::new()

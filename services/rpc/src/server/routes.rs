@@ -2,11 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tonic::{Code, Status};
 use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
+use super::drain::{GRACE, RESUMABLE_GRACE};
 use crate::auth::Access;
 use crate::deadline::{Deadline, INHERITED};
 use crate::handshake::{Responder, role_name};
@@ -27,6 +29,7 @@ pub(super) struct Routes {
     pub(super) classes: HashMap<&'static str, Class>,
     pub(super) accesses: HashMap<&'static str, Access>,
     pub(super) led: HashSet<&'static str>,
+    pub(super) undrained: HashSet<&'static str>,
 }
 
 /// What the layers below need to know about a request. It travels in the request's extensions.
@@ -37,8 +40,8 @@ pub(super) struct Target {
     pub(super) service: Option<&'static str>,
     pub(super) class: Class,
     pub(super) leader_only: bool,
-    /// The caller can take it up again elsewhere, so it need not hold up a shutdown.
-    pub(super) resumable: bool,
+    /// How long it may go on once the role is stopping. `None` leaves its end to whoever serves the stack.
+    pub(super) grace: Option<Duration>,
     pub(super) client_streaming: bool,
 }
 
@@ -56,12 +59,13 @@ impl Routes {
         let method = catalog::method(path);
         let streams = method.is_some_and(|method| method.client_streaming || method.server_streaming);
         let class = self.classes.get(path).or_else(|| self.classes.get(name)).copied();
+        let resumable = streams || route.access == Access::Open || method.is_some_and(|method| method.idempotent);
         Ok(Target {
             route: Route { access: self.accesses.get(path).copied().unwrap_or(route.access), ..route.clone() },
             service: Some(service),
             class: class.unwrap_or(if streams { Class::Bulk } else { Class::Ordinary }),
             leader_only: self.led.contains(path) || self.led.contains(name),
-            resumable: streams || route.access == Access::Open || method.is_some_and(|method| method.idempotent),
+            grace: (!self.undrained.contains(name)).then_some(if resumable { RESUMABLE_GRACE } else { GRACE }),
             client_streaming: method.is_some_and(|method| method.client_streaming),
         })
     }
@@ -77,7 +81,7 @@ impl Routes {
             service: None,
             class: Class::Bulk,
             leader_only: false,
-            resumable: true,
+            grace: Some(RESUMABLE_GRACE),
             client_streaming: false,
         })
     }

@@ -24,7 +24,7 @@ fn call_for(access: Access) -> Request {
         service: Some("a.B"),
         class: Class::Control,
         leader_only: true,
-        resumable: false,
+        grace: Some(super::drain::GRACE),
         client_streaming: false,
     };
     let request = http::Request::post("/a.B/C").header(CONTENT_TYPE, "application/grpc").extension(target);
