@@ -133,6 +133,18 @@ async fn a_delivery_gets_the_set_metadata_of_now_only_if_its_route_still_leads_t
 }
 
 #[tokio::test]
+async fn a_delivery_names_the_chosen_version_alone_as_its_plain_twin_does() {
+    let scene = Scene::new("").await;
+    let backend = scene.backend().await;
+    scene.status_shows("reflection").await;
+    let offer = ("tidegate-version", "1-3");
+    for metadata in [&[offer][..], &[offer, WAIT]] {
+        scene.echo(text(""), metadata).await.unwrap();
+    }
+    assert_eq!(Vec::from_iter(backend.calls().iter().map(|call| &call.metadata["tidegate-version"])), ["1", "1"]);
+}
+
+#[tokio::test]
 async fn a_call_goes_only_to_an_owner_that_speaks_its_version() {
     let backend = |name: &str, place: usize, version: u32| {
         format!("[backends.{name}]\naddresses = ['${place}']\nservices = ['test.*']\nversions = {version}\n")

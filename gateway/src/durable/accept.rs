@@ -56,7 +56,9 @@ pub(crate) async fn call(
     let Accepted { mut call, replayed } = within(deadline.map(|it| (it.at(), it)), submitting, for_journal).await?;
     let job_id = call.job_id.clone();
     let mark = |headers: &mut HeaderMap| {
-        headers.extend(HeaderValue::try_from(&job_id).map(|id| (metadata::JOB, id)));
+        if let Ok(id) = HeaderValue::try_from(&job_id) {
+            headers.insert(metadata::JOB, id);
+        }
         if replayed {
             headers.insert(metadata::REPLAYED, HeaderValue::from_static("true"));
         }

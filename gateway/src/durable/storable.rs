@@ -7,7 +7,7 @@ use gateway_spec::RouteConfig;
 use http::HeaderMap;
 use tidegate_proto::internal::calls::v1::{CallContext, Destination};
 use tidegate_proto::tasks::v1::Call;
-use tidegate_rpc::version::VERSION;
+use tidegate_rpc::version;
 use tonic::Status;
 
 use super::credentials::{self, Rules};
@@ -42,7 +42,7 @@ impl Storable {
         for name in route.remove_metadata.iter().chain(route.set_metadata.keys()) {
             headers.remove(name.header());
         }
-        headers.extend(version.map(|version| (VERSION, version.into())));
+        version::announce(&mut headers, version);
 
         let context = CallContext {
             named_by_route: route.names_backends(),

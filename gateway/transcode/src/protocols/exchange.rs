@@ -115,7 +115,9 @@ impl Exchange {
         }
         head.headers.insert(CONTENT_TYPE, content_type);
         head.headers.insert(TE, HeaderValue::from_static("trailers"));
-        head.headers.extend(deadline.map(|deadline| (GRPC_TIMEOUT, deadline.header())));
+        if let Some(deadline) = deadline {
+            head.headers.insert(GRPC_TIMEOUT, deadline.header());
+        }
 
         let response = match fault.or(proxy(Request::from_parts(head, body))).await {
             Ok(response) => response,
