@@ -82,6 +82,13 @@ groups:
         annotations:
           summary: "The back end {{ $labels.backend }} has no healthy replica."
 
+      - alert: TidegateConfigurationRefused
+        expr: tidegate_gateway_config_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses its configuration file, and would not start with it. `tidegate status` says why."
+
       # With the label `state`, the alert would end just as a stale file expires, and begin anew.
       - alert: TidegateKeyFileUnusable
         expr: sum without (state) (tidegate_unusable_files) > 0

@@ -171,6 +171,20 @@ tests:
           - exp_labels: {severity: critical, backend: payments}
             exp_annotations: {summary: The back end payments has no healthy replica.}
 
+  - name: one gateway's configuration is put right, and another's is not
+    interval: 1m
+    input_series:
+      - {series: 'tidegate_gateway_config_refused{instance="g1"}', values: 1x6}
+      - {series: 'tidegate_gateway_config_refused{instance="g2"}', values: 1 1 0x4}
+    alert_rule_test:
+      - {alertname: TidegateConfigurationRefused, eval_time: 4m}
+      - alertname: TidegateConfigurationRefused
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g1}
+            exp_annotations:
+              summary: g1 refuses its configuration file, and would not start with it. `tidegate status` says why.
+
   - name: a file of keys goes bad
     interval: 1m
     input_series:

@@ -90,6 +90,7 @@ def test_a_filter_with_a_mistake_names_it_and_acts_on_nothing(gateway, page):
         ("key=a&key=b", "key is given twice"),
         ("state=broken", '"broken" is no state'),
         ("since=2031-05-04T09:00:00", "a time with its zone"),
+        ("since=2031-02-30T09:00:00Z", "is no time"),
         ("until=5ms", '"5ms" is no time'),
         ("code=INTERNL", "INTERNL"),
         ("backend=echo_on", "echo_one"),

@@ -26,10 +26,13 @@ export const callsAddress = (conditions) => `#/calls?${new URLSearchParams(condi
 
 const items = (text) => text.split(",").map((item) => item.trim());
 
+/** `Date` takes 30 February for a day in March. */
+const isRealDay = (text) => new Date(text.slice(0, 10)).getUTCDate() === Number(text.slice(8, 10));
+
 function time(name, text) {
   const seconds = ([, number, unit]) => number * (SECONDS[unit] ?? SECONDS[unit.replace(/(?<=..)s$/, "")]);
   const ago = /^(\d+ ?[a-z]+ ?)+$/.test(text) && [...text.matchAll(/(\d+) ?([a-z]+)/g)].map(seconds);
-  const date = new Date(ago ? Date.now() - 1000 * ago.reduce((a, b) => a + b) : RFC_3339.test(text) ? text : NaN);
+  const date = new Date(ago ? Date.now() - 1000 * ago.reduce((a, b) => a + b) : RFC_3339.test(text) && isRealDay(text) ? text : NaN);
   if (date.getTime() >= 0) return date.toISOString();
   throw new Error(`"${text}" is no time for ${name}; write how long ago, such as 2h, or a time with its zone, such as 2031-05-04T09:00:00Z`);
 }

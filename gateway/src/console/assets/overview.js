@@ -39,13 +39,15 @@ async function charts() {
     const sum = (field) => recent.reduce((total, point) => total + Number(point[kind][field] ?? 0), 0);
     return sum("count") ? sum("errors") / sum("count") : null;
   };
-  const latency = (label, tone) => ({ of: ({ calls }) => seconds(calls[label]), tone, label });
+  // A gateway that has seen only deliveries shows their latency.
+  const timed = points.some(({ calls }) => Number(calls.count)) ? "calls" : kinds.at(-1);
+  const latency = (label, tone) => ({ of: (point) => seconds(point[timed][label]), tone, label });
   return h(
     "div.charts",
     null,
     chart("Calls a second", points, series(["good", "busy"], rate), { format: compact, least: 1 }),
     chart("Errors", points, series(["warn", "bad"], failing), { format: percent, least: 0.009, most: 1 }),
-    chart("Latency", points, [latency("p50", "busy"), latency("p99", "warn")], { format: duration, least: 0.0009 }),
+    chart(timed === "calls" ? "Latency" : "Latency of deliveries", points, [latency("p50", "busy"), latency("p99", "warn")], { format: duration, least: 0.0009 }),
   );
 }
 
