@@ -41,7 +41,7 @@ async fn a_stock_concurrency_limit_can_sit_above_or_below_any_layer() {
     let observer = observe::Observer::new(&node, Role::Journal, |_| true);
     let Server { responder, pages, classes, accesses, led, leadership, .. } = Server::new(&node, Role::Journal, "n1");
     let services = HashMap::from([("a.B", route(Access::Open))]);
-    let routes = Arc::new(Routes { responder, services, pages, classes, accesses, led });
+    let routes = Arc::new(Routes { responder, services, pages, classes, accesses, led, undrained: Default::default() });
     let (admission, to_leader) =
         (admission::Admission::new(), Arc::new(leader::ToLeader { leadership, peers: node.peers }));
     let shutdown = node.shutdown;
