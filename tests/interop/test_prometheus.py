@@ -152,10 +152,11 @@ def test_every_query_of_the_dashboard_finds_data_with_the_labels_of_its_legend(s
     eventually("a failed call", has_a_failed_call)
     site.run(site.tidegate, "--endpoint", gateway.address, "call", "pause", "--backend=payments", "--method=Charge")
     site.run("curl", "-sf", "-H", "tidegate-durable: async", "-d", "{}", url)
-    metrics = served(scrape(gateway))
 
     for expression, legend in dashboard_queries():
-        assert set(re.findall(r"(tidegate_\w+?)(?:_bucket)?\b", expression)) <= metrics.keys(), expression
+        # The manager's gauges follow its state by a moment.
+        names = set(re.findall(r"(tidegate_\w+?)(?:_bucket)?\b", expression))
+        eventually(f"the metrics {names}", lambda: names <= served(scrape(gateway)).keys())  # noqa: B023
         # Prometheus answers 400 to a query that is not valid, and `query` raises that.
         found = eventually(expression, lambda: query(expression))  # noqa: B023
         assert any(series["metric"].keys() >= set(legend) for series in found), expression
