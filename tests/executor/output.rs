@@ -5,7 +5,7 @@ use std::fs;
 use futures_util::TryStreamExt;
 use tidegate_proto::resource_manager::v1::ExecutorState;
 use tidegate_proto::tasks::v1::{JobState, ReadOutputRequest};
-use tidegate_test_harness::eventually;
+use tidegate_test_harness::{Site, eventually};
 
 use crate::support::{Tidegate, ended, read_exactly, until};
 
@@ -74,6 +74,34 @@ async fn output_lost_with_its_executor_is_an_error_until_that_returns() {
     executor.restart().await;
     executor.ready().await;
     assert_eq!(tidegate.stdout(&["job", "logs", &job]).await, whole);
+}
+
+#[tokio::test]
+async fn an_executor_that_was_away_deletes_the_output_of_a_deleted_job_and_no_other() {
+    let site = Site::new(env!("CARGO_BIN_EXE_tidegate"));
+    let mut cluster = site.cluster([1, 1, 1, 1], &[]).await;
+    let gateway = &cluster.gateways[0];
+    gateway.ready().await;
+    for word in ["to-be-kept", "to-be-deleted"] {
+        site.stdout(gateway, &["run", "--", "echo", word]).await;
+    }
+    let executor = &mut cluster.executors[0];
+    executor.stop().await;
+    let directory = site.path(&executor.address);
+    let has = |word: &str| {
+        let mut files = walkdir::WalkDir::new(&directory).into_iter().flatten();
+        files.any(|file| String::from_utf8_lossy(&fs::read(file.path()).unwrap_or_default()).contains(word))
+    };
+    let ids = site.stdout(gateway, &["job", "list", "--ids"]).await;
+    site.stdout(gateway, &["job", "delete", ids.lines().next().unwrap()]).await;
+    assert!(has("to-be-deleted"));
+
+    // The next manager must learn of it from a snapshot.
+    cluster.managers[0].logged("wrote a snapshot").await;
+    cluster.managers[0].restart().await;
+    executor.restart().await;
+    eventually("its output to go", async || (!has("to-be-deleted")).then_some(()).ok_or(())).await;
+    assert!(has("to-be-kept"));
 }
 
 #[tokio::test]

@@ -42,7 +42,9 @@ impl Scheduler {
         self.liveness.hear(&id, self.now.at);
         let replaced = self.sessions.insert(id.clone(), Session::new(session, info.clone(), hello.queue));
         self.batch.closed.extend(replaced.map(|replaced| replaced.id));
-        self.batch.orders.entry(session).or_default().welcome =
+        let orders = self.batch.orders.entry(session).or_default();
+        orders.deleted_jobs = self.state.deleted.records().map(|job| job.job_id).collect();
+        orders.welcome =
             Some(Welcome { epoch: self.epoch, heartbeat_interval: Some(duration(self.settings.heartbeat_interval())) });
 
         hello.running.iter().for_each(|assignment| self.started(&id, *assignment));

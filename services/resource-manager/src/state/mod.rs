@@ -4,6 +4,7 @@
 //! concerns one job, executor or setting, which lets a snapshot copy them one at a time while work goes on.
 
 mod calls;
+mod deleted;
 mod holds;
 mod index;
 pub(crate) mod job;
@@ -31,6 +32,7 @@ use tidegate_proto::internal::scheduler::v1::{
 use tidegate_proto::tasks::v1::TaskState;
 use tidegate_rpc::Refusal;
 
+use self::deleted::DeletedJobs;
 use self::holds::Holds;
 use self::index::Index;
 pub(crate) use self::index::Load;
@@ -50,6 +52,7 @@ pub(crate) struct State {
     pub(crate) jobs: BTreeMap<u64, Box<Job>>,
     /// Nor does its copy of these, which it has yet to remove. The value says whether a user deleted the job.
     pub(crate) discarded: BTreeMap<u64, bool>,
+    pub(crate) deleted: DeletedJobs,
     pub(crate) counters: Counters,
     /// By back end and method.
     pub(crate) holds: BTreeMap<String, BTreeMap<String, Holds>>,
@@ -102,6 +105,7 @@ impl State {
                 }
             }
             Kind::Removed(jobs) => jobs.numbers.iter().for_each(|number| _ = self.discarded.remove(number)),
+            Kind::Deleted(job) => self.deleted.add(job),
             Kind::Counters(counters) => self.counters = counters,
             Kind::Held(Hold { backend, method, to_at: 0, .. }) => {
                 self.holds.entry(backend).or_default().remove(&method);
@@ -204,6 +208,7 @@ impl State {
             .chain(self.pauses.records().cloned().map(Kind::Paused))
             .chain(self.index.order_keys.fences().map(Kind::Fenced));
         let rest = [Kind::Counters(self.counters), Kind::Discarded(Removals { removals: self.removals().collect() })];
+        let rest = self.deleted.records().map(Kind::Deleted).chain(rest);
         executors.chain(queues).chain(schemas).chain(backends).chain(holds).chain(of_calls).chain(rest)
     }
 
