@@ -231,6 +231,15 @@ def test_a_call_inside_a_job_is_found_and_left_to_its_job(site, gateway, page):
     expect(card(page, "Tasks").locator("tbody tr")).to_have_count(2)
 
 
+def test_the_overview_shows_no_figure_before_it_has_one(gateway, page):
+    held = []
+    page.route("**/_tidegate/metrics", lambda request: held.append(request))
+    send(gateway, code=NOT_FOUND)
+    sign_in(page, gateway)
+    expect(card(page, "Back ends").locator("td.number")).to_have_text(["–", "–", "–"])
+    expect(card(page, "Busiest methods")).not_to_contain_text("No call has gone")
+
+
 def test_the_overview_opens_with_the_deliveries_that_failed_before(gateway, page):
     for _ in range(4):
         send(gateway, code=NOT_FOUND)

@@ -42,7 +42,7 @@ export function chart(title, points, series, { format, least, most = Infinity })
   const readouts = series.map(({ of, tone, label }) => {
     const value = points.filter(({ age }) => age <= FRESH_SECONDS).map(of).findLast((value) => value != null);
     const name = label && h(`span.key.${tone}`, null, label);
-    return h("span.readout", null, h("strong", null, value == null ? "–" : format(value)), name);
+    return h("span.readout", null, h("strong", null, format(value)), name);
   });
   const viewBox = `0 0 ${WINDOW_SECONDS} ${HEIGHT}`;
   return h(

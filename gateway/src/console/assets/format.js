@@ -14,9 +14,9 @@ export const count = (value = 0) => BigInt(value).toLocaleString("en");
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-export const compact = (value) => COMPACT.format(value);
+export const compact = (value) => (value == null ? "–" : COMPACT.format(value));
 
-export const percent = (share) => `${compact(Math.round(share * 1e4) / 100)}%`;
+export const percent = (share) => (share == null ? "–" : `${compact(Math.round(share * 1e4) / 100)}%`);
 
 /** ProtoJSON writes a duration as "1.5s". */
 export const seconds = (text) => (text == null ? null : parseFloat(text));

@@ -58,6 +58,7 @@ function methodName({ backend, service, method }) {
 
 function busiest() {
   if (traffic.problem) return failure(traffic.problem);
+  if (!traffic.hasFigures()) return note("Measuring…");
   const columns = [["Method", methodName], ...trafficColumns((row) => row)];
   return table(traffic.byMethod().slice(0, ROWS), columns, "No call has gone to a back end yet.");
 }

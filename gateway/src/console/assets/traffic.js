@@ -42,8 +42,12 @@ function quantile(buckets, share) {
   return null;
 }
 
+/** A rate takes two readings. */
+export const hasFigures = () => readings.length > 1;
+
 /** The recent "calls" or "deliveries" of the methods with these keys. */
 function summary(keys, kind) {
+  if (!hasFigures()) return { rate: null, failing: null, p99: null };
   const [before, after] = [readings[0], readings.at(-1)];
   const buckets = new Map();
   let [total, errors] = [0, 0];
@@ -86,6 +90,7 @@ export async function follow(signal) {
       readings = [...readings.slice(-RECENT), { time: performance.now() / 1000, methods }];
       problem = null;
     } catch (error) {
+      readings = [];
       problem = error;
     }
     await pause(1000);
