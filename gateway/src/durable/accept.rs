@@ -154,7 +154,7 @@ async fn adopt_first_encoding(
 ) -> Result<bool, Status> {
     let schema = backend.discovered().schema;
     let method = request.call.as_ref().and_then(|call| schema.as_ref()?.method(&call.method));
-    let Some(input) = method.and_then(|method| Some(method.types.as_ref().ok()?.input.clone())) else {
+    let Some(input) = method.and_then(|method| method.input().cloned()) else {
         return Ok(false);
     };
     // A key that has just been forgotten is free again.

@@ -35,7 +35,7 @@ pub(super) async fn place(state: &State, to: &Forward<'_>, call: &Call, into: &m
 fn input_of(to: &Forward<'_>, path: &str) -> Result<MessageDescriptor, Refusal> {
     let (backend, discovered) = (to.choice.backend.name(), to.choice.backend.discovered());
     let method = discovered.schema.as_ref().and_then(|schema| schema.method(path));
-    method.and_then(|method| Some(method.types.as_ref().ok()?.input.clone())).ok_or_else(|| {
+    method.and_then(|method| method.input().cloned()).ok_or_else(|| {
         let need = format!("the route of {path} orders or groups calls by a field, and back end {backend}");
         if discovered.source == SchemaSource::Unknown || discovered.former_methods.contains(path) {
             Reason::SchemaPending.refusal(format!("{need} does not describe the method now; try again"))

@@ -17,7 +17,7 @@ pub fn durable_problems<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a 
                 spec.backends.keys().filter(leads_to).filter_map(|it| schema_of(it)).flat_map(Schema::methods);
             let mut taken = methods.filter(|method| is_unary(method) && takes(spec, index, &method.path));
             problems.extend(taken.find_map(|method| {
-                let fault = ScalarPath::new(&method.types.as_ref().ok()?.input, path).err()?;
+                let fault = ScalarPath::new(method.input()?, path).err()?;
                 Some(format!(
                     "routes[{index}].durable.{key}: {fault}, so durable calls to {} are refused; correct the field, or \
                      give that method a route of its own above this one",
@@ -44,7 +44,7 @@ fn fault_of_notices<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Sche
 
 /// Why a method must not get notices: it would read one as some other request, and no guard stops them.
 pub fn unfit_for_notices(method: &Method) -> Option<String> {
-    let input = method.types.as_ref().ok()?.input.full_name();
+    let input = method.input()?.full_name();
     // A message of another package may be a copy, as where a team would rather not import Tidegate's files.
     let takes_notices = is_unary(method) && input.rsplit('.').next() == NOTICE.rsplit('.').next();
     (!takes_notices).then(|| format!("{} must be unary and take a {NOTICE}, and it takes a {input}", method.path))

@@ -56,7 +56,7 @@ impl Fields {
         let backends =
             fields.snapshot.backends().filter(|(it, _)| filter.backend.is_empty() || it.name() == filter.backend);
         let methods = backends.filter_map(|(_, it)| it.schema.as_ref()).flat_map(|schema| schema.methods());
-        let inputs = methods.filter(|method| glob.matches(&method.path)).filter_map(input_of);
+        let inputs = methods.filter(|method| glob.matches(&method.path)).filter_map(Method::input);
         // The request with the likeliest field has the fault that says most.
         let best = inputs.map(|input| {
             let is_notice = input.full_name().starts_with("tidegate.");
@@ -93,7 +93,7 @@ impl Fields {
     fn input(&self, backend: &str, path: &str) -> Option<MessageDescriptor> {
         let others = self.snapshot.backends().map(|(_, discovered)| discovered);
         let mut schemas = self.snapshot.discovered(backend).into_iter().chain(others);
-        schemas.find_map(|discovered| input_of(discovered.schema.as_ref()?.method(path)?)).cloned()
+        schemas.find_map(|discovered| discovered.schema.as_ref()?.method(path)?.input()).cloned()
     }
 
     fn typed(&self, input: MessageDescriptor) -> Result<Typed, String> {
@@ -116,10 +116,6 @@ pub(super) fn has_unknown_fields(message: &DynamicMessage) -> bool {
         }
     }
     message.unknown_fields().next().is_some() || message.fields().any(|(_, value)| within(value))
-}
-
-pub(super) fn input_of(method: &Method) -> Option<&MessageDescriptor> {
-    method.types.as_ref().ok().map(|types| &types.input)
 }
 
 /// How far the first names of the paths are from those of fields of `input`.

@@ -54,7 +54,7 @@ impl CallAdminService for Admin {
         };
         let request = transcoder.request_as_value(&raw.method, raw.body.clone()).await;
         let (schemas, body) = (self.0.schemas.when(|_| true).await, raw.body.clone());
-        let input = schemas.method(&raw.method).and_then(|method| fields::input_of(method)).cloned();
+        let input = schemas.method(&raw.method).and_then(|method| method.input()).cloned();
         let look = move || Some(fields::has_unknown_fields(&DynamicMessage::decode(input?, body).ok()?));
         let has_unknown_fields = gateway_transcode::convert(raw.body.len(), look).await.unwrap_or(false);
         let raw_request = Some(raw);

@@ -69,7 +69,7 @@ impl Target {
     }
 
     fn pool(&self) -> Option<&DescriptorPool> {
-        self.method.as_ref()?.types.as_ref().ok().map(|types| types.input.parent_pool())
+        self.method.as_ref()?.input().map(|input| input.parent_pool())
     }
 
     /// The method, if its messages are to be converted.

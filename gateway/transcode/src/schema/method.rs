@@ -21,6 +21,13 @@ pub struct Method {
     pub(crate) bindings: Vec<Binding>,
 }
 
+impl Method {
+    /// The type of its requests, if that is known.
+    pub fn input(&self) -> Option<&MessageDescriptor> {
+        self.types.as_ref().ok().map(|types| &types.input)
+    }
+}
+
 pub struct Types {
     pub method: MethodDescriptor,
     pub input: MessageDescriptor,
