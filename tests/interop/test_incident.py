@@ -6,7 +6,6 @@ import sys
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import pytest
@@ -14,6 +13,7 @@ from playwright.sync_api import expect
 
 from consoles import card, click, open_tab, search, sign_in, watched
 from processes import ROOT, eventually
+from prometheus import RULES, Prometheus
 
 ALERT = "TidegateDeliveriesFailing"
 CONFIG = """
@@ -66,35 +66,15 @@ def send(gateway, calls):
 
 
 def start_prometheus(site, gateway):
-    """Runs the shipped rules, with seconds for their minutes. Gives a function that reads its API."""
-    rules = (ROOT / "deploy/prometheus/alerts.yml").read_text()
+    """Runs the shipped rules, with seconds for their minutes."""
+    rules = RULES.read_text()
     rules = re.sub(r"(\[|offset )\d+m\b", r"\g<1>60s", re.sub(r"\bfor: \d+m\b", "for: 1s", rules))
     (site.directory / "alerts.yml").write_text(rules)
-    targets = [{"targets": [gateway.address]}]
-    config = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "scrape_configs": [{"job_name": "tidegate", "metrics_path": "/_tidegate/metrics", "static_configs": targets}],
-        "rule_files": ["alerts.yml"],
-    }
-    (site.directory / "prometheus.yml").write_text(json.dumps(config))
-    address = site.address()
-    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=series", f"--web.listen-address={address}"]
-    site.start(address, "prometheus", *flags)
-
-    def read(path):
-        try:
-            with urlopen(f"http://{address}/api/v1/{path}") as response:
-                return json.load(response)["data"]
-        except HTTPError as error:
-            if error.code == 503:
-                return {}
-            raise
-
-    return read
+    return Prometheus(site, [gateway.address], site.directory / "alerts.yml")
 
 
 def firing(prometheus):
-    alerts = prometheus("alerts").get("alerts", [])
+    alerts = prometheus.alerts()
     return [it["labels"] for it in alerts if it["labels"]["alertname"] == ALERT and it["state"] == "firing"]
 
 

@@ -3,15 +3,13 @@
 import json
 import re
 import sys
-from urllib.error import HTTPError
-from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import yaml
 
 from processes import ROOT, eventually
+from prometheus import RULES, Prometheus
 
-RULES = ROOT / "deploy/prometheus/alerts.yml"
 CASES = ROOT / "tests/interop/alert_cases.yml"
 DASHBOARD = ROOT / "deploy/grafana/tidegate.json"
 
@@ -30,31 +28,11 @@ def work(site, gateway):
     site.run(*echo, "{}", "-H", "tidegate-durable: wait")
 
 
-def start_prometheus(site, targets):
-    job = {"job_name": "tidegate", "metrics_path": "/_tidegate/metrics", "static_configs": [{"targets": targets}]}
-    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job], "rule_files": [str(RULES)]}
-    (site.directory / "prometheus.yml").write_text(json.dumps(config))
-    address = site.address()
-    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=series", f"--web.listen-address={address}"]
-    site.start(address, "prometheus", *flags)
-
-    def query(expression):
-        try:
-            with urlopen(f"http://{address}/api/v1/query?{urlencode({'query': expression})}") as response:
-                return json.load(response)["data"]["result"]
-        except HTTPError as error:
-            if error.code == 503:
-                return []
-            raise
-
-    return query
-
-
 def test_prometheus_scrapes_every_role(site):
     backend = site.backend()
     gateway = site.separate_roles("--backend", backend.address)
     roles = [server for server in site.servers if server is not backend]
-    query = start_prometheus(site, [role.address for role in roles])
+    query = Prometheus(site, [role.address for role in roles]).query
     work(site, gateway)
 
     echo = 'service="test.echo.v1.EchoService",method="Echo"'
@@ -142,7 +120,7 @@ def test_every_query_of_the_dashboard_finds_data_with_the_labels_of_its_legend(s
     site.start(backend, sys.executable, ROOT / "examples/payments/server.py", "--listen", backend, "--bad-deploy")
     (site.directory / "tidegate.toml").write_text(f'backends.payments.addresses = ["{backend}"]')
     gateway = site.up("--config", "tidegate.toml")
-    query = start_prometheus(site, [gateway.address])
+    query = Prometheus(site, [gateway.address]).query
     url = f"{gateway.address}/payments.v1.Payments/Charge"
 
     def has_a_failed_call():
