@@ -10,12 +10,14 @@ use tidegate_proto::internal::scheduler::v1::change::Kind;
 
 use super::Scheduler;
 use super::disk::Floor;
-use crate::state::parked;
+use crate::state::{State, parked};
 use crate::time::SECOND;
 
 const STEP_BYTES: usize = 1 << 20;
 /// About what a parked call takes in a snapshot.
 const PARKED_BYTES: u64 = 40;
+/// The most that the id of a deleted job takes there.
+const DELETED_BYTES: u64 = 50;
 /// After this long with no job leaving memory, the copies of those that have left are purged.
 const QUIET_TIME: u64 = 2 * SECOND;
 const QUIET_PAUSE: u64 = 10 * SECOND;
@@ -102,8 +104,9 @@ impl Scheduler {
     }
 
     /// No less than a snapshot would take, but for the schemas.
-    fn snapshot_bytes(&self) -> u64 {
-        self.state.index.memory.total() + self.state.index.parked.len() * PARKED_BYTES
+    pub(super) fn snapshot_bytes(&self) -> u64 {
+        let State { index, deleted, .. } = &self.state;
+        index.memory.total() + index.parked.len() * PARKED_BYTES + deleted.len() * DELETED_BYTES
     }
 
     fn snapshot_is_due(&self) -> bool {

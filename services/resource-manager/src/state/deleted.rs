@@ -16,6 +16,10 @@ const KEPT: u64 = 7 * DAY;
 pub(crate) struct DeletedJobs(BTreeSet<(u64, String)>);
 
 impl DeletedJobs {
+    pub(crate) fn len(&self) -> u64 {
+        self.0.len() as u64
+    }
+
     pub(crate) fn records(&self) -> impl Iterator<Item = DeletedJob> {
         self.0.iter().map(|(at, job_id)| DeletedJob { job_id: job_id.clone(), at: *at })
     }

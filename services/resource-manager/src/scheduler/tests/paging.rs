@@ -1,6 +1,9 @@
 //! What goes to the archive, what comes back, and for how long it is kept.
 
+use prost::Message;
 use tidegate_proto::internal::calls::v1::{BackendLimits, SubmitCallRequest};
+use tidegate_proto::internal::scheduler::v1::change::Kind;
+use tidegate_proto::internal::scheduler::v1::{Change, Entry};
 use tidegate_proto::tasks::v1::TaskState::*;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{JobState, ListJobsRequest, SubmitJobRequest};
@@ -120,6 +123,20 @@ fn a_job_that_is_retried_on_its_way_to_the_archive_stays() {
     rig.finish(End::ExitCode(0));
     rig.page();
     assert_eq!(rig.job(&id).unwrap().state(), JobState::Succeeded);
+}
+
+#[test]
+fn deleted_jobs_count_toward_the_disk_for_a_snapshot() {
+    let mut rig = Rig::with_slots(0);
+    for _ in 0..10 {
+        let id = rig.submit(job([array(1)]));
+        rig.cancel(&id).unwrap();
+        rig.settle();
+        rig.delete(&id).unwrap();
+    }
+    let changes = rig.scheduler.state.deleted.records().map(|job| Change { kind: Some(Kind::Deleted(job)) }).collect();
+    let written = Entry { changes, ..Default::default() }.encoded_len() as u64;
+    assert!(written > 0 && rig.scheduler.snapshot_bytes() >= written);
 }
 
 #[test]
