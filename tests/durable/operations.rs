@@ -83,6 +83,7 @@ async fn each_filter_finds_its_calls_in_memory_and_on_disk() {
 async fn a_mistake_is_named_and_nothing_is_done() {
     let scene = Scene::new("").await;
     let backend = scene.backend().await;
+    scene.status_shows("reflection").await;
     failed(&scene, "c-1", Code::Internal, &[]).await;
     for (arguments, cause) in [
         ("list --backend ecko", "did you mean `echo`?"),
