@@ -1,6 +1,7 @@
 """Drives the console in a browser."""
 
 import re
+from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
@@ -26,8 +27,23 @@ def sign_in(page, gateway, token=TOKEN, at=""):
     page.get_by_role("button", name="Sign in").click()
 
 
+@contextmanager
+def leaving(page):
+    """Waits until a new address has replaced the view. What is typed or clicked before then goes to the old one."""
+    old, address = page.locator("main > :visible").first.element_handle(), page.evaluate("location.hash")
+    yield
+    if page.evaluate("location.hash") != address:
+        old.wait_for_element_state("hidden")
+
+
 def open_tab(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
+    with leaving(page):
+        page.get_by_role("navigation").get_by_role("link", name=name).click()
+
+
+def open_address(page, gateway, at):
+    with leaving(page):
+        page.goto(f"http://{gateway.address}/_tidegate/{at}")
 
 
 def card(page, title):

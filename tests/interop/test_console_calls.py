@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 import pytest
 from playwright.sync_api import expect
 
-from consoles import MARKUP, card, click, open_tab, search, sign_in, watched
+from consoles import MARKUP, card, click, open_address, open_tab, search, sign_in, watched
 from processes import TOKEN, eventually
 
 NOT_FOUND, DATA_LOSS = 5, 15
@@ -96,7 +96,7 @@ def test_a_filter_with_a_mistake_names_it_and_acts_on_nothing(gateway, page):
         ("backend=echo_on", "echo_one"),
         ("where=txet%3Da", "txet"),
     ]:
-        page.goto(f"http://{gateway.address}/_tidegate/#/calls?{query}")
+        open_address(page, gateway, f"#/calls?{query}")
         expect(card(page, "Matching calls").locator(".problem")).to_contain_text(complaint)
         click(page, "Retry all that match…")
         expect(page.get_by_role("dialog").locator(".problem")).to_contain_text(complaint)
@@ -150,7 +150,7 @@ def test_a_retry_of_all_takes_only_the_calls_that_were_counted(gateway, page):
     until_there_are(gateway, 6, "FAILED")
     assert [attempts(gateway, call) for call in [*counted, once, other, later]] == [2, 2, 2, 1, 1, 1]
 
-    page.goto(f"http://{gateway.address}/_tidegate/#/calls/{once}")
+    open_address(page, gateway, f"#/calls/{once}")
     click(page, "Retry")
     click(dialog, "Send again")
     expect(card(page, "Attempts").locator("tbody tr")).to_have_count(2)
