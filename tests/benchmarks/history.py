@@ -64,8 +64,8 @@ def main() -> None:
         up, calls = Up(site, "--backend", backend), options.scaled(CALLS_IN_A_ROUND)
         history = History(up, options)
 
-        def rate_with_history(calls: int) -> float:
-            return calls_per_second(site, up.server, calls, first=next(NEW_CALLS))
+        def rate_with_history(calls: int, **load: int) -> float:
+            return calls_per_second(site, up.server, calls, first=next(NEW_CALLS), **load)
 
         for size in [1000] if options.quick else SIZES:
             rate, pid = history.fill(size), up.server.process.pid
@@ -84,7 +84,7 @@ def main() -> None:
             report("From kill -9 until the oldest key joins", "ms", {"Restart": restarts})
             report_look_ups(history, known)
             if options.quick or size == SIZES[-1]:
-                report_scans(up, options, partial(rate_with_history, 100 if options.quick else calls))
+                report_scans(up, options, rate_with_history)
             up.server.kill()
             takeovers = takeover_seconds(site, backend, up.directory, options)
             report("From kill -9 of the active manager", "ms", {"Takeover": [1000 * each for each in takeovers]})

@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from typing import Any
 from urllib.parse import urlencode
@@ -144,8 +145,8 @@ def scanning(up: Up) -> Iterator[subprocess.Popen[str]]:
             scan.kill()
 
 
-def report_scans(up: Up, options: Options, delivery_rate: Callable[[], float]) -> None:
-    """Scans the whole history once, and then measures new calls with a scan beside them and without."""
+def report_scans(up: Up, options: Options, rate: Callable[..., float]) -> None:
+    """Scans the whole history once, and then takes the `rate` of new calls with a scan beside them and without."""
     kept = eventually("the number of calls", up.kept_calls)
     began, memory = time.perf_counter(), [memory_mib(up.server.process.pid)]
     with scanning(up) as scan:
@@ -158,12 +159,16 @@ def report_scans(up: Up, options: Options, delivery_rate: Callable[[], float]) -
     print(f"\nA --where scan of {kept:,} calls: {seconds:.1f} s, {kept / seconds:,.0f} calls a second,")
     print(f"{memory[0]:.0f} MiB resident before, {max(memory):.0f} MiB at the peak")
 
-    def beside_a_scan() -> float:
+    def beside_a_scan(measure: Callable[[], float]) -> float:
         with scanning(up) as scan:
-            rate = delivery_rate()
+            figure = measure()
             if scan.poll() is not None and not options.quick:
                 print("The scan ended before the round did, so the next figures need a longer history")
-        return rate
+        return figure
 
-    contenders = {"Beside a scan": beside_a_scan, "Alone": delivery_rate}
-    report("New keyed calls, 256 in flight", "calls/s", interleave(options, contenders))
+    def compare(title: str, unit: str, measure: Callable[[], float]) -> None:
+        report(title, unit, interleave(options, {"Beside a scan": partial(beside_a_scan, measure), "Alone": measure}))
+
+    compare("New keyed calls, 256 in flight", "calls/s", lambda: rate(options.scaled(50_000)))
+    # Full load leaves no core free, so only this shows whether a call waits for the scan.
+    compare("A new keyed call, one at a time", "µs", lambda: 1e6 / rate(options.scaled(2000), in_flight=1))
