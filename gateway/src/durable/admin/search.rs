@@ -13,13 +13,15 @@ use tokio::time::Instant;
 use tonic::Status;
 
 use super::fields::{Fields, Verdict};
-use super::{MAX_PAGE, names};
+use super::names;
 use crate::durable::until_schemas_are_loaded;
 use crate::intake::as_outage;
 use crate::state::State;
 
 /// After this long a request is answered with what it has, so that its caller sees progress and can stop.
 const TIME_FOR_A_PAGE: Duration = Duration::from_secs(1);
+/// A scan shares connections and the scheduler with deliveries, which get their turn between its steps.
+const REQUESTS_AT_ONCE: u32 = 64;
 
 pub(super) struct Search {
     pub(super) manager: OperationsServiceClient<Channel>,
@@ -61,7 +63,7 @@ impl Search {
         self.request.with_reasons = true;
         loop {
             let missing = size - page.calls.len() as u32;
-            for (call, verdict) in self.next_page(if self.fields.is_some() { MAX_PAGE } else { missing }).await? {
+            for (call, verdict) in self.next_page(missing).await? {
                 if page.calls.len() == size as usize {
                     return Ok(ListCallsResponse { next_page_token: call.page_token, ..page });
                 }
@@ -79,8 +81,9 @@ impl Search {
         self.request.page_token.is_empty() || Instant::now() >= self.answer_by
     }
 
-    /// The calls that are wanted, or may be.
+    /// The calls that are wanted, or may be. With conditions on fields, they can be more than `limit`.
     pub(super) async fn next_page(&mut self, limit: u32) -> Result<Vec<(FoundCall, Verdict)>, Status> {
+        let limit = if self.fields.is_some() { REQUESTS_AT_ONCE } else { limit };
         let request = FindCallsRequest { limit, ..self.request.clone() };
         let page = self.manager.find_calls(request).await.map_err(as_outage)?.into_inner();
         self.has_found_none &= page.calls.is_empty();
