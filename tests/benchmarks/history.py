@@ -84,7 +84,7 @@ def main() -> None:
             report("From kill -9 until the oldest key joins", "ms", {"Restart": restarts})
             report_look_ups(history, known)
             if options.quick or size == SIZES[-1]:
-                report_scans(up, options, rate_with_history)
+                report_scans(up, options, rate_with_history, calls)
             up.server.kill()
             takeovers = takeover_seconds(site, backend, up.directory, options)
             report("From kill -9 of the active manager", "ms", {"Takeover": [1000 * each for each in takeovers]})

@@ -145,7 +145,7 @@ def scanning(up: Up) -> Iterator[subprocess.Popen[str]]:
             scan.kill()
 
 
-def report_scans(up: Up, options: Options, rate: Callable[..., float]) -> None:
+def report_scans(up: Up, options: Options, rate: Callable[..., float], calls: int) -> None:
     """Scans the whole history once, and then takes the `rate` of new calls with a scan beside them and without."""
     kept = eventually("the number of calls", up.kept_calls)
     began, memory = time.perf_counter(), [memory_mib(up.server.process.pid)]
@@ -169,6 +169,6 @@ def report_scans(up: Up, options: Options, rate: Callable[..., float]) -> None:
     def compare(title: str, unit: str, measure: Callable[[], float]) -> None:
         report(title, unit, interleave(options, {"Beside a scan": partial(beside_a_scan, measure), "Alone": measure}))
 
-    compare("New keyed calls, 256 in flight", "calls/s", lambda: rate(options.scaled(50_000)))
+    compare("New keyed calls, 256 in flight", "calls/s", partial(rate, calls))
     # Full load leaves no core free, so only this shows whether a call waits for the scan.
     compare("A new keyed call, one at a time", "µs", lambda: 1e6 / rate(options.scaled(2000), in_flight=1))
