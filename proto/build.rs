@@ -28,6 +28,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .build_transport(false)
         .codec_path("crate::codec::SmallBuffers")
+        .boxed(".tidegate.tasks.v1.TaskSpec.undo")
         .bytes(".")
         .btree_map(".")
         .include_file("packages.rs")

@@ -169,3 +169,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Deliveries have been paused for over an hour. `tidegate call resume{{ with $labels.backend }} --backend {{ . }}{{ end }}{{ with $labels.method }} --method '{{ . }}'{{ end }}` ends that."
+
+      - alert: TidegateJobsNeedAttention
+        expr: max(tidegate_manager_jobs_needing_attention) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} jobs are neither done nor undone. `tidegate job list --attention` shows them."
+
+      - alert: TidegateScheduleFailing
+        expr: max by (schedule) (tidegate_manager_schedule_failing) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "A schedule is blocked, or its last run has failed. `tidegate schedule show {{ $labels.schedule }}` says why."
+
+      - alert: TidegateTicksLate
+        expr: max(tidegate_manager_oldest_due_tick_seconds) > 60
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A schedule's tick has been due for {{ $value | humanizeDuration }}. Check the gateways, and `tidegate schedule list`."

@@ -141,6 +141,7 @@ impl Control {
         };
         let mut stop = std::pin::pin!(stop);
         let _upkeep = AbortOnDropHandle::new(tokio::spawn(durable::keep_up(state.clone())));
+        let _schedules = AbortOnDropHandle::new(tokio::spawn(durable::run_schedules(state.clone())));
         let _history = AbortOnDropHandle::new(tokio::spawn(keep_history(state.clone())));
         let mut polls = interval_at(Instant::now() + FILE_POLL, FILE_POLL);
         polls.set_missed_tick_behavior(MissedTickBehavior::Delay);

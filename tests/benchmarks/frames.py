@@ -18,8 +18,18 @@ WINDOW = 1 << 30
 Metadata = Iterable[tuple[str, str]]
 
 
+def envelope(encoded: bytes) -> bytes:
+    return b"\0" + len(encoded).to_bytes(4) + encoded
+
+
 def message(size: int) -> bytes:
-    return b"\0" + size.to_bytes(4) + bytes(size)
+    return envelope(bytes(size))
+
+
+def field(number: int, value: bytes) -> bytes:
+    """A protobuf string or message of under 16 KiB, with a number under 16."""
+    size = [len(value)] if len(value) < 128 else [len(value) & 127 | 128, len(value) >> 7]
+    return bytes([number << 3 | 2, *size]) + value
 
 
 def frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:

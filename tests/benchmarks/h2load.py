@@ -2,10 +2,35 @@
 
 import re
 
-from frames import message
+from frames import envelope, message
 from processes import Server, Site
 
 METHOD = "test.mirror.v1.MirrorService/Plain"
+
+
+def send(site: Site, url: str, body: bytes, calls: int, connections: int, streams: int, *headers: str) -> int:
+    """Gives the size of all the answers together, since h2load ignores grpc-status."""
+    (site.directory / "message").write_bytes(body)
+    output = site.run(
+        "h2load",
+        f"--requests={calls}",
+        f"--clients={connections}",
+        f"--max-concurrent-streams={streams}",
+        "--data=message",
+        *(f"--header={header}" for header in ("content-type: application/grpc", "te: trailers", *headers)),
+        url,
+    ).stdout
+    received = re.search(r"\((\d+)\) data", output)
+    if f" {calls} succeeded" not in output or not received:
+        raise RuntimeError(f"some calls to {url} failed:\n{output}")
+    return int(received[1])
+
+
+def post(
+    site: Site, server: Server, method: str, request: bytes, calls: int, connections: int, streams: int, *headers: str
+) -> None:
+    """The caller must check what came of the calls."""
+    send(site, f"http://{server.address}/{method}", envelope(request), calls, connections, streams, *headers)
 
 
 def mirror(
@@ -19,18 +44,6 @@ def mirror(
     scheme: str = "http",
 ) -> None:
     """Has the test back end send a message of `size` bytes back, and checks that it did every time."""
-    body = site.directory / "message"
-    framed = body.write_bytes(message(size))
-    output = site.run(
-        "h2load",
-        f"--requests={calls}",
-        f"--clients={connections}",
-        f"--max-concurrent-streams={streams}",
-        f"--data={body}",
-        *(f"--header={header}" for header in ("content-type: application/grpc", "te: trailers", *headers)),
-        f"{scheme}://{server.address}/{METHOD}",
-    ).stdout
-    # h2load ignores grpc-status, but a call that failed does not bring its message back.
-    received = re.search(r"\((\d+)\) data", output)
-    if f" {calls} succeeded" not in output or not received or int(received[1]) != calls * framed:
-        raise RuntimeError(f"some calls through {server.process.args!r} failed:\n{output}")
+    url, body = f"{scheme}://{server.address}/{METHOD}", message(size)
+    if send(site, url, body, calls, connections, streams, *headers) != calls * len(body):
+        raise RuntimeError(f"some calls through {server.process.args!r} did not bring their message back")

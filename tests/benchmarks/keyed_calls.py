@@ -84,6 +84,9 @@ class Up:
     def kept_calls(self) -> int:
         return self._metric("tidegate_manager_jobs")
 
+    def succeeded_tasks(self) -> int:
+        return self._metric('tidegate_manager_tasks{state="succeeded"}')
+
     def deliveries(self) -> int:
         """Since the last start. Unlike the manager's figures, this does not lag."""
         return self._metric("tidegate_gateway_deliveries_total")

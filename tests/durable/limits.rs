@@ -97,9 +97,12 @@ async fn deliveries_keep_to_their_rate() {
 
 #[tokio::test]
 async fn a_reload_changes_the_limits_of_a_backlog() {
-    let scene = Scene::new("durable = { rate = 0.001, attempt_timeout = '300ms' }").await;
+    // The first call must not meet the short time limit, since it could never be tried again.
+    let unhurried = "[[routes]]\nmetadata.x-first = '*'\ndurable.attempt_timeout = '1m'";
+    let scene = Scene::new(&format!("durable = {{ rate = 0.001, attempt_timeout = '300ms' }}\n{unhurried}")).await;
     let backend = scene.backend().await;
-    scene.echo(text("takes the one turn"), &[WAIT]).await.unwrap();
+    scene.status_shows("reflection").await;
+    scene.echo(text("takes the one turn"), &[WAIT, ("x-first", "yes")]).await.unwrap();
     let slow = scene.submit(scripted(Script { delay_ms: 4000, ..Script::default() }), &[]).await;
     scene.waits_for(&slow, "0.001 calls a second").await;
     scene.reload(&with_echo("durable = { attempt_timeout = '1m' }")).await;

@@ -13,6 +13,7 @@ mod results;
 mod retries;
 mod routes;
 mod scene;
+mod steps;
 mod storage;
 mod upgrade;
 mod waiting;

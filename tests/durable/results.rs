@@ -58,7 +58,12 @@ async fn a_call_in_a_job_is_routed_and_checked_like_any_other() {
     let job = |method: &str| {
         let metadata = [("x-tenant", "blue"), ("tidegate-caller", "forged")]
             .map(|(name, value)| Header { name: name.into(), value: value.into() });
-        let call = Call { method: method.into(), body: text("task").encode_to_vec().into(), metadata: metadata.into() };
+        let call = Call {
+            method: method.into(),
+            body: text("task").encode_to_vec().into(),
+            metadata: metadata.into(),
+            ..Default::default()
+        };
         let task = TaskSpec { work: Some(task_spec::Work::Call(call)), ..TaskSpec::default() };
         SubmitJobRequest { tasks: vec![task.clone(), task], ..SubmitJobRequest::default() }
     };

@@ -49,8 +49,13 @@ async fn overlapping_disjoint_and_malformed_versions_get_the_same_answers_from_e
             HandshakeServiceClient::new(client(server).channel(SERVICE_NAME)).handshake(request).await
         };
         for path in paths {
-            for offer in [None, Some("1"), Some("1-3")] {
-                assert_eq!(chosen(server, path, offer).await.unwrap(), "1", "{role:?} {path} {offer:?}");
+            let latest = if *path == LIST_JOBS { 2 } else { 1 };
+            for (offer, version) in [(None, 1), (Some("1"), 1), (Some("1-3"), latest)] {
+                assert_eq!(
+                    chosen(server, path, offer).await.unwrap(),
+                    version.to_string(),
+                    "{role:?} {path} {offer:?}"
+                );
             }
             let refusal = chosen(server, path, Some("7-9")).await.unwrap_err();
             assert_eq!(
@@ -65,7 +70,7 @@ async fn overlapping_disjoint_and_malformed_versions_get_the_same_answers_from_e
 
             let service = catalog::service_of(path);
             let answer = handshake(service, 1, 5).await.unwrap().into_inner();
-            assert_eq!((answer.version, answer.role(), answer.cluster_name.as_str()), (1, role, "default"));
+            assert_eq!((answer.version, answer.role(), answer.cluster_name.as_str()), (latest, role, "default"));
             assert_ne!(answer.node_id, "");
             assert_eq!(handshake(service, 7, 9).await.unwrap_err().code(), Code::FailedPrecondition);
         }

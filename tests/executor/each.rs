@@ -56,12 +56,14 @@ async fn a_list_is_taken_as_people_make_it() {
 }
 
 #[tokio::test]
-async fn every_line_runs_and_a_failure_names_its_line() {
+async fn every_line_runs_and_a_failure_names_its_task_by_the_number_that_other_commands_take() {
     let tidegate = Tidegate::up(&[]).await;
     let script = r#"echo "out $0"; case $0 in bad*) printf why >&2; exit 3; esac"#;
     let run = tidegate.run_with(b"a\n\nbad\x1b[2J\nc\n", &["run", "--each", "-", "--", "sh", "-c", script]).await;
-    run.expect(1, "why\ntidegate: line 3 (bad\\u{1b}[2J) exited with 3\ntidegate: 1 of 3 tasks failed");
+    run.expect(1, "why\ntidegate: task 1 (bad\\u{1b}[2J) exited with 3\ntidegate: 1 of 3 tasks failed");
     assert_eq!(run.text(), "out a\nout bad\x1b[2J\nout c\n");
+    let job = run.errors().split_whitespace().last().unwrap().to_owned();
+    assert_eq!(tidegate.stdout(&["job", "logs", &job, "--task", "1"]).await, "out bad\x1b[2J\n");
 }
 
 #[tokio::test]

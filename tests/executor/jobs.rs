@@ -121,7 +121,7 @@ async fn a_call_whose_reply_is_too_large_fails_with_the_size_and_the_limit() {
     let parts = ["was answered OK", "RESOURCE_EXHAUSTED: the reply has 50000", "4194304"];
     assert!(parts.iter().all(|part| status.contains(part)), "{status}");
     assert_eq!(backend.calls().len(), 2);
-    assert_eq!(tidegate.stdout(&["job", "logs", job.trim()]).await, "");
+    assert_eq!(tidegate.stdout(&["job", "logs", job.trim()]).await, "{\"payload\":\"AAAAAAAAAAAAAA==\"}\n");
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod attempts;
+mod batches;
 mod cluster_faults;
 mod descriptors;
 mod each;
@@ -12,4 +13,5 @@ mod jobs;
 mod output;
 mod process_trees;
 mod run;
+mod schedules;
 mod support;

@@ -49,7 +49,7 @@ async fn a_cut_is_marked_and_is_a_failure_wherever_output_is_shown() {
     tidegate
         .run_with(b"abcd\nabcde\n", &["run", "--each", "-", "--", "echo"])
         .await
-        .expect(1, "line 2 (abcde): truncated");
+        .expect(1, "task 1 (abcde): truncated");
 
     // Two newer outputs have taken the total.
     let gone = tidegate.run(&["job", "logs", job.trim()]).await;

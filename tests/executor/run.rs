@@ -64,8 +64,10 @@ async fn a_task_starts_clean_in_our_directory() {
     let environment = tidegate.stdout(&flags).await;
     let names: Vec<_> = environment.lines().map(|line| line.split_once('=').unwrap().0).collect();
     let own = ["TIDEGATE_JOB_ID", "TIDEGATE_TASK_ATTEMPT", "TIDEGATE_TASK_INDEX", "TIDEGATE_TASK_RESOURCE_GPU"];
-    assert_eq!(names, [&["A", "HOME", "PATH"][..], &own].concat());
-    assert!(environment.starts_with("A=b=c\n") && environment.ends_with("GPU=0,1\n"), "{environment}");
+    assert_eq!(names, [&["A", "HOME", "LANG", "LOGNAME", "PATH"][..], &own, &["USER"]].concat());
+    assert!(environment.starts_with("A=b=c\n") && environment.contains("GPU=0,1\n"), "{environment}");
+    let script = r#"[ "$USER" = "$(id -un)" ] && [ -d "$HOME" ] && printf é | wc -m"#;
+    assert_eq!(tidegate.stdout(&["run", "--", "sh", "-c", script]).await.trim(), "1");
 
     // It has no stdin, and its parent holds no token.
     let script = "cat; cat /proc/$PPID/environ";

@@ -343,3 +343,32 @@ tests:
             exp_annotations:
               summary: Deliveries have been paused for over an hour. `tidegate call resume --method 'Refund*'` ends that.
       - {alertname: TidegatePauseLeftOn, eval_time: 64m}
+
+  - name: two jobs need attention and are mended, a schedule fails once, and no gateway takes ticks for a while
+    interval: 1m
+    input_series:
+      - {series: 'tidegate_manager_jobs_needing_attention{instance="m1"}', values: 0x4 2x9 0x10}
+      - {series: 'tidegate_manager_schedule_failing{instance="m1",schedule="nightly"}', values: _x5 1x9 stale}
+      - {series: 'tidegate_manager_oldest_due_tick_seconds{instance="m1"}', values: 0x4 30+60x9 0x10}
+    alert_rule_test:
+      - {alertname: TidegateJobsNeedAttention, eval_time: 4m}
+      - alertname: TidegateJobsNeedAttention
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: 2 jobs are neither done nor undone. `tidegate job list --attention` shows them.
+      - alertname: TidegateScheduleFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, schedule: nightly}
+            exp_annotations:
+              summary: A schedule is blocked, or its last run has failed. `tidegate schedule show nightly` says why.
+      - {alertname: TidegateScheduleFailing, eval_time: 16m}
+      - {alertname: TidegateTicksLate, eval_time: 5m}
+      - alertname: TidegateTicksLate
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A schedule's tick has been due for 3m 30s. Check the gateways, and `tidegate schedule list`.

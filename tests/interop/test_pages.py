@@ -18,7 +18,9 @@ def pattern(shown):
     return ".*".join(r"\s*".join(map(re.escape, part.split())) for part in shown.split("..."))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/grpcurl.md", "docs/tutorial.md", "docs/incident.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/grpcurl.md", "docs/tutorial.md", "docs/incident.md", "examples/shop/README.md"]
+)
 def test_the_commands_work_as_written(site, page):
     del site.environment["TIDEGATE_TOKEN"]
     site.environment["PATH"] = f"{site.binaries}:{site.environment['PATH']}"

@@ -77,6 +77,8 @@ def test_the_manual_lists_exactly_what_is_served_and_the_alerts_use_nothing_else
     failing = ["-H", "tidegate-durable: wait", "-d", '{"script": {"code": 5}}']
     site.run("curl", "-s", "-H", "content-type: application/json", *failing, f"{gateway.address}/v1/echo")
     site.run(site.tidegate, "--endpoint", gateway.address, "call", "pause", "--method", "Echo")
+    job = '[[tasks]]\ncall = { method = "/test.echo.v1.EchoService/Put", body.script.code = 5 }'
+    site.run(site.tidegate, "--endpoint", gateway.address, "schedule", "set", "s", "-", "--every", "1s", stdin=job)
     peers = [site.address() for _ in range(3)]
     nodes = [site.serve("journal", "--data-dir", peer, "--peers", ",".join(peers), address=peer) for peer in peers]
 

@@ -165,7 +165,7 @@ pub(crate) fn durable_call(job_id: &str) -> SubmitCallRequest {
 }
 
 pub(crate) fn times(count: u32, spec: TaskSpec) -> TaskSpec {
-    TaskSpec { array: Some(TaskArray { count, inputs: Vec::new() }), ..spec }
+    TaskSpec { array: Some(TaskArray { count, ..Default::default() }), ..spec }
 }
 
 pub(crate) fn seconds(seconds: i64) -> Option<prost_types::Duration> {

@@ -12,6 +12,7 @@ mod limits;
 mod loopback;
 mod metadata;
 mod routes;
+mod schedules;
 mod secrets;
 mod tokens;
 mod uploads;

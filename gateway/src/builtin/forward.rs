@@ -59,7 +59,7 @@ impl Roles {
             let pass = move |request: Request| {
                 let (state, channel) = (state.clone(), channel.clone());
                 async move {
-                    if request.uri().path() != durable::SUBMIT_JOB {
+                    if ![durable::SUBMIT_JOB, durable::CHECK_JOB].contains(&request.uri().path()) {
                         return forward(channel, request).await;
                     }
                     durable::submit_job(state, request, move |request| forward(channel, request)).await
@@ -80,7 +80,10 @@ impl Roles {
             });
         }
         // The scope that a job needs depends on its tasks.
-        server.class(WAIT_JOB, Class::Bulk).access(durable::SUBMIT_JOB, Access::AnyToken)
+        server
+            .class(WAIT_JOB, Class::Bulk)
+            .access(durable::SUBMIT_JOB, Access::AnyToken)
+            .access(durable::CHECK_JOB, Access::AnyToken)
     }
 }
 
@@ -89,7 +92,9 @@ pub(super) fn require_role(service: &str, served: &[&str]) -> Result<(), Status>
     let flag = match service {
         _ if served.contains(&service) => return Ok(()),
         _ if OF_JOURNAL.contains(&service) => "--journal",
-        _ if OF_MANAGER.contains(&service) || [EXECUTOR, super::CALLS, super::CALL_ADMIN].contains(&service) => {
+        _ if OF_MANAGER.contains(&service)
+            || [EXECUTOR, super::CALLS, super::CALL_ADMIN, super::SCHEDULES].contains(&service) =>
+        {
             "--resource-manager"
         }
         _ => return Ok(()),

@@ -19,6 +19,7 @@ use tidegate_proto::calls::v1::call_service_server::{self, CallServiceServer};
 use tidegate_proto::gateway::v1::gateway_service_server::{self, GatewayServiceServer};
 use tidegate_proto::handshake::v1::handshake_service_server::{self, HandshakeServiceServer};
 use tidegate_proto::internal::calls::v1::delivery_service_server::{self, DeliveryServiceServer};
+use tidegate_proto::schedules::v1::schedule_service_server::{self, ScheduleServiceServer};
 use tidegate_rpc::auth::Access;
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
 use tidegate_rpc::{Class, MAX_MESSAGE_BYTES, Node, Reason, Server, catalog};
@@ -31,7 +32,7 @@ use tower::util::BoxCloneSyncService;
 
 use self::forward::Roles;
 use crate::console;
-use crate::durable::{Admin, Deliveries, Results};
+use crate::durable::{Admin, Deliveries, Results, Schedules};
 use crate::state::State;
 
 const PAGES: &str = "/_tidegate";
@@ -40,6 +41,15 @@ const REFLECTION: [&str; 2] = ["grpc.reflection.v1.ServerReflection", "grpc.refl
 const CALLS: &str = call_service_server::SERVICE_NAME;
 const CALL_ADMIN: &str = call_admin_service_server::SERVICE_NAME;
 const DELIVERIES: &str = delivery_service_server::SERVICE_NAME;
+const SCHEDULES: &str = schedule_service_server::SERVICE_NAME;
+/// The scope that these need depends on the schedule's job, and on whose it is.
+const SCHEDULE_CHANGES: [&str; 5] = [
+    "/tidegate.schedules.v1.ScheduleService/SetSchedule",
+    "/tidegate.schedules.v1.ScheduleService/PauseSchedule",
+    "/tidegate.schedules.v1.ScheduleService/ResumeSchedule",
+    "/tidegate.schedules.v1.ScheduleService/TriggerSchedule",
+    "/tidegate.schedules.v1.ScheduleService/DeleteSchedule",
+];
 /// What every listener serves.
 const ALWAYS: [&str; 2] = [health_server::SERVICE_NAME, handshake_service_server::SERVICE_NAME];
 
@@ -56,7 +66,7 @@ impl Builtin {
     pub(crate) fn new(state: &Arc<State>) -> Self {
         let (roles, has_token) = (Arc::new(Roles::new(state)), state.node.tokens.is_some());
         let answered = ALWAYS.into_iter().chain(REFLECTION).chain([gateway_service_server::SERVICE_NAME]);
-        let durable = state.intake.iter().flat_map(|_| [CALLS, CALL_ADMIN, DELIVERIES]);
+        let durable = state.intake.iter().flat_map(|_| [CALLS, CALL_ADMIN, SCHEDULES, DELIVERIES]);
         let services: Arc<[_]> = answered.chain(roles.services()).chain(durable).collect();
 
         let node = Node { shutdown: state.draining.clone(), ..state.node.clone() };
@@ -82,10 +92,12 @@ impl Builtin {
                 .service_for(Access::Open, CallServiceServer::new(Results(state.clone())))
                 .class(CALLS, Class::Bulk)
                 .service(CallAdminServiceServer::new(Admin(state.clone())))
+                .service(ScheduleServiceServer::new(Schedules(state.clone())))
                 .service(deliveries.max_decoding_message_size(MAX_MESSAGE_BYTES))
                 .class(DELIVERIES, Class::Bulk)
                 // A delivery has `shutdown.grace`, like any call to a back end.
                 .undrained(DELIVERIES);
+            server = SCHEDULE_CHANGES.into_iter().fold(server, |server, path| server.access(path, Access::AnyToken));
         }
         Self {
             stack: roles.add_to(server, state).into_service(),

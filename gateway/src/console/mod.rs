@@ -42,6 +42,8 @@ const ASSETS: &[(&str, &str)] = assets![
     "output.js",
     "overview.js",
     "pauses.js",
+    "schedules.js",
+    "steps.js",
     "traffic.js",
     "widgets.js",
 ];

@@ -6,13 +6,13 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use gateway_proxy::forward;
 use gateway_proxy::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri, unfit_for_notices};
-use gateway_proxy::upstream::{self, Backend, Cancellation};
+use gateway_proxy::upstream::{self, Backend, Cancellation, Vouched};
 use gateway_spec::RouteConfig;
 use gateway_transport::abandoned_connections;
 use gateway_transport::body::Body;
 use gateway_transport::replies::{self, Next};
 use gateway_transport::{envelope, metadata};
-use http::{HeaderMap, HeaderValue};
+use http::HeaderValue;
 use tidegate_proto::internal::calls::v1::deliver_response::Result as Answer;
 use tidegate_proto::internal::calls::v1::delivery_service_server::DeliveryService;
 use tidegate_proto::internal::calls::v1::{CallContext, DeliverRequest, DeliverResponse, DeliveryFacts, Destination};
@@ -20,14 +20,15 @@ use tidegate_proto::tasks::v1::{Call, Reply};
 use tidegate_rpc::auth::NOTIFIER;
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::trace::Context;
-use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, catalog, retry, status, version};
+use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, catalog, status, version};
 use tonic::{Code, Request, Response, Status};
 
+use super::answers::{answered, broken_off, final_error, held, own_error, unanswered, unsent};
 use super::message::Unary;
+use super::steps::Step;
 use super::target::{self, Target};
 use super::{placement, storable, stored, upkeep};
 use crate::intake::Intake;
-use crate::observe::DeliverySpan;
 use crate::state::State;
 
 /// A back end's timer may fire this much before ours.
@@ -48,11 +49,8 @@ impl DeliveryService for Deliveries {
         // A long call must not keep an old snapshot alive.
         drop(snapshot);
         Ok(Response::new(match prepared {
-            Ok((delivery, request)) => {
-                let method = (delivery.path.as_str(), delivery.context.described);
-                let mut span = state.observer.begin_delivery(&delivery.backend, method, &request);
-                delivery.send(intake, request, &mut span).await
-            }
+            Ok((delivery, request, None)) => delivery.send(state, intake, request, Vouched::All).await,
+            Ok((delivery, request, Some(step))) => Box::pin(delivery.send_step(state, intake, request, *step)).await,
             Err(held) => held,
         }))
     }
@@ -69,17 +67,13 @@ struct Delivery {
     context: CallContext,
 }
 
+/// A step has yet to make its request's body.
+type Prepared = (Delivery, http::Request<Body>, Option<Box<Step>>);
+
 impl Delivery {
     /// The error is the answer for a call that is not to be sent now.
-    fn prepare(
-        snapshot: &Snapshot,
-        intake: &Intake,
-        mut order: DeliverRequest,
-    ) -> Result<(Self, http::Request<Body>), DeliverResponse> {
-        let Destination { backend: name, mut hidden_metadata, context, route: stored_route, .. } = match order
-            .destination
-            .take()
-        {
+    fn prepare(snapshot: &Snapshot, intake: &Intake, mut order: DeliverRequest) -> Result<Prepared, DeliverResponse> {
+        let destination = match order.destination.take() {
             Some(destination) => destination,
             None if order.backend.is_empty() => return Err(held("its executor is too old; finish the upgrade", None)),
             None => Destination {
@@ -89,6 +83,11 @@ impl Delivery {
             },
         };
         let call = order.call.take().unwrap_or_default();
+        let step = (!call.json_body.is_empty() || !destination.wanted.is_empty()).then(|| {
+            let values = std::mem::take(&mut order.values);
+            Box::new(Step { call: call.clone(), values, destination: destination.clone() })
+        });
+        let Destination { backend: name, mut hidden_metadata, context, route: stored_route, .. } = destination;
         let mut request = request(&order, &call, context.as_ref())
             .map_err(|fault| held(format!("the stored call cannot be sent: {fault}"), None))?;
         let (plan, service) = (plan_of_stored(snapshot, &call.method), catalog::service_of(&call.method));
@@ -152,15 +151,32 @@ impl Delivery {
         }
         let (backend, route, context) = (backend.clone(), route.clone(), context.unwrap_or_default());
         let deadline = timeout.map(Deadline::after);
-        Ok((Self { backend, path: call.method, route, deadline, hidden_metadata, context }, request))
+        Ok((Self { backend, path: call.method, route, deadline, hidden_metadata, context }, request, step))
     }
 
-    async fn send(
+    async fn send_step(
         &self,
+        state: &State,
         intake: &Intake,
         request: http::Request<Body>,
-        span: &mut DeliverySpan<'_>,
+        step: Step,
     ) -> DeliverResponse {
+        let made = match step.make(self.backend.clone(), self.route.clone()).await {
+            Ok(made) => made,
+            Err(unmade) => return unsent(unmade),
+        };
+        let request = request.map(|_| Body::full(envelope::encode(0, &made.body)));
+        let mut response = self.send(state, intake, request, made.vouched).await;
+        let facts = response.facts.get_or_insert_default();
+        facts.request = made.has_references.then(|| made.body.clone());
+        if let Some(Answer::Reply(reply @ Reply { code: 0, .. })) = &response.result {
+            facts.values = made.values_in(reply.body.clone()).await;
+        }
+        response
+    }
+
+    async fn send(&self, state: &State, intake: &Intake, request: http::Request<Body>, to: Vouched) -> DeliverResponse {
+        let mut span = state.observer.begin_delivery(&self.backend, (&self.path, self.context.described), &request);
         let (deadline, abandoned) = (self.deadline, abandoned_connections());
         let mut end = |ending: &Status, answer: fn(&Status) -> DeliverResponse| {
             span.ends_with(ending);
@@ -168,7 +184,8 @@ impl Delivery {
             if is_broken && abandoned == abandoned_connections() { broken_off(answer(ending)) } else { answer(ending) }
         };
         // Only the resource manager repeats a delivery, since only it can count the attempts.
-        let call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
+        let mut call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
+        call.vouched = to;
         let mut response = match forward::send(call).await {
             Ok(response) => response,
             Err(failure) => return end(&failure, own_error),
@@ -232,47 +249,9 @@ impl Delivery {
     }
 }
 
-fn held(why: impl Into<String>, reroute: Option<Destination>) -> DeliverResponse {
-    let facts = DeliveryFacts { held: true, reroute, ..DeliveryFacts::default() };
-    DeliverResponse { result: Some(Answer::NotSent(why.into())), facts: Some(facts) }
-}
-
-fn answered(reply: Reply, facts: Option<DeliveryFacts>) -> DeliverResponse {
-    DeliverResponse { result: Some(Answer::Reply(reply)), facts }
-}
-
-fn unanswered(why: &str, timed_out: bool) -> DeliverResponse {
-    let facts = DeliveryFacts { timed_out, ..DeliveryFacts::default() };
-    DeliverResponse { result: Some(Answer::Unanswered(why.to_owned())), facts: Some(facts) }
-}
-
-fn broken_off(mut response: DeliverResponse) -> DeliverResponse {
-    response.facts.get_or_insert_default().broken_off = true;
-    response
-}
-
-/// Another delivery would only meet the same limit, perhaps after doing the work again.
-fn final_error(fault: &Status) -> DeliverResponse {
-    let facts = DeliveryFacts { is_final: true, ..DeliveryFacts::default() };
-    answered(stored::reply(&HeaderMap::new(), Bytes::new(), fault, &[]), Some(facts))
-}
-
-/// The answer for a delivery that the gateway ended, and not the back end.
-fn own_error(failure: &Status) -> DeliverResponse {
-    if retry::never_ran(failure) {
-        DeliverResponse { result: Some(Answer::NotSent(failure.message().to_owned())), facts: None }
-    } else if matches!(Reason::of(failure), Some(Reason::MetadataTooLarge | Reason::MetadataRejected)) {
-        final_error(failure)
-    } else {
-        // What follows the cause is advice to a plain call's caller.
-        let cause = failure.message().rsplit_once("; ").map_or(failure.message(), |(cause, _)| cause);
-        unanswered(cause, failure.code() == Code::DeadlineExceeded)
-    }
-}
-
 /// The call as its back end is to get it, before its route's edits.
 fn request(order: &DeliverRequest, call: &Call, context: Option<&CallContext>) -> Result<http::Request<Body>, String> {
-    let DeliverRequest { job_id, index, attempt, caller, .. } = order;
+    let DeliverRequest { job_id, index, attempt, caller, restarts, .. } = order;
     let value = |text: &str| HeaderValue::try_from(text).map_err(|_| format!("{text:?} is not fit for metadata"));
     let mut headers = stored::with_content_type(metadata::from_stored(&call.metadata)?);
     let mut credentials = metadata::from_stored(context.map_or(&[], |context| &context.credentials))?;
@@ -281,6 +260,10 @@ fn request(order: &DeliverRequest, call: &Call, context: Option<&CallContext>) -
     if !headers.contains_key(metadata::IDEMPOTENCY_KEY) {
         let made = if *index == 0 { job_id.clone() } else { format!("{job_id}-{index}") };
         headers.insert(metadata::IDEMPOTENCY_KEY, value(&made)?);
+    }
+    if *restarts > 0 {
+        let first = String::from_utf8_lossy(headers[metadata::IDEMPOTENCY_KEY].as_bytes());
+        headers.insert(metadata::IDEMPOTENCY_KEY, value(&format!("{first}-r{restarts}"))?);
     }
     // The back end's span belongs under this attempt.
     Context::current().write(&mut headers);

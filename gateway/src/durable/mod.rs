@@ -4,9 +4,11 @@
 //! Both store what `storable` leaves of it. An executor brings each back to `delivery`, which asks `target` where it goes
 //! by the configuration that is in force then. `results` gives the reply to a caller who asks later. `upkeep` keeps the
 //! resource manager's copy of limits and schemas fresh, and `admin` lets operators find, replay and pause calls.
+//! `steps` makes the requests of calls whose bodies are JSON, and `schedules` submits a job at each tick.
 
 mod accept;
 mod admin;
+mod answers;
 mod credentials;
 mod delivery;
 mod jobs;
@@ -14,6 +16,8 @@ mod message;
 mod placement;
 mod results;
 mod same_message;
+mod schedules;
+mod steps;
 mod storable;
 mod stored;
 mod target;
@@ -22,6 +26,7 @@ mod upkeep;
 pub(crate) use self::accept::call;
 pub(crate) use self::admin::Admin;
 pub(crate) use self::delivery::Deliveries;
-pub(crate) use self::jobs::{SUBMIT_JOB, submit_job};
+pub(crate) use self::jobs::{CHECK_JOB, SUBMIT_JOB, submit_job};
 pub(crate) use self::results::Results;
+pub(crate) use self::schedules::{Schedules, run_schedules};
 pub(crate) use self::upkeep::{is_loading_schemas, keep_up, until_schemas_are_loaded};

@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 use gateway_proxy::routing::{Forward, MAX_KEY_BYTES, Selection, Snapshot, plan_of_stored, rule_of_stored};
-use gateway_proxy::upstream::SchemaSource;
+use gateway_proxy::upstream::{Backend, SchemaSource};
+use gateway_spec::RouteConfig;
 use gateway_transcode::schema::ScalarPath;
 use prost_reflect::{DynamicMessage, MessageDescriptor};
 use tidegate_proto::internal::calls::v1::{CallContext, Destination, Notice};
@@ -16,14 +17,30 @@ use crate::state::State;
 pub(super) const NO_BACKEND: &str = "(none)";
 
 pub(super) async fn place(state: &State, to: &Forward<'_>, call: &Call, into: &mut Destination) -> Result<(), Refusal> {
-    let durable = &to.route.durable;
-    into.notice = durable.notify.as_ref().map(|method| Box::new(notice(&state.snapshot.load(), method)));
+    into.notice = notice(&state.snapshot.load(), to.route);
+    if to.route.durable.fields().next().is_some() {
+        let (backend, route, call, mut placed) =
+            (to.choice.backend.clone(), to.route.clone(), call.clone(), into.clone());
+        let size = call.body.len();
+        let read = move || read_keys(&backend, &route, &call, &mut placed).map(|()| placed);
+        *into = gateway_transcode::convert(size, read).await?;
+    }
+    Ok(())
+}
+
+/// Sets the order key and the group that the route takes from the request, if it does.
+pub(super) fn read_keys(
+    backend: &Backend,
+    route: &RouteConfig,
+    call: &Call,
+    into: &mut Destination,
+) -> Result<(), Refusal> {
+    let durable = &route.durable;
     if durable.fields().next().is_none() {
         return Ok(());
     }
-    let (input, body) = (input_of(to, &call.method)?, call.body.clone());
     let paths = [("order_by", durable.order_by.clone()), ("group_by", durable.group_by.clone())];
-    let [order_key, group] = gateway_transcode::convert(body.len(), move || read(&input, body, paths)).await?;
+    let [order_key, group] = read(&input_of(backend, &call.method)?, call.body.clone(), paths)?;
     if durable.order_by.is_some() {
         (into.order_is_by_field, into.order_key) = (!order_key.is_empty(), order_key);
     }
@@ -32,8 +49,8 @@ pub(super) async fn place(state: &State, to: &Forward<'_>, call: &Call, into: &m
 }
 
 /// A call whose key cannot be read is refused, since it would otherwise run out of order.
-fn input_of(to: &Forward<'_>, path: &str) -> Result<MessageDescriptor, Refusal> {
-    let (backend, discovered) = (to.choice.backend.name(), to.choice.backend.discovered());
+fn input_of(backend: &Backend, path: &str) -> Result<MessageDescriptor, Refusal> {
+    let (backend, discovered) = (backend.name(), backend.discovered());
     let method = discovered.schema.as_ref().and_then(|schema| schema.method(path));
     method.and_then(|method| method.input().cloned()).ok_or_else(|| {
         let need = format!("the route of {path} orders or groups calls by a field, and back end {backend}");
@@ -66,7 +83,8 @@ fn read(input: &MessageDescriptor, body: Bytes, paths: [(&str, Option<String>); 
 }
 
 /// Routed as a call with no authority or metadata. If that changes, its delivery finds out, as any other's does.
-fn notice(snapshot: &Snapshot, method: &str) -> Notice {
+pub(super) fn notice(snapshot: &Snapshot, route: &RouteConfig) -> Option<Box<Notice>> {
+    let method = route.durable.notify.as_ref()?;
     let plan = plan_of_stored(snapshot, method);
     let rule = rule_of_stored(&plan, &CallContext::default(), &[]);
     let chosen = Selection::among(rule.choices.iter().flatten(), None, catalog::service_of(method)).ok();
@@ -80,8 +98,6 @@ fn notice(snapshot: &Snapshot, method: &str) -> Notice {
         Some(chosen) => storable::destination(&chosen.choice.backend, &rule.route),
         None => Destination { backend: NO_BACKEND.to_owned(), ..Destination::default() },
     };
-    Notice {
-        method: method.to_owned(),
-        destination: Some(Box::new(Destination { context: Some(context), ..destination })),
-    }
+    let destination = Some(Box::new(Destination { context: Some(context), ..destination }));
+    Some(Box::new(Notice { method: method.clone(), destination }))
 }

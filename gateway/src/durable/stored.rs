@@ -38,7 +38,7 @@ pub(super) fn call(method: &str, mut headers: HeaderMap) -> Call {
     for name in [metadata::DELAY, metadata::ATTEMPTS, metadata::ORDER_KEY] {
         headers.remove(name);
     }
-    Call { method: method.to_owned(), body: Bytes::new(), metadata: list(&headers) }
+    Call { method: method.to_owned(), metadata: list(&headers), ..Call::default() }
 }
 
 /// A back end's answer, without the metadata that is `hidden`.

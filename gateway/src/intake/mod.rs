@@ -10,6 +10,8 @@ use tidegate_proto::internal::calls::v1::operations_service_client::OperationsSe
 use tidegate_proto::internal::calls::v1::{
     FetchCallRequest, FetchCallResponse, intake_service_server, operations_service_server,
 };
+use tidegate_proto::internal::schedules::v1::schedule_store_service_client::ScheduleStoreServiceClient;
+use tidegate_proto::internal::schedules::v1::schedule_store_service_server;
 use tidegate_rpc::{Address, Backoff, Channel, Class, MAX_MESSAGE_BYTES, Peers, Reason, version};
 use tokio::sync::SetOnce;
 use tonic::{Code, Status};
@@ -24,6 +26,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 pub(crate) struct Intake {
     channel: Channel,
     operations: Channel,
+    schedules: Channel,
     /// Set once the schemas that were saved before this gateway started are in force, or are past waiting for.
     pub(crate) schemas_loaded: SetOnce<()>,
     pub(crate) problems: Problems,
@@ -34,6 +37,7 @@ impl Intake {
         (!managers.is_empty()).then(|| Self {
             channel: peers.channel(intake_service_server::SERVICE_NAME, managers),
             operations: peers.channel(operations_service_server::SERVICE_NAME, managers),
+            schedules: peers.channel(schedule_store_service_server::SERVICE_NAME, managers),
             schemas_loaded: SetOnce::new(),
             problems: Problems::default(),
         })
@@ -61,6 +65,11 @@ impl Intake {
 
     pub(crate) fn client(&self) -> IntakeServiceClient<Channel> {
         client(self.channel.clone(), Duration::ZERO)
+    }
+
+    pub(crate) fn schedules(&self) -> ScheduleStoreServiceClient<Channel> {
+        let channel = self.schedules.clone().wait_for_ready().timeout(MANAGER_PATIENCE);
+        ScheduleStoreServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
     pub(crate) fn operations(&self) -> OperationsServiceClient<Channel> {

@@ -20,7 +20,6 @@ use tidegate_rpc::trace::Tracer;
 use self::access_log::AccessLog;
 pub use self::access_log::AccessLogError;
 pub(crate) use self::call_span::CallSpan;
-pub(crate) use self::delivery::DeliverySpan;
 use self::slow_log::SlowLog;
 
 pub(crate) struct Observer {

@@ -10,4 +10,4 @@ pub mod fuzz;
 mod protocols;
 pub mod schema;
 
-pub use self::protocols::{Abandonment, GunzipError, OPENAPI_PATH, Transcoder, convert, gunzip};
+pub use self::protocols::{Abandonment, GunzipError, OPENAPI_PATH, Transcoder, convert, gunzip, template};

@@ -55,6 +55,9 @@ enum Command {
     /// Submit, show and control jobs
     #[command(subcommand, after_help = "Example:\n  tidegate job list")]
     Job(commands::job::Args),
+    /// Submit a job at set times
+    #[command(subcommand, after_help = "Example:\n  tidegate schedule set nightly job.toml --cron '0 3 * * *'")]
+    Schedule(commands::schedule::Args),
     /// Find, replay and pause durable calls
     #[command(subcommand, after_help = "Example:\n  tidegate call list --state failed")]
     Call(commands::call::Args),
@@ -103,6 +106,7 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Serve(role) => serve::run(role).await,
             Command::Run(args) => commands::run::run(args, connection).await,
             Command::Job(args) => commands::job::run(args, connection).await,
+            Command::Schedule(args) => commands::schedule::run(args, connection).await,
             Command::Call(args) => commands::call::run(args, connection).await,
             Command::Executor(args) => commands::executor::run(args, connection).await,
             Command::Journal(args) => commands::journal::run(args, connection).await,

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use anyhow::Context;
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
+use prost_types::value::Kind;
+use serde_json::Value;
 use serde_json::value::RawValue;
 use tidegate_rpc::status;
 use tonic::Status;
@@ -24,6 +26,25 @@ pub(crate) fn to_json<M: prost::Name>(message: &M) -> anyhow::Result<Box<RawValu
     let mut line = serde_json::Serializer::new(Vec::new());
     message.serialize_with_options(&mut line, &SerializeOptions::new().skip_default_fields(false))?;
     Ok(RawValue::from_string(String::from_utf8(line.into_inner())?)?)
+}
+
+/// A `Value` holds only doubles, and the library would print 1200 as 1200.0.
+pub(crate) fn as_json(value: prost_types::Value) -> Value {
+    match value.kind {
+        Some(Kind::NumberValue(number)) if number.fract() == 0.0 && number.abs() < 1e15 => (number as i64).into(),
+        Some(Kind::NumberValue(number)) => number.into(),
+        Some(Kind::StringValue(text)) => text.into(),
+        Some(Kind::BoolValue(value)) => value.into(),
+        Some(Kind::StructValue(map)) => map.fields.into_iter().map(|(name, value)| (name, as_json(value))).collect(),
+        Some(Kind::ListValue(list)) => list.values.into_iter().map(as_json).collect(),
+        Some(Kind::NullValue(_)) | None => Value::Null,
+    }
+}
+
+/// Prints named values under each other, without those that are empty.
+pub(crate) fn facts(facts: &[(&str, String)]) -> io::Result<()> {
+    let mut known = facts.iter().filter(|(_, value)| !value.is_empty());
+    known.try_for_each(|(name, value)| writeln!(io::stdout(), "{name:<11}{}", printable(value)))
 }
 
 /// Prints rows in aligned columns.

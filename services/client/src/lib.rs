@@ -9,6 +9,7 @@
 
 mod calls;
 pub mod journal;
+mod schedules;
 pub mod tasks;
 
 pub use tidegate_rpc::auth::{Token, TokenError};

@@ -12,7 +12,7 @@ use tidegate_proto::resource_manager::v1::resource_manager_service_client::Resou
 use tidegate_proto::resource_manager::v1::resource_manager_service_server;
 use tidegate_proto::tasks::v1::task_service_client::TaskServiceClient;
 use tidegate_proto::tasks::v1::*;
-use tidegate_rpc::{Backoff, Channel, Class, MAX_MESSAGE_BYTES, Reason, random_id};
+use tidegate_rpc::{Backoff, Channel, Class, MAX_MESSAGE_BYTES, Reason, random_id, version};
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
@@ -74,12 +74,20 @@ impl Tasks {
         if job.request_id.is_empty() {
             job.request_id = random_id();
         }
+        let version = version::of_job(&job);
         if job.encoded_len() <= WHOLE_JOB_BYTES {
-            return self.persist(job, |mut client, job| async move { client.submit_job(job).await }).await;
+            return self.persist(job, |mut client, job| async move { client.submit_job(at(version, job)).await }).await;
         }
-        let upload =
-            self.persist(parts(job), |mut client, parts| async move { client.upload_job(stream::iter(parts)).await });
+        let upload = self.persist(parts(job), |mut client, parts| async move {
+            client.upload_job(at(version, stream::iter(parts))).await
+        });
         upload.await.map(|UploadJobResponse { job_id, duplicate }| SubmitJobResponse { job_id, duplicate })
+    }
+
+    /// Checks a job as [`Self::submit`] would, and runs nothing.
+    pub async fn check(&self, job: SubmitJobRequest) -> Result<CheckJobResponse, Status> {
+        let request = CheckJobRequest { job: Some(job) };
+        self.persist(request, |mut client, request| async move { client.check_job(request).await }).await
     }
 
     /// A job as it stands.
@@ -225,6 +233,13 @@ fn client_of(channel: Channel) -> TaskServiceClient<Channel> {
     TaskServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
+/// An older server refuses a job that needs a newer `version`, and does not run it without what it lacks.
+fn at<T>(version: u32, message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    version::announce(request.metadata_mut().as_mut(), Some(version));
+    request
+}
+
 fn messages<T: Send + 'static>(
     opened: Result<tonic::Response<tonic::Streaming<T>>, Status>,
 ) -> BoxStream<'static, Result<T, Status>> {
@@ -331,7 +346,10 @@ mod tests {
     #[test]
     fn the_parts_of_a_job_are_small_and_add_up_to_it() {
         let array = |items: u32| TaskSpec {
-            array: Some(TaskArray { inputs: (0..items).map(|n| Bytes::from(format!("{n:1000}"))).collect(), count: 0 }),
+            array: Some(TaskArray {
+                inputs: (0..items).map(|n| Bytes::from(format!("{n:1000}"))).collect(),
+                ..Default::default()
+            }),
             ..Default::default()
         };
         let plain = TaskSpec { name: "x".repeat(600_000), ..Default::default() };

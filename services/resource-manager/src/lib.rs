@@ -27,6 +27,7 @@ mod standby;
 mod state;
 mod submission;
 mod time;
+mod timetable;
 mod views;
 
 use std::time::Duration;

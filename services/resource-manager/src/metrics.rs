@@ -1,6 +1,6 @@
 //! The manager's figures. Only the active one has any but the first, so a sum over a cluster counts nothing twice.
 
-use tidegate_proto::resource_manager::v1::GetClusterResponse;
+use tidegate_proto::resource_manager::v1::{GetClusterResponse, ScheduleTotals};
 use tidegate_rpc::Leadership;
 use tidegate_rpc::metrics::Report;
 
@@ -15,6 +15,7 @@ pub(crate) fn add(role: &Role) {
             let cluster = overview.borrow().clone();
             report_totals(report, &cluster);
             report_backlogs(report, &cluster);
+            report_schedules(report, &cluster.schedules.unwrap_or_default());
         }
     });
 }
@@ -42,6 +43,11 @@ fn report_totals(report: &mut Report, cluster: &GetClusterResponse) {
             "Stored jobs and calls that were lost to damage.",
             cluster.lost_records.into(),
         ),
+        (
+            "tidegate_manager_jobs_needing_attention",
+            "Jobs that have ended neither done nor undone.",
+            cluster.jobs_needing_attention.into(),
+        ),
     ] {
         report.gauge(name, help, &[], value);
     }
@@ -56,6 +62,7 @@ fn report_totals(report: &mut Report, cluster: &GetClusterResponse) {
         ("lost", tasks.lost),
         ("dependency_failed", tasks.dependency_failed),
         ("expired", tasks.expired),
+        ("skipped", tasks.skipped),
     ] {
         report.gauge("tidegate_manager_tasks", "The tasks of the jobs that are kept.", &[("state", state)], count);
     }
@@ -97,4 +104,31 @@ fn report_backlogs(report: &mut Report, cluster: &GetClusterResponse) {
             report.gauge(name, help, &[("backend", &backlog.backend)], value);
         }
     }
+}
+
+fn report_schedules(report: &mut Report, schedules: &ScheduleTotals) {
+    for (state, count) in [("active", schedules.active), ("paused", schedules.paused)] {
+        report.gauge("tidegate_manager_schedules", "The schedules.", &[("state", state)], count);
+    }
+    let ticks = schedules.ticks.unwrap_or_default();
+    for (outcome, count) in [
+        ("submitted", ticks.submitted),
+        ("skipped", ticks.skipped),
+        ("missed", ticks.missed),
+        ("refused", ticks.refused),
+    ] {
+        report.counter(
+            "tidegate_manager_schedule_ticks_total",
+            "The ticks of all schedules.",
+            &[("outcome", outcome)],
+            count,
+        );
+    }
+    for name in &schedules.failing {
+        let help = "1 for each schedule that Tidegate has paused, or whose last run was refused or has failed.";
+        report.gauge("tidegate_manager_schedule_failing", help, &[("schedule", name)], 1_u32);
+    }
+    let (help, oldest_due) =
+        ("How long the oldest tick that is due has waited.", schedules.oldest_due.unwrap_or_default());
+    report.gauge("tidegate_manager_oldest_due_tick_seconds", help, &[], oldest_due.seconds.unsigned_abs());
 }

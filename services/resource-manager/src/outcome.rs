@@ -55,10 +55,10 @@ pub(crate) fn call_info(job: &Job, index: u32) -> CallInfo {
     }
 }
 
-/// What filters see of a call. `None` for a command.
+/// What filters see of a call. `None` for a command, or for a call that was not needed.
 pub(crate) fn call_summary(job: &Job, index: u32, with_code: bool) -> Option<CallSummary> {
     let (task, group) = (job.task(index), job.group(index));
-    let (call, to) = group.call().zip(group.destination.as_ref())?;
+    let (call, to) = group.call().zip(group.destination.as_ref()).filter(|_| task.state != TaskState::Skipped)?;
     Some(CallSummary {
         backend: to.backend.clone(),
         method: call.method.clone(),
@@ -95,6 +95,7 @@ pub(crate) fn last_failure(task: &Task) -> String {
     }
     let Some(outcome) = history.attempts.pop().and_then(|attempt| attempt.outcome) else { return String::new() };
     let ending = match outcome.end {
+        _ if outcome.out_of_memory => "passed its memory limit".to_owned(),
         Some(End::ExitCode(0)) => format!("exited with 0, but {}", outcome.message),
         Some(End::ExitCode(code)) => format!("exited with {code}"),
         Some(End::Signal(signal)) => format!("was ended by signal {signal}"),
@@ -110,6 +111,7 @@ fn why_unanswered(task: &Task) -> String {
         TaskState::Expired => format!("it expired with no final answer{}", last_failure(task)),
         TaskState::Lost | TaskState::TimedOut => format!("it has no attempts left{}", last_failure(task)),
         TaskState::Cancelled => "it was cancelled".to_owned(),
+        TaskState::Skipped => "it was not needed".to_owned(),
         TaskState::DependencyFailed => "a task that it depends on did not succeed".to_owned(),
         _ => String::new(),
     }

@@ -42,6 +42,15 @@ pub fn rfc3339(text: &str) -> Option<std::time::SystemTime> {
     text.to_ascii_uppercase().parse::<prost_types::Timestamp>().ok().filter(|_| has_offset)?.try_into().ok()
 }
 
+/// How a refusal names the task at `position` of a job.
+pub fn task_in_job(name: &str, position: usize) -> String {
+    if name.is_empty() {
+        format!("tasks[{position}]")
+    } else {
+        format!("task {:?}", &name[..name.floor_char_boundary(256)])
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

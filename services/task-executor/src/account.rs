@@ -84,6 +84,10 @@ impl Account {
         })
     }
 
+    pub(crate) fn uid(&self) -> Uid {
+        self.uid
+    }
+
     /// For commands that name none. The executor's data directory is closed to them.
     pub(crate) fn working_directory(&self) -> PathBuf {
         let is_theirs = |home: &PathBuf| fs::metadata(home).is_ok_and(|home| home.uid() == self.uid.as_raw());

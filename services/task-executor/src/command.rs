@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use bytesize::ByteSize;
+use signal_hook::consts::SIGKILL;
 use tidegate_proto::internal::assignments::v1::AssignmentResult;
 use tidegate_proto::tasks::v1::outcome::End as Ending;
 use tidegate_proto::tasks::v1::{Interruption, Outcome, Output};
@@ -14,7 +16,7 @@ use tidegate_proto::tasks::v1::{Interruption, Outcome, Output};
 use crate::holdings::Command;
 use crate::keeper::{Cgroups, End, Keeper, KeeperCommand, Start, Stopper, millis};
 use crate::output::{Writer, chunk};
-use crate::{Config, descriptors};
+use crate::{Config, descriptors, environment};
 
 /// Output up to this size travels with the result, which saves its reader two hops.
 const INLINE_BYTES: usize = 4 << 10;
@@ -27,7 +29,8 @@ pub(crate) struct Commands {
     keeper: KeeperCommand,
     cgroups: Option<Cgroups>,
     default_cwd: PathBuf,
-    search_path: String,
+    /// What every command has in its environment, unless it says otherwise.
+    env: BTreeMap<String, String>,
     pub(crate) stop_grace: Duration,
     helper_grace: Duration,
     max_output_bytes: u64,
@@ -35,13 +38,13 @@ pub(crate) struct Commands {
 
 impl Commands {
     pub(crate) fn new(config: &Config, default_cwd: PathBuf, cgroups: Option<Cgroups>) -> Self {
-        let (mut keeper, search_path) = (config.keeper.clone(), config.search_path.clone());
+        let mut keeper = config.keeper.clone();
         keeper.args.extend(config.run_as.as_ref().map(|account| format!("--run-as={account}").into()));
         Self {
             keeper,
             cgroups,
             default_cwd,
-            search_path,
+            env: environment::of_commands(config),
             stop_grace: config.stop_grace,
             helper_grace: config.helper_grace,
             max_output_bytes: config.output.task_bytes,
@@ -61,7 +64,9 @@ impl Commands {
         let (assignment_id, began) = (command.id, Instant::now());
         writer.discard_predecessor();
         let (mut inline, mut printed) = (Output::default(), 0_usize);
-        let end = match self.start(keeper, &self.describe(command)) {
+        let can_limit = self.cgroups.as_ref().is_some_and(Cgroups::limit_memory);
+        let memory = Some(command.process.memory_bytes).filter(|bytes| can_limit && *bytes > 0);
+        let end = match self.start(keeper, &self.describe(command), memory) {
             Ok((keeper, stopper)) => {
                 started(stopper);
                 let end = keeper.wait(|stream, data| {
@@ -79,14 +84,25 @@ impl Commands {
                 Err(format!("the executor cannot start a helper process: {error}"))
             }
         };
-        keeper.take_if(|_| end.as_ref().map_or(true, |end| end.survivors));
+        let passed_limit = memory.filter(|_| keeper.as_ref().is_some_and(Keeper::has_run_out_of_memory));
+        keeper.take_if(|_| memory.is_some() || end.as_ref().map_or(true, |end| end.survivors));
+        let cpu_time = end.as_ref().ok().and_then(|end| Duration::from_micros(end.cpu_micros).try_into().ok());
+        let peak_memory_bytes = end.as_ref().map_or(0, |end| end.peak_memory_bytes);
 
         let unfinished = end.as_ref().is_ok_and(|end| end.output_cut);
         if unfinished {
             writer.cut(HELPERS_STOPPED.to_owned());
         }
         let written = writer.finish();
-        let (end, mut message) = end.map_or_else(|why| (interrupted(Interruption::Lost), why), ending);
+        let (mut end, mut message) = end.map_or_else(|why| (interrupted(Interruption::Lost), why), ending);
+        if let Some(limit) = passed_limit {
+            // A shell may go on when its child is killed, and the keeper may have been the one.
+            if end == Ending::ExitCode(0) || end == interrupted(Interruption::Lost) {
+                end = Ending::Signal(SIGKILL);
+            }
+            message =
+                format!("it passed its memory limit of {}, and a process was killed; ask for more", ByteSize(limit));
+        }
         let output_truncated = written.cut.is_some();
         if let Some(why) = written.cut.filter(|_| message.is_empty() || message == HELPERS_STOPPED) {
             message = format!("its output was cut: {why}");
@@ -101,6 +117,9 @@ impl Commands {
                 stderr_bytes,
                 output_truncated,
                 unfinished,
+                cpu_time,
+                peak_memory_bytes,
+                out_of_memory: passed_limit.is_some(),
             }),
             run_time: began.elapsed().try_into().ok(),
             output: (printed <= INLINE_BYTES && !output_truncated).then_some(inline),
@@ -108,19 +127,26 @@ impl Commands {
         }
     }
 
-    fn start<'a>(&self, keeper: &'a mut Option<Keeper>, start: &Start) -> io::Result<(&'a mut Keeper, Stopper)> {
-        if let Some(mut idle) = keeper.take()
+    fn start<'a>(
+        &self,
+        keeper: &'a mut Option<Keeper>,
+        start: &Start,
+        memory: Option<u64>,
+    ) -> io::Result<(&'a mut Keeper, Stopper)> {
+        // What earlier commands have left in a cgroup would count against a limit.
+        if let Some(mut idle) = keeper.take().filter(|_| memory.is_none())
             && let Ok(stopper) = idle.start(start)
         {
             return Ok((keeper.insert(idle), stopper));
         }
         let mut fresh = descriptors::patiently(|| Keeper::spawn(&self.keeper, self.cgroups.as_ref()))?;
+        self.cgroups.as_ref().zip(memory).map(|(cgroups, bytes)| fresh.limit_memory(cgroups, bytes)).transpose()?;
         let stopper = fresh.start(start)?;
         Ok((keeper.insert(fresh), stopper))
     }
 
     fn describe(&self, Command { attempt, timeout, process, .. }: Command) -> Start {
-        let mut env = BTreeMap::from([("PATH".to_owned(), self.search_path.clone())]);
+        let mut env = self.env.clone();
         env.extend(process.env);
         env.insert("TIDEGATE_JOB_ID".to_owned(), attempt.job_id);
         env.insert("TIDEGATE_TASK_INDEX".to_owned(), attempt.index.to_string());

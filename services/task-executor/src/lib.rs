@@ -10,6 +10,7 @@ mod config;
 mod counts;
 mod delivery;
 mod descriptors;
+mod environment;
 mod executor;
 mod frame;
 mod holdings;
@@ -96,8 +97,14 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
         Ok((Store::open(output, limits)?, cgroups))
     });
     let (store, cgroups) = opening.await.map_err(io::Error::other).flatten().map_err(unwritable)?;
-    let has_cgroups = cgroups.is_some();
-    tracing::info!(id = info.executor_id, slots = config.slots, cgroups = has_cgroups, "task executor started");
+    let (has_cgroups, limits_memory) = (cgroups.is_some(), cgroups.as_ref().is_some_and(Cgroups::limit_memory));
+    tracing::info!(
+        id = info.executor_id,
+        slots = config.slots,
+        cgroups = has_cgroups,
+        limits_memory,
+        "task executor started"
+    );
 
     let commands = Commands::new(&config, config.run_as.as_ref().map_or(work, Account::working_directory), cgroups);
     let executor =
@@ -112,6 +119,7 @@ pub async fn start(config: Config, node: Node, listener: Listener) -> Result<Run
         .service(TaskExecutorServiceServer::new(Service {
             info,
             has_cgroups,
+            limits_memory,
             executor: executor.clone(),
             store: store.clone(),
             registered: sessions.registered(),

@@ -17,6 +17,7 @@ use crate::output::{self, ReadError, Store};
 pub(crate) struct Service {
     pub(crate) info: ExecutorInfo,
     pub(crate) has_cgroups: bool,
+    pub(crate) limits_memory: bool,
     pub(crate) executor: Arc<Executor>,
     pub(crate) store: Store,
     pub(crate) registered: watch::Receiver<bool>,
@@ -33,6 +34,7 @@ impl TaskExecutorService for Service {
             registered: *self.registered.borrow(),
             registration_error: self.last_failure.borrow().clone(),
             cgroups: self.has_cgroups,
+            limits_memory: self.limits_memory,
         }))
     }
 

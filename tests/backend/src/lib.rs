@@ -1,7 +1,8 @@
 //! An ordinary gRPC server for tests and benchmarks to put behind the gateway.
 //!
-//! It shares no code with Tidegate. `proto/` describes its two services: a scriptable echo, and a mirror.
+//! It shares no code with Tidegate. `proto/` describes its services: a scriptable echo, a mirror, and a bank.
 
+pub mod bank;
 mod echo;
 mod record;
 mod server;
@@ -30,7 +31,7 @@ pub mod pb {
     include!(concat!(env!("OUT_DIR"), "/test.echo.v1.rs"));
 }
 
-/// Both services with their imports, as an encoded `FileDescriptorSet`.
+/// The echo service and the mirror with their imports, as an encoded `FileDescriptorSet`.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// The full name of the echo service.
 pub const ECHO_SERVICE: &str = pb::echo_service_server::SERVICE_NAME;
@@ -62,7 +63,7 @@ pub struct Options {
     pub max_streams: Option<u32>,
     /// The age at which a connection gets GOAWAY.
     pub max_age: Option<Duration>,
-    /// The `FileDescriptorSet` to serve. Every service in it but the echo service is a mirror.
+    /// The `FileDescriptorSet` to serve. Every service in it but the echo service and the bank is a mirror.
     pub descriptors: Bytes,
 }
 
@@ -105,6 +106,7 @@ pub struct Backend {
 struct State {
     options: Options,
     record: Record,
+    bank: bank::Bank,
     health: HealthReporter,
     faults: Mutex<Faults>,
     connections: AtomicU32,
@@ -143,6 +145,11 @@ impl Backend {
     pub async fn wait_for_calls(&self, condition: impl Fn(&[Call]) -> bool) -> Vec<Call> {
         let calls = tokio::time::timeout(Duration::from_secs(30), self.state.record.wait_for(condition)).await;
         calls.unwrap_or_else(|_| panic!("the calls never met the condition: {:#?}", self.calls()))
+    }
+
+    /// A bank's ledger, and how many of its calls were repeats.
+    pub fn books(&self) -> (Vec<bank::Entry>, usize) {
+        self.state.bank.books()
     }
 
     /// The `:authority` of each call to reflection so far, oldest first.

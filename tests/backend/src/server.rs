@@ -28,7 +28,7 @@ use tower::{ServiceExt, service_fn};
 use crate::echo::{self, Shape};
 use crate::pb::{ListCallsRequest, ListCallsResponse};
 use crate::record::{Entry, Running, Watched, joined};
-use crate::{Call, ECHO_SERVICE, Reflection, State};
+use crate::{Call, ECHO_SERVICE, Reflection, State, bank};
 
 struct Router {
     state: Arc<State>,
@@ -110,6 +110,10 @@ impl Router {
         }
         let shape = match (service, method) {
             _ if !self.described.contains(service) => return Ok(Status::unimplemented("no such service").into_http()),
+            (bank::SERVICE, _) => {
+                let handler = service_fn(|request| state.bank.answer(method, request));
+                return Ok(Grpc::new(ProstCodec::default()).unary(handler, request).await);
+            }
             (ECHO_SERVICE, "ListCalls") => return Ok(self.list_calls(request).await),
             (ECHO_SERVICE, "Echo" | "Put" | "Get") => Some(Shape::Unary),
             (ECHO_SERVICE, "Expand") => Some(Shape::Expand),

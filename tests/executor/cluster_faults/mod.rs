@@ -9,6 +9,7 @@ mod forgetting;
 mod load;
 mod order;
 mod stale;
+mod transfers;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -31,6 +32,9 @@ const JOB_MEMORY: &str = "512KiB";
 const USERS: usize = 6;
 const LONGEST_FAULT_MS: u64 = 4500;
 
+/// Two such clusters would starve each other on a small machine.
+static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 #[derive(Clone, Copy, Debug)]
 enum Fault {
     Kill,
@@ -47,10 +51,9 @@ fn write_config(site: &Site, backend: &Backend, routes: &str) -> String {
 }
 
 /// Three journal nodes, two managers, three executors and two gateways.
-async fn start(site: &Site, backend: &Backend) -> [Vec<Process>; 4] {
+async fn start(site: &Site, config: &str) -> [Vec<Process>; 4] {
     let addresses = [3, 2, 3, 2].map(|count| (0..count).map(|_| site.address()).collect::<Vec<_>>());
     let [journals, managers, _, gateways] = addresses.each_ref().map(|addresses| addresses.join(","));
-    let config = write_config(site, backend, order::ROUTE);
     let roles: [(_, &[&str]); 4] = [
         ("journal", &["--peers", &journals]),
         (
@@ -58,7 +61,7 @@ async fn start(site: &Site, backend: &Backend) -> [Vec<Process>; 4] {
             &["--journal", &journals, "--executor-timeout", EXECUTOR_TIMEOUT, "--job-memory", JOB_MEMORY],
         ),
         ("task-executor", &["--resource-manager", &managers, "--gateway", &gateways, "--slots", SLOTS]),
-        ("gateway", &["--resource-manager", &managers, "--config", &config]),
+        ("gateway", &["--resource-manager", &managers, "--config", config]),
     ];
     let mut cluster: [Vec<Process>; 4] = Default::default();
     for (((role, flags), addresses), processes) in roles.into_iter().zip(&addresses).zip(&mut cluster) {
@@ -123,7 +126,8 @@ async fn everything_acknowledged_ends_with_one_result() {
     println!("seed {seed}, {rounds} rounds");
     let mut random = Rng::with_seed(seed);
     let (site, backend) = (site(), Backend::start().await);
-    let mut cluster = start(&site, &backend).await;
+    let _turn = ONE_AT_A_TIME.lock().await;
+    let mut cluster = start(&site, &write_config(&site, &backend, order::ROUTE)).await;
     let (gateways, done) = (client(&cluster[3]), CancellationToken::new());
     let jobs = (0..USERS).map(|user| load::submit_jobs(&gateways, user, site.directory(), random.fork(), &done));
     let jobs = join_all(jobs);

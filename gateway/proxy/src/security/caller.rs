@@ -1,5 +1,7 @@
 //! A verified caller, and what it is verified from.
 
+use std::sync::Arc;
+
 use http::{Extensions, HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tidegate_rpc::auth::{Holder, Tokens};
@@ -42,12 +44,17 @@ pub struct Evidence<'a> {
     pub(super) headers: &'a HeaderMap,
     pub(super) certificate: Option<&'a ClientName>,
     pub(super) tokens: Option<&'a Tokens>,
+    pub(super) acting_as: Option<&'a ActingAs>,
 }
+
+/// In the extensions of a schedule's call, which shows no secret: the token that set the schedule.
+#[derive(Clone)]
+pub struct ActingAs(pub Arc<Holder>);
 
 impl<'a> Evidence<'a> {
     /// The listener has put any client certificate's name in the request's `extensions`.
     pub fn of(headers: &'a HeaderMap, extensions: &'a Extensions, tokens: Option<&'a Tokens>) -> Self {
-        Self { headers, certificate: extensions.get(), tokens }
+        Self { headers, certificate: extensions.get(), tokens, acting_as: extensions.get() }
     }
 }
 

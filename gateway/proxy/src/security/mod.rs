@@ -18,7 +18,7 @@ use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
 use tidegate_rpc::{Reason, Refusal};
 
-pub use self::caller::{Caller, Evidence};
+pub use self::caller::{ActingAs, Caller, Evidence};
 pub use self::guard::Guard;
 pub use self::jwt::{Jwks, Jwt, KeySource};
 pub use self::provider::{Kind, Provider};

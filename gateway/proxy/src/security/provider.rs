@@ -8,7 +8,7 @@ use tidegate_rpc::auth::{Keys, Scope, bearer};
 use tidegate_rpc::watched::Watched;
 use tidegate_rpc::{Reason, Refusal};
 
-use super::{Caller, Evidence, Jwks, Jwt, Providers};
+use super::{ActingAs, Caller, Evidence, Jwks, Jwt, Providers};
 
 #[derive(Debug)]
 pub struct Provider {
@@ -126,7 +126,8 @@ impl Provider {
         }
     }
 
-    async fn verify(&self, Evidence { headers, certificate, tokens }: Evidence<'_>) -> Result<Caller, Unverified> {
+    async fn verify(&self, evidence: Evidence<'_>) -> Result<Caller, Unverified> {
+        let Evidence { headers, certificate, tokens, acting_as } = evidence;
         let foreign = |reason: Reason, message| Unverified::Foreign(reason.refusal(message));
         match &self.kind {
             Kind::ApiKeys { header, keys } => {
@@ -142,8 +143,10 @@ impl Provider {
             Kind::Jwt { header, jwt } => self.caller(&jwt.subject(credential(headers, header)?).await?),
             Kind::Certificate => self.caller(certificate.ok_or(Unverified::Absent)?.as_str()),
             Kind::Token => {
-                credential(headers, &AUTHORIZATION)?;
-                let holder = tokens.and_then(|tokens| tokens.holder(&headers[AUTHORIZATION]));
+                let holder = match acting_as {
+                    Some(ActingAs(holder)) => Some(holder.clone()),
+                    None => credential(headers, &AUTHORIZATION).map(|_| tokens?.holder(&headers[AUTHORIZATION]))?,
+                };
                 let holder =
                     holder.ok_or_else(|| foreign(Reason::TokenWrong, "the token is not one of this gateway's"))?;
                 holder.require(Scope::SubmitCalls).map_err(Unverified::Final)?;

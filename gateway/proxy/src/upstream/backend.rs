@@ -46,6 +46,8 @@ pub struct Backend {
     pub(super) replicas: ArcSwap<Vec<Arc<Replica>>>,
     pub(super) endpoints: Mutex<EndpointSet>,
     pub(super) discovered: Mutex<DiscoveredSchema>,
+    /// When the reflection call began that last gave a schema.
+    pub(super) reflected_at: Mutex<Option<Instant>>,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
     pub(super) ejector: Ejector,
@@ -154,6 +156,7 @@ impl Supervised {
             replicas: ArcSwap::default(),
             endpoints: Mutex::default(),
             discovered: Mutex::default(),
+            reflected_at: Mutex::default(),
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),
             admission: Admission::default(),

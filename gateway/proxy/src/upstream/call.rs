@@ -11,6 +11,7 @@ use tidegate_rpc::retry;
 use tonic::Status;
 
 use super::backend::{Backend, Permit};
+use super::discovery::Vouched;
 use super::replica::Replica;
 
 /// A gRPC request, and how it is to be sent. The layers pass it in a box, since it is large.
@@ -27,6 +28,8 @@ pub struct Call {
     pub mirror: Option<Arc<Backend>>,
     /// The schema says that the method may run twice.
     pub idempotent: bool,
+    /// The replicas that may get it, if the gateway has made its request.
+    pub vouched: Vouched,
     /// The schema says that the answer is one message.
     pub(crate) single_reply: bool,
     pub(super) progress: Progress,
@@ -50,6 +53,7 @@ impl Call {
             caller: None,
             mirror: None,
             idempotent: false,
+            vouched: Vouched::All,
             single_reply: false,
             progress: Progress::default(),
             permit: None,

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::backend::Backend;
 use super::condition::Health;
+use super::replica::Replica;
 
 /// How long the first discovery waits for the first health checks, so that the first calls can follow them.
 const FIRST_CHECKS: Duration = Duration::from_millis(250);
@@ -118,7 +119,37 @@ impl DiscoveredSchema {
     }
 }
 
+/// Says which replicas a schema is known to hold for. One that has connected since it was fetched may run a new release.
+#[derive(Clone, Copy)]
+pub enum Vouched {
+    /// The schema is the operator's word.
+    All,
+    ConnectedBy(Instant),
+    None,
+}
+
+impl Vouched {
+    pub(super) fn covers(self, replica: &Replica) -> bool {
+        match self {
+            Self::All => true,
+            Self::ConnectedBy(time) => replica.control.load().as_ref().is_some_and(|it| it.has_lasted_since(time)),
+            Self::None => false,
+        }
+    }
+
+    pub fn covers_any(self, backend: &Backend) -> bool {
+        matches!(self, Self::All) || backend.replicas().iter().any(|replica| self.covers(replica))
+    }
+}
+
 impl Backend {
+    /// The schema, for making a request that no replica must misread.
+    pub fn vouched_schema(&self) -> (Option<Arc<Schema>>, Vouched) {
+        // Read first, so that the schema is no older.
+        let reflected = self.reflected_at.lock().map_or(Vouched::None, Vouched::ConnectedBy);
+        (self.discovered().schema, if self.config().schema.is_by_reflection() { reflected } else { Vouched::All })
+    }
+
     pub fn discovered(&self) -> DiscoveredSchema {
         self.discovered.lock().clone()
     }
@@ -209,7 +240,8 @@ impl Backend {
         loop {
             // Whatever has connected so far is covered by this fetch.
             futures_util::FutureExt::now_or_never(self.context.connected.notified());
-            let outcome = self.fetch().await;
+            let (began, outcome) = (Instant::now(), self.fetch().await);
+            let has_schema = matches!(outcome, Some(Ok(_)));
             let pause = match &outcome {
                 Some(Ok(_) | Err(FetchError::NoReflection(_))) => {
                     backoff.reset();
@@ -222,6 +254,9 @@ impl Backend {
                 None if self.is_hopeless(self.added) => self.learn(|discovered| discovered.tried = true),
                 None => {}
             }
+            if has_schema {
+                *self.reflected_at.lock() = Some(began);
+            }
             let connected = async {
                 sleep(MIN_INTERVAL).await;
                 self.context.connected.notified().await;
@@ -233,7 +268,7 @@ impl Backend {
     /// Asks the replica that connected last, since it runs the newest release. `None` if none is connected.
     async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
         let replicas = self.replicas().to_vec();
-        let opened = |replica: Arc<super::Replica>| Some((replica.control.load_full()?.opened, replica));
+        let opened = |replica: Arc<Replica>| Some((replica.control.load_full()?.opened, replica));
         let mut connected: Vec<_> = replicas.into_iter().filter_map(opened).collect();
         connected.sort_by_key(|(opened, _)| std::cmp::Reverse(*opened));
         let mut outcome = None;

@@ -41,7 +41,7 @@ pub use self::call::Call;
 pub(crate) use self::call::begin_deadline;
 pub use self::cancellation::Cancellation;
 pub use self::condition::Health;
-pub use self::discovery::{DiscoveredSchema, SchemaSource};
+pub use self::discovery::{DiscoveredSchema, SchemaSource, Vouched};
 pub use self::lease::balance;
 pub use self::replica::Replica;
 pub use self::resolve::{Resolver, system_resolver};

@@ -39,6 +39,12 @@ pub(super) struct Control {
     pub(super) opened: Instant,
 }
 
+impl Control {
+    pub(super) fn has_lasted_since(&self, time: Instant) -> bool {
+        self.opened <= time && !self.connection.is_retired()
+    }
+}
+
 pub(super) async fn watch(replica: Arc<Replica>) {
     let mut backoff = REDIAL;
     loop {

@@ -69,6 +69,8 @@ export async function post(path, request) {
   return camelCase(await (await send(url(path), options)).json());
 }
 
+export const remove = (path) => send(url(path), { method: "DELETE" });
+
 /** The lines of a response, as they arrive. */
 export async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

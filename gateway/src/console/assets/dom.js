@@ -1,6 +1,6 @@
 // Builds the page. Strings only ever become text nodes, so no name, output or error can become markup.
 
-const SVG_TAGS = new Set(["svg", "path", "rect", "line"]);
+const SVG_TAGS = new Set(["svg", "path", "rect", "line", "g", "text"]);
 const HANDLERS = ["onclick", "oninput", "onchange", "onsubmit", "onkeydown"];
 
 const nodes = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);

@@ -51,7 +51,7 @@ export function moment(timestamp) {
 
 /** "TASK_STATE_TIMED_OUT" becomes "timed out". */
 export function words(value = "unknown") {
-  return value.replace(/^([A-Z]+_(STATE|ROLE|KIND|SOURCE)|INTERRUPTION)_/, "").replaceAll("_", " ").toLowerCase();
+  return value.replace(/^([A-Z]+_(STATE|ROLE|KIND|SOURCE|OUTCOME)|INTERRUPTION|OVERLAP)_/, "").replaceAll("_", " ").toLowerCase();
 }
 
 /** How an attempt ended. */
@@ -72,3 +72,8 @@ export function result(outcome) {
 export const bytesOf = (base64 = "") => Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
 
 export const textOf = (base64) => new TextDecoder().decode(bytesOf(base64));
+
+/** As a shell would take it. */
+export function commandLine(argv) {
+  return argv.map((word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
+}

@@ -2,25 +2,17 @@
 
 import { get, post } from "./api.js";
 import { h, live } from "./dom.js";
-import { count, elapsed, moment, result, size, textOf, words } from "./format.js";
-import { progress } from "./jobs.js";
+import { commandLine, count, duration, elapsed, moment, result, seconds, size, textOf, words } from "./format.js";
+import { progress, standing } from "./jobs.js";
 import { Output } from "./output.js";
+import { Steps } from "./steps.js";
 import { badge, card, choice, code, facts, heading, link, note, pager, refusal, table } from "./widgets.js";
 
 const REFRESH = 1000;
 const FAILURES = ["FAILED", "TIMED_OUT", "LOST", "EXPIRED"];
-const STATES = ["WAITING", "RUNNING", "SUCCEEDED", ...FAILURES, "DEPENDENCY_FAILED", "CANCELLED"];
+const STATES = ["WAITING", "RUNNING", "SUCCEEDED", ...FAILURES, "DEPENDENCY_FAILED", "CANCELLED", "SKIPPED"];
+const RETRIABLE = [...FAILURES, "CANCELLED"].map((name) => `TASK_STATE_${name}`);
 const ROWS = 15;
-
-function work({ command, call, array }, { input }) {
-  if (call) return call.method;
-  let argv = command?.rawArgv?.length ? command.rawArgv.map(textOf) : (command?.argv ?? []);
-  if (array || input) {
-    const filled = argv.map((word) => word.split("{}").join(textOf(input)));
-    argv = argv.some((word) => word.includes("{}")) ? filled : [...argv, textOf(input)];
-  }
-  return argv.map((word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
-}
 
 const pick = (text, chosen, onclick) => h("button.pick", { "aria-pressed": String(chosen), onclick }, text);
 
@@ -37,13 +29,14 @@ async function firstFailure(path, signal) {
 export function job(signal, id) {
   const path = `jobs/${encodeURIComponent(id)}`;
   const output = new Output(signal);
+  const steps = new Steps(id);
   const refused = refusal();
   const tokens = [];
   /** With no attempt chosen, the latest is shown. */
   let chosen = { index: 0, attempt: null };
   let isDurableCall = false;
 
-  const refresh = () => [summary, tasks, attempts].forEach((part) => part.refresh());
+  const refresh = () => [summary, graph, tasks, attempts].forEach((part) => part.refresh());
   const choose = (index, attempt) => () => {
     chosen = { index, attempt };
     refresh();
@@ -62,19 +55,22 @@ export function job(signal, id) {
     isDurableCall = job.kind === "JOB_KIND_DURABLE_CALL";
     const retriable = job.endTime && job.state !== "JOB_STATE_SUCCEEDED";
     const details = facts({
-      State: h("span", { role: "status" }, badge(job.state)),
+      State: h("span", { role: "status" }, standing(job)),
       "Tasks ended": progress(job.counts),
       Id: code(job.jobId),
       Queue: job.queue,
       Caller: job.caller,
+      Schedule: job.schedule && link(["schedules", job.schedule], job.schedule),
       Submitted: moment(job.submitTime),
       Time: elapsed(job.submitTime, job.endTime),
       "Waiting for": job.waitingReason,
+      "Not run": job.afterFailure,
     });
     const cancel = h("button.danger", { disabled: Boolean(job.endTime), onclick: act("cancel") }, "Cancel");
     const retry = h("button", { disabled: !retriable, onclick: act("retry") }, "Retry");
     const asCall = isDurableCall && link(["calls", job.jobId], "Request and reply");
-    return [heading(job.name || "Job", asCall, retry, cancel), h("section.card", null, details)];
+    const attention = job.attention && h("p.problem", null, `It needs attention: ${job.attention}.`);
+    return [heading(job.name || "Job", asCall, retry, cancel), attention || null, h("section.card", null, details)];
   }
 
   async function showTasks() {
@@ -92,7 +88,7 @@ export function job(signal, id) {
   async function showAttempts() {
     await opened;
     const { index, attempt } = chosen;
-    const { task, spec } = await get(`${path}/tasks/${index}`);
+    const { task, spec, argv = [] } = await get(`${path}/tasks/${index}`);
     const shown = attempt ?? task.attempts?.at(-1)?.number;
     if (index === chosen.index && attempt === chosen.attempt) {
       const printing = spec.command && shown && { path: `${path}/tasks/${index}/output`, attempt: shown };
@@ -107,8 +103,20 @@ export function job(signal, id) {
       ["Result", ({ outcome }) => (outcome ? note(result(outcome)) : badge("running"))],
       ["Output", ({ outcome }) => (outcome ? printed(outcome) : ""), "number"],
       ["Time", ({ startTime, endTime }) => elapsed(startTime, endTime), "number"],
+      spec.command && ["CPU", ({ outcome }) => duration(seconds(outcome?.cpuTime)), "number"],
+      spec.command && ["Memory", ({ outcome }) => (Number(outcome?.peakMemoryBytes) ? size(outcome.peakMemoryBytes) : "–"), "number"],
     ];
-    return [h("pre.command", null, work(spec, task)), table(task.attempts, columns, task.waitingReason || "It has not run.")];
+    const isPending = ["TASK_STATE_WAITING", "TASK_STATE_RUNNING"].includes(task.state);
+    const buttons = [
+      spec.call && link(["calls", id, index], "Its request and reply"),
+      RETRIABLE.includes(task.state) && h("button", { onclick: act(`tasks/${index}/retry`) }, "Rerun this task"),
+      isPending && h("button.danger", { onclick: act(`tasks/${index}/cancel`) }, "Stop this task"),
+    ].filter(Boolean);
+    return [
+      h("pre.command", null, spec.call?.method ?? commandLine(argv.map(textOf))),
+      table(task.attempts, columns.filter(Boolean), task.waitingReason || "It has not run."),
+      !isDurableCall && buttons.length > 0 && h("div.pager.actions", null, buttons),
+    ];
   }
 
   const options = Object.fromEntries(STATES.map((name) => [`TASK_STATE_${name}`, words(name)]));
@@ -117,6 +125,8 @@ export function job(signal, id) {
     refresh();
   });
   const [summary, tasks, attempts] = [showSummary, showTasks, showAttempts].map((part) => live(signal, part, REFRESH));
+  const graph = live(signal, () => steps.render(chosen.index, (index) => choose(index, null)), REFRESH);
+  graph.replaceChildren();
   const panes = h("div.split.even", null, card("Tasks", tasks, state), card("Attempts", [attempts, output.element]));
-  return [summary, refused, panes];
+  return [summary, refused, graph, panes];
 }

@@ -7,10 +7,15 @@ import { badge, bar, choice, code, heading, link, pager, table } from "./widgets
 
 const STATES = ["WAITING", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED"].map((state) => `JOB_STATE_${state}`);
 
-export function progress({ total = 0, waiting = 0, running = 0, succeeded = 0, cancelled = 0 } = {}) {
-  const ended = total - waiting - running;
+export function progress({ total = 0, waiting = 0, running = 0, succeeded = 0, cancelled = 0, skipped = 0 } = {}) {
+  const [needed, ended] = [total - skipped, total - skipped - waiting - running];
   const parts = [["good", succeeded], ["bad", ended - succeeded - cancelled], ["plain", cancelled], ["busy", running]];
-  return bar(parts, total, `${count(ended)} of ${count(total)}`);
+  return bar(parts, needed, `${count(ended)} of ${count(needed)}`);
+}
+
+/** Its state, and how far its undoing is. */
+export function standing({ state, undoState = "UNDO_STATE_UNSPECIFIED" }) {
+  return [badge(state), undoState !== "UNDO_STATE_UNSPECIFIED" && badge(undoState)];
 }
 
 export function jobTable(jobs, { brief } = {}) {
@@ -21,7 +26,7 @@ export function jobTable(jobs, { brief } = {}) {
   ];
   const columns = [
     ["Job", (job) => link(["jobs", job.jobId], code(job.name || job.jobId)), "rest"],
-    ["State", (job) => badge(job.state)],
+    ["State", standing],
     ["Tasks ended", (job) => progress(job.counts)],
     ...(brief ? [] : details),
     ["Time", (job) => elapsed(job.submitTime, job.endTime), "number"],
@@ -35,11 +40,13 @@ export function jobs(signal) {
     tokens.length = 0;
     list.refresh();
   };
-  const state = choice("State", { "": "Any state", ...Object.fromEntries(STATES.map((s) => [s, words(s)])) }, restart);
+  const states = Object.fromEntries(STATES.map((state) => [state, words(state)]));
+  const state = choice("State", { "": "Any state", ...states, attention: "needs attention" }, restart);
   const kinds = { "": "Any kind", JOB_KIND_SUBMITTED: "submitted", JOB_KIND_DURABLE_CALL: "durable calls" };
   const kind = choice("Kind", kinds, restart);
   const list = live(signal, async () => {
-    const page = await get("jobs", { page_size: 50, page_token: tokens.at(-1), states: state.value, kind: kind.value });
+    const wanted = state.value === "attention" ? { needs_attention: true } : { states: state.value };
+    const page = await get("jobs", { page_size: 50, page_token: tokens.at(-1), kind: kind.value, ...wanted });
     return [jobTable(page.jobs), pager(tokens, page.nextPageToken, () => list.refresh())];
   });
   return [heading("Jobs", state, kind), h("section.card", null, list)];

@@ -9,6 +9,7 @@ import { job } from "./job.js";
 import { jobs } from "./jobs.js";
 import { methods } from "./methods.js";
 import { overview } from "./overview.js";
+import { schedule, schedules } from "./schedules.js";
 import * as traffic from "./traffic.js";
 
 /** Each takes a signal that aborts when it is left, and the rest of the address. */
@@ -18,6 +19,7 @@ const VIEWS = new Map([
   ["methods", methods],
   ["calls", (signal, id, index) => (id ? call(signal, id, index) : calls(signal))],
   ["jobs", (signal, id) => (id ? job(signal, id) : jobs(signal))],
+  ["schedules", (signal, name) => (name ? schedule(signal, name) : schedules(signal))],
   ["cluster", cluster],
 ]);
 

@@ -6,11 +6,11 @@ import { words } from "./format.js";
 const TONES = {
   good: ["ok", "succeeded", "active", "healthy", "up", "ready", "serving"],
   busy: ["running", "leader"],
-  warn: ["waiting", "draining", "disconnected", "connecting", "degraded", "ejected", "learner", "paused", "unresponsive"],
-  plain: ["cancelled", "drained", "follower", "unknown", "idle", "unchecked"],
+  warn: ["waiting", "draining", "disconnected", "connecting", "degraded", "ejected", "learner", "paused", "unresponsive", "undoing", "missed"],
+  plain: ["cancelled", "drained", "follower", "unknown", "idle", "unchecked", "skipped", "undone"],
 };
 
-const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(words(state))) ?? "bad";
+export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(words(state))) ?? "bad";
 
 /** A state in words, coloured by what it means. */
 export const badge = (state, text = words(state)) => h(`span.badge.${toneOf(state)}`, null, text);

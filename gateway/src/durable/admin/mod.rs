@@ -7,6 +7,7 @@ mod search;
 
 use std::sync::Arc;
 
+use gateway_transcode::template;
 use prost_reflect::DynamicMessage;
 use tidegate_proto::calls::v1::call_admin_service_server::CallAdminService;
 use tidegate_proto::calls::v1::*;
@@ -52,7 +53,10 @@ impl CallAdminService for Admin {
             }
             _ => None,
         };
-        let request = transcoder.request_as_value(&raw.method, raw.body.clone()).await;
+        let request = match raw.json_body.clone() {
+            written if written.is_empty() => transcoder.request_as_value(&raw.method, raw.body.clone()).await,
+            written => gateway_transcode::convert(written.len(), move || template::as_written(&written)).await,
+        };
         let (schemas, body) = (self.0.schemas.when(|_| true).await, raw.body.clone());
         let input = schemas.method(&raw.method).and_then(|method| method.input()).cloned();
         let look = move || Some(fields::has_unknown_fields(&DynamicMessage::decode(input?, body).ok()?));

@@ -43,6 +43,7 @@ pub use self::compression::{GunzipError, gunzip};
 use self::connect::Codec;
 use self::dialect::Dialect;
 use self::exchange::Exchange;
+pub use self::json::template;
 use self::media::Media;
 pub use self::openapi::PATH as OPENAPI_PATH;
 use crate::schema::Schemas;

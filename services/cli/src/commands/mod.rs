@@ -7,6 +7,7 @@ pub(crate) mod executor;
 pub(crate) mod job;
 pub(crate) mod journal;
 pub(crate) mod run;
+pub(crate) mod schedule;
 pub(crate) mod status;
 mod tasks;
 pub(crate) mod token;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 
 use tidegate_proto::internal::archive::v1::{Filter, Posting, ScanRequest, Summary};
-use tidegate_proto::tasks::v1::{JobKind, JobState};
+use tidegate_proto::tasks::v1::{JobKind, JobState, UndoState};
 use tidegate_rpc::call_filter::Matcher;
 
 use super::index::{BY_NUMBER, Index, Row, UNUSUAL, key_key, order_key, parse_row_key, row_key, starting_with};
@@ -97,4 +97,5 @@ fn admits(filter: &Filter, summary: &Summary) -> bool {
     (filter.kind() == JobKind::Unspecified || filter.kind == summary.kind)
         && (filter.states.is_empty() || filter.states.contains(&summary.state))
         && filter.queue.as_ref().is_none_or(|queue| *queue == summary.queue)
+        && (!filter.needs_attention || summary.undo_state() == UndoState::NeedsAttention)
 }

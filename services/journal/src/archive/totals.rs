@@ -1,7 +1,7 @@
 //! What a set of records adds up to.
 
 use tidegate_proto::internal::archive::v1::{Posting, Totals};
-use tidegate_proto::tasks::v1::{JobKind, JobState};
+use tidegate_proto::tasks::v1::{JobKind, JobState, UndoState};
 
 /// About what a record's entries in the index take.
 const INDEX_BYTES: u64 = 90;
@@ -23,6 +23,9 @@ pub(super) fn count(totals: &mut Totals, record: &Posting, part: u32, operation:
     if let Some(call) = call.filter(|_| part == 0 && summary.state() == JobState::Failed) {
         change(totals.failed_calls.entry(call.backend.clone()).or_default(), 1);
     }
+    if part == 0 && summary.undo_state() == UndoState::NeedsAttention {
+        change(&mut totals.jobs_needing_attention, 1);
+    }
     if record.lost {
         change(&mut totals.lost_records, 1);
     } else if part == 0 && summary.expires_at != 0 {
@@ -40,6 +43,7 @@ pub(super) fn sum<'a>(parts: impl Iterator<Item = &'a Totals>) -> Totals {
         sum.jobs += part.jobs;
         sum.calls += part.calls;
         sum.job_bytes += part.job_bytes;
+        sum.jobs_needing_attention += part.jobs_needing_attention;
         sum.lost_records += part.lost_records;
         sum.tasks.resize(sum.tasks.len().max(part.tasks.len()), 0);
         sum.tasks.iter_mut().zip(&part.tasks).for_each(|(sum, count)| *sum += count);

@@ -81,6 +81,7 @@ impl<'a> Active<'a> {
         let handle = Handle::new(&mailbox, Archive::start(role.archive.clone(), writer.epoch, self.clock, &mut tasks));
         tasks.spawn(handle.clone().store_jobs().map(drop));
         tasks.spawn(handle.clone().load_calls().map(drop));
+        tasks.spawn(handle.clone().look_up_awaited().map(drop));
         role.active.send_replace(Some(handle));
         self.publish_overview();
         self.set_leadership(Leadership::Here);

@@ -8,6 +8,7 @@ use tonic::Status;
 
 use super::Handle;
 use crate::archive::codec::Departure;
+use crate::archive::stored;
 use crate::errors::deposed;
 use crate::scheduler::Scheduler;
 use crate::scheduler::paging::Departures;
@@ -16,6 +17,7 @@ use crate::scheduler::paging::Departures;
 const STORE_PAUSE: Duration = Duration::from_millis(50);
 /// How often an idle manager hears how full the disk is, and lets the archive drop what has expired.
 const REPORT_PAUSE: Duration = Duration::from_millis(500);
+const AWAITED_PAUSE: Duration = Duration::from_millis(250);
 const LOAD_PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(100));
 
 impl Handle {
@@ -73,6 +75,20 @@ impl Handle {
             if !arrived {
                 sleep(pause).await;
             }
+        }
+    }
+
+    /// Finds out how the jobs ended that others have only now begun to wait for.
+    pub(super) async fn look_up_awaited(self) -> Result<(), Status> {
+        loop {
+            let mut is_idle = true;
+            for job_id in self.upkeep(|scheduler| scheduler.awaited_ends()).await? {
+                // If the archive is away, `store_jobs` says so.
+                let Ok(read) = self.archive.find(stored::by_id(&job_id)).await else { break };
+                self.tell(move |scheduler| scheduler.look_at_awaited(&job_id, read.found())).await?;
+                is_idle = false;
+            }
+            sleep(if is_idle { AWAITED_PAUSE } else { LOAD_PAUSES.0 }).await;
         }
     }
 

@@ -39,9 +39,14 @@ impl IntakeService for Api {
     }
 
     async fn submit_checked_job(&self, request: Request<SubmitCheckedJobRequest>) -> Reply<SubmitCheckedJobResponse> {
-        let SubmitCheckedJobRequest { job_id, job, caller, destinations } = request.into_inner();
-        let accepted = self.submit(Submission::of_job(job_id, job.unwrap_or_default(), caller, destinations)?).await?;
-        Ok(Response::new(SubmitCheckedJobResponse { accepted: Some(accepted) }))
+        let SubmitCheckedJobRequest { job_id, job, caller, destinations, dry_run, tick } = request.into_inner();
+        let submission =
+            Submission { tick, ..Submission::of_job(job_id, job.unwrap_or_default(), caller, destinations)? };
+        let accepted = match dry_run {
+            true => self.with_full_ids(submission).await.map(|_| None)?,
+            false => Some(self.submit(submission).await?),
+        };
+        Ok(Response::new(SubmitCheckedJobResponse { accepted }))
     }
 
     async fn fetch_keyed_body(&self, request: Request<FetchKeyedBodyRequest>) -> Reply<FetchKeyedBodyResponse> {

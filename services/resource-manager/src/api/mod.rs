@@ -7,6 +7,7 @@ mod dial_back;
 mod intake;
 mod operations;
 mod output;
+mod schedules;
 mod tasks;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use tidegate_proto::handshake::v1::Role as RoleName;
 use tidegate_proto::internal::assignments::v1::assignment_service_server::{self, AssignmentServiceServer};
 use tidegate_proto::internal::calls::v1::intake_service_server::{self, IntakeServiceServer};
 use tidegate_proto::internal::calls::v1::operations_service_server::{self, OperationsServiceServer};
+use tidegate_proto::internal::schedules::v1::schedule_store_service_server::{self, ScheduleStoreServiceServer};
 use tidegate_proto::resource_manager::v1::resource_manager_service_server::{self, ResourceManagerServiceServer};
 use tidegate_proto::task_executor::v1::task_executor_service_client::TaskExecutorServiceClient;
 use tidegate_proto::task_executor::v1::task_executor_service_server;
@@ -49,6 +51,7 @@ pub(crate) fn server(role: &Role) -> Server {
         resource_manager_service_server::SERVICE_NAME,
         intake_service_server::SERVICE_NAME,
         operations_service_server::SERVICE_NAME,
+        schedule_store_service_server::SERVICE_NAME,
         assignment_service_server::SERVICE_NAME,
     ];
     Server::new(&role.node, RoleName::ResourceManager, role.me.node_id.clone())
@@ -56,6 +59,7 @@ pub(crate) fn server(role: &Role) -> Server {
         .service(ResourceManagerServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .service(IntakeServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .service(OperationsServiceServer::from_arc(api.clone()))
+        .service(ScheduleStoreServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .service(AssignmentServiceServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .class(assignment_service_server::SERVICE_NAME, Class::Control)
         // These can wait for as long as a job takes.

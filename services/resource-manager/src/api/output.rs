@@ -65,7 +65,7 @@ impl Api {
 /// Gives nothing while a follower must wait, and no source if the task has printed nothing because it has not run.
 fn locate(view: View, job: &Job, request: &ReadOutputRequest) -> Result<Option<Option<Source>>, Refusal> {
     let ReadOutputRequest { index, attempt: wanted, follow, .. } = *request;
-    View::check_index(job, index)?;
+    job.check_index(index)?;
     if job.group(index).call().is_some() {
         return Err(
             Reason::NotACommand.refusal(format!("task {index} is a call, and prints nothing; GetTask has its reply"))

@@ -4,10 +4,12 @@ use futures_util::stream::BoxStream;
 use prost::Message;
 use tidegate_proto::tasks::v1::task_service_server::TaskService;
 use tidegate_proto::tasks::v1::*;
-use tidegate_rpc::{Reason, random_id};
+use tidegate_rpc::{Reason, Refusal, random_id};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Reply, batch};
+use crate::archive::stored::Stored;
+use crate::scheduler::{Located, Scheduler};
 use crate::state::job;
 use crate::submission::{MAX_JOB_BYTES, MAX_SPECS, MAX_TASKS, Submission};
 use crate::views::{View, scan_for};
@@ -20,6 +22,13 @@ impl TaskService for Api {
     async fn submit_job(&self, request: Request<SubmitJobRequest>) -> Reply<SubmitJobResponse> {
         let submission = Submission::of_job(random_id(), request.into_inner(), String::new(), Vec::new())?;
         self.submit(submission).await.map(Response::new)
+    }
+
+    async fn check_job(&self, request: Request<CheckJobRequest>) -> Reply<CheckJobResponse> {
+        let job = request.into_inner().job.unwrap_or_default();
+        let dependencies = job.tasks.iter().map(|task| Dependencies { names: task.depends_on.clone() }).collect();
+        self.with_full_ids(Submission::of_job(random_id(), job, String::new(), Vec::new())?).await?;
+        Ok(Response::new(CheckJobResponse { dependencies }))
     }
 
     async fn upload_job(&self, request: Request<Streaming<UploadJobRequest>>) -> Reply<UploadJobResponse> {
@@ -93,6 +102,16 @@ impl TaskService for Api {
         Ok(Response::new(RetryJobResponse { job }))
     }
 
+    async fn cancel_task(&self, request: Request<CancelTaskRequest>) -> Reply<CancelTaskResponse> {
+        let CancelTaskRequest { job_id, index } = request.into_inner();
+        Ok(Response::new(CancelTaskResponse { task: self.act_on_task(&job_id, index, Scheduler::cancel_task).await? }))
+    }
+
+    async fn retry_task(&self, request: Request<RetryTaskRequest>) -> Reply<RetryTaskResponse> {
+        let RetryTaskRequest { job_id, index } = request.into_inner();
+        Ok(Response::new(RetryTaskResponse { task: self.act_on_task(&job_id, index, Scheduler::retry_task).await? }))
+    }
+
     async fn batch_cancel_jobs(&self, request: Request<BatchCancelJobsRequest>) -> Reply<BatchCancelJobsResponse> {
         let results = batch::cancel_all(&self.active()?, request.into_inner().job_ids).await?;
         Ok(Response::new(BatchCancelJobsResponse { results }))
@@ -120,7 +139,35 @@ impl Api {
         let accepted = move |_: View, job: &job::Job| {
             Some(Ok(SubmitJobResponse { job_id: job.header.job_id.clone(), duplicate: job.header.job_id != own_id }))
         };
-        self.active()?.traced().submit(submission, accepted).await
+        self.active()?.traced().submit(self.with_full_ids(submission).await?, accepted).await
+    }
+
+    /// Looks up the jobs that it is to come after.
+    pub(super) async fn with_full_ids(&self, mut submission: Submission) -> Result<Submission, Status> {
+        let full_id = |_: View, job: &job::Job| {
+            if job.is_durable_call() {
+                let message = format!("{} is a durable call, and a job can only come after a job", job.header.job_id);
+                return Err(Reason::JobInvalid.refusal(message));
+            }
+            Ok(job.header.job_id.clone())
+        };
+        for id in &mut submission.header.after {
+            *id = self.active()?.view_job(id, full_id).await?;
+        }
+        Ok(submission)
+    }
+
+    async fn act_on_task(
+        &self,
+        job_id: &str,
+        index: u32,
+        action: fn(&mut Scheduler, Located, u32) -> Result<Located, Refusal>,
+    ) -> Result<Option<Task>, Status> {
+        let act = move |scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]| {
+            let located = action(scheduler, scheduler.locate(job_id, stored)?, index)?;
+            Ok(Some(View(scheduler).task(scheduler.job(&located), index)))
+        };
+        self.active()?.with_stored(job_id, act).await
     }
 }
 

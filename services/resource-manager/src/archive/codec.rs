@@ -82,6 +82,7 @@ impl Departure {
             queue: queue_in_summary(&header.queue),
             tasks: job.counts.to_vec(),
             calls: call_summaries(job),
+            undo_state: job.undo_state().into(),
         };
         let envelope = Envelope {
             number: job.number(),
@@ -91,6 +92,7 @@ impl Departure {
             key: job.key().map(|key| key.in_archive()).unwrap_or_default(),
             name,
             priority: header.priority,
+            schedule: header.schedule.clone(),
             duration_millis: millis(header.ended).map(|end| end - submit_time),
             ..Envelope::default()
         };

@@ -26,9 +26,12 @@ const WALL_OFFSET_SLACK: i64 = 400;
 
 impl Scheduler {
     /// Gives the new job, or the one that it repeats. `stored` is what the archive has under its key or its id.
-    pub(crate) fn submit(&mut self, submission: Submission, stored: &[Stored]) -> Result<Located, Refusal> {
+    pub(crate) fn submit(&mut self, mut submission: Submission, stored: &[Stored]) -> Result<Located, Refusal> {
         if let Some(earlier) = self.repeat_of(&submission, stored)? {
             return Ok(earlier);
+        }
+        if let Some(tick) = &submission.tick {
+            self.prepare_run(tick, &mut submission.header)?;
         }
         let checked = self.check_quotas(&submission).and_then(|()| self.check_lines(&submission));
         if let Err(refusal) = checked.and_then(|()| self.check_lanes(&submission)) {
@@ -36,7 +39,7 @@ impl Scheduler {
             return Err(refusal);
         }
 
-        let Submission { mut header, mut specs, mut destinations, not_before, .. } = submission;
+        let Submission { mut header, mut specs, mut destinations, not_before, tick, .. } = submission;
         if let Some(wall) = not_before {
             let delay = wall.saturating_add(self.wall_offset()).saturating_sub_unsigned(self.now.at);
             specs[0].delay = u64::try_from(delay).ok().map(|delay| duration(delay.min(LONGEST)));
@@ -46,6 +49,9 @@ impl Scheduler {
         }
         if let Some(scope) = &mut header.key_scope {
             scope.credentials = salted(&header.job_id, &scope.credentials);
+        }
+        if let Some(tick) = &tick {
+            self.note_run(tick, &header);
         }
         Ok(Located::InMemory(self.add_job(header, specs, destinations)))
     }
@@ -105,15 +111,14 @@ impl Scheduler {
         if lines.len() + specs.len() <= MAX_LINES {
             return Ok(());
         }
-        let new: BTreeSet<_> = queue_keys_of(specs, destinations, &header.queue)
-            .filter(|queue_key| !lines.contains_key(queue_key))
-            .collect();
+        let new: BTreeSet<_> =
+            queue_keys_of(specs, destinations, header).filter(|queue_key| !lines.contains_key(queue_key)).collect();
         if new.is_empty() || lines.len() + new.len() <= MAX_LINES {
             return Ok(());
         }
         let message = format!(
-            "unfinished tasks may have {MAX_LINES} different combinations of queue and requirements; \
-             round the requirements, or wait for other jobs"
+            "unfinished tasks may have {MAX_LINES} different combinations of queue and requirements, and an array \
+             with a concurrency is one by itself; round the requirements, or wait for other jobs"
         );
         Err(Reason::TooManyRequirements.refusal(message))
     }

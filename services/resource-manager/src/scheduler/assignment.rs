@@ -1,13 +1,16 @@
 //! Gives a task to an executor.
 
+use std::collections::BTreeMap;
+
 use tidegate_proto::internal::assignments::v1::{Assignment, Grant, Process, assignment};
-use tidegate_proto::internal::calls::v1::{DeliverRequest, Destination};
+use tidegate_proto::internal::calls::v1::{DeliverRequest, Destination, Reference, ReplyValue};
 use tidegate_proto::internal::scheduler::v1::OpenAttempt;
 use tidegate_proto::internal::scheduler::v1::change::Kind;
+use tidegate_proto::tasks::v1::TaskState;
 use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_rpc::MAX_CALL_BODY_BYTES;
 
 use super::Scheduler;
-use crate::command;
 use crate::state::TaskId;
 use crate::state::job::Job;
 use crate::state::line::QueueKey;
@@ -65,10 +68,12 @@ impl Scheduler {
 fn describe(job: &Job, index: u32, grants: &[Grant]) -> Assignment {
     let (group, header, attempt) = (job.group(index), &job.header, job.task(index).attempts + 1);
     let mut timeout = millis(group.spec.timeout).map(duration);
+    let tick_time = header.tick_time.map(|time| ("TIDEGATE_SCHEDULE_TIME".to_owned(), time.to_string()));
     let work = group.spec.work.as_ref().map(|work| match work {
         Work::Command(command) => assignment::Work::Process(Process {
-            argv: command::expand(command, group.input(index)),
-            env: command.env.clone(),
+            argv: job.argv(index),
+            env: command.env.clone().into_iter().chain(tick_time).collect(),
+            memory_bytes: group.spec.requirements.as_ref().map_or(0, |requirements| requirements.memory_bytes),
             cwd: command.cwd.clone(),
             stdin: command.stdin.clone(),
             slots: group.spec.requirements.as_ref().map_or(1, |requirements| requirements.slots.max(1)),
@@ -86,6 +91,8 @@ fn describe(job: &Job, index: u32, grants: &[Grant]) -> Assignment {
                 caller: header.caller.clone(),
                 timeout,
                 timeout_is_fixed,
+                values: values_for(job, &destination.references),
+                restarts: group.restarts,
                 ..Default::default()
             };
             assignment::Work::Delivery(match destination.context {
@@ -99,4 +106,26 @@ fn describe(job: &Job, index: u32, grants: &[Grant]) -> Assignment {
         }
     });
     Assignment { assignment_id: 0, job_id: header.job_id.clone(), index, attempt, timeout, work }
+}
+
+/// What the replies of other calls say, as far as it could fit in a request.
+fn values_for(job: &Job, references: &[Reference]) -> Vec<ReplyValue> {
+    let (mut bytes, mut replies) = (0, BTreeMap::new());
+    let value_for = |Reference { text, task, path }: &Reference| {
+        let source = job.groups.get(*task as usize).map(|group| job.task(group.tasks.start));
+        let source = source.filter(|source| source.state == TaskState::Succeeded);
+        let values = source.map(|source| &*replies.entry(*task).or_insert_with(|| source.history().values));
+        let value = values.and_then(|values| values.iter().find(|value| value.name == *path));
+        bytes += value.map_or(0, |value| value.json.len());
+        let fault = |fault: &str| ReplyValue { fault: fault.to_owned(), ..ReplyValue::default() };
+        let value = match value {
+            None => fault("that task did not succeed, so it has no reply"),
+            Some(_) if bytes > MAX_CALL_BODY_BYTES => {
+                fault("with the other references it is more than a request may have")
+            }
+            Some(value) => value.clone(),
+        };
+        ReplyValue { name: text.clone(), ..value }
+    };
+    references.iter().map(value_for).collect()
 }

@@ -55,7 +55,7 @@ impl Scheduler {
         };
         let job = self.job(&located);
         let may_have_run_once = self.attempt_limit(job.group(0)) == Some(1) && job.task(0).attempts > 0;
-        if !job.has_ended() || job.group(0).succeeded > 0 || may_have_run_once || !is_wanted(job) {
+        if !job.has_ended() || job.group(0).node.tally.succeeded > 0 || may_have_run_once || !is_wanted(job) {
             return Ok(false);
         }
         self.retry(located).map(|_| true)

@@ -1,12 +1,14 @@
 //! What operators ask of jobs, executors and queues.
 
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tidegate_proto::internal::scheduler::v1::{ExecutorRecord, QueueSettings};
-use tidegate_proto::tasks::v1::JobState;
+use tidegate_proto::internal::scheduler::v1::{ExecutorRecord, QueueSettings, TaskEvent};
+use tidegate_proto::tasks::v1::{JobState, TaskState};
 use tidegate_rpc::{Reason, Refusal};
 
 use super::Scheduler;
 use super::locate::Located;
+use crate::state::graph::Role;
+use crate::state::job::Job;
 use crate::submission::check_queue_name;
 
 pub(super) const MAX_WEIGHT: u32 = 1000;
@@ -21,21 +23,78 @@ impl Scheduler {
         }
         let number = self.revive(&located);
         self.record(Kind::Cancelled(self.event(number)));
-        for attempt in self.state.open_attempts(number).cloned().collect::<Vec<_>>() {
+        self.stop_marked(number);
+        Ok(Located::InMemory(number))
+    }
+
+    pub(crate) fn cancel_task(&mut self, located: Located, index: u32) -> Result<Located, Refusal> {
+        let job = self.job(&located);
+        job.check_index(index)?;
+        let (task, node) = (job.task(index), &job.group(index).node);
+        if task.has_ended() || task.stopping {
+            return Ok(located);
+        }
+        if node.role == Role::Undo && node.unmet > 0 {
+            return Err(bound(job, index, "is an undo whose turn has not come; it runs only if it is needed"));
+        }
+        let number = self.revive(&located);
+        self.record(Kind::TaskCancelled(TaskEvent { job: number, index, moment: Some(self.now.moment()) }));
+        self.stop_marked(number);
+        Ok(Located::InMemory(number))
+    }
+
+    /// Tells the executors of a job's tasks that are to be stopped.
+    pub(super) fn stop_marked(&mut self, number: u64) {
+        let marked = self.state.open_attempts(number).filter(|it| self.state.jobs[&number].task(it.index).stopping);
+        for attempt in marked.cloned().collect::<Vec<_>>() {
             self.stop(&attempt.executor_id, [attempt.assignment_id]);
         }
-        Ok(Located::InMemory(number))
+    }
+
+    pub(crate) fn retry_task(&mut self, located: Located, index: u32) -> Result<Located, Refusal> {
+        let job = self.job(&located);
+        job.check_index(index)?;
+        let is_at_work = |position: &usize| {
+            let node = &job.groups[*position].node;
+            node.unmet == 0 && node.tally.unfinished > 0
+        };
+        let obstacle = match job.task(index).state {
+            _ if job.saga.is_some() => "is part of a job with an undo, which is retried as a whole",
+            TaskState::Waiting | TaskState::Running => "has not ended; wait for it or cancel it, then retry",
+            TaskState::Succeeded => "has succeeded, so it has nothing to retry",
+            TaskState::Skipped => "was not needed, so it has nothing to retry",
+            TaskState::DependencyFailed => {
+                "did not run, since what it depends on did not succeed; retry that, or the job"
+            }
+            _ if !job.has_ended() && job.header.cancelled => {
+                "is part of a job that is being cancelled; wait for its end"
+            }
+            _ if job.downstream(vec![job.group_position(index)]).iter().any(is_at_work) => {
+                "is followed by a task that handles its end; wait for that one"
+            }
+            _ => {
+                let number = self.bring_back(&located)?;
+                self.record(Kind::TaskRetried(TaskEvent { job: number, index, moment: Some(self.now.moment()) }));
+                return Ok(Located::InMemory(number));
+            }
+        };
+        Err(bound(job, index, obstacle))
+    }
+
+    /// Has a job in memory for a retry, if there is room, and gives its number.
+    fn bring_back(&mut self, located: &Located) -> Result<u64, Refusal> {
+        if let Located::InArchive(job) = located {
+            self.check_room(job.is_durable_call(), job.bytes)?;
+        }
+        self.check_backlogs_for_retry(self.job(located))?;
+        Ok(self.revive(located))
     }
 
     pub(crate) fn retry(&mut self, located: Located) -> Result<Located, Refusal> {
         let job = self.job(&located);
         let (reason, problem) = match job.state() {
             JobState::Failed | JobState::Cancelled => {
-                if let Located::InArchive(job) = &located {
-                    self.check_room(job.is_durable_call(), job.bytes)?;
-                }
-                self.check_backlogs_for_retry(job)?;
-                let number = self.revive(&located);
+                let number = self.bring_back(&located)?;
                 self.record(Kind::Retried(self.event(number)));
                 return Ok(Located::InMemory(number));
             }
@@ -91,4 +150,8 @@ impl Scheduler {
         self.record(Kind::Executor(record));
         Ok(())
     }
+}
+
+fn bound(job: &Job, index: u32, obstacle: &str) -> Refusal {
+    Reason::TaskBound.refusal(format!("task {index} of job {} {obstacle}", job.header.job_id))
 }

@@ -56,7 +56,7 @@ impl Scheduler {
                 // A call counts as started from its assignment, so that says nothing about whether it arrived.
                 let never_arrived = attempt.incarnation == info.incarnation && (is_call || !has_started);
                 self.settle(task, if never_arrived { Report::Returned } else { Report::lost(&id, "restarted") });
-            } else if job.header.cancelled {
+            } else if job.task(task.1).stopping {
                 self.stop(&id, [assignment]);
             } else if !has_started && let Some(session) = self.sessions.get_mut(&id) {
                 session.unstarted.insert(assignment, self.now.at);

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use prost::Message;
 use tidegate_proto::internal::assignments::v1::AssignmentResult;
 use tidegate_proto::tasks::v1::outcome::End;
 
@@ -71,7 +72,7 @@ impl Scheduler {
 
 fn reply_bytes(result: &AssignmentResult) -> u64 {
     match result.outcome.as_ref().and_then(|outcome| outcome.end.as_ref()) {
-        Some(End::Reply(reply)) => reply.body.len() as u64,
+        Some(End::Reply(reply)) => (reply.body.len() + result.facts.as_ref().map_or(0, Message::encoded_len)) as u64,
         _ => 0,
     }
 }

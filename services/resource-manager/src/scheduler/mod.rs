@@ -15,9 +15,11 @@ mod control;
 mod deletion;
 mod deliver;
 pub(crate) mod disk;
+mod doubt;
 mod executors;
 mod expiry;
 mod fair_share;
+mod followers;
 pub(crate) mod gates;
 mod large_results;
 mod liveness;
@@ -36,12 +38,14 @@ mod refusals;
 mod repeats;
 mod rotation;
 pub(crate) mod route_quotas;
+mod schedules;
 mod session;
 mod settle;
 mod snapshot;
 mod spacing;
 #[cfg(test)]
 pub(crate) mod tests;
+mod ticks;
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -63,6 +67,8 @@ use self::pace::Pace;
 use self::refusals::Refusals;
 pub(crate) use self::session::{Session, SessionId};
 use self::snapshot::Snapshots;
+pub(crate) use self::ticks::DEFAULT_CATCH_UP;
+use self::ticks::Ticking;
 use crate::state::State;
 use crate::time::{Now, SECOND};
 
@@ -107,6 +113,9 @@ pub(crate) struct Scheduler {
     departing: BTreeSet<u64>,
     open_holds: OpenHolds,
     large_results: LargeResults,
+    /// The jobs that have just ended, and that another job or a schedule must hear of.
+    ends: Vec<followers::End>,
+    pub(crate) ticking: Ticking,
     next_assignment: u64,
     random: fastrand::Rng,
     batch: Batch,
@@ -154,6 +163,8 @@ impl Scheduler {
             departing: BTreeSet::new(),
             open_holds: OpenHolds::default(),
             large_results: LargeResults::default(),
+            ends: Vec::new(),
+            ticking: Ticking::default(),
             // At random, so that ids differ even from those of a journal that was wiped.
             next_assignment: random.u64(1..u64::MAX / 2),
             snapshots: Snapshots::after(journal_bytes),
@@ -189,6 +200,7 @@ impl Scheduler {
         self.watch_executors();
         self.take_large_results();
         self.expire_calls();
+        self.pass_on_ends();
         self.give_turns();
         self.place_commands();
         self.deliver_calls();
@@ -201,6 +213,7 @@ impl Scheduler {
 
     /// `manager` is who holds the lease from now on.
     pub(crate) fn seal(&mut self, manager: Option<Manager>) -> Batch {
+        self.pass_on_ends();
         self.continue_snapshot();
         let mut batch = std::mem::take(&mut self.batch);
         let header = Entry { manager, at: self.now.at, wall_time: self.now.wall, changes: Vec::new() };
@@ -219,6 +232,8 @@ impl Scheduler {
             Kind::Settled(settled) => Some(settled.job),
             Kind::Turn(turn) => Some(turn.job),
             Kind::Cancelled(event) | Kind::Retried(event) => Some(event.job),
+            Kind::TaskCancelled(event) | Kind::TaskRetried(event) => Some(event.job),
+            Kind::AwaitedEnded(end) => Some(end.job),
             _ => None,
         };
         if let Some(job) = touched {
@@ -232,6 +247,7 @@ impl Scheduler {
         let change = self.batch.write(change);
         self.state.apply(change).expect("only an image from the journal can be unreadable");
         watched.into_iter().for_each(|call| self.notify_if_ended(call));
+        touched.into_iter().for_each(|job| self.note_if_ended(job));
     }
 
     fn event(&self, job: u64) -> JobEvent {

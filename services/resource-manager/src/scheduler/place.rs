@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::Scheduler;
 use super::capacity::FreeCapacity;
 use super::control::MAX_WEIGHT;
-use crate::state::line::{Needs, QueueKey};
+use crate::state::line::{Line, Needs, QueueKey};
 use crate::state::ready::Rank;
 
 /// What one slot counts for at weight 1. Large enough that dividing by any weight loses nothing that matters.
@@ -53,7 +53,7 @@ impl Scheduler {
                     contender.slots += u64::from(needs.slots);
                     let cost = self.weighed(&queue, needs.slots.into());
                     self.fair_share.charge(&queue, cost);
-                    let next = self.state.index.lines[&queue_key].ready.first();
+                    let next = next_of(&self.state.index.lines[&queue_key], needs);
                     contender.lines.extend(next.map(|rank| Reverse((rank, queue_key.clone()))));
                 }
                 turns.push(self.turn(queue, contender));
@@ -69,7 +69,7 @@ impl Scheduler {
                 let contender = contenders.entry(queue.clone()).or_default();
                 contender.commands += line.assigned;
                 contender.slots += u64::from(line.assigned) * u64::from(needs.slots);
-                contender.lines.extend(line.ready.first().map(|rank| Reverse((rank, queue_key.clone()))));
+                contender.lines.extend(next_of(line, needs).map(|rank| Reverse((rank, queue_key.clone()))));
             }
         }
         contenders.retain(|_, contender| !contender.lines.is_empty());
@@ -113,4 +113,8 @@ impl Scheduler {
         }
         None
     }
+}
+
+fn next_of(line: &Line, needs: &Needs) -> Option<Rank> {
+    line.ready.first().filter(|_| needs.limit_reached(line).is_none())
 }

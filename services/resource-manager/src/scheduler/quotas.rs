@@ -222,7 +222,7 @@ impl Scheduler {
     /// A retry makes calls pending again. What is stored does not grow by it.
     pub(super) fn check_backlogs_for_retry(&self, job: &Job) -> Result<(), Refusal> {
         let (pools, mut additions) = (self.pools(), BTreeMap::<_, Amount>::new());
-        for group in job.groups.iter().filter(|group| group.call().is_some() && group.succeeded == 0) {
+        for group in job.groups.iter().filter(|group| group.call().is_some() && group.node.tally.failed > 0) {
             let (one, route) =
                 (Amount { calls: 1, bytes: group.call_bytes }, group.lane.as_ref().map_or(0, |it| it.route));
             *additions.entry(group.backend()).or_default() += one;

@@ -7,10 +7,11 @@ use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Attempt, Interruption, Outcome, TaskSpec, TaskState};
 use tonic::Code;
 
-use super::Scheduler;
 use super::backoff::{self, doubling};
 use super::redelivery::{self, Reading};
+use super::{Scheduler, doubt};
 use crate::state::TaskId;
+use crate::state::graph::Role;
 use crate::state::job::Group;
 use crate::time::{SECOND, millis};
 
@@ -50,7 +51,9 @@ enum Verdict {
 impl Scheduler {
     pub(super) fn settle(&mut self, task: TaskId, report: Report) {
         let (job, start_time) = (&self.state.jobs[&task.0], self.state.open[&task].start_time);
-        let (strikes, cancelled) = (job.task(task.1).strikes, job.header.cancelled);
+        let (strikes, cancelled) = (job.task(task.1).strikes, job.task(task.1).stopping);
+        let (was_in_doubt, was_halted) = (job.task(task.1).in_doubt, job.header.halted);
+        let may_not_start = was_halted && job.group(task.1).node.role == Role::Step;
         let moment = Some(self.now.moment());
         let mut settled = Settled { job: task.0, index: task.1, moment, strikes: Some(strikes), ..Default::default() };
         let is_broken_off = matches!(&report, Report::Ended { facts, .. } if facts.broken_off);
@@ -75,7 +78,7 @@ impl Scheduler {
         };
         let state = match verdict {
             Verdict::End(state) => state,
-            _ if cancelled => TaskState::Cancelled,
+            _ if cancelled || (may_not_start && !settled.in_doubt.unwrap_or(was_in_doubt)) => TaskState::Cancelled,
             Verdict::Again => TaskState::Waiting,
             Verdict::AgainAfter(pause) => {
                 settled.ready_at = self.now.at + pause;
@@ -88,6 +91,9 @@ impl Scheduler {
             self.fence(task);
         }
         self.record(Kind::Settled(settled));
+        if !was_halted && self.state.jobs[&task.0].header.halted {
+            self.stop_marked(task.0);
+        }
     }
 
     /// The most deliveries of a call that may reach its back end. A caller can only lower the back end's limit.
@@ -112,6 +118,15 @@ impl Scheduler {
         } else {
             judge_command(&group.spec, &outcome, settled.strikes.get_or_insert_default(), &mut self.random)
         };
+        let (job, is_last) = (&self.state.jobs[&settled.job], matches!(verdict, Verdict::End(_)));
+        let group = job.group(settled.index);
+        if job.saga.is_some() && group.node.role == Role::Step {
+            settled.in_doubt = match group.call() {
+                Some(_) => doubt::of_call(&outcome, facts, is_last),
+                None => doubt::of_command(&outcome, group.node.partner.is_some(), is_last),
+            };
+        }
+        (settled.request, settled.values) = (facts.request.clone(), facts.values.clone());
         settled.attempt = Some(Attempt {
             number,
             executor_id: self.state.open[&(settled.job, settled.index)].executor_id.clone(),
@@ -155,6 +170,12 @@ impl Scheduler {
     }
 
     fn resend(&mut self, settled: &mut Settled, cause: String, facts: DeliveryFacts) -> Verdict {
+        if facts.is_placement {
+            let backend = self.state.jobs[&settled.job].group(settled.index).backend();
+            self.paces.entry(backend.to_owned()).or_default().refund(&self.state.limits(backend));
+            settled.placement = facts.reroute;
+            return Verdict::Again;
+        }
         let group = self.state.jobs[&settled.job].group(settled.index);
         let (pace, mut longest_pause) =
             (self.paces.entry(group.backend().to_owned()).or_default(), LONGEST_RESEND_PAUSE);
@@ -201,7 +222,7 @@ fn shortened(mut message: String) -> String {
 /// The state of a task whose last attempt had this outcome.
 pub(super) fn final_state(outcome: &Outcome) -> TaskState {
     match &outcome.end {
-        Some(End::ExitCode(0)) if !outcome.unfinished => TaskState::Succeeded,
+        Some(End::ExitCode(0)) if !outcome.unfinished && !outcome.out_of_memory => TaskState::Succeeded,
         Some(End::Reply(reply)) if reply.code == Code::Ok as i32 => TaskState::Succeeded,
         Some(End::Reply(_) | End::ExitCode(_) | End::Signal(_)) => TaskState::Failed,
         Some(End::Interruption(cause)) => match Interruption::try_from(*cause) {

@@ -105,8 +105,8 @@ impl Scheduler {
 
     /// No less than a snapshot would take, but for the schemas.
     pub(super) fn snapshot_bytes(&self) -> u64 {
-        let State { index, deleted, .. } = &self.state;
-        index.memory.total() + index.parked.len() * PARKED_BYTES + deleted.len() * DELETED_BYTES
+        let State { index, deleted, schedules, .. } = &self.state;
+        index.memory.total() + index.parked.len() * PARKED_BYTES + deleted.len() * DELETED_BYTES + schedules.bytes
     }
 
     fn snapshot_is_due(&self) -> bool {

@@ -32,14 +32,14 @@ impl Index {
         }
 
         let lane = line.lanes.entry(lane_key.clone()).or_default();
-        if call.unmet == 0 {
+        if call.node.unmet == 0 {
             lane.due.set(due_at, is_there);
             let member = Member { key: call.order_key, awaits_turn, joins_at: due_at, job: id.0, index };
             self.order_keys.set(member, is_there);
         }
         if task.assigned && call.order_key != 0 {
             set(&mut lane.delivering, (call.order_key, id), is_there);
-        } else if !task.assigned && call.unmet == 0 && !awaits_turn {
+        } else if !task.assigned && call.node.unmet == 0 && !awaits_turn {
             set(&mut lane.expiring, (due_at, id), is_there);
             if call.setbacks.stalled {
                 let place = Place { since: call.setbacks.last_at, ..job.place(index) };

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use tidegate_proto::internal::scheduler::v1::OpenAttempt;
 
 use super::TaskId;
-use super::job::{Counts, Job};
+use super::counts::Counts;
+use super::job::Job;
 use super::key::Keys;
 use super::line::{Line, QueueKey};
 use super::order::OrderKeys;
@@ -29,6 +30,10 @@ pub(crate) struct Index {
     pub(crate) routes: BTreeMap<u64, RouteLoad>,
     /// The jobs that have ended, and wait to go to the archive.
     pub(crate) ended: BTreeSet<u64>,
+    /// The jobs that wait for others, by the id of each of those.
+    pub(crate) followers: BTreeMap<String, BTreeSet<u64>>,
+    /// Each schedule's jobs that have not ended.
+    pub(crate) scheduled: BTreeMap<String, BTreeSet<u64>>,
     pub(crate) loads: BTreeMap<String, Load>,
     pub(crate) counts: Counts,
     pub(crate) memory: Memory,
@@ -97,6 +102,8 @@ impl Index {
         }
         *self.memory.of_kind(job) += job.bytes;
         job.indices().for_each(|index| self.set_task(job, index, true));
+        self.set_follower(job, true);
+        file(&mut self.scheduled, &job.header.schedule, job.number(), true);
         self.add_ending(job);
     }
 
@@ -107,14 +114,27 @@ impl Index {
         }
         *self.memory.of_kind(job) -= job.bytes;
         job.indices().for_each(|index| self.set_task(job, index, false));
+        self.set_follower(job, false);
+        file(&mut self.scheduled, &job.header.schedule, job.number(), false);
         if self.ended.remove(&job.number()) && job.is_durable_call() {
             self.memory.ended_calls -= job.bytes;
         }
     }
 
     pub(super) fn add_ending(&mut self, job: &Job) {
-        if job.header.ended.is_some() && self.ended.insert(job.number()) && job.is_durable_call() {
+        if job.header.ended.is_none() {
+            return;
+        }
+        self.set_follower(job, false);
+        file(&mut self.scheduled, &job.header.schedule, job.number(), false);
+        if self.ended.insert(job.number()) && job.is_durable_call() {
             self.memory.ended_calls += job.bytes;
+        }
+    }
+
+    pub(super) fn set_follower(&mut self, job: &Job, is_there: bool) {
+        for awaited in job.header.after.iter().filter(|_| job.is_behind_others()) {
+            file(&mut self.followers, awaited, job.number(), is_there);
         }
     }
 
@@ -143,7 +163,7 @@ impl Index {
         let line = self.lines.entry(group.queue_key.clone()).or_default();
         super::count(&mut line.unfinished, 1, is_there);
         let ready_at = job.starts_at(group).max(task.ready_at);
-        match (task.assigned, group.unmet) {
+        match (task.assigned, group.node.unmet) {
             (true, _) => super::count(&mut line.assigned, 1, is_there),
             (_, 0) if ready_at > self.at => super::set(&mut self.delayed, (ready_at, (job.number(), index)), is_there),
             (_, 0) if is_there => line.ready.insert(rank(job, index)),
@@ -210,6 +230,17 @@ impl Index {
         load.units.retain(|_, units| !units.is_empty());
         if load.assignments.is_empty() {
             self.loads.remove(&attempt.executor_id);
+        }
+    }
+}
+
+/// Keeps no empty name, and no empty set.
+fn file(jobs: &mut BTreeMap<String, BTreeSet<u64>>, name: &str, number: u64, is_there: bool) {
+    if !name.is_empty() {
+        let numbers = jobs.entry(name.to_owned()).or_default();
+        super::set(numbers, number, is_there);
+        if numbers.is_empty() {
+            jobs.remove(name);
         }
     }
 }

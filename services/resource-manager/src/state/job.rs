@@ -1,7 +1,6 @@
 //! A job and its tasks, and their image in the journal.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,13 +11,17 @@ use tidegate_proto::internal::scheduler::v1::{
     CallQueue, History, JobHeader, JobImage, ParkedCall, Setback, Setbacks, Strikes, TaskRecord, TaskRecords,
 };
 use tidegate_proto::tasks::v1::task_spec::Work;
-use tidegate_proto::tasks::v1::{Call, JobKind, JobState, TaskSpec, TaskState};
-use tidegate_rpc::{call_filter, catalog};
+use tidegate_proto::tasks::v1::{Call, JobKind, JobState, TaskSpec, TaskState, UndoState};
+use tidegate_rpc::{Reason, Refusal, call_filter, catalog};
 
+use super::counts::Counts;
+use super::graph::{Node, Saga};
 use super::key::Key;
 use super::lane::{LaneKey, Place};
 use super::line::{Needs, QueueKey};
-use crate::time::millis;
+use super::transition::Transition;
+use crate::command::{self, Item, Markers};
+use crate::time::{LONGEST, millis};
 
 /// What a job, a spec, a task and an array's item take beyond their encoding, with their entries in the indexes.
 const JOB_OVERHEAD: u64 = 800;
@@ -38,6 +41,8 @@ pub(crate) struct Job {
     pub(crate) first_unfinished: u32,
     /// The memory that it is reckoned to take.
     pub(crate) bytes: u64,
+    /// Set if it has an undo.
+    pub(crate) saga: Option<Saga>,
 }
 
 /// The tasks of one spec.
@@ -61,10 +66,9 @@ pub(crate) struct Group {
     pub(crate) tasks: Range<u32>,
     /// What it counts for in its back end's quota.
     pub(crate) call_bytes: u64,
-    pub(crate) succeeded: u32,
-    /// How many of the groups that it depends on have not wholly succeeded.
-    pub(crate) unmet: u32,
-    pub(crate) dependents: Vec<usize>,
+    /// How often a call has been started anew.
+    pub(crate) restarts: u32,
+    pub(crate) node: Node,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -72,51 +76,22 @@ pub(crate) struct Task {
     pub(crate) state: TaskState,
     /// An executor has an attempt at it.
     pub(crate) assigned: bool,
+    /// That attempt is to be stopped, and is its last.
+    pub(crate) stopping: bool,
+    /// It is a step of a saga that may have taken effect, and has no final answer.
+    pub(crate) in_doubt: bool,
     pub(crate) attempts: u32,
     pub(crate) strikes: Strikes,
     pub(crate) ready_at: u64,
     pub(super) history: Bytes,
 }
 
-/// How many tasks are in each state.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Counts([u32; TaskState::Expired as usize + 1]);
-
-impl Counts {
-    pub(crate) fn of(&self, state: TaskState) -> u32 {
-        self.0[state as usize]
-    }
-
-    pub(crate) fn total(&self) -> u32 {
-        self.0.iter().copied().fold(0, u32::saturating_add)
-    }
-
-    /// By the number of each state, without the zeros at the end.
-    pub(crate) fn to_vec(self) -> Vec<u32> {
-        self.0[..self.0.iter().rposition(|count| *count > 0).map_or(0, |last| last + 1)].to_vec()
-    }
-
-    /// Adds counts that are by the number of each state.
-    pub(crate) fn plus(mut self, counts: impl IntoIterator<Item = u64>) -> Self {
-        for (own, more) in self.0.iter_mut().zip(counts) {
-            *own = u32::try_from(more).map_or(u32::MAX, |more| own.saturating_add(more));
-        }
-        self
-    }
-
-    pub(super) fn add(&mut self, state: TaskState) {
-        self.0[state as usize] += 1;
-    }
-
-    pub(super) fn remove(&mut self, state: TaskState) {
-        self.0[state as usize] -= 1;
-    }
-}
-
 impl Task {
     const NEW: Self = Self {
         state: TaskState::Waiting,
         assigned: false,
+        stopping: false,
+        in_doubt: false,
         attempts: 0,
         strikes: Strikes { failures: 0, lost_attempts: 0 },
         ready_at: 0,
@@ -125,6 +100,11 @@ impl Task {
 
     pub(crate) fn has_ended(&self) -> bool {
         !matches!(self.state, TaskState::Waiting | TaskState::Running)
+    }
+
+    /// It has ended, and neither succeeded nor was skipped.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.has_ended() && !matches!(self.state, TaskState::Succeeded | TaskState::Skipped)
     }
 
     pub(crate) fn history(&self) -> History {
@@ -164,6 +144,14 @@ impl Group {
         }
     }
 
+    /// Gives a call the order key and the group in `new`.
+    pub(super) fn place(&mut self, new: Destination, caller: &str) {
+        let Some((call, own)) = call_of(&self.spec).zip(self.destination.as_mut()) else { return };
+        (own.order_key, own.order_is_by_field, own.group) = (new.order_key, new.order_is_by_field, new.group);
+        (self.order_key, self.fair_group) = (order_key_of(call, own, caller), fair_group_of(own, caller));
+        (self.call_bytes, self.has_turn) = (call_bytes(call, own), false);
+    }
+
     /// The array's item for the task at `index` of the job.
     pub(crate) fn input(&self, index: u32) -> Option<Bytes> {
         let offset = index - self.tasks.start;
@@ -180,31 +168,25 @@ impl Job {
         let mut groups = groups_of(image.specs, image.destinations, &header);
         let mut tasks = vec![Task::NEW; groups.last().map_or(0, |group| group.tasks.end as usize)];
         for record in TaskRecords::decode(image.tasks.as_ref())?.tasks {
-            let state = record.state();
-            let TaskRecord { index, attempts, strikes, ready_at, history, setbacks, released_at, has_turn, .. } =
-                record;
-            let position = position_of(&groups, index);
+            let position = position_of(&groups, record.index);
             if let Some(group) = groups.get_mut(position) {
-                (group.setbacks, group.released_at) = (setbacks.unwrap_or_default(), released_at);
-                group.has_turn = has_turn;
+                (group.setbacks, group.released_at) = (record.setbacks.unwrap_or_default(), record.released_at);
+                (group.has_turn, group.restarts) = (record.has_turn, record.restarts);
             }
-            bytes += history.len() as u64;
-            if let Some(task) = tasks.get_mut(index as usize) {
-                *task =
-                    Task { state, assigned: false, attempts, strikes: strikes.unwrap_or_default(), ready_at, history };
-            }
-        }
-        let mut counts = Counts::default();
-        for group in &mut groups {
-            for index in group.tasks.clone() {
-                let state = tasks[index as usize].state;
-                counts.add(state);
-                group.succeeded += u32::from(state == TaskState::Succeeded);
+            bytes += record.history.len() as u64;
+            if let Some(task) = tasks.get_mut(record.index as usize) {
+                let (state, strikes) = (record.state(), record.strikes.unwrap_or_default());
+                let TaskRecord { stopping, in_doubt, attempts, ready_at, history, .. } = record;
+                *task = Task { state, assigned: false, stopping, in_doubt, attempts, strikes, ready_at, history };
             }
         }
-        link_dependencies(&mut groups);
-        let mut job = Self { header, groups, tasks, counts, first_unfinished: 0, bytes };
-        job.skip_ended();
+        let mut job = Self { header, groups, tasks, counts: Counts::default(), first_unfinished: 0, bytes, saga: None };
+        job.link();
+        Transition::rebuild(&mut job);
+        // Format 1 has only the job's mark.
+        if job.header.cancelled && !job.header.all_markers {
+            job.tasks.iter_mut().for_each(|task| task.stopping = !task.has_ended());
+        }
         Ok(job)
     }
 
@@ -213,11 +195,11 @@ impl Job {
         // Concatenated messages merge, so the records need not all exist at once.
         let (mut tasks, mut one) = (Vec::new(), TaskRecords::default());
         for (index, task) in (0..).zip(&self.tasks) {
-            let Group { setbacks, released_at, has_turn, .. } = *self.group(index);
-            if *task == Task::NEW && released_at == 0 && setbacks == Setbacks::default() {
+            let Group { setbacks, released_at, has_turn, restarts, .. } = *self.group(index);
+            if *task == Task::NEW && (released_at, restarts) == (0, 0) && setbacks == Setbacks::default() {
                 continue;
             }
-            let Task { state, attempts, strikes, ready_at, history, .. } = task.clone();
+            let Task { state, stopping, in_doubt, attempts, strikes, ready_at, history, .. } = task.clone();
             one.tasks.clear();
             one.tasks.push(TaskRecord {
                 index,
@@ -229,6 +211,9 @@ impl Job {
                 setbacks: Some(setbacks).filter(|setbacks| *setbacks != Setbacks::default()),
                 released_at,
                 has_turn,
+                stopping,
+                in_doubt,
+                restarts,
             });
             tasks.extend(one.encode_to_vec());
         }
@@ -249,11 +234,19 @@ impl Job {
         0..self.tasks.len() as u32
     }
 
+    pub(crate) fn check_index(&self, index: u32) -> Result<(), Refusal> {
+        if self.indices().contains(&index) {
+            return Ok(());
+        }
+        let message = format!("job {} has no task {index}; its last is {}", self.header.job_id, self.tasks.len() - 1);
+        Err(Reason::TaskUnknown.refusal(message))
+    }
+
     pub(crate) fn task(&self, index: u32) -> &Task {
         &self.tasks[index as usize]
     }
 
-    pub(super) fn group_position(&self, index: u32) -> usize {
+    pub(crate) fn group_position(&self, index: u32) -> usize {
         position_of(&self.groups, index)
     }
 
@@ -266,13 +259,40 @@ impl Job {
     }
 
     pub(crate) fn state(&self) -> JobState {
-        match self.has_ended() {
-            false if self.counts.of(TaskState::Running) > 0 => JobState::Running,
-            false => JobState::Waiting,
-            true if self.counts.of(TaskState::Succeeded) == self.counts.total() => JobState::Succeeded,
-            true if self.header.cancelled => JobState::Cancelled,
-            true => JobState::Failed,
+        use TaskState::*;
+        let count = |states: &[TaskState]| states.iter().map(|state| self.counts.of(*state)).sum::<u32>();
+        if !self.has_ended() {
+            return if count(&[Running]) > 0 { JobState::Running } else { JobState::Waiting };
         }
+        match self.undo_state() {
+            UndoState::NeedsAttention => JobState::Failed,
+            UndoState::Unspecified if count(&[Succeeded, Skipped]) == self.counts.total() => JobState::Succeeded,
+            _ if self.header.cancelled => JobState::Cancelled,
+            _ if count(&[Cancelled]) > 0 && count(&[Failed, TimedOut, Lost, Expired]) == 0 => JobState::Cancelled,
+            _ => JobState::Failed,
+        }
+    }
+
+    /// A command's program and arguments, with its item in place.
+    pub(crate) fn argv(&self, index: u32) -> Vec<Bytes> {
+        let group = self.group(index);
+        let Some(Work::Command(command)) = &group.spec.work else { return Vec::new() };
+        match group.spec.array.as_ref().zip(group.input(index)) {
+            Some((array, text)) => Markers::of(array, self.header.all_markers)
+                .expand(command, Item { text: &text, number: index - group.tasks.start + 1 }),
+            None => command::arguments(command).map(Bytes::copy_from_slice).collect(),
+        }
+    }
+
+    /// A call with its request as that was last made. Only one whose references have no values yet has a `json_body`.
+    pub(crate) fn request(&self, index: u32) -> Option<Call> {
+        let group = self.group(index);
+        let (call, has_references) = (group.call()?.clone(), !group.destination.as_ref()?.references.is_empty());
+        let made = if has_references { self.task(index).history().request } else { Some(call.body.clone()) };
+        Some(match made {
+            Some(body) => Call { body, json_body: String::new(), ..call },
+            None => call,
+        })
     }
 
     /// When a group's delay is over.
@@ -292,6 +312,10 @@ impl Job {
     /// The end of its retention, once it has ended.
     pub(crate) fn expires_at(&self) -> Option<u64> {
         let JobHeader { ended, retention_millis, failed_retention_millis, .. } = self.header;
+        // It is the only record of work that is half done.
+        if self.undo_state() == UndoState::NeedsAttention {
+            return Some(ended?.at + LONGEST);
+        }
         let has_failed = self.state() == JobState::Failed && failed_retention_millis > 0;
         Some(ended?.at + if has_failed { failed_retention_millis } else { retention_millis })
     }
@@ -350,9 +374,10 @@ pub(crate) fn call_bytes(call: &Call, destination: &Destination) -> u64 {
 }
 
 fn context_bytes(destination: &Destination) -> u64 {
-    let Destination { context, notice, order_key, group, .. } = destination;
+    let Destination { context, notice, order_key, group, references, wanted, .. } = destination;
+    let of_steps: usize = references.iter().map(Message::encoded_len).chain(wanted.iter().map(String::len)).sum();
     let messages = context.as_ref().map_or(0, Message::encoded_len) + notice.as_ref().map_or(0, Message::encoded_len);
-    (messages + order_key.len() + group.len()) as u64
+    (messages + of_steps + order_key.len() + group.len()) as u64
 }
 
 fn lane_of(call: &Call, to: &Destination) -> Arc<LaneKey> {
@@ -394,17 +419,21 @@ pub(crate) fn footprint(specs: &[TaskSpec], destinations: &[Destination]) -> u64
 pub(crate) fn queue_keys_of<'a>(
     specs: &'a [TaskSpec],
     destinations: &'a [Destination],
-    queue: &'a str,
+    header: &'a JobHeader,
 ) -> impl Iterator<Item = QueueKey> + 'a {
     let mut destinations = destinations.iter();
-    specs.iter().map(move |spec| match call_of(spec).and_then(|_| destinations.next()) {
+    let halts = header.halt != 0 || specs.iter().any(|spec| spec.undo.is_some());
+    specs.iter().enumerate().map(move |(position, spec)| match call_of(spec).and_then(|_| destinations.next()) {
         Some(destination) => QueueKey::Calls { backend: destination.backend.clone() },
-        None => QueueKey::Commands { queue: queue.to_owned(), needs: Needs::of(spec) },
+        None => QueueKey::Commands {
+            queue: header.queue.clone(),
+            needs: Needs::of(spec, halts, (&header.job_id, position)),
+        },
     })
 }
 
 fn groups_of(specs: Vec<TaskSpec>, destinations: Vec<Destination>, header: &JobHeader) -> Vec<Group> {
-    let lines: Vec<_> = queue_keys_of(&specs, &destinations, &header.queue).map(Arc::new).collect();
+    let lines: Vec<_> = queue_keys_of(&specs, &destinations, header).map(Arc::new).collect();
     let (mut destinations, mut end) = (destinations.into_iter(), 0);
     let group = |(spec, queue_key): (TaskSpec, _)| {
         let start = end;
@@ -423,24 +452,9 @@ fn groups_of(specs: Vec<TaskSpec>, destinations: Vec<Destination>, header: &JobH
             spec,
             queue_key,
             tasks: start..end,
-            succeeded: 0,
-            unmet: 0,
-            dependents: Vec::new(),
+            restarts: 0,
+            node: Node::default(),
         }
     };
     specs.into_iter().zip(lines).map(group).collect()
-}
-
-fn link_dependencies(groups: &mut [Group]) {
-    if groups.iter().all(|group| group.spec.depends_on.is_empty()) {
-        return;
-    }
-    let positions: HashMap<_, _> = groups.iter().map(|group| group.spec.name.clone()).zip(0..).collect();
-    for dependent in 0..groups.len() {
-        let names = groups[dependent].spec.depends_on.iter();
-        for needed in names.filter_map(|name| positions.get(name).copied()).collect::<BTreeSet<usize>>() {
-            groups[needed].dependents.push(dependent);
-            groups[dependent].unmet += u32::from((groups[needed].succeeded as usize) < groups[needed].tasks.len());
-        }
-    }
 }

@@ -30,11 +30,23 @@ pub(crate) struct Needs {
     pub(crate) memory_bytes: u64,
     pub(crate) resources: BTreeMap<String, u32>,
     pub(crate) labels: BTreeMap<String, String>,
-    pub(crate) at_most_once: bool,
+    /// It must start as soon as it is assigned. An at-most-once task would otherwise be lost with its executor without
+    /// ever having run, and that of a job that halts could start after a failure.
+    pub(crate) starts_at_once: bool,
+    pub(crate) limit: Option<Box<ArrayLimit>>,
+}
+
+/// An array with a `concurrency` has a line of its own, which counts its running tasks.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ArrayLimit {
+    job_id: String,
+    position: usize,
+    pub(crate) concurrency: u32,
 }
 
 impl Needs {
-    pub(super) fn of(spec: &TaskSpec) -> Self {
+    pub(super) fn of(spec: &TaskSpec, halts: bool, (job_id, position): (&str, usize)) -> Self {
+        let concurrency = spec.array.as_ref().map_or(0, |array| array.concurrency);
         let mut asked = spec.requirements.clone().unwrap_or_default();
         asked.resources.retain(|_, count| *count > 0);
         Self {
@@ -43,18 +55,23 @@ impl Needs {
             memory_bytes: asked.memory_bytes,
             resources: asked.resources,
             labels: asked.labels,
-            at_most_once: spec.at_most_once,
+            starts_at_once: spec.at_most_once || halts,
+            limit: (concurrency > 0).then(|| Box::new(ArrayLimit { job_id: job_id.to_owned(), position, concurrency })),
         }
     }
 
-    /// Whether it may wait on an executor for a slot. Executors count nothing but slots, and an at-most-once task
-    /// would be lost with its executor without ever having run.
+    /// Whether it may wait on an executor for a slot. Executors count nothing but slots.
     pub(crate) fn can_queue(&self) -> bool {
         self.slots == 1
             && self.cpu_millis == 0
             && self.memory_bytes == 0
             && self.resources.is_empty()
-            && !self.at_most_once
+            && !self.starts_at_once
+    }
+
+    /// The array's concurrency, if `line` has reached it.
+    pub(crate) fn limit_reached(&self, line: &Line) -> Option<u32> {
+        Some(self.limit.as_ref()?.concurrency).filter(|limit| line.assigned >= *limit)
     }
 
     pub(crate) fn selects(&self, executor: &ExecutorInfo) -> bool {

@@ -4,7 +4,10 @@
 //! concerns one job, executor or setting, which lets a snapshot copy them one at a time while work goes on.
 
 mod calls;
+pub(crate) mod counts;
 mod deleted;
+mod flow;
+pub(crate) mod graph;
 mod holds;
 mod index;
 pub(crate) mod job;
@@ -16,6 +19,8 @@ pub(crate) mod parked;
 mod pauses;
 pub(crate) mod pending;
 pub(crate) mod ready;
+mod retry;
+pub(crate) mod schedules;
 mod transition;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,7 +31,7 @@ use tidegate_proto::internal::archive::v1::Removal;
 use tidegate_proto::internal::calls::v1::{BackendLimits, RouteLimits, SavedSchema};
 use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{
-    BackendSettings, Counters, Entry, ExecutorRecord, Hold, JobImage, OpenAttempt, ParkedCall, ParkedCalls,
+    BackendSettings, Counters, Entry, ExecutorRecord, Hold, JobImage, Moment, OpenAttempt, ParkedCall, ParkedCalls,
     QueueSettings, Removals, RouteSettings, Settled, Started, Turn,
 };
 use tidegate_proto::tasks::v1::TaskState;
@@ -40,6 +45,7 @@ use self::job::Job;
 use self::lane::LaneKey;
 use self::line::{Line, QueueKey};
 use self::pauses::Pauses;
+use self::schedules::Schedules;
 use self::transition::Transition;
 use crate::errors;
 
@@ -64,6 +70,7 @@ pub(crate) struct State {
     pub(crate) routes: BTreeMap<u64, RouteLimits>,
     /// The one that was saved longest ago comes first.
     pub(crate) schemas: Vec<SavedSchema>,
+    pub(crate) schedules: Schedules,
     pub(crate) index: Index,
 }
 
@@ -94,8 +101,16 @@ impl State {
             Kind::Assigned(attempt) => self.assign(attempt),
             Kind::Started(started) => self.start(started),
             Kind::Settled(settled) => self.settle(settled),
-            Kind::Cancelled(event) => self.change(event.job, |job| job.cancel(event.moment)),
-            Kind::Retried(event) => self.change(event.job, |job| job.retry(event.moment)),
+            Kind::Cancelled(event) => self.change(event.job, event.moment, |job| job.cancel()),
+            Kind::Retried(event) => self.change(event.job, event.moment, |job| job.retry()),
+            Kind::TaskCancelled(event) => self.change(event.job, event.moment, |job| job.cancel_task(event.index)),
+            Kind::TaskRetried(event) => self.change(event.job, event.moment, |job| job.retry_task(event.index)),
+            Kind::AwaitedEnded(end) => {
+                self.change(end.job, end.moment, |job| job.awaited_ended(&end.awaited, end.failure))
+            }
+            Kind::Schedule(record) => self.schedules.insert(record),
+            Kind::ScheduleProgress(progress) => self.schedules.update(progress),
+            Kind::ScheduleDeleted(name) => _ = self.schedules.remove(&name),
             Kind::Forgotten(event) => self.release(event.job),
             Kind::Released(jobs) => jobs.numbers.into_iter().for_each(|number| self.release(number)),
             Kind::Parked(parked) => self.park(parked),
@@ -208,7 +223,8 @@ impl State {
             .chain(self.pauses.records().cloned().map(Kind::Paused))
             .chain(self.index.order_keys.fences().map(Kind::Fenced));
         let rest = [Kind::Counters(self.counters), Kind::Discarded(Removals { removals: self.removals().collect() })];
-        let rest = self.deleted.records().map(Kind::Deleted).chain(rest);
+        let rest =
+            self.deleted.records().map(Kind::Deleted).chain(self.schedules.records().map(Kind::Schedule)).chain(rest);
         executors.chain(queues).chain(schemas).chain(backends).chain(holds).chain(of_calls).chain(rest)
     }
 
@@ -225,7 +241,7 @@ impl State {
     fn give_turn(&mut self, Turn { job, index, at }: Turn) {
         match self.index.unpark(job) {
             Some((lane, call)) => self.index.park(lane, ParkedCall { due_at: at, awaits_turn: false, ..call }),
-            None => self.change(job, |job| job.give_turn(index, at)),
+            None => self.change(job, None, |job| job.give_turn(index, at)),
         }
     }
 
@@ -248,9 +264,9 @@ impl State {
         }
     }
 
-    fn change(&mut self, job: u64, change: impl FnOnce(&mut Transition)) {
+    fn change(&mut self, job: u64, moment: Option<Moment>, change: impl FnOnce(&mut Transition)) {
         if let Some(job) = self.jobs.get_mut(&job) {
-            change(&mut Transition { job, index: &mut self.index });
+            change(&mut Transition::new(job, Some(&mut self.index), moment));
         }
     }
 
@@ -279,7 +295,7 @@ impl State {
         };
         let state = if attempt.start_time.is_some() { TaskState::Running } else { TaskState::Waiting };
         self.index.add_attempt(job, &attempt);
-        Transition { job, index: &mut self.index }
+        Transition::new(job, Some(&mut self.index), None)
             .update(attempt.index, |task| (task.state, task.assigned) = (state, true));
         self.open.insert((attempt.job, attempt.index), attempt);
     }
@@ -287,13 +303,13 @@ impl State {
     fn start(&mut self, Started { job, index, time }: Started) {
         if let Some(attempt) = self.open.get_mut(&(job, index)) {
             attempt.start_time = time;
-            self.change(job, |job| job.update(index, |task| task.state = TaskState::Running));
+            self.change(job, None, |job| job.update(index, |task| task.state = TaskState::Running));
         }
     }
 
     fn settle(&mut self, settled: Settled) {
         self.close((settled.job, settled.index));
-        self.change(settled.job, |job| {
+        self.change(settled.job, settled.moment, |job| {
             if !job.job.task(settled.index).has_ended() {
                 job.settle(settled);
             }

@@ -1,4 +1,4 @@
-use tidegate_proto::tasks::v1::TaskArray;
+use tidegate_proto::tasks::v1::{Call, Command, TaskArray};
 
 use super::*;
 use crate::scheduler::tests::specs::{array, command, job, named};
@@ -17,7 +17,7 @@ fn running(argv: &[&str], change: impl FnOnce(&mut Command)) -> TaskSpec {
 fn a_refusal_names_its_cause() {
     let delayed = |seconds| TaskSpec { delay: Some(Duration { seconds, nanos: 0 }), ..command() };
     let call = || TaskSpec { work: Some(Work::Call(Call::default())), ..Default::default() };
-    let long_item = Some(TaskArray { inputs: vec![vec![b'x'; 1 << 20].into()], count: 0 });
+    let long_item = Some(TaskArray { inputs: vec![vec![b'x'; 1 << 20].into()], ..Default::default() });
     let cases = [
         (job([]), "it has no tasks"),
         (SubmitJobRequest { queue: "a b".into(), ..job([command()]) }, "\"a b\" cannot name a queue"),

@@ -55,7 +55,7 @@ impl View<'_> {
             add(&lane.backend, (call.group, call.order_key), call.awaits_turn, call.due_at, (call.number, 0));
         }
         for (number, job) in state.jobs.range(from..).take_while(|(number, _)| is_in_part(**number)) {
-            let pending = job.groups.iter().filter(|it| it.unmet == 0 && !job.task(it.tasks.start).has_ended());
+            let pending = job.groups.iter().filter(|it| it.node.unmet == 0 && !job.task(it.tasks.start).has_ended());
             for call in pending.filter(|group| group.call().is_some()) {
                 let (names, task) = ((call.fair_group, call.order_key), (*number, call.tasks.start));
                 add(call.backend(), names, call.awaits_turn(), job.due_at(call), task);

@@ -99,13 +99,13 @@ impl View<'_> {
     }
 
     pub(crate) fn describe_call(self, job: &Job, index: u32) -> Result<DescribeCallResponse, Refusal> {
-        Self::check_index(job, index)?;
-        let Some(call) = job.group(index).call() else {
+        job.check_index(index)?;
+        let Some(call) = job.request(index) else {
             let message = format!("task {index} of job {} is a command; see `tidegate job status`", job.header.job_id);
             return Err(Reason::NotACall.refusal(message));
         };
         let (info, attempts) = (self.call_info(job, index), self.attempts(job, index));
-        Ok(DescribeCallResponse { call: Some(info), request: Some(as_shown(call)), attempts })
+        Ok(DescribeCallResponse { call: Some(info), request: Some(as_shown(&call)), attempts })
     }
 
     pub(crate) fn call_info(self, job: &Job, index: u32) -> CallInfo {
@@ -134,8 +134,7 @@ pub(super) fn as_shown(call: &Call) -> Call {
 }
 
 fn found(search: &Search, job: &Job, index: u32) -> FoundCall {
-    let call = job.group(index).call().filter(|_| search.with_bodies);
-    let body = call.map(|call| call.body.clone()).unwrap_or_default();
+    let body = search.with_bodies.then(|| job.request(index)).flatten().unwrap_or_default().body;
     FoundCall { number: job.number(), info: Some(call_info(job, index)), body, ..FoundCall::default() }
 }
 

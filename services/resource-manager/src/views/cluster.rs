@@ -73,6 +73,8 @@ impl View<'_> {
             quotas: quotas.into_iter().map(|(_, quota)| quota).collect(),
             pauses: self.pauses(),
             failed_calls: totals.failed_calls.into_iter().map(|(backend, count)| (backend, count as u32)).collect(),
+            jobs_needing_attention: totals.jobs_needing_attention.try_into().unwrap_or(u32::MAX),
+            schedules: Some(self.schedule_totals()),
             refusing: self.is_refusing(),
             lost_records: totals.lost_records.try_into().unwrap_or(u32::MAX),
             ..Default::default()

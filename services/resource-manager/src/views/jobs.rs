@@ -4,16 +4,18 @@ use prost::Message;
 use tidegate_proto::calls::v1::DurableCall;
 use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_proto::tasks::v1::outcome::End;
-use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{self as api, *};
 use tidegate_rpc::{Reason, Refusal};
 
 use super::View;
-use super::calls::as_shown;
+use super::steps::{attention, spec_as_given, task_name};
 use crate::name::listed_name;
 use crate::outcome::durable_call;
-use crate::state::job::{Counts, Job};
+use crate::state::counts::Counts;
+use crate::state::graph::Role;
+use crate::state::job::Job;
 
+const GROUPS_LOOKED_AT: usize = 1000;
 const DEFAULT_PAGE: u32 = 100;
 const MAX_TASKS_PAGE: u32 = 10_000;
 /// A page ends once it is this large, which keeps it under the 4 MiB that most clients accept.
@@ -22,6 +24,7 @@ const PAGE_BYTES: usize = 1 << 20;
 impl View<'_> {
     pub(crate) fn job(self, job: &Job) -> api::Job {
         let (header, state) = (&job.header, job.state());
+        let next = (state == JobState::Waiting).then(|| next_to_run(job));
         api::Job {
             job_id: header.job_id.clone(),
             name: listed_name(job),
@@ -33,10 +36,12 @@ impl View<'_> {
             kind: header.kind,
             submit_time: header.submitted.and_then(|moment| moment.time),
             end_time: header.ended.and_then(|moment| moment.time),
-            waiting_reason: match state {
-                JobState::Waiting => self.waiting_reason(job, job.first_unfinished),
-                _ => String::new(),
-            },
+            waiting_reason: next.map(|index| self.waiting_reason(job, index)).unwrap_or_default(),
+            lacks_executor: next.is_some_and(|index| self.lacks_executor(job, index)),
+            undo_state: job.undo_state().into(),
+            attention: attention(job),
+            after_failure: header.after_failed.clone(),
+            schedule: header.schedule.clone(),
         }
     }
 
@@ -44,44 +49,27 @@ impl View<'_> {
         let (task, group) = (job.task(index), job.group(index));
         Task {
             index,
-            name: group.spec.name.clone(),
+            name: task_name(job, index),
             input: group.input(index).unwrap_or_default(),
             state: task.state.into(),
             waiting_reason: self.waiting_reason(job, index),
             attempts: self.attempts(job, index),
             output: None,
+            method: group.call().map(|call| call.method.clone()).unwrap_or_default(),
+            undo_index: job.partner_of(index).filter(|_| group.node.role != Role::Undo),
+            undoes_index: job.partner_of(index).filter(|_| group.node.role == Role::Undo),
+            outcome_unknown: task.in_doubt && task.has_ended(),
         }
     }
 
     pub(crate) fn task_with_spec(self, job: &Job, request: &GetTaskRequest) -> Result<GetTaskResponse, Refusal> {
-        Self::check_index(job, request.index)?;
-        let TaskSpec { work, name, depends_on, requirements, attempts, backoff, timeout, delay, at_most_once, .. } =
-            &job.group(request.index).spec;
-        let mut work = work.clone();
-        if let Some(Work::Call(call)) = &mut work {
-            *call = as_shown(call);
-        }
-        let spec = TaskSpec {
-            work,
-            name: name.clone(),
-            array: None,
-            depends_on: depends_on.clone(),
-            requirements: requirements.clone(),
-            attempts: *attempts,
-            backoff: *backoff,
-            timeout: *timeout,
-            delay: *delay,
-            at_most_once: *at_most_once,
-        };
-        Ok(GetTaskResponse { task: Some(self.task(job, request.index)), spec: Some(spec) })
-    }
-
-    pub(crate) fn check_index(job: &Job, index: u32) -> Result<(), Refusal> {
-        if job.indices().contains(&index) {
-            return Ok(());
-        }
-        let message = format!("job {} has no task {index}; its last is {}", job.header.job_id, job.tasks.len() - 1);
-        Err(Reason::TaskUnknown.refusal(message))
+        let index = request.index;
+        job.check_index(index)?;
+        Ok(GetTaskResponse {
+            task: Some(self.task(job, index)),
+            spec: Some(spec_as_given(job, index)),
+            argv: job.argv(index),
+        })
     }
 
     /// A task's ended attempts, and the one that is running.
@@ -153,6 +141,14 @@ impl View<'_> {
     }
 }
 
+/// A task whose reason for waiting says most of its job's: one that waits for no other task, if that is near.
+fn next_to_run(job: &Job) -> u32 {
+    let groups = job.groups[job.group_position(job.first_unfinished)..].iter().take(GROUPS_LOOKED_AT);
+    let free = groups.filter(|group| group.node.unmet == 0 && group.node.tally.unfinished > 0);
+    let mut tasks = free.flat_map(|group| group.tasks.start.max(job.first_unfinished)..group.tasks.end);
+    tasks.find(|index| !job.task(*index).has_ended()).unwrap_or(job.first_unfinished)
+}
+
 pub(super) fn task_counts(counts: &Counts) -> TaskCounts {
     TaskCounts {
         total: counts.total(),
@@ -165,6 +161,7 @@ pub(super) fn task_counts(counts: &Counts) -> TaskCounts {
         lost: counts.of(TaskState::Lost),
         dependency_failed: counts.of(TaskState::DependencyFailed),
         expired: counts.of(TaskState::Expired),
+        skipped: counts.of(TaskState::Skipped),
     }
 }
 

@@ -7,6 +7,8 @@ mod jobs;
 mod list;
 mod problems;
 mod reasons;
+mod schedules;
+mod steps;
 
 pub(crate) use self::backlogs::Backlogs;
 pub(crate) use self::calls::Archived;

@@ -12,6 +12,7 @@ use crate::scheduler::route_quotas;
 
 /// A limit is near from this part of it.
 const NEAR_PERCENT: u128 = 80;
+const SCHEDULES_NAMED: usize = 10;
 
 impl View<'_> {
     /// By a name that stays the same while the figures in the text change.
@@ -72,6 +73,22 @@ impl View<'_> {
                  the journal's disk. `tidegate job list` marks them, and those that were pending are among the failed"
             );
             problems.insert("lost".into(), problem);
+        }
+        if let Some(count) = scheduler.disk.totals().map(|totals| totals.jobs_needing_attention).filter(|it| *it > 0) {
+            let jobs = if count == 1 { "1 job needs".to_owned() } else { format!("{count} jobs need") };
+            let problem =
+                format!("{jobs} attention, being neither done nor undone; see `tidegate job list --attention`");
+            problems.insert("attention".into(), problem);
+        }
+        let schedules = &scheduler.state.schedules;
+        for schedule in schedules.failing.iter().take(SCHEDULES_NAMED).filter_map(|name| schedules.get(name)) {
+            let (name, problem) = (&schedule.request.name, &schedule.progress.problem);
+            let problem = match schedule.last_failure() {
+                _ if !problem.is_empty() => format!("schedule {name} is paused: {problem}"),
+                Some(run) if run.job_id.is_empty() => format!("the job of schedule {name} is refused: {}", run.detail),
+                _ => format!("the last job of schedule {name} has failed; see `tidegate schedule show {name}`"),
+            };
+            problems.insert(format!("schedule {name}"), problem);
         }
         problems
     }

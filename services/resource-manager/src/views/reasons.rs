@@ -6,9 +6,11 @@ use tidegate_proto::tasks::v1::TaskState;
 
 use super::View;
 use crate::outcome::last_failure;
+use crate::scheduler::Session;
 use crate::scheduler::capacity::FreeCapacity;
 use crate::scheduler::gates::Obstacle;
-use crate::state::job::Job;
+use crate::state::graph::Role;
+use crate::state::job::{Group, Job};
 use crate::state::lane::{LaneKey, Place};
 use crate::state::line::{Needs, QueueKey};
 use crate::time::{Now, SECOND, timestamp};
@@ -25,10 +27,8 @@ impl View<'_> {
         if let Some(open) = self.0.state.open.get(&(job.number(), index)) {
             return format!("about to start on executor {}", open.executor_id);
         }
-        if group.unmet > 0 {
-            let names = &group.spec.depends_on;
-            let more = if names.len() > DEPENDENCIES_NAMED { " and more" } else { "" };
-            return format!("depends on {}{more}", names[..names.len().min(DEPENDENCIES_NAMED)].join(", "));
+        if group.node.unmet > 0 {
+            return awaited_by(job, group);
         }
         if job.starts_at(group) > at {
             return format!("delayed until {}", wall_time(job, job.starts_at(group)));
@@ -54,7 +54,12 @@ impl View<'_> {
             return format!("will be tried again at {time}{sooner}{}", last_failure(task));
         }
         match (&*group.queue_key, &group.lane) {
-            (QueueKey::Commands { queue, needs }, _) => self.command_reason(queue, needs),
+            (QueueKey::Commands { queue, needs }, _) => {
+                match self.0.state.index.lines.get(&group.queue_key).and_then(|line| needs.limit_reached(line)) {
+                    Some(limit) => format!("its array is at its concurrency of {limit}"),
+                    None => self.command_reason(queue, needs),
+                }
+            }
             (_, Some(lane)) => self.call_reason(lane, group.fair_group) + &last_failure(task),
             (_, None) => String::new(),
         }
@@ -68,23 +73,44 @@ impl View<'_> {
         }
     }
 
-    fn command_reason(self, queue: &str, needs: &Needs) -> String {
-        let scheduler = self.0;
+    /// Whether a task is ready, and no executor that is connected could ever run it.
+    pub(super) fn lacks_executor(self, job: &Job, index: u32) -> bool {
+        let group = job.group(index);
+        group.node.unmet == 0
+            && match &*group.queue_key {
+                QueueKey::Commands { needs, .. } => self.executor_for(needs).is_err(),
+                QueueKey::Calls { .. } => self.nobody_delivers(),
+            }
+    }
+
+    pub(super) fn nobody_delivers(self) -> bool {
+        self.0.takers().all(|(_, session)| session.max_calls() == 0)
+    }
+
+    /// One that could run a command if it had nothing else to do, or why there is none.
+    fn executor_for(&self, needs: &Needs) -> Result<(&String, &Session), String> {
         if let Some(reason) = self.no_executor() {
-            return reason;
+            return Err(reason);
         }
-        if scheduler.takers().all(|(_, session)| session.slots() == 0) {
-            return "no executor runs commands; start one without --no-commands".to_owned();
+        if self.0.takers().all(|(_, session)| session.slots() == 0) {
+            return Err("no executor runs commands; start one without --no-commands".to_owned());
         }
-        let selected: Vec<_> = scheduler.takers().filter(|(_, session)| needs.selects(&session.info)).collect();
+        let selected: Vec<_> = self.0.takers().filter(|(_, session)| needs.selects(&session.info)).collect();
         let Some((_, first)) = selected.first() else {
             let labels: Vec<_> = needs.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
-            return format!("no executor has the labels {}", labels.join(", "));
+            return Err(format!("no executor has the labels {}", labels.join(", ")));
         };
-        let Some((id, session)) = selected.iter().find(|(_, it)| FreeCapacity::whole(&it.info).lack(needs).is_none())
-        else {
+        selected.iter().copied().find(|(_, it)| FreeCapacity::whole(&it.info).lack(needs).is_none()).ok_or_else(|| {
             let lack = FreeCapacity::whole(&first.info).lack(needs).map(|lack| lack.to_string());
-            return format!("no executor is large enough: it needs {}", lack.unwrap_or_default());
+            format!("no executor is large enough: it needs {}", lack.unwrap_or_default())
+        })
+    }
+
+    fn command_reason(self, queue: &str, needs: &Needs) -> String {
+        let scheduler = self.0;
+        let (id, session) = match self.executor_for(needs) {
+            Ok(executor) => executor,
+            Err(reason) => return reason,
         };
         let limit = scheduler.state.queues.get(queue).map_or(0, |queue| queue.concurrency);
         if limit > 0 && self.queue(queue).assigned >= limit {
@@ -155,6 +181,23 @@ impl View<'_> {
             (false, Some(_)) => return None,
         };
         Some(reason.to_owned())
+    }
+}
+
+/// The other tasks or jobs that a group waits for.
+fn awaited_by(job: &Job, group: &Group) -> String {
+    let some = |names: &[String]| {
+        let more = if names.len() > DEPENDENCIES_NAMED { " and more" } else { "" };
+        format!("{}{more}", names[..names.len().min(DEPENDENCIES_NAMED)].join(", "))
+    };
+    let steps_go_on = job.saga.as_ref().map(|saga| saga.steps_left > 0);
+    match group.node.role {
+        Role::Undo if !job.header.halted => "runs only if the job fails or is cancelled".to_owned(),
+        Role::Undo if steps_go_on == Some(true) => "waits for the steps that have begun to end".to_owned(),
+        Role::Undo => "waits for later steps to be undone".to_owned(),
+        _ if job.is_behind_others() => format!("comes after job {}", some(&job.header.after)),
+        _ if steps_go_on.is_some() && group.has_condition() => "waits for the steps, and for any undoing".to_owned(),
+        _ => format!("depends on {}", some(&group.spec.depends_on)),
     }
 }
 

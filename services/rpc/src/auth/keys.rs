@@ -63,7 +63,11 @@ impl Holder {
 }
 
 /// Holders by the digest of their secret. The time of a look-up tells at most of a digest, never of a secret.
-pub struct Keys(HashMap<[u8; 32], Arc<Holder>>);
+pub struct Keys {
+    by_digest: HashMap<[u8; 32], Arc<Holder>>,
+    /// A name has two secrets while one replaces the other.
+    scopes_by_name: HashMap<String, Vec<Scope>>,
+}
 
 impl Keys {
     /// Follows the file at `path`. The keys expire when it stays unusable.
@@ -74,20 +78,25 @@ impl Keys {
 
     /// An error gives a line's number, and none of its text.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let mut keys = HashMap::new();
+        let (mut keys, mut scopes_by_name) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         let lines = text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
         for (line, number) in lines {
             let (digest, holder) = parse_line(line).map_err(|problem| format!("line {number}: {problem}"))?;
+            scopes_by_name.entry(holder.name.clone()).or_default().extend(&holder.scopes);
             if keys.insert(digest, Arc::new(holder)).is_some() {
                 return Err(format!("line {number}: an earlier line has the same secret"));
             }
         }
-        Ok(Self(keys))
+        Ok(Self { by_digest: keys, scopes_by_name })
     }
 
     /// Who holds `secret`.
     pub fn holder(&self, secret: &[u8]) -> Option<&Arc<Holder>> {
-        self.0.get(&digest(secret)).filter(|_| !secret.is_empty())
+        self.by_digest.get(&digest(secret)).filter(|_| !secret.is_empty())
+    }
+
+    pub(super) fn named(&self, name: &str) -> Option<Arc<Holder>> {
+        Some(Arc::new(Holder { name: name.to_owned(), scopes: self.scopes_by_name.get(name)?.clone() }))
     }
 }
 

@@ -8,13 +8,14 @@ use std::sync::{Arc, LazyLock};
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
+use tidegate_proto::internal::schedules::v1::Actor;
 use tonic::Status;
 
 pub use self::keys::{Holder, Keys};
 pub use self::scope::{Access, Scope};
 pub use self::token::{Token, TokenError, TokenSource, bearer};
-use crate::Reason;
 use crate::watched::Watched;
+use crate::{Reason, Refusal};
 
 /// Tells a back end whom the gateway has verified.
 pub const CALLER: http::HeaderName = http::HeaderName::from_static("tidegate-caller");
@@ -30,6 +31,16 @@ pub struct Tokens {
     user: TokenSource,
     cluster: Option<TokenSource>,
     scoped: Option<Watched<Keys>>,
+}
+
+/// What a look-up of a token by its name found.
+pub enum Named {
+    /// There is such a token.
+    Holder(Arc<Holder>),
+    /// There is none.
+    Nobody,
+    /// The file of tokens has been unusable for too long to tell.
+    Unknown,
 }
 
 impl Tokens {
@@ -75,6 +86,19 @@ impl Tokens {
         }
     }
 
+    /// Who has the name `name`, with the scopes of all of its secrets.
+    pub fn named(&self, name: &str) -> Named {
+        match (name, &self.scoped) {
+            (keys::DEFAULT_NAME, _) => Named::Holder(DEFAULT.clone()),
+            (keys::CLUSTER_NAME, _) if self.cluster.is_some() => Named::Holder(CLUSTER.clone()),
+            (_, None) => Named::Nobody,
+            (_, Some(scoped)) => match scoped.trusted() {
+                Some(keys) => keys.named(name).map_or(Named::Nobody, Named::Holder),
+                None => Named::Unknown,
+            },
+        }
+    }
+
     /// Refuses a call whose headers do not grant `access`.
     pub fn check(&self, headers: &HeaderMap, access: Access) -> Result<(), Status> {
         if access == Access::Open {
@@ -103,4 +127,13 @@ impl Tokens {
             }
         }
     }
+}
+
+/// Refuses anyone but an admin and the token `owner`, whose rights the jobs of the schedule `name` have.
+pub fn require_owner(name: &str, owner: &str, actor: &Actor) -> Result<(), Refusal> {
+    if actor.is_admin || actor.token == owner {
+        return Ok(());
+    }
+    let message = format!("schedule {name:?} acts as the token {owner:?}; use that, or one with the scope admin");
+    Err(Reason::ScheduleForeign.refusal(message))
 }

@@ -44,12 +44,13 @@ impl Scope {
                 "TaskService",
                 "GetJob" | "WaitJob" | "WatchJob" | "ListJobs" | "ListTasks" | "GetTask" | "ReadOutput",
             )
+            | ("ScheduleService", "GetSchedule" | "ListSchedules")
             | ("ResourceManagerService", "GetCluster" | "ListExecutors" | "GetExecutor")
             | ("TaskExecutorService", "GetInfo" | "GetSlots" | "ReadOutput") => Self::Read,
             ("JournalService", "CreateJournal" | "SetRetention" | "DeleteJournal" | "NewEpoch")
             | ("JournalService", "Append" | "AppendStream" | "FinalizeSegment" | "Purge") => Self::JournalWrite,
             ("TaskService", "SubmitJob" | "UploadJob" | "CancelJob" | "RetryJob")
-            | ("TaskService", "BatchCancelJobs" | "BatchRetryJobs")
+            | ("TaskService", "CheckJob" | "CancelTask" | "RetryTask" | "BatchCancelJobs" | "BatchRetryJobs")
             | ("CallAdminService", "RetryCalls" | "CancelCalls") => Self::SubmitCommands,
             _ => Self::Admin,
         }

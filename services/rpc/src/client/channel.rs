@@ -103,10 +103,9 @@ fn identify(mut call: Call) -> Call {
     call
 }
 
-/// Only the newest is offered, since an older peer would ignore the fields that it does not know.
 fn offer_version(call: &mut Call) -> Result<Option<u32>, Status> {
     if !call.options.forwarding {
-        call.request.headers_mut().entry(VERSION).or_insert(version::served(call.replicas.service).max().into());
+        call.request.headers_mut().entry(VERSION).or_insert(version::offered(call.replicas.service).into());
     }
     // The peer names its choice in the answer.
     Ok(None)

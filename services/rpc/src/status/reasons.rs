@@ -279,6 +279,10 @@ reasons! {
         QueueInvalid = ("QUEUE_INVALID", InvalidArgument),
         /// The `request_id` was used for another job, or for other records.
         RequestIdReused = ("REQUEST_ID_REUSED", InvalidArgument),
+        /// A call's JSON body no longer fits the schemas, or a reference in it has no value. Nothing was sent.
+        StepUnsendable = ("STEP_UNSENDABLE", FailedPrecondition),
+        /// The task cannot be cancelled or retried by itself. The message says what to do.
+        TaskBound = ("TASK_BOUND", FailedPrecondition),
         /// A task is refused. The message names it.
         TaskInvalid = ("TASK_INVALID", InvalidArgument),
         /// The job has no task with this index.
@@ -289,6 +293,22 @@ reasons! {
         TooManyRequirements = ("TOO_MANY_REQUIREMENTS", ResourceExhausted),
         /// The parts of an uploaded job do not fit together.
         UploadInvalid = ("UPLOAD_INVALID", InvalidArgument),
+    }
+    "Schedules" {
+        /// The schedule was set, paused or ticked while this was on its way.
+        ScheduleChanged = ("SCHEDULE_CHANGED", Aborted),
+        /// The schedule is another token's, and the caller's lacks the scope `admin`.
+        ScheduleForeign = ("SCHEDULE_FOREIGN", PermissionDenied),
+        /// The schedule is refused, for the reason in the message.
+        ScheduleInvalid = ("SCHEDULE_INVALID", InvalidArgument),
+        /// An earlier job of the schedule has not ended, and its overlap allows no other.
+        ScheduleOverlaps = ("SCHEDULE_OVERLAPS", FailedPrecondition),
+        /// The token that the schedule acts as has been removed.
+        ScheduleTokenRemoved = ("SCHEDULE_TOKEN_REMOVED", FailedPrecondition),
+        /// No schedule has this name.
+        ScheduleUnknown = ("SCHEDULE_UNKNOWN", NotFound),
+        /// There are as many schedules as there may be.
+        TooManySchedules = ("TOO_MANY_SCHEDULES", ResourceExhausted),
     }
     "Storage" {
         /// A backup met damage in the archive, which the node is clearing.

@@ -7,6 +7,9 @@ use std::str::FromStr;
 
 use http::{HeaderMap, HeaderName};
 use tidegate_proto::internal::calls::v1::{delivery_service_server, intake_service_server};
+use tidegate_proto::tasks::v1::task_service_server::SERVICE_NAME as TASKS;
+use tidegate_proto::tasks::v1::task_spec::Work;
+use tidegate_proto::tasks::v1::{SubmitJobRequest, TaskSpec};
 use tonic::Status;
 
 pub use self::layer::VersionLayer;
@@ -21,9 +24,28 @@ pub const FIRST: VersionRange = VersionRange { min: 1, max: 1 };
 /// The versions of one of Tidegate's own services that this release answers.
 pub fn served(service: &str) -> VersionRange {
     match service {
-        intake_service_server::SERVICE_NAME | delivery_service_server::SERVICE_NAME => VersionRange { min: 1, max: 2 },
+        intake_service_server::SERVICE_NAME | delivery_service_server::SERVICE_NAME | TASKS => {
+            VersionRange { min: 1, max: 2 }
+        }
         _ => FIRST,
     }
+}
+
+/// The one version that a call to `service` asks for by default, since an older peer would ignore the fields that it does
+/// not know. Few jobs need the newest, and [`of_job`] tells which.
+pub(crate) fn offered(service: &str) -> u32 {
+    if service == TASKS { FIRST.max } else { served(service).max }
+}
+
+/// The oldest version of the service of tasks that knows all that `job` asks for.
+pub fn of_job(job: &SubmitJobRequest) -> u32 {
+    let is_new = |task: &TaskSpec| {
+        task.undo.is_some()
+            || task.when != 0
+            || task.array.as_ref().is_some_and(|array| array.concurrency != 0 || !array.replace.is_empty())
+            || matches!(&task.work, Some(Work::Call(call)) if !call.json_body.is_empty())
+    };
+    if job.halt != 0 || !job.after.is_empty() || job.tasks.iter().any(is_new) { 2 } else { 1 }
 }
 
 /// Names the version that was chosen, if one was, in a request's or an answer's `headers`.

@@ -13,8 +13,12 @@ use std::sync::Arc;
 use prost::Message;
 
 use super::cgroup::Cgroup;
+use super::memory::Limited;
 use super::{Cgroups, End, Start};
 use crate::frame::{self, Kind};
+
+/// About what a keeper itself is charged, which is not its command's to pay.
+const OWN_MEMORY: u64 = 2 << 20;
 
 /// A command line that calls [`run_keeper`](super::run_keeper), once `--run-as=USER` and a cgroup are added as needed.
 #[derive(Clone, Debug)]
@@ -29,6 +33,7 @@ pub struct KeeperCommand {
 pub(crate) struct Keeper {
     process: Child,
     cgroup: Option<Cgroup>,
+    limited: Option<Limited>,
     replies: BufReader<UnixStream>,
     orders: Arc<UnixStream>,
     payload: Vec<u8>,
@@ -51,7 +56,19 @@ impl Keeper {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()?;
-        Ok(Self { process, cgroup, replies, orders: Arc::new(ours), payload: Vec::new() })
+        Ok(Self { process, cgroup, limited: None, replies, orders: Arc::new(ours), payload: Vec::new() })
+    }
+
+    /// Holds its next command to `bytes`, if `cgroups` can. It is then of no use for another.
+    pub(crate) fn limit_memory(&mut self, cgroups: &Cgroups, bytes: u64) -> io::Result<()> {
+        if let Some((controller, cgroup)) = cgroups.memory.as_ref().zip(self.cgroup.as_ref()) {
+            self.limited = Some(controller.limit(cgroup, self.process.id(), bytes.saturating_add(OWN_MEMORY))?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_run_out_of_memory(&self) -> bool {
+        self.limited.as_ref().is_some_and(Limited::was_passed)
     }
 
     /// Sends a command. An error means that it did not start.

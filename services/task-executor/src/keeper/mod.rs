@@ -9,6 +9,7 @@
 mod cgroup;
 mod handle;
 mod launch;
+mod memory;
 mod process;
 mod tree;
 
@@ -73,6 +74,12 @@ pub(crate) struct End {
     /// The keeper got SIGTERM meanwhile, as every process of a service does that systemd stops.
     #[prost(bool, tag = "9")]
     pub(crate) keeper_signalled: bool,
+    /// Of all of its processes.
+    #[prost(uint64, tag = "10")]
+    pub(crate) cpu_micros: u64,
+    /// Of the largest of them.
+    #[prost(uint64, tag = "11")]
+    pub(crate) peak_memory_bytes: u64,
 }
 
 pub(crate) fn millis(duration: Duration) -> u64 {

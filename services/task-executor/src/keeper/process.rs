@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Child;
 use std::sync::Arc;
@@ -203,8 +204,9 @@ impl Process {
                 left = left.saturating_sub(count as u64);
             }
         }
-        end.exit_code = tree.status.and_then(|status| status.exit_status()).unwrap_or_default();
-        end.signal = tree.status.map_or(Some(SIGKILL), |s| s.terminating_signal()).unwrap_or(0);
+        end.exit_code = tree.status.and_then(|status| status.code()).unwrap_or_default();
+        end.signal = tree.status.map_or(Some(SIGKILL), |status| status.signal()).unwrap_or(0);
+        (end.cpu_micros, end.peak_memory_bytes) = (tree.cpu_time.as_micros() as u64, tree.peak_memory);
         end.keeper_signalled = self.got_sigterm.load(Ordering::Relaxed);
         Ok(end)
     }

@@ -2,10 +2,15 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, kill_process_group, wait};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpid, kill_process, kill_process_group, wait, waitid,
+};
+use wait4::ResUse;
 
 /// SIGKILL is repeated, since a process may fork between the listing and the signal.
 const KILL_INTERVAL: Duration = Duration::from_millis(20);
@@ -15,7 +20,10 @@ const KILL_LIMIT: Duration = Duration::from_secs(1);
 pub(super) struct Tree {
     leader: Pid,
     /// How the command itself ended.
-    pub(super) status: Option<WaitStatus>,
+    pub(super) status: Option<ExitStatus>,
+    /// Of the processes that have ended: their sum, and the most resident bytes that any one had.
+    pub(super) cpu_time: Duration,
+    pub(super) peak_memory: u64,
     /// When SIGKILL is due, once the tree has been told to end.
     kill_at: Option<Instant>,
 }
@@ -30,7 +38,7 @@ pub(super) enum Progress {
 
 impl Tree {
     pub(super) fn new(leader: Pid) -> Self {
-        Self { leader, status: None, kill_at: None }
+        Self { leader, status: None, cpu_time: Duration::ZERO, peak_memory: 0, kill_at: None }
     }
 
     /// Whether it has been told to end.
@@ -50,9 +58,10 @@ impl Tree {
     /// Reaps what has exited, and sends the signals that are due.
     pub(super) fn advance(&mut self, now: Instant) -> Progress {
         loop {
-            match wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if pid == self.leader && self.status.is_none() => self.status = Some(status),
-                Ok(Some(_)) | Err(Errno::INTR) => {}
+            // It only looks, since only a wait for one process tells what that one has used.
+            match waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT) {
+                Ok(Some(_)) => self.reap_any(),
+                Err(Errno::INTR) => {}
                 Ok(None) => break,
                 Err(_) => {
                     if !cfg!(target_os = "linux") {
@@ -69,6 +78,32 @@ impl Tree {
             }
             due => Progress::Alive(due),
         }
+    }
+
+    fn reap_any(&mut self) {
+        let (leader, own) = (self.leader.as_raw_pid(), getpid().as_raw_pid());
+        if self.status.is_none() && self.reap(leader) {
+            return;
+        }
+        let orphans = descendants(own).into_iter().filter(|process| process.parent == own);
+        // Where /proc does not show it, what it has used stays unknown.
+        if orphans.filter(|orphan| self.reap(orphan.pid)).count() == 0
+            && let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG)
+            && pid == self.leader
+        {
+            self.status.get_or_insert(ExitStatus::from_raw(status.as_raw()));
+        }
+    }
+
+    /// Says whether that child had exited.
+    fn reap(&mut self, pid: i32) -> bool {
+        let Ok(Some(ResUse { status, rusage })) = wait4::try_wait4_pid(pid.unsigned_abs()) else { return false };
+        self.cpu_time += rusage.utime + rusage.stime;
+        self.peak_memory = self.peak_memory.max(rusage.maxrss);
+        if pid == self.leader.as_raw_pid() {
+            self.status.get_or_insert(status);
+        }
+        true
     }
 
     /// The command's group gets each signal as one, so that no fork within it slips through. No process gets it twice.

@@ -29,6 +29,7 @@ use self::policy::{Attempts, Failure, Policy, Pushback, Verdict};
 use super::attempt::{Attempt, Hold, NotSent, Outcome};
 use super::backend::{Backend, Permit};
 use super::call::{Call, Progress, Waiting};
+use super::discovery::Vouched;
 use super::lease::{Lease, LeaseRequest, Needs};
 use super::replica::Replica;
 use super::reply::{self, ReplyOptions};
@@ -46,7 +47,7 @@ pub(crate) fn layer<S: Balancer>() -> impl Layer<S, Service: Next<Box<Call>, Res
 }
 
 async fn repeat<S: Balancer>(call: Box<Call>, balancer: S) -> Result<Response<Body>, Status> {
-    let Call { request, backend, route, deadline, idempotent, single_reply, progress, permit, .. } = *call;
+    let Call { request, backend, route, deadline, idempotent, vouched, single_reply, progress, permit, .. } = *call;
     let ((head, body), config, policy) = (request.into_parts(), backend.config(), Policy::of(&route, idempotent));
     let mut driver = Driver {
         balancer,
@@ -67,6 +68,7 @@ async fn repeat<S: Balancer>(call: Box<Call>, balancer: S) -> Result<Response<Bo
         running: Vec::with_capacity(1),
         last_failure: None,
         accepted: 0,
+        vouched,
         deadline,
         progress,
         permit,
@@ -102,6 +104,7 @@ struct Driver<'a, S: Balancer> {
     last_failure: Option<Box<Response<Body>>>,
     /// The attempts that were sent and not refused, any of which may have run.
     accepted: usize,
+    vouched: Vouched,
     deadline: Option<Deadline>,
     progress: Progress,
     permit: Option<Permit>,
@@ -215,6 +218,11 @@ impl<S: Balancer> Driver<'_, S> {
         if !self.upload.is_replayable() {
             // It outgrew the buffer while this hedge waited, so an attempt is running.
             return Ok(());
+        }
+        // Only now that it has a connection is it certain which process would get the request.
+        if !self.vouched.covers(&lease.replica) {
+            let message = format!("{} has not said which schema it has since it last connected", lease.replica);
+            return Err(NotSent::Failed(Reason::NoReplica.error(message)));
         }
         let mut headers = self.headers.clone();
         if let Some(deadline) = self.deadline {

@@ -8,7 +8,9 @@ mod direct;
 mod fault;
 pub(super) mod numbers;
 mod read;
+mod reference;
 mod survey;
+pub mod template;
 #[cfg(test)]
 mod tests;
 mod tree;

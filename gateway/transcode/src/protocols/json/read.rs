@@ -2,13 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 
-use prost_reflect::{DynamicMessage, Kind, MapKey, MessageDescriptor, Value};
+use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, MessageDescriptor, Value};
 
 use super::fault::{Fault, excerpt};
+use super::reference::Reference;
 use super::tree::{Json, Member};
 use super::{MAX_DEPTH, base64, numbers, well_known, wire};
 use crate::schema::field_named;
 use crate::schema::layout::{Form, is_null_value};
+
+/// In a job, a call's `body` may be written as the request itself, which then goes into its `json_body`.
+const CALL_BODY: &str = "tidegate.tasks.v1.Call.body";
 
 #[derive(Clone, Copy)]
 pub(super) struct Reader {
@@ -34,6 +38,7 @@ impl Reader {
                 set(1, Value::String(url.to_owned()))?;
                 set(2, Value::Bytes(wire::encode(&held).into()))?;
             }
+            (_, Json::Reference(_)) => return Err(json.is_not("a value").into()),
             (Form::Fields | Form::Any, _) => return Err(json.is_not("a map").into()),
             (form @ (Form::Timestamp | Form::Duration), Json::String(text)) => {
                 let read = if form == Form::Timestamp { well_known::read_timestamp } else { well_known::read_duration };
@@ -70,6 +75,15 @@ impl Reader {
     ) -> Result<DynamicMessage, Fault> {
         let (mut message, mut seen) = (DynamicMessage::new(descriptor.clone()), HashSet::new());
         for (name, json) in members {
+            let is_call_body = |field: FieldDescriptor| field.full_name() == CALL_BODY;
+            let as_text;
+            let (name, json) = match json {
+                Json::Object(_) if name == "body" && field_named(descriptor, name).is_ok_and(is_call_body) => {
+                    as_text = Json::String(serde_json::to_string(json).map_err(|error| error.to_string())?.into());
+                    ("jsonBody", &as_text)
+                }
+                _ => (name.as_ref(), json),
+            };
             let mut read = |number, kind: Kind, is_list| {
                 if !seen.insert(number) {
                     return Err(Fault::from("the field is given twice; send it once").in_member(name));
@@ -119,9 +133,10 @@ impl Reader {
         Ok((url, self.message(&held, only(members, "value")?).map_err(|fault| fault.in_member("value"))?))
     }
 
-    /// All of a field. It is `None` for an enum's name that is skipped.
-    fn field(self, kind: &Kind, is_list: bool, json: &Json<'_>) -> Result<Option<Value>, Fault> {
+    /// All of a field. It is `None` for an enum's name that is skipped, and for a reference to what is not set.
+    pub(super) fn field(self, kind: &Kind, is_list: bool, json: &Json<'_>) -> Result<Option<Value>, Fault> {
         match (kind.as_message().filter(|message| message.is_map_entry()), json) {
+            (_, Json::Reference(reference)) => self.referred(kind, is_list, reference),
             (_, Json::Array(items)) if is_list => {
                 let mut values = Vec::with_capacity(items.len());
                 for (place, item) in items.iter().enumerate() {
@@ -132,6 +147,17 @@ impl Reader {
             _ if is_list => Err(json.is_not("a list").into()),
             (Some(entry), Json::Object(members)) => Ok(Some(Value::Map(self.deeper()?.map(entry, members)?))),
             _ => self.value(kind, json),
+        }
+    }
+
+    fn referred(self, kind: &Kind, is_list: bool, reference: &Reference) -> Result<Option<Value>, Fault> {
+        reference.check_type(kind, is_list)?;
+        match reference.json.as_deref() {
+            None if is_list => Ok(Some(Value::List(Vec::new()))),
+            None if kind.as_message().is_some_and(|it| it.is_map_entry()) => Ok(Some(Value::Map(HashMap::new()))),
+            None => Ok(Some(Value::default_value(kind))),
+            Some("") => Ok(None),
+            Some(text) => self.field(kind, is_list, &Json::parse(text.as_bytes()).map_err(|error| error.to_string())?),
         }
     }
 
@@ -152,6 +178,9 @@ impl Reader {
     fn value(self, kind: &Kind, json: &Json<'_>) -> Result<Option<Value>, Fault> {
         let number = |text| numbers::parse(kind, text).unwrap_or_else(|| Err(json.is_not("another type")));
         Ok(Some(match (kind, json) {
+            (_, Json::Reference(reference)) => {
+                self.referred(kind, false, reference)?.ok_or_else(|| reference.unset())?
+            }
             (Kind::Message(message), _) => Value::Message(self.message(message, json)?),
             (Kind::Bool, Json::Bool(value)) => Value::Bool(*value),
             (Kind::Bool, _) => return Err(json.is_not("true or false").into()),

@@ -44,7 +44,7 @@ fn schema(half: usize) -> Schema {
 }
 
 /// A schema whose method `/S/Do` takes and gives the `M` of `definitions`.
-fn compile(syntax: &str, definitions: &str) -> Schema {
+pub(super) fn compile(syntax: &str, definitions: &str) -> Schema {
     let files = ["any", "duration", "field_mask", "struct", "timestamp", "wrappers"];
     let imports = files.map(|file| format!("import 'google/protobuf/{file}.proto';")).concat();
     let text = format!("syntax = '{syntax}'; {imports} {definitions} service S {{ rpc Do(M) returns (M); }}");

@@ -4,7 +4,10 @@ use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
 
+use super::reference::Reference;
 use super::survey::string_length;
 
 pub(super) enum Json<'a> {
@@ -15,6 +18,8 @@ pub(super) enum Json<'a> {
     String(Cow<'a, str>),
     Array(Vec<Json<'a>>),
     Object(Vec<Member<'a>>),
+    /// Never parsed: it takes the place of a string in a template.
+    Reference(Box<Reference>),
 }
 
 pub(super) type Member<'a> = (Cow<'a, str>, Json<'a>);
@@ -36,8 +41,24 @@ impl<'a> Json<'a> {
             Self::String(_) => "a string",
             Self::Array(_) => "a list",
             Self::Object(_) => "a map",
+            Self::Reference(_) => "a reference",
         };
         format!("expected {wanted}, and found {found}")
+    }
+}
+
+impl Serialize for Json<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Null | Self::Reference(_) => serializer.serialize_unit(),
+            Self::Bool(value) => serializer.serialize_bool(*value),
+            Self::Number(digits) => {
+                serde_json::from_str::<&RawValue>(digits).map_err(serde::ser::Error::custom)?.serialize(serializer)
+            }
+            Self::String(text) => serializer.serialize_str(text),
+            Self::Array(items) => serializer.collect_seq(items),
+            Self::Object(members) => serializer.collect_map(members.iter().map(|(name, value)| (name, value))),
+        }
     }
 }
 

@@ -116,7 +116,7 @@ impl<'t> Writer<'t> {
         self.json(&paths.join(","))
     }
 
-    fn value(&mut self, kind: &Kind, value: &Value) -> Result<(), Fault> {
+    pub(super) fn value(&mut self, kind: &Kind, value: &Value) -> Result<(), Fault> {
         match value {
             Value::Bool(value) => self.json(value),
             Value::I32(number) => self.json(number),

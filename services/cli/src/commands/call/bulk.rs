@@ -41,7 +41,7 @@ pub(super) async fn run(action: Action, args: Args, connection: &Connection) -> 
         Action::Delete => "deleted",
     };
     match (ids.is_empty(), dry_run) {
-        (false, false) => return batch::run(action, &ids, &tasks::client(connection, &console)?, &console).await,
+        (false, false) => return batch::run(action, &ids, &tasks::of(&connection.client()?, &console), &console).await,
         (false, true) => return foretell(action, verb, ids, connection).await,
         (true, _) => {}
     }

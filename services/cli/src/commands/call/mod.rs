@@ -15,7 +15,7 @@ pub(super) use self::pause::describe as describe_pause;
 use super::tasks::batch::Action;
 use crate::connection::Connection;
 
-type Calls = CallAdminServiceClient<Channel>;
+pub(super) type Calls = CallAdminServiceClient<Channel>;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Args {

@@ -2,14 +2,13 @@
 
 use std::io::{self, Write};
 
-use prost_types::value::Kind;
 use serde_json::Value;
 use tidegate_proto::calls::v1::{InspectCallRequest, InspectCallResponse};
 use tidegate_proto::tasks::v1::{Attempt, TaskState};
 
 use super::Calls;
 use crate::commands::tasks::words;
-use crate::output::{self, printable};
+use crate::output::{self, as_json, printable};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -56,7 +55,10 @@ pub(super) async fn run(args: Args, mut client: Calls) -> anyhow::Result<()> {
         json.map_or_else(|| "no schema at hand reads it; --json has its bytes".to_owned(), |it| format!("{it:#}"))
     };
     let more = if has_unknown_fields { "\nand fields that the present schema lacks; --json has its bytes" } else { "" };
-    section("Request", &(text(request) + more))?;
+    section(
+        if raw.json_body.is_empty() { "Request" } else { "Request, whose references have no values yet" },
+        &(text(request) + more),
+    )?;
     if call.state() == TaskState::Succeeded {
         section("Reply", &text(response))?;
     }
@@ -77,17 +79,4 @@ fn section(title: &str, text: &str) -> io::Result<()> {
 fn row(attempt: &Attempt) -> Vec<String> {
     let outcome = attempt.outcome.as_ref().map_or_else(|| "running".to_owned(), words::outcome);
     vec![attempt.number.to_string(), words::time(attempt.start_time), words::run_time(attempt), outcome]
-}
-
-/// A `Value` holds only doubles, and the library would print 1200 as 1200.0.
-fn as_json(value: prost_types::Value) -> Value {
-    match value.kind {
-        Some(Kind::NumberValue(number)) if number.fract() == 0.0 && number.abs() < 1e15 => (number as i64).into(),
-        Some(Kind::NumberValue(number)) => number.into(),
-        Some(Kind::StringValue(text)) => text.into(),
-        Some(Kind::BoolValue(value)) => value.into(),
-        Some(Kind::StructValue(map)) => map.fields.into_iter().map(|(name, value)| (name, as_json(value))).collect(),
-        Some(Kind::ListValue(list)) => list.values.into_iter().map(as_json).collect(),
-        Some(Kind::NullValue(_)) | None => Value::Null,
-    }
 }

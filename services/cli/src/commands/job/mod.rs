@@ -1,6 +1,7 @@
 //! `tidegate job`: submits, shows and controls jobs.
 
-mod file;
+pub(super) mod file;
+mod graph;
 mod logs;
 mod show;
 
@@ -9,8 +10,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
-use bytesize::ByteSize;
+use anyhow::ensure;
 use futures_util::TryStreamExt;
 use tidegate_client::tasks::Tasks;
 use tidegate_proto::resource_manager::v1::{GetClusterRequest, SetQueueRequest};
@@ -23,8 +23,6 @@ use super::tasks::{self, TIMED_OUT, ordered, words};
 use crate::connection::Connection;
 use crate::output::printable;
 use crate::values;
-
-const MAX_FILE: ByteSize = ByteSize::mib(128);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Args {
@@ -39,10 +37,16 @@ pub(crate) enum Args {
         /// Then wait, and exit with 0 only if the job succeeded
         #[arg(long)]
         wait: bool,
+        /// Start only once these jobs have succeeded
+        #[arg(long, value_name = "JOB", value_delimiter = ',')]
+        after: Vec<String>,
+        /// Only check it against the routes and schemas, and show its steps
+        #[arg(long, conflicts_with = "wait")]
+        dry_run: bool,
     },
     /// List jobs, newest first
     List(show::List),
-    /// Show a job, and the tasks that need attention
+    /// Show a job with its steps, or the tasks that run or have failed
     Status(show::Status),
     /// List a job's tasks with every attempt
     Tasks(show::TaskList),
@@ -55,7 +59,7 @@ pub(crate) enum Args {
         #[arg(long, value_name = "DURATION", value_parser = values::duration)]
         timeout: Option<Duration>,
     },
-    /// Print what a job's tasks printed
+    /// Print what a job's commands printed, and the replies to its calls
     Logs(logs::Args),
     /// Cancel jobs, and stop their running tasks
     #[command(after_help = "Example:\n  tidegate job cancel $(tidegate run --detach -- sleep 600)")]
@@ -63,13 +67,22 @@ pub(crate) enum Args {
         /// The jobs
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
+        /// Only this task of the job, counted from 0
+        #[arg(long, value_name = "INDEX")]
+        task: Option<u32>,
     },
-    /// Run again the tasks of ended jobs that did not succeed
+    /// Run again the tasks of ended jobs that did not succeed; a job that was undone starts anew
     #[command(after_help = "Example:\n  tidegate job retry $(tidegate job list --state failed --ids)")]
     Retry {
         /// The jobs
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
+        /// Only this task of the job, counted from 0, and those that it kept from running
+        #[arg(long, value_name = "INDEX")]
+        task: Option<u32>,
+        /// Then wait, and exit with 0 only if the jobs succeeded
+        #[arg(long)]
+        wait: bool,
     },
     /// Forget ended jobs before their retention has passed, with their request ids and their output
     #[command(after_help = "Example:\n  tidegate job delete $(tidegate job list --state cancelled --ids)")]
@@ -101,36 +114,71 @@ pub(crate) enum Args {
 
 pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<ExitCode> {
     let mut console = Console::new();
-    let tasks = tasks::client(connection, &console)?;
+    let client = connection.client()?;
+    let tasks = tasks::of(&client, &console);
     match args {
-        Args::Submit { file, request_id, wait: waits } => {
-            let job = tasks::input::read(&file, MAX_FILE).and_then(|text| file::parse(&text));
-            let job = job.with_context(|| format!("cannot use the job file {file:?}"))?;
-            let accepted = tasks.submit(SubmitJobRequest { request_id: request_id.unwrap_or_default(), ..job }).await?;
+        Args::Submit { file, request_id, wait: waits, after, dry_run } => {
+            let mut job = SubmitJobRequest { request_id: request_id.unwrap_or_default(), ..file::read(&file)? };
+            job.after.extend(after);
+            if dry_run {
+                let checked = tasks.check(job.clone()).await?;
+                graph::of_plan(job, checked)?;
+                console.notices().say("the job is sound; nothing was submitted");
+                return Ok(ExitCode::SUCCESS);
+            }
+            let accepted = tasks.submit(job).await?;
             writeln!(io::stdout(), "{}", accepted.job_id)?;
             if waits {
                 return wait(&tasks, accepted.job_id, None, &console).await;
             }
         }
         Args::List(args) => show::list(args, &tasks).await?,
-        Args::Status(args) => show::status(args, &tasks).await?,
+        Args::Status(args) => show::status(args, &tasks, &client.calls()).await?,
         Args::Tasks(args) => show::task_list(args, &tasks).await?,
         Args::Wait { id, timeout } => return wait(&tasks, id, timeout, &console).await,
-        Args::Logs(args) => return logs::run(args, &tasks, &mut console).await,
-        Args::Cancel { ids } => return batch::run(Action::Cancel, &ids, &tasks, &console).await,
-        Args::Retry { ids } => return batch::run(Action::Retry, &ids, &tasks, &console).await,
+        Args::Logs(args) => return logs::run(args, &tasks, client.calls(), &mut console).await,
+        Args::Cancel { ids, task: None } => return batch::run(Action::Cancel, &ids, &tasks, &console).await,
+        Args::Cancel { ids, task: Some(index) } => {
+            let request = CancelTaskRequest { job_id: only(&ids)?, index };
+            print_task(tasks.generated().cancel_task(request).await?.into_inner().task)?;
+        }
+        Args::Retry { ids, task, wait: waits } => {
+            let (retried, mut code) = match task {
+                Some(index) => {
+                    let request = RetryTaskRequest { job_id: only(&ids)?, index };
+                    print_task(tasks.generated().retry_task(request).await?.into_inner().task)?;
+                    (ids, ExitCode::SUCCESS)
+                }
+                None => batch::apply(Action::Retry, &ids, &tasks, &console).await?,
+            };
+            for id in retried.into_iter().filter(|_| waits) {
+                if wait(&tasks, id, None, &console).await? != ExitCode::SUCCESS {
+                    code = ExitCode::FAILURE;
+                }
+            }
+            return Ok(code);
+        }
         Args::Delete { ids } => return batch::run(Action::Delete, &ids, &tasks, &console).await,
         Args::Queues { json } => {
-            let cluster = connection.client()?.resource_manager().get_cluster(GetClusterRequest {}).await?;
+            let cluster = client.resource_manager().get_cluster(GetClusterRequest {}).await?;
             show::queues(&cluster.into_inner().queues, json)?;
         }
         Args::SetQueue { name, weight, concurrency } => {
             let request = SetQueueRequest { queue: name, weight, concurrency: concurrency.unwrap_or(0) };
-            let set = connection.client()?.resource_manager().set_queue(request).await?;
+            let set = client.resource_manager().set_queue(request).await?;
             show::queues(set.into_inner().queue.as_slice(), false)?;
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn only(ids: &[String]) -> anyhow::Result<String> {
+    ensure!(ids.len() == 1, "with --task, name one job");
+    Ok(ids[0].clone())
+}
+
+fn print_task(task: Option<Task>) -> io::Result<()> {
+    task.iter().try_for_each(|task| writeln!(io::stdout(), "{}  {}", words::subject(task), words::task_state(task)))
 }
 
 async fn wait(tasks: &Tasks, job_id: String, limit: Option<Duration>, console: &Console) -> anyhow::Result<ExitCode> {
@@ -148,5 +196,8 @@ async fn wait(tasks: &Tasks, job_id: String, limit: Option<Duration>, console: &
         return Ok(ExitCode::SUCCESS);
     }
     notices.say(&format!("job {job_id} ended as {}; for more: tidegate job status {job_id}", words::job(&job)));
+    if !job.attention.is_empty() {
+        notices.say(&printable(&job.attention));
+    }
     Ok(ExitCode::FAILURE)
 }

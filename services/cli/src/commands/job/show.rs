@@ -2,21 +2,36 @@
 
 use std::io::{self, Write};
 
+use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use futures_util::{StreamExt, TryStreamExt};
 use tidegate_client::tasks::Tasks;
 use tidegate_proto::resource_manager::v1::Queue;
 use tidegate_proto::tasks::v1::*;
 
+use super::graph;
+use crate::commands::call::Calls;
 use crate::commands::tasks::words;
-use crate::output::{self, printable};
+use crate::output;
 
 /// `status` shows no more tasks than this.
 const STATUS_TASKS: usize = 20;
+/// Unless none is part of an array.
+const STATUS_STEPS: usize = 100;
 const NAME_WIDTH: usize = 60;
 const JOB_STATES: [&str; 5] = ["waiting", "running", "succeeded", "failed", "cancelled"];
-const TASK_STATES: [&str; 9] =
-    ["waiting", "running", "succeeded", "failed", "timed-out", "cancelled", "lost", "dependency-failed", "expired"];
+const TASK_STATES: [&str; 10] = [
+    "waiting",
+    "running",
+    "succeeded",
+    "failed",
+    "timed-out",
+    "cancelled",
+    "lost",
+    "dependency-failed",
+    "expired",
+    "skipped",
+];
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tidegate job list --calls --state failed")]
@@ -31,6 +46,9 @@ pub(crate) struct List {
     /// Only durable calls
     #[arg(long)]
     calls: bool,
+    /// Only jobs that need attention, since they are neither done nor undone
+    #[arg(long)]
+    attention: bool,
     /// The most jobs to show [default: 50 in a table, otherwise all]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
@@ -87,6 +105,7 @@ pub(super) async fn list(args: List, tasks: &Tasks) -> anyhow::Result<()> {
         states: args.state,
         queue: args.queue.unwrap_or_default(),
         kind: if args.calls { JobKind::DurableCall } else { JobKind::Unspecified }.into(),
+        needs_attention: args.attention,
     });
     let (mut shown, mut rows) = (jobs.by_ref().take(limit), Vec::new());
     while let Some(job) = shown.try_next().await? {
@@ -97,7 +116,7 @@ pub(super) async fn list(args: List, tasks: &Tasks) -> anyhow::Result<()> {
         } else {
             let counts = job.counts.unwrap_or_default();
             let (state, done) =
-                (words::state(job.state().as_str_name()), format!("{}/{}", counts.succeeded, counts.total));
+                (words::job_state(&job), format!("{}/{}", counts.succeeded, counts.total - counts.skipped));
             rows.push(vec![job.job_id, state, done, job.queue, words::time(job.submit_time), shorten(&job.name)]);
         }
     }
@@ -111,7 +130,7 @@ pub(super) async fn list(args: List, tasks: &Tasks) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub(super) async fn status(args: Status, tasks: &Tasks) -> anyhow::Result<()> {
+pub(super) async fn status(args: Status, tasks: &Tasks, calls: &Calls) -> anyhow::Result<()> {
     let job = tasks.get(&args.id).await?;
     if args.json {
         return output::json(&job);
@@ -120,7 +139,9 @@ pub(super) async fn status(args: Status, tasks: &Tasks) -> anyhow::Result<()> {
     let facts = [
         ("job", job.job_id.clone()),
         ("name", job.name.clone()),
-        ("state", words::state(job.state().as_str_name())),
+        ("state", words::job_state(&job)),
+        ("attention", job.attention.clone()),
+        ("not run", job.after_failure.clone()),
         ("waiting", job.waiting_reason.clone()),
         ("tasks", words::counts(&counts)),
         (
@@ -128,21 +149,30 @@ pub(super) async fn status(args: Status, tasks: &Tasks) -> anyhow::Result<()> {
             if job.priority == 0 { job.queue.clone() } else { format!("{}, priority {}", job.queue, job.priority) },
         ),
         ("caller", job.caller.clone()),
+        ("schedule", job.schedule.clone()),
         ("submitted", words::time(job.submit_time)),
         ("ended", words::time(job.end_time)),
     ];
-    for (name, value) in facts.iter().filter(|(_, value)| !value.is_empty()) {
-        writeln!(io::stdout(), "{name:<11}{}", printable(value))?;
-    }
+    output::facts(&facts)?;
 
-    let is_small = counts.total as usize <= STATUS_TASKS;
-    let notable = [TaskState::Running, TaskState::Failed, TaskState::TimedOut, TaskState::Lost, TaskState::Expired];
-    let states = if is_small { Vec::new() } else { notable.map(i32::from).to_vec() };
-    let request = ListTasksRequest { job_id: args.id, page_size: STATUS_TASKS as u32, states, ..Default::default() };
-    let shown: Vec<_> = tasks.list_tasks(request).take(STATUS_TASKS).try_collect().await?;
+    let list = |states, most: usize| {
+        let request =
+            ListTasksRequest { job_id: job.job_id.clone(), page_size: most as u32, states, ..Default::default() };
+        tasks.list_tasks(request).take(most).try_collect::<Vec<_>>()
+    };
+    let mut shown =
+        if counts.total as usize <= STATUS_STEPS { list(Vec::new(), STATUS_STEPS).await? } else { Vec::new() };
+    let is_small = !shown.is_empty() && (shown.len() <= STATUS_TASKS || shown.iter().all(|task| task.input.is_empty()));
+    if !is_small {
+        let notable = [TaskState::Running, TaskState::Failed, TaskState::TimedOut, TaskState::Lost, TaskState::Expired];
+        shown = list(notable.map(i32::from).to_vec(), STATUS_TASKS).await?;
+    }
     if !shown.is_empty() {
         writeln!(io::stdout())?;
         task_table(&shown)?;
+    }
+    if is_small && job.kind() != JobKind::DurableCall {
+        graph::of_job(&job.job_id, &shown, tasks, calls).await?;
     }
     if !is_small {
         writeln!(io::stdout(), "\nFor all {} tasks: tidegate job tasks {}", counts.total, job.job_id)?;
@@ -167,22 +197,25 @@ fn task_table(tasks: &[Task]) -> io::Result<()> {
     let rows = tasks.iter().flat_map(|task| {
         let mut tails: Vec<_> = task.attempts.iter().map(attempt_cells).collect();
         if tails.is_empty() || !task.waiting_reason.is_empty() {
-            tails.push([String::new(), String::new(), String::new(), task.waiting_reason.clone()]);
+            tails.push(["", "", "", "", "", &task.waiting_reason].map(str::to_owned));
         }
-        let head = [task.index.to_string(), shorten(&words::label(task)), words::state(task.state().as_str_name())];
+        let head = [task.index.to_string(), shorten(&words::label(task)), words::step_state(task, tasks)];
         let heads = std::iter::once(head).chain(std::iter::repeat(Default::default()));
         heads.zip(tails).map(|(head, tail)| head.into_iter().chain(tail).collect())
     });
-    output::table(&["TASK", "NAME", "STATE", "ATTEMPT", "EXECUTOR", "TIME", "DETAIL"], rows)
+    output::table(&["TASK", "NAME", "STATE", "ATTEMPT", "EXECUTOR", "TIME", "CPU", "MEMORY", "DETAIL"], rows)
 }
 
-fn attempt_cells(attempt: &Attempt) -> [String; 4] {
+fn attempt_cells(attempt: &Attempt) -> [String; 6] {
     let detail = match (&attempt.outcome, attempt.start_time) {
         (Some(outcome), _) => words::outcome(outcome),
         (None, None) => String::new(),
         (None, start) => format!("started at {}", words::time(start)),
     };
-    [attempt.number.to_string(), attempt.executor_id.clone(), words::run_time(attempt), detail]
+    let Outcome { cpu_time, peak_memory_bytes: peak, .. } = attempt.outcome.clone().unwrap_or_default();
+    let cpu = cpu_time.and_then(|time| time.try_into().ok()).map(words::duration).unwrap_or_default();
+    let memory = if peak == 0 { String::new() } else { ByteSize(peak).to_string() };
+    [attempt.number.to_string(), attempt.executor_id.clone(), words::run_time(attempt), cpu, memory, detail]
 }
 
 pub(super) fn queues(queues: &[Queue], json: bool) -> anyhow::Result<()> {
@@ -197,5 +230,5 @@ pub(super) fn queues(queues: &[Queue], json: bool) -> anyhow::Result<()> {
 }
 
 fn shorten(text: &str) -> String {
-    text.char_indices().nth(NAME_WIDTH).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+    words::shorten(text, NAME_WIDTH)
 }

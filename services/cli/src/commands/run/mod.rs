@@ -14,15 +14,16 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
+use clap::builder::NonEmptyStringValueParser;
 use tidegate_client::tasks::Tasks;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
-use tidegate_proto::tasks::v1::{SubmitJobRequest, Task, TaskArray, TaskSpec, TaskState};
+use tidegate_proto::tasks::v1::{Halt, SubmitJobRequest, Task, TaskArray, TaskSpec, TaskState};
 use tokio::time::timeout;
 
-use self::list::List;
 use super::tasks::console::Console;
 use super::tasks::input::read;
+use super::tasks::ordered::Showing;
 use super::tasks::settings::{self, Settings};
 use super::tasks::{self, TIMED_OUT, live, ordered, words};
 use crate::connection::Connection;
@@ -40,14 +41,35 @@ const CANCEL_LIMIT: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tidegate run --timeout 10m -- make test
-  find . -name '*.png' | tidegate run --each - -- optipng {}")]
+  find . -name '*.png' | tidegate run --each - -- optipng {}
+  tidegate run --each list.txt -j 4 --halt -- convert {} out/{/.}.png
+
+Markers of --each, for the line dir/photo.jpg:
+  {}  dir/photo.jpg    {/}   photo.jpg    {//}  dir
+  {.} dir/photo        {/.}  photo        {#}   its number, from 1")]
 pub(crate) struct Args {
-    /// Run a task for each line of FILE (- is stdin); the line replaces {} in the arguments, or is appended
+    /// Run a task for each line of FILE (- is stdin); the line replaces the markers below, or is appended
     #[arg(long, value_name = "FILE")]
     each: Option<PathBuf>,
     /// The items of --each end with NUL, as from `find -print0`
     #[arg(long, short = '0', requires = "each")]
     null: bool,
+    /// Run at most this many of the tasks of --each at once; 0 means no limit
+    #[arg(long, short, value_name = "N", requires = "each")]
+    jobs: Option<u32>,
+    /// At the first failure start no more tasks; with =now, also stop those that run
+    #[arg(long, value_name = "soon|now", requires = "each", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "soon", value_parser = |text: &str| settings::halt(text).ok_or("write soon or now"))]
+    halt: Option<Halt>,
+    /// Begin each line of output with its task's item and a tab
+    #[arg(long, requires = "each", conflicts_with = "detach")]
+    tag: bool,
+    /// The marker for the item, in place of {}
+    #[arg(long, short = 'I', value_name = "TEXT", requires = "each", value_parser = NonEmptyStringValueParser::new())]
+    replace: Option<String>,
+    /// Start only once these jobs have succeeded
+    #[arg(long, value_name = "JOB", value_delimiter = ',')]
+    after: Vec<String>,
     /// Print the job's id, and do not wait
     #[arg(long)]
     detach: bool,
@@ -83,14 +105,15 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<ExitCode> {
-    let (detach, buffer) = (args.detach, args.buffer);
-    let (job, lines) = describe(args)?;
+    let (detach, buffer, tagged) = (args.detach, args.buffer, args.tag);
+    let job = describe(args)?;
+    let items = job.tasks[0].array.as_ref().map(|array| array.inputs.len());
     let mut console = Console::new();
-    if lines.as_ref().is_some_and(Vec::is_empty) {
+    if items == Some(0) {
         console.notices().say("the list is empty, so there is nothing to run");
         return Ok(ExitCode::SUCCESS);
     }
-    let tasks = tasks::client(connection, &console)?;
+    let tasks = tasks::of(&connection.client()?, &console);
     if detach {
         writeln!(io::stdout(), "{}", tasks.submit(job).await?.job_id)?;
         return Ok(ExitCode::SUCCESS);
@@ -107,8 +130,8 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     };
     let notices = console.notices();
     let attend = async {
-        match &lines {
-            Some(lines) => attend_each(&tasks, &job_id, lines, &mut console).await,
+        match items {
+            Some(total) => attend_each(&tasks, &job_id, total, tagged, &mut console).await,
             None => attend_one(&tasks, &job_id, buffer, &mut console).await,
         }
     };
@@ -129,20 +152,22 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     stopped
 }
 
-/// The job and, with `--each`, the line of each task.
-fn describe(args: Args) -> anyhow::Result<(SubmitJobRequest, Option<Vec<usize>>)> {
+fn describe(args: Args) -> anyhow::Result<SubmitJobRequest> {
+    if let Some(how) = args.command[0].to_str().filter(|first| args.halt.is_some() && settings::halt(first).is_some()) {
+        anyhow::bail!("write --halt={how}, with the equals sign");
+    }
     let stdin = Path::new("-");
     ensure!(
         !args.stdin || args.each.as_deref() != Some(stdin),
         "--stdin and --each - cannot both read stdin; put the list in a file"
     );
     let list = args.each.as_deref().map(|path| {
-        let list = read(path, MAX_LIST).and_then(|text| List::parse(&text, args.null));
+        let list = read(path, MAX_LIST).and_then(|text| list::parse(&text, args.null));
         list.with_context(|| {
             format!("cannot use the list {}", if path == stdin { "on stdin".into() } else { format!("{path:?}") })
         })
     });
-    let (inputs, lines) = list.transpose()?.map(|list| (list.items, list.lines)).unzip();
+    let (inputs, concurrency, replace) = (list.transpose()?, args.jobs.unwrap_or(0), args.replace.unwrap_or_default());
     let input = match args.stdin {
         true => read(stdin, MAX_STDIN).context("cannot pass on stdin")?,
         false if args.each.is_none() => stdin::unasked(MAX_STDIN)?,
@@ -153,10 +178,10 @@ fn describe(args: Args) -> anyhow::Result<(SubmitJobRequest, Option<Vec<usize>>)
     let cwd = settings::working_directory(args.cwd.as_deref(), "--cwd")?;
     let task = TaskSpec {
         work: Some(Work::Command(settings::command(argv, env, cwd, input))),
-        array: inputs.map(|inputs| TaskArray { inputs, count: 0 }),
+        array: inputs.map(|inputs| TaskArray { inputs, count: 0, concurrency, replace }),
         ..args.settings.spec()?
     };
-    let job = SubmitJobRequest {
+    Ok(SubmitJobRequest {
         request_id: args.request_id.unwrap_or_default(),
         tasks: vec![task],
         name: args.name.unwrap_or_default(),
@@ -164,8 +189,9 @@ fn describe(args: Args) -> anyhow::Result<(SubmitJobRequest, Option<Vec<usize>>)
         priority: args.priority,
         retention: None,
         failed_retention: None,
-    };
-    Ok((job, lines))
+        halt: args.halt.unwrap_or_default().into(),
+        after: args.after,
+    })
 }
 
 fn variable(setting: &str) -> anyhow::Result<(String, String)> {
@@ -186,7 +212,8 @@ async fn attend_one(tasks: &Tasks, job_id: &str, buffer: bool, console: &mut Con
     let (task, is_whole) = if buffer {
         let mut ended = None;
         let keep = |task: &Task, _: &mut Console| ended = Some(task.clone());
-        let is_whole = ordered::print(tasks, job_id, console, |_| "the task".to_owned(), keep).await?;
+        let is_whole =
+            ordered::print(tasks, job_id, console, &Showing::default(), |_| "the task".to_owned(), keep).await?;
         (ended.context("the job ended with no word of its task")?, is_whole)
     } else {
         live::print(tasks, job_id, 0, console).await?
@@ -200,7 +227,9 @@ async fn attend_one(tasks: &Tasks, job_id: &str, buffer: bool, console: &mut Con
         _ => NO_RESULT,
     };
     // A command that exited has spoken for itself.
-    if !result.is_some_and(|result| matches!(result.end, Some(End::ExitCode(_)))) {
+    if task.state() == TaskState::DependencyFailed {
+        console.say(&format!("the task did not run, since {}", tasks.get(job_id).await?.after_failure));
+    } else if !result.is_some_and(|result| matches!(result.end, Some(End::ExitCode(_)))) {
         console.say(&format!("the task {}", words::ending(&task)));
     } else if let Some(remark) = words::remark(&task) {
         console.say(&remark);
@@ -209,32 +238,38 @@ async fn attend_one(tasks: &Tasks, job_id: &str, buffer: bool, console: &mut Con
     Ok(code.into())
 }
 
-async fn attend_each(tasks: &Tasks, job_id: &str, lines: &[usize], console: &mut Console) -> anyhow::Result<ExitCode> {
-    let subject = |task: &Task| match lines.get(task.index as usize) {
-        Some(line) => format!("line {line} ({})", words::label(task)),
-        None => words::subject(task),
-    };
-    let (mut failed, mut cancelled) = (0, 0);
+async fn attend_each(
+    tasks: &Tasks,
+    job_id: &str,
+    total: usize,
+    tagged: bool,
+    console: &mut Console,
+) -> anyhow::Result<ExitCode> {
+    let (mut failed, mut cancelled, mut held_up) = (0, 0, 0);
     let report = |task: &Task, console: &mut Console| match task.state() {
         TaskState::Succeeded => {
             if let Some(remark) = words::remark(task) {
-                console.say(&format!("{}: {remark}", subject(task)));
+                console.say(&format!("{}: {remark}", words::subject(task)));
             }
         }
         TaskState::Cancelled => cancelled += 1,
+        TaskState::DependencyFailed => held_up += 1,
         _ => {
             failed += 1;
-            console.say(&format!("{} {}", subject(task), words::ending(task)));
+            console.say(&format!("{} {}", words::subject(task), words::ending(task)));
         }
     };
-    let is_whole = ordered::print(tasks, job_id, console, subject, report).await?;
-    if failed + cancelled > 0 {
-        let (total, also) =
-            (lines.len(), if cancelled > 0 { format!(" and {cancelled} were cancelled") } else { String::new() });
-        console.say(&format!("{failed} of {total} tasks failed{also}; to run them again: tidegate job retry {job_id}"));
-        console.flush().await?;
+    let showing = Showing { tagged, ..Showing::default() };
+    let is_whole = ordered::print(tasks, job_id, console, &showing, words::subject, report).await?;
+    let retry = format!("to run them again: tidegate job retry {job_id}");
+    if held_up > 0 {
+        console.say(&format!("no task ran, since {}; {retry}", tasks.get(job_id).await?.after_failure));
+    } else if failed + cancelled > 0 {
+        let also = if cancelled > 0 { format!(" and {cancelled} were cancelled") } else { String::new() };
+        console.say(&format!("{failed} of {total} tasks failed{also}; {retry}"));
     }
-    Ok(if failed + cancelled == 0 && is_whole { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    console.flush().await?;
+    Ok(if failed + cancelled + held_up == 0 && is_whole { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Cancels the job, and waits until its processes are gone or we are signalled again.

@@ -24,7 +24,17 @@ pub(crate) enum Action {
 
 /// Prints what `action` did to each job, and fails if it failed for any.
 pub(crate) async fn run(action: Action, ids: &[String], tasks: &Tasks, console: &Console) -> anyhow::Result<ExitCode> {
-    let (mut client, mut code) = (tasks.generated(), ExitCode::SUCCESS);
+    Ok(apply(action, ids, tasks, console).await?.1)
+}
+
+/// The same, and gives the ids of those that it worked for.
+pub(crate) async fn apply(
+    action: Action,
+    ids: &[String],
+    tasks: &Tasks,
+    console: &Console,
+) -> anyhow::Result<(Vec<String>, ExitCode)> {
+    let (mut client, mut done, mut code) = (tasks.generated(), Vec::new(), ExitCode::SUCCESS);
     for job_ids in batches(action, ids, tasks).await? {
         let results = match action {
             Action::Cancel => client.batch_cancel_jobs(BatchCancelJobsRequest { job_ids }).await?.into_inner().results,
@@ -35,6 +45,7 @@ pub(crate) async fn run(action: Action, ids: &[String], tasks: &Tasks, console: 
             if result.code == 0 {
                 let state = result.job.as_ref().map_or("deleted".to_owned(), words::job);
                 writeln!(io::stdout(), "{}  {state}", output::printable(&result.job_id))?;
+                done.push(result.job_id);
             } else {
                 let error = tonic::Status::new(result.code.into(), result.message).into();
                 console.notices().say(&output::describe(&error));
@@ -42,7 +53,7 @@ pub(crate) async fn run(action: Action, ids: &[String], tasks: &Tasks, console: 
             }
         }
     }
-    Ok(code)
+    Ok((done, code))
 }
 
 /// The server retries the oldest of a batch first and cancels the newest, for the sake of order keys. So must the batches.

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use tidegate_proto::tasks::v1::{Job, OutputChunk, OutputStream};
+use tidegate_proto::tasks::v1::{Job, OutputChunk, OutputStream, Task};
 
 use super::once::{Once, Passed};
 use super::redirect::Redirect;
+use super::tag::Tag;
 use super::words;
 use crate::output::printable;
 
@@ -25,6 +26,7 @@ pub(crate) struct Console {
     pending: Vec<(OutputStream, Bytes)>,
     /// Set while stdout is that of one task, whose attempts are printed as they run.
     once: Option<Once>,
+    tag: Option<Tag>,
 }
 
 /// What may be shown at any moment: a line of our own, and the bar.
@@ -50,7 +52,7 @@ impl Console {
             stdout_shares_screen,
             redirect: Mutex::new(Redirect::of_stdout()),
         };
-        Self { notices: Notices(Arc::new(screen)), pending: Vec::new(), once: None }
+        Self { notices: Notices(Arc::new(screen)), pending: Vec::new(), once: None, tag: None }
     }
 
     pub(crate) fn notices(&self) -> Notices {
@@ -64,9 +66,17 @@ impl Console {
                     let passed = once.pass(chunk.data);
                     self.print_passed(passed);
                 }
-                (stream, _) => self.pending.push((stream, chunk.data)),
+                (stream, _) => {
+                    let tagged = self.tag.as_mut().map(|tag| tag.apply(stream, &chunk.data));
+                    self.pending.push((stream, tagged.unwrap_or(chunk.data)));
+                }
             }
         }
+    }
+
+    /// Says whose item is to begin each line from now on, if anyone's.
+    pub(crate) fn tag_with(&mut self, task: Option<&Task>) {
+        self.pending.extend(std::mem::replace(&mut self.tag, task.map(Tag::of)).into_iter().flat_map(Tag::finish));
     }
 
     /// Says that what is printed next is an attempt's output from its start, and is to stand in place of what came

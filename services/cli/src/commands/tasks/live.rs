@@ -1,6 +1,5 @@
 //! Prints the output of one task while it runs.
 
-use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -11,14 +10,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::console::{BAR_DELAY, Console};
 use super::transcript::Pieces;
+use super::waiting::Waiting;
 use super::{Transcript, words};
-use crate::output::printable;
 
 /// A quicker command's output comes with its result, and needs no call of its own.
 const FOLLOW_DELAY: Duration = Duration::from_millis(30);
 const REFOLLOW_DELAY: Duration = Duration::from_secs(1);
-/// Where no spinner can say why a task waits, a line does after this long.
-const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Returns the ended task, and whether its last attempt's output was printed whole, with no other's on stdout.
 pub(crate) async fn print(
@@ -35,13 +32,14 @@ pub(crate) async fn print(
     let mut pieces: Option<Pieces> = None;
     let mut follow_at = None;
     let mut waiting: Option<Job> = None;
-    let on_terminal = std::io::stderr().is_terminal();
-    let mut explain_at = Some(Instant::now() + if on_terminal { BAR_DELAY } else { PATIENCE });
+    let (notices, mut reason) = (console.notices(), Waiting::default());
+    let mut spinner_at = Some(Instant::now() + BAR_DELAY);
     loop {
         tokio::select! {
             biased;
             next = news.try_next() => {
                 let next = next?.context("the job ended with no word of its task")?;
+                next.job.iter().for_each(|job| reason.note(job));
                 let ended = next.tasks.into_iter().next();
                 let Some(task) = ended.as_ref().or(next.next_task.as_ref()) else { continue };
                 if words::last_number(task) > transcript.attempt() {
@@ -68,14 +66,11 @@ pub(crate) async fn print(
                 None => pieces = Some(stream::pending().boxed()),
             },
             () = at(follow_at) => (pieces, follow_at) = (Some(transcript.rest(tasks, true)), None),
-            () = at(explain_at), if waiting.is_some() => {
-                match &waiting {
-                    Some(job) if on_terminal => console.notices().show_progress(job),
-                    Some(job) => console.say(&format!("job {job_id} waits: {}", printable(&job.waiting_reason))),
-                    None => {}
-                }
-                explain_at = None;
+            () = at(spinner_at), if waiting.is_some() => {
+                waiting.iter().for_each(|job| notices.show_progress(job));
+                spinner_at = None;
             }
+            () = reason.explain(&notices) => {}
         }
         console.flush().await?;
     }

@@ -7,23 +7,26 @@ pub(super) mod live;
 mod once;
 pub(super) mod ordered;
 mod redirect;
+pub(super) mod reply;
 pub(super) mod settings;
+mod tag;
 mod transcript;
+mod waiting;
 pub(super) mod words;
 
+use tidegate_client::Client;
 use tidegate_client::tasks::Tasks;
 
 use self::console::Console;
 pub(super) use self::transcript::Transcript;
-use crate::connection::Connection;
 use crate::output::printable;
 
 /// The exit code, as timeout(1) has it.
 pub(super) const TIMED_OUT: u8 = 124;
 
 /// A client that tells `console` when it has to wait for Tidegate.
-pub(super) fn client(connection: &Connection, console: &Console) -> anyhow::Result<Tasks> {
+pub(super) fn of(client: &Client, console: &Console) -> Tasks {
     let notices = console.notices();
     let notice = move |status: &tonic::Status| notices.say(&format!("trying again: {}", printable(status.message())));
-    Ok(connection.client()?.tasks().on_outage(notice))
+    client.tasks().on_outage(notice)
 }

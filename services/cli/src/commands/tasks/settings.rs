@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use bytesize::ByteSize;
-use tidegate_proto::tasks::v1::{Command, Requirements, TaskSpec};
+use tidegate_proto::tasks::v1::{Command, Halt, Requirements, TaskSpec};
 
 use crate::values;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub(crate) struct Settings {
     /// Stop an attempt that runs for longer than this, such as 30s
     #[arg(long, env = "TIDEGATE_TASK_TIMEOUT", value_name = "DURATION", value_parser = values::duration)]
@@ -34,7 +34,7 @@ pub(crate) struct Settings {
     /// The cores that each task needs, such as 0.5
     #[arg(long, env = "TIDEGATE_TASK_CPU", value_name = "CORES", value_parser = values::cpu_millis)]
     pub(crate) cpu: Option<u32>,
-    /// The memory that each task needs, such as 2GiB
+    /// The memory that each task needs, such as 2GiB; an executor with cgroups holds it to that
     #[arg(long, env = "TIDEGATE_TASK_MEMORY", value_name = "SIZE")]
     pub(crate) memory: Option<ByteSize>,
     /// A named resource that each task needs, such as gpu=1
@@ -70,6 +70,15 @@ impl Settings {
             requirements: (requirements != Requirements::default()).then_some(requirements),
             ..TaskSpec::default()
         })
+    }
+}
+
+/// Also as GNU parallel spells it.
+pub(crate) fn halt(text: &str) -> Option<Halt> {
+    match text.strip_suffix(",fail=1").unwrap_or(text) {
+        "soon" => Some(Halt::Soon),
+        "now" => Some(Halt::Now),
+        _ => None,
     }
 }
 

@@ -5,7 +5,6 @@ use futures_util::stream::BoxStream;
 use tidegate_client::tasks::Tasks;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome, Output, ReadOutputRequest, ReadOutputResponse};
-use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 use super::console::Console;
@@ -66,7 +65,6 @@ impl Transcript {
             match pieces.try_next().await {
                 Ok(Some(piece)) => self.print(piece, console),
                 Ok(None) => return Ok(Ok(())),
-                Err(status) if Reason::of(&status) == Some(Reason::NotACommand) => return Ok(Ok(())),
                 Err(status) if matches!(status.code(), Code::DataLoss | Code::NotFound) => return Ok(Err(status)),
                 Err(status) => return Err(status.into()),
             }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use prost_types::Timestamp;
 use tidegate_proto::tasks::v1::outcome::End;
-use tidegate_proto::tasks::v1::{Attempt, Interruption, Job, Outcome, Task, TaskCounts, TaskState};
+use tidegate_proto::tasks::v1::{Attempt, Interruption, Job, Outcome, Task, TaskCounts, TaskState, UndoState};
 use tidegate_rpc::status::code_name;
 
 use crate::output::{enum_words, printable};
@@ -24,6 +24,7 @@ pub(crate) fn counts(counts: &TaskCounts) -> String {
         (counts.expired, "expired"),
         (counts.dependency_failed, "dependency failed"),
         (counts.cancelled, "cancelled"),
+        (counts.skipped, "skipped"),
         (counts.running, "running"),
         (counts.waiting, "waiting"),
     ];
@@ -32,9 +33,34 @@ pub(crate) fn counts(counts: &TaskCounts) -> String {
     parts.join(", ")
 }
 
+/// With how far its undoing is.
+pub(crate) fn job_state(job: &Job) -> String {
+    let undoing = match job.undo_state() {
+        UndoState::Unspecified => "",
+        UndoState::Undoing => ", undoing",
+        UndoState::Undone => ", undone",
+        UndoState::NeedsAttention => ", needs attention",
+    };
+    state(job.state().as_str_name()) + undoing
+}
+
+pub(crate) fn task_state(task: &Task) -> String {
+    state(task.state().as_str_name()) + if task.outcome_unknown { ", outcome unknown" } else { "" }
+}
+
+/// The same, and whether it is undone, if its undo is among `tasks`.
+pub(crate) fn step_state(task: &Task, tasks: &[Task]) -> String {
+    let undo = task.undo_index.and_then(|index| tasks.get(tasks.binary_search_by_key(&index, |it| it.index).ok()?));
+    task_state(task) + if undo.is_some_and(|undo| undo.state() == TaskState::Succeeded) { ", undone" } else { "" }
+}
+
+pub(crate) fn shorten(text: &str, characters: usize) -> String {
+    text.char_indices().nth(characters).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+}
+
 /// Such as "failed (3 succeeded, 1 failed)".
 pub(crate) fn job(job: &Job) -> String {
-    let (state, tasks) = (state(job.state().as_str_name()), job.counts.unwrap_or_default());
+    let (state, tasks) = (job_state(job), job.counts.unwrap_or_default());
     if tasks.total == 1 && counts(&tasks) == format!("1 {state}") {
         state
     } else {

@@ -1,6 +1,7 @@
 //! The scheduler with a journal and an archive in memory and simulated executors, on a clock that the test moves.
 
 mod archive;
+mod batches;
 mod calls;
 mod executor;
 mod executors;
@@ -16,6 +17,8 @@ mod placement;
 mod quotas;
 mod redelivery;
 mod rig;
+mod sagas;
+mod schedules;
 mod search;
 mod simulation;
 pub(crate) mod specs;

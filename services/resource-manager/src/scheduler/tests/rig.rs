@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use prost::Message;
 use tidegate_proto::internal::calls::v1::SubmitCallRequest;
 use tidegate_proto::internal::scheduler::v1::Entry;
+use tidegate_proto::internal::schedules::v1::DueTick;
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{self as api, ListJobsRequest, ListJobsResponse, SubmitJobRequest, Task, TaskState};
 use tidegate_rpc::Refusal;
 
 use super::archive::Archive;
 use super::executor::{Executor, offering};
+use super::specs::destinations_of;
 use crate::archive::stored::{Stored, by_id, by_submission};
 use crate::scheduler::paging::Departures;
 use crate::scheduler::{Located, Scheduler, SessionId, Settings};
@@ -91,8 +93,26 @@ impl Rig {
     }
 
     pub(super) fn try_submit(&mut self, job: SubmitJobRequest) -> Result<String, Refusal> {
-        let submission = Submission::of_job(self.next_id().to_string(), job, String::new(), Vec::new())?;
+        let submission = self.submission(job)?;
         self.admit(submission)
+    }
+
+    pub(super) fn submission(&mut self, job: SubmitJobRequest) -> Result<Submission, Refusal> {
+        let destinations = destinations_of(&job);
+        Submission::of_job(self.next_id().to_string(), job, String::new(), destinations)
+    }
+
+    /// As a gateway does.
+    pub(super) fn submit_tick(&mut self, due: &DueTick) -> Result<String, Refusal> {
+        let submission = self.submission(due.job.clone().unwrap())?;
+        self.admit(Submission { tick: due.tick.clone(), ..submission })
+    }
+
+    pub(super) fn look_up_awaited(&mut self) {
+        for job_id in self.scheduler.awaited_ends() {
+            let stored = self.stored(&by_id(&job_id));
+            self.scheduler.look_at_awaited(&job_id, &stored);
+        }
     }
 
     pub(super) fn try_call(&mut self, call: SubmitCallRequest) -> Result<String, Refusal> {
@@ -150,6 +170,10 @@ impl Rig {
         self.scheduler.advance(Now { at: at + millis, wall: wall + millis as i64 });
     }
 
+    pub(super) fn set_wall_clock(&mut self, wall: i64) {
+        self.scheduler.advance(Now { wall, ..self.scheduler.now });
+    }
+
     /// Lets time pass as the driver would.
     pub(super) fn wait(&mut self, millis: u64) {
         for _ in 0..millis.div_ceil(TICK) {
@@ -164,6 +188,18 @@ impl Rig {
         self.executor("a").finish(0, Some(end), SECOND);
         self.settle();
         job_id
+    }
+
+    /// Ends the attempt that executor "a" has at the task with this index.
+    pub(super) fn end(&mut self, index: u32, end: End) {
+        let position = self.at_work().iter().position(|it| *it == index).expect("the task should be running");
+        self.executor("a").finish(position, Some(end), SECOND);
+        self.settle();
+    }
+
+    /// The indices of the tasks that executor "a" runs.
+    pub(super) fn at_work(&mut self) -> Vec<u32> {
+        self.executor("a").running.iter().map(|running| running.index).collect()
     }
 
     /// Answers every delivery of executor "a" for a time, and gives their job ids.

@@ -3,7 +3,9 @@
 //! `SIMULATION_SEEDS=100000` makes a long run. A failure names its seed.
 
 mod order;
+mod sagas;
 mod store;
+mod ticks;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,23 +19,26 @@ use tidegate_proto::internal::scheduler::v1::change::Kind;
 use tidegate_proto::internal::scheduler::v1::{Entry, QueueSettings};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{
-    Attempt, Interruption, Requirements, SubmitJobRequest, TaskArray, TaskSpec, TaskState,
+    Attempt, Interruption, Requirements, SubmitJobRequest, TaskArray, TaskSpec, TaskState, UndoState,
 };
 use tonic::Code;
 
 use self::order::{ATTEMPT_TIMEOUT, GROUP_CONCURRENCY, LIMITED_ROUTE, Order};
+use self::sagas::Sagas;
 use self::store::{Accepted, Store};
+use self::ticks::Ticks;
 use super::executor::{QUEUE, slots_of};
 use super::rig::{Rig, SETTINGS};
 use super::specs::{answer, call, command, gpus, job};
 use crate::scheduler::Settings;
+use crate::state::graph::Role;
 use crate::state::line::QueueKey;
 use crate::state::{State, parked};
 use crate::submission::Submission;
 use crate::time::{SECOND, duration};
 
 const DEFAULT_SEEDS: u64 = 100;
-const STEPS: usize = 600;
+const STEPS: usize = 900;
 const EXECUTORS: [&str; 3] = ["a", "b", "c"];
 const SLOTS: u32 = 2;
 const CONCURRENCY: u32 = 3;
@@ -45,11 +50,15 @@ fn promises_hold_under_any_faults() {
     for seed in 0..seeds {
         let simulation = std::panic::catch_unwind(|| Simulation::run(seed)).unwrap_or_else(|_| panic!("seed {seed}"));
         endings.extend(simulation.ended.values().map(|(state, ..)| *state));
-        seen.extend(simulation.store.seen.into_iter().chain(simulation.order.seen));
+        seen.extend(
+            [simulation.store.seen, simulation.order.seen, simulation.sagas.seen, simulation.ticks.seen]
+                .into_iter()
+                .flatten(),
+        );
         purges += u64::from(simulation.rig.purged > 0);
     }
-    assert_eq!(endings.len(), 7, "the runs should reach every way to end, not only {endings:?}");
-    assert_eq!(seen.len(), 11, "the runs should meet all that the archive and order bring, not only {seen:?}");
+    assert_eq!(endings.len(), 8, "the runs should reach every way to end, not only {endings:?}");
+    assert_eq!(seen.len(), 23, "the runs should meet every case that the models know, not only {seen:?}");
     assert!(purges > seeds / 2, "only {purges} runs had a snapshot");
 }
 
@@ -66,13 +75,17 @@ struct Simulation {
     /// Jobs that are not yet committed, and those that are.
     submitted: Vec<Accepted>,
     acknowledged: Vec<String>,
-    /// How each task ended, and in which run of its job.
-    ended: BTreeMap<(String, u32), (TaskState, Vec<Attempt>, u64)>,
+    /// How each task ended.
+    ended: BTreeMap<(String, u32), (TaskState, Vec<Attempt>)>,
+    /// The tasks that a retry which is not yet committed may run again.
+    reopened: Vec<(String, u32)>,
     at_most_once: BTreeSet<(String, u32)>,
     retried: BTreeSet<String>,
     late_hello: Option<Hello>,
     store: Store,
     order: Order,
+    sagas: Sagas,
+    ticks: Ticks,
 }
 
 impl Simulation {
@@ -89,9 +102,13 @@ impl Simulation {
             late_hello: None,
             store: Store::default(),
             order: Order::default(),
+            sagas: Sagas::default(),
+            ticks: Ticks::default(),
+            reopened: Vec::new(),
         };
         EXECUTORS.iter().for_each(|id| simulation.rig.add(id, SLOTS));
         simulation.rig.scheduler.set_queue(QueueSettings { name: "narrow".into(), weight: 3, concurrency: 2 }).unwrap();
+        simulation.set_schedules();
         simulation.rig.commit();
         simulation.standby = simulation.rig.replay(0);
         (0..STEPS).for_each(|_| simulation.step());
@@ -102,7 +119,8 @@ impl Simulation {
     fn step(&mut self) {
         let id = self.random.choice(EXECUTORS).unwrap();
         let job_id = self.random.choice(&self.acknowledged).cloned().unwrap_or_default();
-        match self.random.u32(..270) {
+        let index = self.random.u32(..4);
+        match self.random.u32(..315) {
             0..8 => self.submit_job(),
             8..16 => self.submit_call(),
             16..52 => self.commit(),
@@ -121,13 +139,12 @@ impl Simulation {
             188 => {
                 self.rig.crash();
                 self.submitted.clear();
+                self.reopened.clear();
                 self.store.crash();
+                self.ticks.crash();
             }
             189 => _ = self.rig.cancel(&job_id),
-            190 => {
-                self.rig.advance(1);
-                self.retried.extend(self.rig.retry(&job_id).ok().map(|_| job_id));
-            }
+            190 => self.retry(job_id, None),
             191 => self.rig.scheduler.drain(id, self.random.bool().then_some(500)).unwrap(),
             192 => self.rig.scheduler.block(id).unwrap(),
             193..197 => self.rig.scheduler.resume(id).unwrap(),
@@ -138,7 +155,35 @@ impl Simulation {
             245..257 => self.submit_call(),
             257 => _ = self.rig.scheduler.pause("shop".into(), String::new()).unwrap(),
             258..260 => _ = self.rig.scheduler.unpause("shop", ""),
-            _ => self.finish_lookup(),
+            260..270 => self.finish_lookup(),
+            270..275 => self.submit_saga(),
+            275..290 => self.take_effect(id),
+            290..292 => _ = self.rig.locate(&job_id).and_then(|it| self.rig.scheduler.cancel_task(it, index)),
+            292..294 => self.retry(job_id, Some(index)),
+            294 => self.retry(job_id, None),
+            295..300 => self.rig.look_up_awaited(),
+            _ => self.tick_step(),
+        }
+    }
+
+    /// Retries a job, or one of its tasks.
+    fn retry(&mut self, job_id: String, index: Option<u32>) {
+        self.rig.advance(1);
+        let Ok(located) = self.rig.locate(&job_id) else { return };
+        let job = self.rig.scheduler.job(&located);
+        let stands = |index: &u32| {
+            job.task(*index).state == TaskState::Succeeded
+                && job.group(*index).node.role != Role::Handler
+                && job.undo_state() != UndoState::Undone
+        };
+        let reopened: Vec<_> = job.indices().filter(|it| !stands(it)).map(|index| (job_id.clone(), index)).collect();
+        let outcome = match index {
+            Some(index) => self.rig.scheduler.retry_task(located, index),
+            None => self.rig.scheduler.retry(located),
+        };
+        if outcome.is_ok() {
+            self.reopened.extend(reopened);
+            self.retried.insert(job_id);
         }
     }
 
@@ -149,7 +194,11 @@ impl Simulation {
             TaskSpec {
                 name: position.to_string(),
                 depends_on: (0..position).filter(|_| random.bool()).map(|earlier| earlier.to_string()).collect(),
-                array: random.bool().then(|| TaskArray { count: random.u32(1..6), inputs: Vec::new() }),
+                array: random.bool().then(|| TaskArray {
+                    count: random.u32(1..6),
+                    concurrency: random.u32(..3),
+                    ..Default::default()
+                }),
                 attempts: if at_most_once { 0 } else { random.u32(..3) },
                 delay: (random.u8(..5) == 0).then(|| duration(random.u64(..3 * SECOND))),
                 requirements: match random.u8(..8) {
@@ -169,10 +218,18 @@ impl Simulation {
             queue: self.random.choice(["", "narrow"]).unwrap().into(),
             priority: self.random.i32(-1..2),
             retention: self.random.bool().then(|| duration(5 * SECOND)),
+            halt: self.random.i32(0..6) % 4 % 3,
+            after: self
+                .random
+                .choice(&self.acknowledged)
+                .filter(|_| self.random.u8(..4) == 0)
+                .cloned()
+                .into_iter()
+                .collect(),
             ..job(tasks)
         };
-        let job_id = self.rig.next_id().to_string();
-        self.begin_lookup(Submission::of_job(job_id, request, String::new(), Vec::new()).unwrap());
+        let submission = self.rig.submission(request).unwrap();
+        self.begin_lookup(submission);
     }
 
     fn submit_call(&mut self) {
@@ -202,6 +259,9 @@ impl Simulation {
     fn finish(&mut self, id: &str) {
         let executor = self.rig.executor(id);
         let Some(position) = self.random.choice(0..executor.running.len()) else { return };
+        if self.sagas.has(&executor.running[position]) {
+            return self.answer_step(id, position);
+        }
         let end = match (slots_of(&executor.running[position]) == 0, self.random.u8(..16)) {
             (_, 0) => Some(End::Interruption(Interruption::TimedOut.into())),
             (_, 1) => Some(End::Interruption(Interruption::Lost.into())),
@@ -236,6 +296,9 @@ impl Simulation {
             self.acknowledged.push(job_id);
         }
         self.store.commit(&self.standby);
+        self.reopened.drain(..).for_each(|task| _ = self.ended.remove(&task));
+        self.sagas.check(&self.standby);
+        self.ticks.check(&self.standby);
         self.check_results_are_final();
         self.check_open_attempts();
         self.check_limits();
@@ -268,8 +331,9 @@ impl Simulation {
             }
             self.store_step();
             self.load_step();
+            self.rig.look_up_awaited();
             self.commit();
-            if !is_busy(&self.rig) {
+            if !is_busy(&self.rig) && !self.attend_to_sagas() {
                 break;
             }
         }
@@ -292,12 +356,11 @@ impl Simulation {
         for job in self.standby.jobs.values() {
             assert_eq!(job.has_ended(), job.header.ended.is_some());
             for (index, task) in job.indices().zip(&job.tasks) {
-                let (key, run) = ((job.header.job_id.clone(), index), job.header.retried_at);
-                let now = (task.state, task.history().attempts, run);
-                if let Some(before) = self.ended.get(&key).filter(|it| it.2 == run || it.0 == TaskState::Succeeded) {
-                    assert_eq!((before.0, &before.1), (now.0, &now.1), "the result of {key:?} changed");
-                }
-                assert!(!job.header.cancelled || task.has_ended() || task.assigned, "{key:?} outlived a cancel");
+                let (key, now) = ((job.header.job_id.clone(), index), (task.state, task.history().attempts));
+                assert_eq!(self.ended.get(&key).unwrap_or(&now), &now, "the result of {key:?} changed");
+                let is_stopped =
+                    (job.header.cancelled || job.header.halted) && job.group(index).node.role == Role::Step;
+                assert!(!is_stopped || task.has_ended() || task.assigned || task.in_doubt, "{key:?} outlived a halt");
                 if task.has_ended() {
                     self.ended.insert(key, now);
                 }
@@ -312,8 +375,12 @@ impl Simulation {
             let group = job.group(index);
             assert!(job.starts_at(group) <= self.rig.scheduler.now.at, "a task began during its delay");
             for needed in job.groups.iter().filter(|other| group.spec.depends_on.contains(&other.spec.name)) {
-                assert!(needed.tasks.clone().all(|index| job.task(index).state == TaskState::Succeeded));
+                let mut needed = needed.tasks.clone().map(|index| job.task(index));
+                assert!(needed.all(|it| it.state == TaskState::Succeeded || (group.has_condition() && it.has_ended())));
             }
+            let at_once = group.tasks.clone().filter(|index| job.task(*index).assigned).count() as u32;
+            assert!(group.spec.array.as_ref().is_none_or(|it| it.concurrency == 0 || at_once <= it.concurrency));
+            assert!(job.header.after.is_empty(), "a task began before a job that it follows had succeeded");
             assert!(
                 group.spec.requirements.iter().flat_map(|it| it.labels.values()).all(|id| *id == attempt.executor_id)
             );

@@ -3,8 +3,12 @@
 use tidegate_proto::internal::calls::v1::{BackendLimits, Destination, SubmitCallRequest};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
-use tidegate_proto::tasks::v1::{Call, Command, Reply, Requirements, SubmitJobRequest, TaskArray, TaskSpec};
+use tidegate_proto::tasks::v1::{
+    Call, Command, Reply, Requirements, SubmitJobRequest, TaskArray, TaskSpec, Undo, When, undo,
+};
 use tonic::Code;
+
+use crate::time::{MINUTE, duration};
 
 pub(crate) const UNLIMITED: BackendLimits = BackendLimits {
     concurrency: 0,
@@ -22,11 +26,45 @@ pub(crate) fn command() -> TaskSpec {
 }
 
 pub(crate) fn array(count: u32) -> TaskSpec {
-    TaskSpec { array: Some(TaskArray { count, inputs: Vec::new() }), ..command() }
+    TaskSpec { array: Some(TaskArray { count, ..Default::default() }), ..command() }
 }
 
 pub(crate) fn named(name: &str, depends_on: &[&str]) -> TaskSpec {
     TaskSpec { name: name.into(), depends_on: depends_on.iter().map(ToString::to_string).collect(), ..command() }
+}
+
+/// A call in a job.
+pub(crate) fn step(name: &str, depends_on: &[&str]) -> TaskSpec {
+    TaskSpec { work: call(UNLIMITED).call.map(Work::Call), ..named(name, depends_on) }
+}
+
+/// With an undo that is of its own kind.
+pub(crate) fn undoable(spec: TaskSpec) -> TaskSpec {
+    let work = spec.work.clone().map(|work| match work {
+        Work::Command(command) => undo::Work::Command(command),
+        Work::Call(call) => undo::Work::Call(call),
+    });
+    TaskSpec { undo: Some(Box::new(Undo { work, ..Default::default() })), ..spec }
+}
+
+pub(crate) fn on(when: When, spec: TaskSpec) -> TaskSpec {
+    TaskSpec { when: when.into(), ..spec }
+}
+
+/// Sends all of a job's calls to one back end, which has a minute for each.
+pub(crate) fn destinations_of(job: &SubmitJobRequest) -> Vec<Destination> {
+    let steps = job.tasks.iter().filter(|task| matches!(task.work, Some(Work::Call(_))));
+    let undos = job
+        .tasks
+        .iter()
+        .filter(|task| matches!(task.undo.as_deref(), Some(Undo { work: Some(undo::Work::Call(_)), .. })));
+    let bank = Destination {
+        backend: "bank".into(),
+        limits: Some(UNLIMITED),
+        expiry: Some(duration(MINUTE)),
+        ..Default::default()
+    };
+    vec![bank; steps.chain(undos).count()]
 }
 
 pub(crate) fn needing(requirements: Requirements) -> TaskSpec {
@@ -43,7 +81,7 @@ pub(crate) fn job(tasks: impl Into<Vec<TaskSpec>>) -> SubmitJobRequest {
 
 pub(crate) fn call(limits: BackendLimits) -> SubmitCallRequest {
     SubmitCallRequest {
-        call: Some(Call { method: "/shop.Orders/Create".into(), body: "order".into(), metadata: Vec::new() }),
+        call: Some(Call { method: "/shop.Orders/Create".into(), body: "order".into(), ..Default::default() }),
         destination: Some(Destination { backend: "shop".into(), limits: Some(limits), ..Default::default() }),
         ..Default::default()
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tidegate_proto::internal::scheduler::v1::change::Kind;
-use tidegate_proto::internal::scheduler::v1::{Entry, JobImage, Settled};
+use tidegate_proto::internal::scheduler::v1::{Entry, JobEvent, JobImage, Settled, TaskEvent};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, JobKind, TaskState};
 
@@ -44,11 +44,15 @@ impl Order {
                 Kind::Job(image) => self.accept(image),
                 Kind::Assigned(attempt) if self.calls.contains_key(&attempt.job) => self.deliver(attempt.job, entry.at),
                 Kind::Settled(settled) => self.settle(settled),
-                Kind::Cancelled(event) if self.calls.get(&event.job).is_some_and(|it| it.deadline.is_none()) => {
-                    self.end(event.job);
+                Kind::Cancelled(JobEvent { job, .. }) | Kind::TaskCancelled(TaskEvent { job, .. })
+                    if self.calls.get(&job).is_some_and(|it| it.deadline.is_none()) =>
+                {
+                    self.end(job);
                 }
-                Kind::Retried(event) if let Some(call) = self.calls.get_mut(&event.job) => {
-                    call.joins_at = Some(call.delayed_until.max(event.moment.unwrap().at));
+                Kind::Retried(JobEvent { job, moment }) | Kind::TaskRetried(TaskEvent { job, moment, .. })
+                    if let Some(call) = self.calls.get_mut(&job) =>
+                {
+                    call.joins_at = Some(call.delayed_until.max(moment.unwrap().at));
                 }
                 Kind::Paused(pause) => _ = self.paused.insert(pause.backend),
                 Kind::Resumed(pause) => _ = self.paused.remove(&pause.backend),
