@@ -73,7 +73,7 @@ async fn a_job_waits_for_those_that_it_comes_after() {
 
     tidegate.run(&["run", "--after", &second, "--", "true"]).await.expect(0, "");
     let failed = tidegate.detach(&[], "false").await;
-    tidegate.run(&["run", "--after", &failed, "--", "true"]).await.expect(1, &format!("job {failed} has failed"));
+    tidegate.run(&["run", "--after", &failed, "--", "true"]).await.expect(125, &format!("job {failed} has failed"));
     tidegate.run(&["run", "--after", "0123456789", "--", "true"]).await.expect(1, "0123456789");
 }
 

@@ -66,7 +66,7 @@ async fn a_bad_schedule_is_refused_and_leaves_the_one_of_its_name_alone() {
         (&["s", "job.toml", "--cron", "0 0 30 2 *"], "never comes"),
         (&["s", "job.toml", "--cron", "@daily", "--time-zone", "Europe/Berlinn"], "is no time zone"),
         (&["s", "job.toml", "--every", "10ms"], "1s or more"),
-        (&["s", "cycle.toml", "--every", "1h"], "\"a\""),
+        (&["s", "cycle.toml", "--every", "1h"], "cycle, a -> a"),
         (&["s", "call.toml", "--every", "1h"], "no.Such"),
         (&["s", "large.toml", "--every", "1h"], "the limit is 262144"),
         (&["s/../t", "job.toml", "--every", "1h"], "its name must have"),

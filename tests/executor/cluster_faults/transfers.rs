@@ -22,7 +22,7 @@ use super::{ONE_AT_A_TIME, start, torment};
 use crate::support::{client, site};
 
 const BANKS: [&str; 2] = ["east", "west"];
-const USERS: usize = 8;
+const USERS: usize = 32;
 /// The name of each transfer that the schedule makes.
 const SCHEDULED: &str = "standing order";
 
