@@ -48,7 +48,9 @@ def start(site: Site) -> ProcessPoolExecutor:
     site.run(*AS_A_USER, programs / "initdb", "--username=dbos", "--no-sync", "postgres")
     (site.directory / "postgres/pg_hba.conf").write_text("host all all 127.0.0.0/8 trust\n")
     site.start(address, *AS_A_USER, programs / "postgres", "-D", "postgres", "-h", host, "-p", port, "-k", "")
-    eventually("PostgreSQL", lambda: site.run(programs / "pg_isready", "-h", host, "-p", port, check=False).returncode == 0)
+    eventually(
+        "PostgreSQL", lambda: site.run(programs / "pg_isready", "-h", host, "-p", port, check=False).returncode == 0
+    )
     url = f"postgresql://dbos@{address}/postgres"
     site.run("dbos", "migrate", "--sys-db-url", url)
     return ProcessPoolExecutor(PROCESSES, get_context("spawn"), launch, (url,))

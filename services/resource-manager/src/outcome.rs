@@ -117,7 +117,7 @@ fn why_unanswered(task: &Task) -> String {
     }
 }
 
-fn last_reply(task: &Task) -> Option<Reply> {
+pub(crate) fn last_reply(task: &Task) -> Option<Reply> {
     task.history().attempts.into_iter().rev().find_map(|attempt| match attempt.outcome?.end? {
         End::Reply(reply) => Some(reply),
         _ => None,

@@ -4,11 +4,13 @@ use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{TaskSpec, TaskState, Undo, UndoState, undo};
 
 use super::calls::as_shown;
-use crate::outcome::last_failure;
+use crate::outcome::{last_failure, last_reply};
 use crate::state::graph::Role;
 use crate::state::job::{Group, Job};
 
 const FAULTS_NAMED: usize = 3;
+/// The characters of a back end's error that are repeated.
+const MAX_QUOTED: usize = 200;
 
 pub(super) fn task_name(job: &Job, index: u32) -> String {
     let group = job.group(index);
@@ -73,7 +75,11 @@ pub(super) fn attention(job: &Job) -> String {
         }
         let has_failed =
             group.node.role == Role::Undo && task.has_failed() && task.state != TaskState::DependencyFailed;
-        has_failed.then(|| format!("{} did not succeed{}", subject(), last_failure(task)))
+        has_failed.then(|| {
+            let words = last_reply(task).map(|reply| reply.message).filter(|words| !words.is_empty());
+            let words = words.map(|words| format!(" ({words:.MAX_QUOTED$})")).unwrap_or_default();
+            format!("{} did not succeed{}{words}", subject(), last_failure(task))
+        })
     };
     let faults: Vec<_> = job.indices().filter_map(fault).take(FAULTS_NAMED).collect();
     format!(
