@@ -224,6 +224,7 @@ impl Control {
         let state = self.state.clone();
         // The last step that can fail.
         state.observer.configure(&settings.spec.observability).await?;
+        state.observer.taps.keep_secret(settings.spec.secret_metadata());
         state.environment.limits.set(settings.spec.limits);
         self.backends.retain(|name, _| settings.backends.contains_key(name));
         for (name, config) in &settings.backends {
@@ -248,11 +249,12 @@ impl Control {
         let backends = self.backends.values().map(|supervised| supervised.backend.clone()).collect();
         let snapshot =
             Snapshot::new(settings, backends, self.started.elapsed() < DISCOVERY_WAIT, self.state.environment.workers);
-        let (publication, problems) =
+        let (publication, mut problems) =
             (snapshot.publication(self.own_schema.clone()), BTreeSet::from_iter(snapshot.problems()));
         self.state.snapshot.store(Arc::new(snapshot));
         self.state.snapshot_changed.notify_waiters();
         self.state.schemas.publish(publication);
+        problems.extend(self.state.schemas.current().problems());
         problems.difference(&self.logged_problems).for_each(|problem| tracing::warn!("{problem}"));
         self.logged_problems = problems;
     }

@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 use gateway_proxy::routing::{durable_problems, guard_problems};
 pub use gateway_spec::{ConfigError, json_schema};
+use gateway_transcode::schema::{Publication, Schemas};
 use gateway_transport::workers::Workers;
 use tidegate_rpc::{Node, Running};
 
@@ -49,5 +50,11 @@ pub fn check(config: &Config) -> Result<Vec<String>, ConfigError> {
     let text = config.file.as_deref().map(gateway_spec::read).transpose()?;
     let settings = compile::load(&text.unwrap_or_default(), config, None)?;
     let schema_of = |backend: &str| settings.schemas.get(backend).map(Arc::as_ref);
-    Ok([guard_problems(&settings.spec, schema_of), durable_problems(&settings.spec, schema_of)].concat())
+    let served = settings.schemas.iter().map(|(name, schema)| {
+        let listed = &settings.backends[name].services;
+        Arc::new(schema.only(|service| listed.as_ref().is_none_or(|globs| globs.iter().any(|it| it.matches(service)))))
+    });
+    let (schemas, spec) = (Schemas::default(), &settings.spec);
+    schemas.publish(Publication { schemas: served.collect(), ..Publication::default() });
+    Ok([guard_problems(spec, schema_of), durable_problems(spec, schema_of), schemas.current().problems()].concat())
 }

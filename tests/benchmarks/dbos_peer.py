@@ -45,7 +45,7 @@ def start(site: Site) -> ProcessPoolExecutor:
     """Starts PostgreSQL, and a worker for each core."""
     programs, address = max(Path("/usr/lib/postgresql").glob("*/bin")), site.address()
     host, port = address.split(":")
-    site.run(*AS_A_USER, programs / "initdb", "--username=dbos", "--no-sync", "postgres")
+    site.run(*AS_A_USER, programs / "initdb", "--username=dbos", "--encoding=UTF8", "--no-sync", "postgres")
     (site.directory / "postgres/pg_hba.conf").write_text("host all all 127.0.0.0/8 trust\n")
     site.start(address, *AS_A_USER, programs / "postgres", "-D", "postgres", "-h", host, "-p", port, "-k", "")
     eventually(

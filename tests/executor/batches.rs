@@ -96,6 +96,7 @@ async fn an_attempt_has_its_cpu_time_and_peak_memory_and_is_held_to_its_memory_w
     let outcome = last_outcome(&tidegate, &tidegate.detach(&[], HOG).await).await;
     assert!((100_000_000..300_000_000).contains(&outcome.peak_memory_bytes), "{outcome:?}");
     assert!(outcome.cpu_time.is_some_and(|time| time.seconds > 0 || time.nanos > 1_000_000), "{outcome:?}");
+    assert_eq!(last_outcome(&tidegate, &tidegate.detach(&[], "true").await).await.peak_memory_bytes, 0);
 
     let mut service = TaskExecutorServiceClient::new(client([&executor]).channel(SERVICE_NAME));
     let is_limited = service.get_info(GetInfoRequest {}).await.unwrap().into_inner().limits_memory;

@@ -45,7 +45,7 @@ def test_a_saga_is_drawn_with_its_messages_and_is_mended_from_its_page(site, gat
 
     expect(page.locator("main .problem:visible")).to_contain_text("the till is locked")
     steps = card(page, "Steps")
-    states = ["succeeded", "failed", "dependency failed", "succeeded · on failure"]
+    states = ["not undone", "failed", "dependency failed", "succeeded · on failure"]
     expect(steps.locator("svg .state")).to_have_text(states)
     expect(steps.locator("svg .edge")).to_have_count(3)
     charge, reserve, confirm, apology = (box.bounding_box() for box in steps.locator("svg rect").all())
@@ -61,6 +61,13 @@ def test_a_saga_is_drawn_with_its_messages_and_is_mended_from_its_page(site, gat
     expect(page.get_by_role("status")).to_have_text("failedundone")
     expect(steps.locator("svg .state").first).to_have_text("undone")
     expect(page.locator("main .problem:visible")).to_have_count(0)
+
+    job = page.url.rsplit("/", 1)[1]
+    for again in [["job", "retry", "--no-restart"], ["call", "retry"]]:
+        assert "has been undone" in site.run(site.tidegate, *again, job, check=False).stderr
+    click(page, "Start anew")
+    click(page, "Run it again")
+    expect(first).to_contain_text(['"id":"pay-2"'])
 
 
 def test_one_task_is_stopped_and_run_again_and_shows_what_it_took(site, gateway, page):

@@ -43,7 +43,10 @@ async fn a_batch_has_a_result_for_each_job() {
     let job_ids = vec!["unknown".into(), first.clone()];
     let cancelled = client.batch_cancel_jobs(BatchCancelJobsRequest { job_ids }).await.unwrap().into_inner();
     assert_eq!(codes(cancelled.results), [Code::NotFound, Code::Ok]);
-    let retried = client.batch_retry_jobs(BatchRetryJobsRequest { job_ids: vec![second, first] }).await.unwrap();
+    let retried = client
+        .batch_retry_jobs(BatchRetryJobsRequest { job_ids: vec![second, first], no_restart: false })
+        .await
+        .unwrap();
     assert_eq!(codes(retried.into_inner().results), [Code::FailedPrecondition, Code::Ok]);
 }
 

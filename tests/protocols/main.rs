@@ -9,6 +9,8 @@ mod cors;
 mod durable;
 mod rest;
 mod schemas;
+mod spellings;
 mod streams;
+mod tap;
 mod values;
 mod web;

@@ -46,12 +46,12 @@ async fn a_descriptor_set_or_proto_files_stand_in_for_reflection() {
 }
 
 #[tokio::test]
-async fn editions_cost_only_json_for_their_own_methods() {
+async fn a_file_that_cannot_be_understood_costs_only_json_for_its_own_methods() {
     let mut set = FileDescriptorSet::decode(FILE_DESCRIPTOR_SET).unwrap();
-    set.file.iter_mut().find(|file| file.package() == "test.echo.v1").unwrap().syntax = Some("editions".to_owned());
+    set.file.iter_mut().find(|file| file.package() == "test.echo.v1").unwrap().syntax = Some("proto4".to_owned());
     let backend = Options { descriptors: set.encode_to_vec().into(), ..Options::default() }.start().await;
     let gateway = Gateway::with(backend, "").await;
-    gateway.json(&format!("{ECHO}/Echo"), "{}").refused(501, "echo.proto uses protobuf editions").await;
+    gateway.json(&format!("{ECHO}/Echo"), "{}").refused(501, "echo.proto has the unknown syntax").await;
     assert_binary_works(&gateway).await;
     assert_eq!(gateway.json(&format!("{MIRROR}/Plain"), r#"{"id":"a"}"#).ok().await, json!({ "id": "a" }));
 }
@@ -69,4 +69,26 @@ async fn a_back_end_that_starts_late_is_unavailable_and_then_documented() {
     let _backend = Options { listen: address.parse().unwrap(), ..Options::default() }.start().await;
     eventually("the method to appear", async || get("/v1/echo/a").send().await.having(200)).await;
     assert!(documented().await);
+}
+
+#[tokio::test]
+async fn a_rule_that_is_left_out_is_reported_once_and_by_check() {
+    let site = Site::new(env!("CARGO_BIN_EXE_tidegate"));
+    let rules = [("A", "/v1/{parent=docs/**}/{kind}"), ("B", "/v1/{nmae}"), ("C", "/v1/{kind=docs/**}/{parent}")];
+    let methods =
+        rules.map(|(name, path)| format!("rpc {name}(M) returns (M) {{ option (google.api.http).get = '{path}'; }}"));
+    let source =
+        "syntax = 'proto3'; import 'google/api/annotations.proto'; message M { string parent = 1; string kind = 2; }";
+    std::fs::write(site.path("a.proto"), format!("{source} service S {{ {} }}", methods.concat())).unwrap();
+    let config = format!("schema.proto_files = [{:?}]", site.path("a.proto"));
+    let gateway = Gateway::with(without_reflection().await, &config).await;
+    assert_ne!(gateway.get("/v1/docs/a/b/c").send().await.header("tidegate-error"), "PATH_UNKNOWN");
+
+    std::fs::write(site.path("a.toml"), format!("[backends.a]\naddresses = ['127.0.0.1:1']\n{config}")).unwrap();
+    let check =
+        std::process::Command::new(env!("CARGO_BIN_EXE_tidegate")).args(["check", &site.path("a.toml")]).output();
+    for said in [String::from_utf8(check.unwrap().stderr).unwrap(), gateway.process.log()] {
+        let counts = ["/S/B is left out, because M has no field", "/S/C is left out, because /S/A has the same"];
+        assert_eq!(counts.map(|problem| said.matches(problem).count()), [1, 1], "{said}");
+    }
 }

@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::openapi::OpenApiConfig;
 use crate::values::Size;
 
 /// How methods are served as REST, Connect and gRPC-Web.
@@ -23,6 +24,7 @@ pub struct HttpConfig {
     pub emit_default_values: bool,
     /// Write field names as the `.proto` file spells them, not in lowerCamelCase.
     pub use_proto_names: bool,
+    pub openapi: OpenApiConfig,
 }
 
 impl Default for HttpConfig {
@@ -33,6 +35,7 @@ impl Default for HttpConfig {
             ignore_unknown_fields: false,
             emit_default_values: false,
             use_proto_names: false,
+            openapi: OpenApiConfig::default(),
         }
     }
 }

@@ -15,6 +15,7 @@ mod http;
 mod listener;
 mod names;
 mod observability;
+mod openapi;
 mod reload;
 mod route;
 mod route_durable;
@@ -181,6 +182,29 @@ impl Spec {
     /// Whether any route has `auth`, `allow` or `deny`. Nothing is then open by omission.
     pub fn is_guarded(&self) -> bool {
         self.routes.iter().any(|route| route.is_guarded())
+    }
+
+    /// The metadata that it reads credentials from, names as credentials, or sets to values that may be secret.
+    pub fn secret_metadata(&self) -> HashSet<::http::HeaderName> {
+        let read = self
+            .providers
+            .values()
+            .map(|(ProviderSpec::ApiKeys { header, .. } | ProviderSpec::Jwt { header, .. })| header);
+        let mut names: HashSet<_> = read.cloned().collect();
+        for backend in self.backends.values() {
+            names.extend(backend.credential.iter().map(|own| own.name().clone()));
+            let DurableConfig { store_credentials, drop_credentials, .. } = &backend.durable;
+            let named = store_credentials.iter().chain(drop_credentials).chain(backend.set_metadata.keys());
+            names.extend(named.map(|name| name.header().clone()));
+        }
+        for route in &self.routes {
+            let DurableConfig { store_credentials, drop_credentials, .. } =
+                route.durable.over(&DurableConfig::default()).into_owned();
+            let named = store_credentials.iter().chain(&drop_credentials).chain(route.set_metadata.keys());
+            names.extend(named.chain(&route.remove_metadata).map(|name| name.header().clone()));
+            names.extend(route.metadata.keys().map(|name| name.header().clone()));
+        }
+        names
     }
 }
 

@@ -4,12 +4,13 @@ mod forward;
 mod handshake;
 mod health;
 mod status;
+mod tap;
 
 use std::sync::Arc;
 
 use gateway_proxy::routing::Origin;
 use gateway_proxy::security::local_user;
-use gateway_spec::Offer;
+use gateway_spec::{Offer, Offers};
 use gateway_transcode::schema::{self, Schema};
 use gateway_transport::body::Body;
 use gateway_transport::workers::off_the_runtime;
@@ -38,7 +39,7 @@ use crate::state::State;
 const PAGES: &str = "/_tidegate";
 const READY_PAGE: &str = "/_tidegate/ready";
 const REFLECTION: [&str; 2] = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
-const CALLS: &str = call_service_server::SERVICE_NAME;
+pub(crate) const CALLS: &str = call_service_server::SERVICE_NAME;
 const CALL_ADMIN: &str = call_admin_service_server::SERVICE_NAME;
 const DELIVERIES: &str = delivery_service_server::SERVICE_NAME;
 const SCHEDULES: &str = schedule_service_server::SERVICE_NAME;
@@ -81,7 +82,8 @@ impl Builtin {
             .service_for(
                 if has_token { Access::User } else { Access::Open },
                 GatewayServiceServer::from_arc(state.clone()),
-            );
+            )
+            .class("/tidegate.gateway.v1.GatewayService/Tap", Class::Bulk);
         for name in REFLECTION {
             let state = state.clone();
             server = server.service_fn(name, Access::Open, move |request| reflect(state.clone(), request));
@@ -115,20 +117,15 @@ impl Builtin {
     /// Answers a call to a service that never goes to a back end.
     pub(crate) async fn call(&self, origin: Origin, mut request: Request<Body>) -> Result<Response<Body>, Status> {
         let path = request.uri().path();
-        match catalog::service_of(path) {
-            service if ALWAYS.contains(&service) => {}
-            service if REFLECTION.contains(&service) => origin.require(Offer::Reflection, path)?,
-            // Whoever can make a durable call can fetch its result in the same place.
-            CALLS if origin.serves.has(Offer::Backends) => forward::require_role(CALLS, &self.services)?,
-            _ => {
-                origin.require(Offer::Tidegate, path)?;
-                forward::require_role(catalog::service_of(path), &self.services)?;
-                if self.state.node.tokens.is_none() && !self.is_local_operator(origin).await {
-                    let message = "this gateway has no token, so it answers this only to its own user and root on its \
-                                   own machine, and not through a proxy; start it with TIDEGATE_TOKEN";
-                    return Err(Reason::TokenNotSet.error(message));
-                }
-            }
+        let (service, offer) = (catalog::service_of(path), offer_of(catalog::service_of(path), origin.serves));
+        if let Some(offer) = offer {
+            origin.require(offer, path)?;
+            forward::require_role(service, &self.services)?;
+        }
+        if offer == Some(Offer::Tidegate) && self.state.node.tokens.is_none() && !self.is_local_operator(origin).await {
+            let message = "this gateway has no token, so it answers this only to its own user and root on its own \
+                           machine, and not through a proxy; start it with TIDEGATE_TOKEN";
+            return Err(Reason::TokenNotSet.error(message));
         }
         self.prepare_body(&mut request).await?;
         // tonic keeps the URI from a handler.
@@ -190,6 +187,17 @@ impl Builtin {
     async fn serve(&self, request: Request<Body>) -> Response<Body> {
         let outcome = self.stack.clone().oneshot(request.map(tidegate_rpc::Body::new)).await;
         outcome.map_or_else(|error| error_page(&error), |response| response.map(Body::from))
+    }
+}
+
+/// What a listener that `serves` so much must offer, for one of Tidegate's own services.
+pub(crate) fn offer_of(service: &str, serves: Offers) -> Option<Offer> {
+    match service {
+        _ if ALWAYS.contains(&service) => None,
+        _ if REFLECTION.contains(&service) => Some(Offer::Reflection),
+        // Whoever can make a durable call can fetch its result in the same place.
+        CALLS if serves.has(Offer::Backends) => Some(Offer::Backends),
+        _ => Some(Offer::Tidegate),
     }
 }
 

@@ -10,6 +10,7 @@ use tidegate_proto::gateway::v1::{
 use tidegate_rpc::watched;
 use tonic::{Request, Response, Status};
 
+use super::tap;
 use crate::state::State;
 
 #[tonic::async_trait]
@@ -24,6 +25,7 @@ impl GatewayService for State {
         let mut all_problems =
             [snapshot.problems(), watched::problems(), snapshot.settings.providers.problems()].concat();
         all_problems.extend(snapshot.backends().flat_map(|(backend, discovered)| problems(backend, discovered)));
+        all_problems.extend(self.schemas.current().problems());
         all_problems.extend(report.exposed_secret.clone());
         all_problems.extend(self.intake.iter().flat_map(|intake| intake.problems.current()));
         Ok(Response::new(GetStatusResponse {
@@ -48,13 +50,18 @@ impl GatewayService for State {
     async fn get_traffic(&self, _: Request<GetTrafficRequest>) -> Result<Response<GetTrafficResponse>, Status> {
         Ok(Response::new(self.history.lock().report()))
     }
+
+    type TapStream = tap::Responses;
+
+    async fn tap(&self, request: Request<api::TapRequest>) -> Result<Response<Self::TapStream>, Status> {
+        tap::open(self, request).map(Response::new)
+    }
 }
 
 fn problems(backend: &Backend, discovered: &DiscoveredSchema) -> Vec<String> {
     let stale = discovered.error.as_ref().filter(|_| discovered.schema.is_some());
     let stale = stale.map(|error| format!("its last good schema is in use: {error}"));
-    let of_schema = discovered.schema.iter().flat_map(|schema| schema.problems()).cloned();
-    let all = backend.unresolved().into_iter().chain(stale).chain(of_schema);
+    let all = backend.unresolved().into_iter().chain(stale);
     all.map(|problem| format!("back end {}: {problem}", backend.name())).collect()
 }
 

@@ -44,6 +44,7 @@ const ASSETS: &[(&str, &str)] = assets![
     "pauses.js",
     "schedules.js",
     "steps.js",
+    "tap.js",
     "traffic.js",
     "widgets.js",
 ];

@@ -1,6 +1,7 @@
 //! Takes each request to what answers it: a page, one of Tidegate's own services, the durable side, or a back end.
 //! [`Dispatcher::call`] lists the steps in order.
 
+mod audience;
 mod backpressure;
 
 use std::convert::Infallible;
@@ -24,6 +25,7 @@ use tidegate_rpc::{Reason, catalog, status};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+use self::audience::Callers;
 use crate::builtin::{self, Builtin};
 use crate::observe::CallSpan;
 use crate::state::State;
@@ -80,6 +82,10 @@ impl Dispatcher {
             return builtin::error_page(&closed.into());
         }
         self.state.snapshot.load().silent().for_each(|(backend, _)| backend.hurry());
+        if is_openapi {
+            let callers = Callers { state: self.state.clone(), serves: origin.serves };
+            return Box::pin(self.state.transcoder.load_full().openapi(request, callers)).await;
+        }
         if request.headers().contains_key(metadata::DURABLE) {
             durable::until_schemas_are_loaded(&self.state).await;
         }
@@ -123,7 +129,7 @@ impl Dispatcher {
             call_span.builtin();
             return Box::pin(self.builtin.call(origin, take(request))).await;
         }
-        call_span.trace(request);
+        call_span.for_backend(request);
         let (service, method) = split_path(request.uri())?;
         let path = request.uri().path();
         origin.require(Offer::Backends, path)?;
@@ -152,9 +158,11 @@ impl Dispatcher {
         if request.body().is_deferred() {
             request.body_mut().resolve().await?;
         }
+        call_span.admitted(request);
         match decision {
             Decision::Forward(decided) => {
-                let call = forward::call_of(decided, &snapshot, take(request), deadline);
+                let mut call = forward::call_of(decided, &snapshot, take(request), deadline);
+                call_span.follow(&mut call);
                 // A long call must not keep an old snapshot alive.
                 drop(snapshot);
                 forward::send(call).await

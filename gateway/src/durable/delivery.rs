@@ -178,15 +178,18 @@ impl Delivery {
     async fn send(&self, state: &State, intake: &Intake, request: http::Request<Body>, to: Vouched) -> DeliverResponse {
         let mut span = state.observer.begin_delivery(&self.backend, (&self.path, self.context.described), &request);
         let (deadline, abandoned) = (self.deadline, abandoned_connections());
+        // Only the resource manager repeats a delivery, since only it can count the attempts.
+        let mut call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
+        call.vouched = to;
+        span.follow(&mut call);
+        let mut outcome = forward::send(call).await;
+        outcome.iter_mut().for_each(|response| span.answered(response));
         let mut end = |ending: &Status, answer: fn(&Status) -> DeliverResponse| {
             span.ends_with(ending);
             let is_broken = matches!(Reason::of(ending), Some(Reason::ConnectionLost | Reason::StreamReset));
             if is_broken && abandoned == abandoned_connections() { broken_off(answer(ending)) } else { answer(ending) }
         };
-        // Only the resource manager repeats a delivery, since only it can count the attempts.
-        let mut call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
-        call.vouched = to;
-        let mut response = match forward::send(call).await {
+        let mut response = match outcome {
             Ok(response) => response,
             Err(failure) => return end(&failure, own_error),
         };

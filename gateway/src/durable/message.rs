@@ -1,11 +1,10 @@
 //! Reads the one message of a unary request or reply.
 
 use bytes::Bytes;
-use gateway_transcode::{GunzipError, gunzip};
+use gateway_transcode::compression::{Encoding, Unreadable};
 use gateway_transport::body::Body;
 use gateway_transport::buffers::buffers_full;
-use gateway_transport::envelope::{COMPRESSED, Decoder, Envelope, TooLarge};
-use gateway_transport::metadata::GRPC_ENCODING;
+use gateway_transport::envelope::{Decoder, Envelope, TooLarge};
 use gateway_transport::quota::Share;
 use http::HeaderMap;
 use http_body_util::BodyExt;
@@ -45,21 +44,17 @@ impl Unary {
     pub(super) async fn finish(mut self, headers: &HeaderMap) -> Result<Bytes, Status> {
         let part = self.part;
         let malformed = |fault| Reason::MessageMalformed.error(format!("the {part} {fault}"));
-        let Envelope { flags, payload } = match self.message.take() {
+        let message = match self.message.take() {
             Some(message) => message,
             None if self.decoder.is_empty() => return Err(not_unary(&format!("this call has a stream of no {part}"))),
             None => return Err(malformed("ends in the middle of its message".to_owned())),
         };
-        if flags & COMPRESSED == 0 {
-            return Ok(payload);
-        }
-        if headers.get(GRPC_ENCODING).is_none_or(|name| name != "gzip") {
-            let message = format!("the {part} is compressed by something other than gzip; use gzip, or none");
-            return Err(Reason::EncodingUnsupported.error(message));
-        }
-        gunzip(payload, self.limit).await.map_err(|error| match error {
-            GunzipError::TooLarge => self.too_large("too many bytes once uncompressed".to_owned()),
-            GunzipError::Damaged(cause) => malformed(format!("is not valid gzip: {cause}")),
+        Encoding::of(headers).open(message, self.limit).await.map_err(|fault| match fault {
+            Unreadable::TooLarge => self.too_large("too many bytes once uncompressed".to_owned()),
+            Unreadable::Damaged(_) => malformed(fault.to_string()),
+            Unreadable::Unsupported => {
+                Reason::EncodingUnsupported.error(format!("the {part} {fault}; use one, or none"))
+            }
         })
     }
 
@@ -100,7 +95,8 @@ pub(super) fn not_unary(fact: &str) -> Status {
 mod tests {
     use std::io::Write;
 
-    use gateway_transport::envelope::encode;
+    use gateway_transport::envelope::{COMPRESSED, encode};
+    use gateway_transport::metadata::GRPC_ENCODING;
     use tidegate_rpc::status;
 
     use super::*;

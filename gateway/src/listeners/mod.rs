@@ -201,6 +201,7 @@ impl Shared {
             let (_place, listener, peer) = (place, port.settings.load_full(), connection.peer());
             let profile = &listener.profile;
             let is_of_another_user = connection.unix_user().is_some_and(|user| !local_user::is_trusted(user));
+            let is_unix = matches!(connection, Accepted::Unix(..));
             let Ok(stream) = connection.open(profile) else { return };
             let acceptor = listener.acceptor(&port.bound, flagged.as_ref());
             // A certificate would show a browser that this is not the site that it asked for.
@@ -215,6 +216,7 @@ impl Shared {
                 }
                 None => tls::Accepted { stream, client: None, proof: ClientProof::default() },
             };
+            let stream = if is_unix { gateway_transport::mend_socket_authority(stream) } else { stream };
             let retire = port.retire.child_token();
             let mut settings = ServerSettings {
                 greeting_limit: profile.handshake_timeout,

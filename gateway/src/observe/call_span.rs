@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use gateway_proxy::routing::{Choice, Witness};
 use gateway_proxy::security::Caller;
-use gateway_proxy::upstream::Backend;
-use gateway_transcode::Abandonment;
+use gateway_proxy::upstream::{Backend, Call};
+use gateway_transcode::{Abandonment, protocol_name};
 use gateway_transport::body::{Body, Relay};
 use gateway_transport::metadata::{JOB, is_grpc};
 use gateway_transport::quota::Quota;
@@ -26,6 +26,7 @@ use tonic::{Code, Status};
 
 use super::Observer;
 use super::access_log::{Entry, logged_path};
+use super::tap::{Side, Watch};
 
 /// `delivery` logs what became of the call within.
 const DELIVER: &str = "/tidegate.internal.calls.v1.DeliveryService/Deliver";
@@ -37,7 +38,7 @@ pub(crate) struct CallSpan {
     code: Code,
     account: Account,
     abandonment: Option<Abandonment>,
-    /// Only while a log, request ids or traces are on.
+    /// Only while a log, a tap, request ids or traces are on.
     detail: Option<Box<Detail>>,
 }
 
@@ -62,14 +63,22 @@ struct Detail {
     span: Option<Span>,
     error: Option<String>,
     job: Option<String>,
+    /// The exact name of its protocol, while a tap is open.
+    tapped_as: Option<&'static str>,
+    /// With the status that the call has ended with.
+    watch: Option<(Box<Watch>, Option<Status>)>,
 }
 
 impl Observer {
     /// Begins to watch a request in any protocol, and gives it a request id if that is wanted.
     pub(crate) fn begin(self: &Arc<Self>, request: &mut Request<Body>, peer: Option<SocketAddr>) -> CallSpan {
         let logging = self.logging.load();
-        let detailed =
-            self.tracer.is_on() || logging.request_ids || logging.access_log.is_some() || logging.slow_call.is_some();
+        let is_tapped = self.taps.any();
+        let detailed = is_tapped
+            || self.tracer.is_on()
+            || logging.request_ids
+            || logging.access_log.is_some()
+            || logging.slow_call.is_some();
         let detail = detailed.then(|| {
             let mut context = Context::from_headers(request.headers());
             let returned_id = logging.request_ids.then(|| context.ensure_request_id().clone());
@@ -87,6 +96,8 @@ impl Observer {
                 span: None,
                 error: None,
                 job: None,
+                tapped_as: is_tapped.then(|| if protocol == "grpc" { protocol } else { protocol_name(request) }),
+                watch: None,
             })
         });
         CallSpan {
@@ -128,12 +139,33 @@ impl CallSpan {
     }
 
     /// The call is for some back end. If it is traced, its span becomes the parent in its headers.
-    pub(crate) fn trace(&mut self, request: &mut Request<Body>) {
+    pub(crate) fn for_backend(&mut self, request: &mut Request<Body>) {
         let Some(detail) = &mut self.detail else { return };
+        let watch = detail.tapped_as.and_then(|protocol| detail.observer.taps.watch(request, protocol, self.started));
+        if let (Some(watch), Some(peer)) = (&watch, detail.peer) {
+            watch.note(|call| call.peer = peer.to_string());
+        }
+        detail.watch = watch.map(|watch| (watch, None));
         detail.span = detail.observer.tracer.call(Role::Gateway, request.uri().path(), &mut detail.context);
         if detail.span.is_some() {
             detail.context.write(request.headers_mut());
         }
+    }
+
+    fn watch(&mut self) -> Option<&mut Watch> {
+        self.detail.as_mut()?.watch.as_mut().map(|(watch, _)| &mut **watch)
+    }
+
+    /// The call has passed its guard, so its body is about to be read.
+    pub(crate) fn admitted(&mut self, request: &mut Request<Body>) {
+        if let Some(watch) = self.watch() {
+            let body = std::mem::take(request.body_mut());
+            *request.body_mut() = watch.copy(Side::Request, request.headers(), body);
+        }
+    }
+
+    pub(crate) fn follow(&mut self, call: &mut Call) {
+        self.watch().inspect(|watch| watch.follow(call));
     }
 
     /// The response for `outcome`, which is watched to its end.
@@ -142,6 +174,11 @@ impl CallSpan {
         self.return_request_id(response.headers_mut());
         if let Some(detail) = &mut self.detail {
             detail.job = response.headers().get(JOB).and_then(|id| id.to_str().ok()).map(logged_path);
+            if let Some((watch, _)) = &detail.watch {
+                watch.note(|call| call.job_id = detail.job.clone().unwrap_or_default());
+                let body = std::mem::take(response.body_mut());
+                *response.body_mut() = watch.copy(Side::Reply, response.headers(), body);
+            }
         }
         if let Some(code) = status::code(response.headers()) {
             self.ends_with(code, response.headers());
@@ -160,7 +197,13 @@ impl CallSpan {
         self.code = code;
         if let Some(detail) = self.detail.as_mut().filter(|_| code != Code::Ok) {
             detail.error = trailers.get(status::ERROR_MARK).and_then(|reason| reason.to_str().ok()).map(str::to_owned);
+            detail.watch.iter_mut().for_each(|(_, ending)| *ending = status::read(trailers));
         }
+    }
+
+    /// The same for an error that has not been made into trailers.
+    fn fails_with(&mut self, error: &Status) {
+        self.ends_with(error.code(), &status::trailers(error));
     }
 
     fn path(&self) -> &str {
@@ -168,7 +211,10 @@ impl CallSpan {
     }
 
     fn describe(&self, detail: Detail, duration: Duration) {
-        let Detail { observer, protocol, peer, caller, context, span, error, job, .. } = detail;
+        let Detail { observer, protocol, peer, caller, context, span, error, job, watch, .. } = detail;
+        if let Some((watch, ending)) = watch {
+            watch.end(&ending.unwrap_or_else(|| Status::new(self.code, "")));
+        }
         let (backend, may_be_unary) = match &self.account {
             Account::Backend { backend, streams } => {
                 (Some(backend.name()), streams.is_none_or(|s| s == (false, false)))
@@ -211,12 +257,16 @@ impl CallSpan {
 impl Witness for CallSpan {
     fn routed(&mut self, choice: &Choice) {
         self.account = Account::Backend { backend: choice.backend.clone(), streams: choice.streams };
+        if let Some(watch) = self.watch() {
+            watch.routed(&choice.backend);
+        }
     }
 
     fn verified(&mut self, caller: &Caller) {
         if let Some(detail) = &mut self.detail {
             detail.caller = Some(caller.clone());
         }
+        self.watch().inspect(|watch| watch.note(|call| call.caller = caller.as_str().to_owned()));
     }
 }
 
@@ -226,7 +276,7 @@ impl Drop for CallSpan {
         if let Some(abandonment) = self.abandonment.take().filter(|_| self.code == Code::Cancelled)
             && let Some(error) = abandonment.cause()
         {
-            self.ends_with(error.code(), error.metadata().as_ref());
+            self.fails_with(error);
         }
         match &self.account {
             Account::Unrouted(stats) => stats.record(self.code, duration),
@@ -263,7 +313,7 @@ impl Relay for SpanBody {
                     self.end(status::code(end), end);
                 }
             }
-            Some(Err(error)) => self.end(Some(error.code()), error.metadata().as_ref()),
+            Some(Err(error)) => self.end(Some(error.code()), &status::trailers(error)),
             None => self.end(None, &HeaderMap::new()),
         }
         Poll::Ready(frame)
@@ -271,7 +321,7 @@ impl Relay for SpanBody {
 
     fn poll_stalled(&mut self, cx: &mut task::Context<'_>, buffered: &Arc<Quota>) -> Result<(), Status> {
         let outcome = self.body.poll_stalled(cx, buffered);
-        outcome.inspect_err(|error| self.end(Some(error.code()), error.metadata().as_ref()))
+        outcome.inspect_err(|error| self.end(Some(error.code()), &status::trailers(error)))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use gateway_proxy::upstream::Backend;
+use gateway_proxy::upstream::{Backend, Call};
+use gateway_transport::body::Body;
 use gateway_transport::metadata::{ATTEMPT, CALLER, JOB};
-use http::{HeaderName, Request};
+use http::{HeaderName, Request, Response};
 use tidegate_rpc::status;
 use tidegate_rpc::trace::Context;
 use tokio::time::Instant;
@@ -13,6 +14,7 @@ use tonic::{Code, Status};
 
 use super::Observer;
 use super::access_log::{Entry, logged_path};
+use super::tap::{Side, Watch};
 
 /// Records its delivery when it is dropped, so one that was cancelled counts too.
 pub(crate) struct DeliverySpan<'a> {
@@ -24,6 +26,8 @@ pub(crate) struct DeliverySpan<'a> {
     code: Code,
     /// Only while a log is on.
     entry: Option<Box<Entry>>,
+    /// Only while a tap wants it.
+    watch: Option<Box<Watch>>,
 }
 
 impl Observer {
@@ -35,9 +39,9 @@ impl Observer {
         request: &Request<B>,
     ) -> DeliverySpan<'a> {
         let logging = self.logging.load();
+        let text = |name: HeaderName| Some(String::from_utf8_lossy(request.headers().get(name)?.as_bytes()).into());
         let entry = (logging.access_log.is_some() || logging.slow_call.is_some()).then(|| {
             let context = Context::from_headers(request.headers());
-            let text = |name: HeaderName| Some(String::from_utf8_lossy(request.headers().get(name)?.as_bytes()).into());
             Box::new(Entry {
                 time: SystemTime::now(),
                 method: logged_path(path),
@@ -54,22 +58,42 @@ impl Observer {
                 trace_id: context.parent().map(|parent| format!("{:032x}", parent.trace_id)),
             })
         });
-        DeliverySpan {
-            observer: self,
-            backend,
-            path,
-            is_described,
-            started: Instant::now(),
-            code: Code::Cancelled,
-            entry,
+        let started = Instant::now();
+        let mut watch = self.taps.any().then(|| self.taps.watch(request, "delivery", started)).flatten();
+        if let Some(watch) = &mut watch {
+            watch.note(|call| {
+                (call.caller, call.job_id) = (text(CALLER).unwrap_or_default(), text(JOB).unwrap_or_default())
+            });
+            watch.routed(backend);
         }
+        DeliverySpan { observer: self, backend, path, is_described, started, code: Code::Cancelled, entry, watch }
     }
 }
 
 impl DeliverySpan<'_> {
+    /// Lets a tap see where `call` goes, and its request.
+    pub(crate) fn follow(&self, call: &mut Call) {
+        if let Some(watch) = &self.watch {
+            watch.follow(call);
+            let body = std::mem::take(call.request.body_mut());
+            *call.request.body_mut() = watch.copy(Side::Request, call.request.headers(), body);
+        }
+    }
+
+    /// Lets a tap see the reply.
+    pub(crate) fn answered(&self, response: &mut Response<Body>) {
+        if let Some(watch) = &self.watch {
+            let body = std::mem::take(response.body_mut());
+            *response.body_mut() = watch.copy(Side::Reply, response.headers(), body);
+        }
+    }
+
     /// With the back end's answer, or Tidegate's own error.
     pub(crate) fn ends_with(&mut self, ending: &Status) {
         self.code = ending.code();
+        if let Some(watch) = self.watch.take() {
+            watch.end(ending);
+        }
         if let Some(entry) = &mut self.entry {
             entry.error = status::reason(ending).map(str::to_owned);
         }
@@ -80,6 +104,9 @@ impl Drop for DeliverySpan<'_> {
     fn drop(&mut self) {
         let duration = self.started.elapsed();
         self.backend.stats.deliveries.record(self.path, self.is_described, self.code, duration);
+        if let Some(watch) = self.watch.take() {
+            watch.end(&Status::cancelled(""));
+        }
         let Some(mut entry) = self.entry.take() else { return };
         (entry.code, entry.duration_ms) = (status::code_name(self.code), duration.as_micros() as f64 / 1e3);
         let logging = self.observer.logging.load();

@@ -1,11 +1,12 @@
-//! What the gateway tells about its calls: metrics, spans, request ids, the access log and the slow-call log.
+//! What the gateway tells about its calls: metrics, spans, request ids, taps, the access log and the slow-call log.
 //!
-//! A [`CallSpan`] follows one call to the end of its answer. Unless a log or traces are on, it only counts the call.
+//! A [`CallSpan`] follows one call to the end of its answer. Unless a log, a tap or traces are on, it only counts the call.
 
 mod access_log;
 mod call_span;
 mod delivery;
 mod slow_log;
+pub(crate) mod tap;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -21,11 +22,13 @@ use self::access_log::AccessLog;
 pub use self::access_log::AccessLogError;
 pub(crate) use self::call_span::CallSpan;
 use self::slow_log::SlowLog;
+use self::tap::Taps;
 
 pub(crate) struct Observer {
     tracer: Tracer,
     logging: ArcSwap<Logging>,
     slow_log: SlowLog,
+    pub(crate) taps: Arc<Taps>,
     /// The calls that ended before they had a back end.
     pub(crate) unrouted: PerWorker<Arc<CallStats>>,
     pub(crate) lines_dropped: Arc<AtomicU64>,
@@ -45,6 +48,7 @@ impl Observer {
             tracer,
             logging: ArcSwap::default(),
             slow_log: SlowLog::default(),
+            taps: Taps::new(),
             unrouted: PerWorker::new(workers),
             lines_dropped: Arc::default(),
         })

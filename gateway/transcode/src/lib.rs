@@ -5,9 +5,14 @@
 
 #![allow(missing_docs, reason = "only the gateway's other crates use this one, and most names say enough")]
 
+pub mod compression;
+mod convert;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod protocols;
 pub mod schema;
 
-pub use self::protocols::{Abandonment, GunzipError, OPENAPI_PATH, Transcoder, convert, gunzip, template};
+pub use self::convert::convert;
+pub use self::protocols::{
+    Abandonment, Audience, OPENAPI_PATH, Scheme, Terms, Transcoder, protocol_name, redacted, template,
+};

@@ -19,5 +19,5 @@ pub mod workers;
 
 pub use self::connection::{
     ClientSettings, Complaints, Connection, Fault, Incoming, METADATA_CEILING, Outgoing, Pings, ServerSettings,
-    StreamPermit, abandoned_connections, header_list_size, serve, shutting_down,
+    StreamPermit, abandoned_connections, header_list_size, mend_socket_authority, serve, shutting_down,
 };

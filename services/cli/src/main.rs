@@ -1,5 +1,6 @@
 //! The `tidegate` program: every role, and the commands that use them.
 
+mod collector;
 mod commands;
 mod completions;
 mod connection;
@@ -69,6 +70,8 @@ enum Command {
     Journal(commands::journal::Args),
     /// Show the gateway's back ends and routes, and the cluster behind it
     Status(commands::status::Args),
+    /// Show live calls, with their messages decoded
+    Tap(commands::tap::Args),
     /// Check a configuration file, with nothing running
     Check(commands::check::Args),
     /// Print a script that makes a shell complete commands and flags
@@ -111,6 +114,7 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
             Command::Executor(args) => commands::executor::run(args, connection).await,
             Command::Journal(args) => commands::journal::run(args, connection).await,
             Command::Status(args) => commands::status::run(args, connection).await,
+            Command::Tap(args) => commands::tap::run(args, connection).await,
             Command::Check(args) => commands::check::run(args),
             Command::Completions(args) => completions::print(&args, &Cli::command()),
             Command::Keeper(_) => unreachable!("it runs with no runtime"),

@@ -62,7 +62,8 @@ impl<R: clap::Args> Serve<R> {
             !advertise.is_wildcard(),
             "other roles cannot call {advertise}; give --advertise a name or an IP address"
         );
-        self.process.traces.start(self.process.tls.secure(Node::new(&self.process.cluster, advertise, tokens))?)
+        let node = self.process.tls.secure(Node::new(&self.process.cluster, advertise, tokens))?;
+        self.process.traces.start(node, &self.process.tls)
     }
 
     /// Takes the port, for a role that always needs a token.

@@ -53,6 +53,10 @@ impl RoleTls {
         Ok(node.with_tls(files.as_ref().map(Acceptor::new).transpose()?, self.tls.connector()?))
     }
 
+    pub(crate) fn authorities(&self) -> Option<PathBuf> {
+        self.tls.tls_ca.clone()
+    }
+
     pub(crate) fn key_file(&self) -> Option<PathBuf> {
         self.tls.tls_key.clone()
     }

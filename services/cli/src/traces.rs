@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Context;
 use http::uri::PathAndQuery;
 use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
 use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value};
@@ -14,13 +13,16 @@ use opentelemetry_proto::tonic::trace::v1::{
 };
 use tidegate_rpc::handshake::role_label;
 use tidegate_rpc::trace::{Kind, SpanRecord, Tracer, Value};
-use tidegate_rpc::{Address, Channel, Idempotent, Identity, Node, Peers};
+use tidegate_rpc::{Address, Channel, Idempotent, Node};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::metadata::MetadataMap;
 use tonic_prost::ProstCodec;
+
+use crate::collector::Collector;
+use crate::tls::RoleTls;
 
 const SERVICE: &str = "opentelemetry.proto.collector.trace.v1.TraceService";
 const EXPORT: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
@@ -35,7 +37,7 @@ static EXPORTER: Mutex<Option<(CancellationToken, JoinHandle<()>)>> = Mutex::new
 
 #[derive(clap::Args)]
 pub(crate) struct Traces {
-    /// Send traces to this OpenTelemetry collector, by OTLP over gRPC (usually port 4317)
+    /// Send traces to this OpenTelemetry collector, by OTLP over gRPC (usually port 4317) [default: OTEL_EXPORTER_OTLP_ENDPOINT]
     #[arg(long, env = "TIDEGATE_OTLP_ENDPOINT", value_name = "ADDRESS")]
     otlp_endpoint: Option<Address>,
     /// Metadata for the collector, such as its key
@@ -58,12 +60,13 @@ fn share(text: &str) -> Result<f64, &'static str> {
 
 impl Traces {
     /// Gives `node` a tracer, if there is a collector to send to.
-    pub(crate) fn start(&self, node: Node) -> anyhow::Result<Node> {
-        let Some(endpoint) = &self.otlp_endpoint else { return Ok(node) };
+    pub(crate) fn start(&self, node: Node, tls: &RoleTls) -> anyhow::Result<Node> {
+        let found = Collector::find(self.otlp_endpoint.as_ref(), &self.otlp_header, tls.authorities())?;
+        let Some(Collector { address, metadata, peers }) = found else { return Ok(node) };
+        tracing::info!(collector = %address, "sending traces");
         let exporter = Exporter {
-            // Connections of its own, so that the collector never sees the cluster's token.
-            channel: Peers::new(Identity::default()).channel(SERVICE, [endpoint.clone()]).timeout(EXPORT_LIMIT),
-            metadata: self.metadata()?,
+            channel: peers.channel(SERVICE, [address]).timeout(EXPORT_LIMIT),
+            metadata: MetadataMap::from_headers(metadata),
             cluster: node.cluster.clone(),
             instance: tidegate_rpc::random_id(),
         };
@@ -74,16 +77,6 @@ impl Traces {
             *exporter = Some((stop, task));
         }
         Ok(Node { tracer, ..node })
-    }
-
-    /// The error does not repeat the text, which may hold a secret.
-    fn metadata(&self) -> anyhow::Result<MetadataMap> {
-        let headers = self.otlp_header.iter().map(|header| {
-            let (name, value) = header.split_once('=')?;
-            Some((http::HeaderName::try_from(name.trim()).ok()?, http::HeaderValue::try_from(value.trim()).ok()?))
-        });
-        let headers = headers.collect::<Option<_>>();
-        headers.map(MetadataMap::from_headers).context("--otlp-header is malformed; write it as NAME=VALUE")
     }
 }
 

@@ -45,7 +45,7 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     let token = token::from_environment()?.map_or_else(|| token::stored_or_new(data_dir), Ok)?;
     let gateway = Node::new(&args.process.cluster, local(GATEWAY), Some(token::accepted(token)?));
     let gateway = args.process.tls.secure(gateway)?;
-    let gateway = args.process.traces.start(gateway)?;
+    let gateway = args.process.traces.start(gateway, &args.process.tls)?;
 
     let (node, listener) = sibling(&gateway, JOURNAL);
     let config = args.journal.config(data_dir.path());

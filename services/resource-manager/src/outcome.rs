@@ -101,6 +101,7 @@ pub(crate) fn last_failure(task: &Task) -> String {
         Some(End::Signal(signal)) => format!("was ended by signal {signal}"),
         Some(End::Reply(reply)) => format!("was answered {}", code_name(reply.code.into())),
         Some(End::Interruption(cause)) if cause == Interruption::TimedOut as i32 => "timed out".to_owned(),
+        Some(End::Interruption(cause)) if cause == Interruption::Cancelled as i32 => "was cancelled".to_owned(),
         _ => format!("got no result: {}", outcome.message),
     };
     format!("; its last attempt {ending}")
@@ -117,7 +118,7 @@ fn why_unanswered(task: &Task) -> String {
     }
 }
 
-pub(crate) fn last_reply(task: &Task) -> Option<Reply> {
+fn last_reply(task: &Task) -> Option<Reply> {
     task.history().attempts.into_iter().rev().find_map(|attempt| match attempt.outcome?.end? {
         End::Reply(reply) => Some(reply),
         _ => None,

@@ -83,6 +83,12 @@ fn parse(text: &str) -> Result<Cron, String> {
         return Err(format!("its cron has {} bytes, and the limit is {MAX_CRON_BYTES}", text.len()));
     }
     let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).build();
+    let steps = text.split_whitespace().zip(FIELDS).zip([60, 24, 31, 12, 7]);
+    for ((field, (name, _)), most) in steps {
+        if field.split(',').any(|part| part.split_once('/').and_then(|(_, step)| step.parse().ok()) > Some(most)) {
+            return Err(format!("in its cron, {field:?} steps over all of the {name}'s values; use every"));
+        }
+    }
     parser.parse(text).map_err(|error| {
         let fields: Vec<_> = text.split_whitespace().collect();
         if fields.len() != FIELDS.len() {
@@ -98,7 +104,9 @@ fn parse(text: &str) -> Result<Cron, String> {
             parser.parse(&alone.join(" ")).is_err()
         };
         match (0..FIELDS.len()).find(is_wrong).map(|place| (fields[place], FIELDS[place])) {
-            Some((field, (name, range))) => format!("in its cron, {field:?} is no {name}; write {range} ({error})"),
+            Some((field, (name, range))) => {
+                format!("in its cron, {field:?} is no {name}; write {range}, and each range from low to high")
+            }
             None => format!("its cron {text:?} is wrong ({error})"),
         }
     })
@@ -119,6 +127,7 @@ mod tests {
         for (cron, zone, expected) in [
             ("", "", "either a cron or an every"),
             ("61 * * * *", "", "\"61\" is no minute; write 0 to 59"),
+            ("*/90 * * * *", "", "steps over all of the minute's values; use every"),
             ("0 24 * * *", "", "\"24\" is no hour"),
             ("0 0 * Janvier *", "", "\"Janvier\" is no month"),
             ("0 0 * * 8", "", "\"8\" is no day of the week"),

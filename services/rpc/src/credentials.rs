@@ -34,3 +34,24 @@ const WELL_KNOWN: [&str; 27] = [
 pub fn is_well_known(name: &str) -> bool {
     WELL_KNOWN.contains(&name)
 }
+
+/// Whether the metadata `name` even sounds like a credential's. It errs on the safe side, for what is only shown.
+pub fn may_be_one(name: &str) -> bool {
+    const HINTS: [&str; 12] = [
+        "auth",
+        "bearer",
+        "cookie",
+        "credential",
+        "jwt",
+        "key",
+        "otp",
+        "pass",
+        "secret",
+        "session",
+        "signature",
+        "token",
+    ];
+    let is_ours = matches!(name, "idempotency-key" | "tidegate-order-key");
+    // A referring page's address may hold one in its query.
+    is_well_known(name) || name == "referer" || (!is_ours && HINTS.iter().any(|hint| name.contains(hint)))
+}

@@ -215,7 +215,8 @@ impl Snapshot {
         let routed = claimants.into_iter().filter_map(|claimant| {
             let reachable =
                 |service: &str| self.plan_for_service(service).backends().any(|b| b.name() == claimant.name);
-            Some(Arc::new(claimant.discovered.schema.as_ref()?.only(reachable)))
+            let schema = claimant.discovered.schema.as_ref()?.only(reachable);
+            Some(Arc::new(schema.with_source(self.backends[&claimant.name].type_source())))
         });
         let unanswered = || self.claims.all().iter().filter(|claimant| claimant.has_never_answered());
         Publication {

@@ -85,7 +85,7 @@ impl Plan {
     }
 
     /// The routes that a call can take.
-    pub(super) fn routes(&self) -> impl Iterator<Item = &RouteConfig> {
+    pub fn routes(&self) -> impl Iterator<Item = &RouteConfig> {
         self.conditional.iter().chain([&self.otherwise]).map(|rule| &*rule.route)
     }
 

@@ -19,6 +19,7 @@ use super::admission::{Admission, NoPlace};
 use super::budget::Budget;
 use super::discovery::DiscoveredSchema;
 use super::ejection::Ejector;
+use super::late_types::LateTypes;
 use super::replica::Replica;
 use super::resolve::EndpointSet;
 use super::settings::BackendSettings;
@@ -48,6 +49,7 @@ pub struct Backend {
     pub(super) discovered: Mutex<DiscoveredSchema>,
     /// When the reflection call began that last gave a schema.
     pub(super) reflected_at: Mutex<Option<Instant>>,
+    pub(super) late_types: LateTypes,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
     pub(super) ejector: Ejector,
@@ -157,6 +159,7 @@ impl Supervised {
             endpoints: Mutex::default(),
             discovered: Mutex::default(),
             reflected_at: Mutex::default(),
+            late_types: LateTypes::default(),
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),
             admission: Admission::default(),

@@ -59,11 +59,16 @@ impl Call {
             permit: None,
         })
     }
+
+    /// Makes the call say which replica it is sent to.
+    pub fn follow(&mut self) -> Progress {
+        Progress(Some(self.progress.0.get_or_insert_default().clone()))
+    }
 }
 
-/// Where the layers below the deadline's leave word for its error. A call with no deadline keeps none.
-#[derive(Default)]
-pub(super) struct Progress(Option<Arc<Mutex<Waiting>>>);
+/// Where the lower layers leave word for a deadline's error, or for a tap. Other calls keep none.
+#[derive(Clone, Default)]
+pub struct Progress(Option<Arc<Mutex<Waiting>>>);
 
 #[derive(Default)]
 pub(super) enum Waiting {
@@ -78,6 +83,14 @@ pub(super) enum Waiting {
 }
 
 impl Progress {
+    /// The address of the replica that has answered, or was tried last.
+    pub fn replica(&self) -> Option<String> {
+        match &*self.0.as_ref()?.lock() {
+            Waiting::ForReplica { replica, .. } => Some(replica.address.to_string()),
+            Waiting::ForConnection | Waiting::InQueue => None,
+        }
+    }
+
     pub(super) fn note(&self, waiting: impl FnOnce() -> Waiting) {
         if let Some(noted) = &self.0 {
             *noted.lock() = waiting();
@@ -88,8 +101,8 @@ impl Progress {
 /// For the deadline's layer.
 pub(crate) fn begin_deadline(call: &mut Call) -> Option<Expiry<impl Fn() -> Status + use<>>> {
     let deadline = call.deadline?;
-    let (uri, backend, waiting) = (call.request.uri().clone(), call.backend.clone(), Arc::<Mutex<Waiting>>::default());
-    call.progress = Progress(Some(waiting.clone()));
+    let (uri, backend, waiting) =
+        (call.request.uri().clone(), call.backend.clone(), call.progress.0.get_or_insert_default().clone());
     let is_routes = call.route.timeout.is_some_and(|timeout| timeout.get() == deadline.timeout());
     Some(Expiry::new(deadline, move || {
         let name = backend.name();

@@ -7,9 +7,13 @@ use std::time::Duration;
 
 use gateway_spec::SchemaConfig;
 use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Schema};
+use gateway_transport::body::Body;
+use http::{Request, Response};
 use tidegate_proto::internal::calls::v1::SavedSchema;
 use tidegate_rpc::Backoff;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tonic::Status;
+use tower::util::BoxService;
 
 use super::backend::Backend;
 use super::condition::Health;
@@ -265,23 +269,34 @@ impl Backend {
         }
     }
 
-    /// Asks the replica that connected last, since it runs the newest release. `None` if none is connected.
-    async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
+    /// The replicas that are connected. The one that connected last comes first, since it runs the newest release.
+    pub(super) fn reflecting_replicas(
+        &self,
+    ) -> impl Iterator<Item = BoxService<Request<Body>, Response<Body>, Status>> + use<> {
         let replicas = self.replicas().to_vec();
         let opened = |replica: Arc<Replica>| Some((replica.control.load_full()?.opened, replica));
         let mut connected: Vec<_> = replicas.into_iter().filter_map(opened).collect();
         connected.sort_by_key(|(opened, _)| std::cmp::Reverse(*opened));
-        let mut outcome = None;
-        for (_, replica) in connected.into_iter().take(MAX_REPLICAS_ASKED) {
-            let service = tower::service_fn(move |request| {
+        connected.into_iter().map(|(_, replica)| {
+            BoxService::new(tower::service_fn(move |request| {
                 let replica = replica.clone();
                 async move { replica.ask(request).await }
-            });
-            let fetched = timeout(FETCH_LIMIT, Schema::fetch(service)).await;
+            }))
+        })
+    }
+
+    /// `None` if no replica is connected.
+    async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
+        let (mut outcome, wanted) = (None, self.late_types.wanted());
+        for replica in self.reflecting_replicas().take(MAX_REPLICAS_ASKED) {
+            let fetched = timeout(FETCH_LIMIT, Schema::fetch(replica, &wanted)).await;
             outcome = Some(fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned()))));
             if !matches!(outcome, Some(Err(FetchError::Down(_)))) {
                 break;
             }
+        }
+        if let Some(Ok(schema)) = &outcome {
+            self.late_types.fetched(wanted, schema);
         }
         outcome
     }

@@ -17,6 +17,7 @@ mod discovery;
 mod ejection;
 #[cfg(test)]
 pub(crate) mod fixture;
+mod late_types;
 mod lease;
 mod load;
 mod lookups;
@@ -37,8 +38,8 @@ use tokio::sync::Notify;
 
 pub(crate) use self::admission::hold_a_place;
 pub use self::backend::{Backend, Supervised};
-pub use self::call::Call;
 pub(crate) use self::call::begin_deadline;
+pub use self::call::{Call, Progress};
 pub use self::cancellation::Cancellation;
 pub use self::condition::Health;
 pub use self::discovery::{DiscoveredSchema, SchemaSource, Vouched};

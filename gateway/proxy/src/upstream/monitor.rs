@@ -8,6 +8,7 @@ use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gateway_transcode::compression::Encoding;
 use gateway_transport::body::Body;
 use gateway_transport::replies::{self, Next, Replies};
 use gateway_transport::{Connection, envelope};
@@ -109,11 +110,14 @@ impl Replica {
         let mut request = Request::new(Body::full(envelope::encode(0, &question)));
         *request.uri_mut() = Uri::from_static("/grpc.health.v1.Health/Check");
         let ask = async {
-            let (_, chunks) = replies::split(self.ask(request).await?);
+            let (headers, chunks) = replies::split(self.ask(request).await?);
             let (mut replies, mut serving) = (Replies::new(chunks, MAX_ANSWER_BYTES), None);
             loop {
                 match replies.next().await {
-                    Next::Item(reply) => serving = HealthCheckResponse::decode(reply.payload).ok().map(|r| r.status()),
+                    Next::Item(reply) => {
+                        let reply = Encoding::of(&headers).open(reply, MAX_ANSWER_BYTES).await.ok();
+                        serving = reply.and_then(|it| HealthCheckResponse::decode(it).ok()).map(|it| it.status());
+                    }
                     Next::End(ending) if ending.code() != Code::Ok => return Err(ending),
                     Next::End(_) => break,
                 }

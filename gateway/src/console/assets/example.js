@@ -9,7 +9,7 @@ function typeOf(schema) {
   if (schema.type === "array") return `list of ${typeOf(schema.items)}`;
   if (schema.additionalProperties) return `map to ${typeOf(schema.additionalProperties)}`;
   if (schema.contentEncoding) return "base64";
-  return nameOf(schema)?.split(".").pop() ?? (schema.pattern ? "duration" : (schema.format ?? schema.type ?? "any"));
+  return nameOf(schema) ?? schema.format ?? (schema.pattern ? "duration" : (schema.type ?? "any"));
 }
 
 /** The fields of a message, and those of the messages in it, each with its path, type and comment. */
@@ -25,7 +25,8 @@ export function fields(api, schema, prefix = "", depth = 0) {
 /** A request to start from. It has only text and numbers, so that it sets no message and no time by accident. */
 export function example(api, schema) {
   const blank = ({ type, format, pattern }) => {
-    if (type === "string" && !pattern && format !== "date-time") return format ? "0" : "";
+    if (format?.endsWith("int64") && type === "string") return "0";
+    if (type === "string" && !pattern && format !== "date-time") return "";
     return { integer: 0, number: 0, boolean: false, array: [] }[type];
   };
   const properties = Object.entries(resolve(api, schema).properties ?? {});

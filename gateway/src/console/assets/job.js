@@ -1,6 +1,7 @@
 // One job: its tasks, a task's attempts, and an attempt's output.
 
 import { get, post } from "./api.js";
+import { openDialog } from "./dialog.js";
 import { h, live } from "./dom.js";
 import { commandLine, count, duration, elapsed, moment, result, seconds, size, textOf, words } from "./format.js";
 import { progress, standing } from "./jobs.js";
@@ -41,7 +42,13 @@ export function job(signal, id) {
     chosen = { index, attempt };
     refresh();
   };
-  const act = (verb) => () => refused.unless(post(`${path}/${verb}`)).then(refresh);
+  const act = (verb, request) => () => refused.unless(post(`${path}/${verb}`, request)).then(refresh);
+  const askToRestart = () => {
+    const confirm = h("button.danger", { onclick: () => (close(), act("retry")()) }, "Run it again");
+    const text = h("p", null, "Every step runs again under a new key, and takes effect again.");
+    const buttons = h("div.actions", null, h("button", { onclick: () => close() }, "Close"), confirm);
+    const { close } = openDialog(signal, "Start this job anew?", text, buttons);
+  };
   const openAt = (task) => {
     chosen.index = task?.index ?? 0;
     // The list's first page would not have it.
@@ -67,7 +74,10 @@ export function job(signal, id) {
       "Not run": job.afterFailure,
     });
     const cancel = h("button.danger", { disabled: Boolean(job.endTime), onclick: act("cancel") }, "Cancel");
-    const retry = h("button", { disabled: !retriable, onclick: act("retry") }, "Retry");
+    const retry =
+      job.undoState === "UNDO_STATE_UNDONE"
+        ? h("button", { onclick: askToRestart }, "Start anew")
+        : h("button", { disabled: !retriable, onclick: act("retry", { noRestart: true }) }, "Retry");
     const asCall = isDurableCall && link(["calls", job.jobId], "Request and reply");
     const attention = job.attention && h("p.problem", null, `It needs attention: ${job.attention}.`);
     return [heading(job.name || "Job", asCall, retry, cancel), attention || null, h("section.card", null, details)];

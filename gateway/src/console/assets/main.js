@@ -10,6 +10,7 @@ import { jobs } from "./jobs.js";
 import { methods } from "./methods.js";
 import { overview } from "./overview.js";
 import { schedule, schedules } from "./schedules.js";
+import { tap } from "./tap.js";
 import * as traffic from "./traffic.js";
 
 /** Each takes a signal that aborts when it is left, and the rest of the address. */
@@ -17,6 +18,7 @@ const VIEWS = new Map([
   ["", overview],
   ["backends", backends],
   ["methods", methods],
+  ["tap", tap],
   ["calls", (signal, id, index) => (id ? call(signal, id, index) : calls(signal))],
   ["jobs", (signal, id) => (id ? job(signal, id) : jobs(signal))],
   ["schedules", (signal, name) => (name ? schedule(signal, name) : schedules(signal))],

@@ -15,10 +15,11 @@ const isOwn = (service) => /^(tidegate|grpc\.health|grpc\.reflection)\./.test(se
 function list(api) {
   const found = Object.entries(api.paths).flatMap(([path, { post }]) => {
     // The rest are HTTP rules, which lead to the same methods.
-    if (!post || path !== `/${post.tags[0]}/${post.summary}`) return [];
+    const [, service, name] = path.match(/^\/([\w.]+)\/(\w+)$/) ?? [];
+    if (!post || name !== post.summary) return [];
     const [[requestType, { schema }]] = Object.entries(post.requestBody.content);
     const streams = { requests: requestType === LINES, replies: LINES in post.responses[200].content };
-    return { path, service: post.tags[0], name: post.summary, text: post.description, requestType, schema, streams };
+    return { path, service, name, text: post.description, requestType, schema, streams };
   });
   return found.sort((a, b) => isOwn(a.service) - isOwn(b.service) || a.service.localeCompare(b.service));
 }

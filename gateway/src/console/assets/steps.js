@@ -17,6 +17,7 @@ const value = (text) => text && h("pre.value", null, cut(text, VALUE_CHARACTERS)
 
 function stateOf({ task, undo }) {
   if (undo?.task.state === "TASK_STATE_SUCCEEDED") return "undone";
+  if (/FAILED$|TIMED_OUT|LOST|EXPIRED/.test(undo?.task.state)) return "not undone";
   return task.outcomeUnknown ? "outcome unknown" : words(task.state);
 }
 

@@ -102,7 +102,8 @@ pub(super) async fn hand_in(state: &State, job: SubmitCheckedJobRequest) -> Resu
 pub(super) fn submitter(state: &State, headers: &HeaderMap) -> Result<Arc<Holder>, Status> {
     let holder = state.node.tokens.as_ref().and_then(|tokens| tokens.holder(headers.get(AUTHORIZATION)?));
     let holder = holder.ok_or_else(|| Reason::TokenWrong.error("the token is withdrawn"))?;
-    holder.require(Scope::SubmitCalls).or_else(|_| holder.require(Scope::SubmitCommands))?;
+    // The refusal names the narrower scope.
+    holder.require(Scope::SubmitCommands).or_else(|_| holder.require(Scope::SubmitCalls))?;
     Ok(holder)
 }
 

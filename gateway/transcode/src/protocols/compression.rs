@@ -1,25 +1,19 @@
-//! gzip, for bodies and for single messages.
+//! gzip, for HTTP bodies and for the messages of Connect.
 
-use std::io::{Read, Write};
+use std::io::Write;
 
 use bytes::Bytes;
-use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
+use gateway_transport::envelope::{COMPRESSED, Envelope};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tonic::Status;
 
 use super::{convert, refusal};
+use crate::compression::{Encoding, Unreadable};
 
 pub(super) const GZIP: HeaderValue = HeaderValue::from_static("gzip");
 /// Anything shorter fits in a packet as it is.
 pub(super) const WORTH_COMPRESSING: usize = 1024;
-/// How many times its size a compressed text is taken to be, in choosing a thread for it.
-const TYPICAL_RATIO: usize = 32;
-
-pub enum GunzipError {
-    TooLarge,
-    Damaged(std::io::Error),
-}
 
 /// Whether the header `name` says gzip. An encoding that is not supported is an error.
 pub(super) fn is_gzip(headers: &HeaderMap, name: HeaderName) -> Result<bool, Status> {
@@ -42,25 +36,9 @@ pub(super) async fn gzip(plain: Bytes) -> Bytes {
     .await
 }
 
-/// Stops as soon as the output passes `limit`. No input gives no output.
-pub async fn gunzip(compressed: Bytes, limit: usize) -> Result<Bytes, GunzipError> {
-    if compressed.is_empty() {
-        return Ok(compressed);
-    }
-    convert(compressed.len().saturating_mul(TYPICAL_RATIO), move || {
-        let mut plain = Vec::new();
-        MultiGzDecoder::new(&*compressed)
-            .take(limit as u64 + 1)
-            .read_to_end(&mut plain)
-            .map_err(GunzipError::Damaged)?;
-        if plain.len() > limit { Err(GunzipError::TooLarge) } else { Ok(plain.into()) }
-    })
-    .await
-}
-
-pub(super) async fn gunzip_request(compressed: Bytes, limit: usize) -> Result<Bytes, Status> {
-    gunzip(compressed, limit).await.map_err(|error| match error {
-        GunzipError::TooLarge => refusal::too_large(limit),
-        GunzipError::Damaged(cause) => refusal::malformed(format!("the body is not valid gzip: {cause}")),
+pub(super) async fn gunzip_request(payload: Bytes, limit: usize) -> Result<Bytes, Status> {
+    Encoding::Gzip.open(Envelope { flags: COMPRESSED, payload }, limit).await.map_err(|error| match error {
+        Unreadable::Damaged(cause) => refusal::malformed(format!("the body is not valid gzip: {cause}")),
+        _ => refusal::too_large(limit),
     })
 }

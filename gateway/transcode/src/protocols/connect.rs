@@ -11,17 +11,18 @@ use gateway_transport::buffers::Held;
 use gateway_transport::envelope::{self, COMPRESSED, Decoder};
 use gateway_transport::replies::Next;
 use http::header::ACCEPT_ENCODING;
-use http::{HeaderMap, HeaderName, HeaderValue, Response, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, Uri};
 use prost_reflect::DescriptorPool;
 use serde_json::json;
+use tidegate_rpc::{Reason, catalog};
 use tonic::{Code, Status};
 
 use super::compression::{self, GZIP, WORTH_COMPRESSING};
 use super::dialect::{Content, Dialect, JSON};
 use super::exchange::{self, Exchange, Messages, Requests};
 use super::upload::RequestBody;
-use super::{HttpConfig, convert, json, media, records, refusal, response, rest};
-use crate::schema::Method;
+use super::{HttpConfig, json, late_types, media, records, refusal, response, rest};
+use crate::schema::{Method, Schemas};
 
 pub(super) const VERSION: HeaderName = HeaderName::from_static("connect-protocol-version");
 pub(super) const TIMEOUT: HeaderName = HeaderName::from_static("connect-timeout-ms");
@@ -49,6 +50,7 @@ struct Target {
     method: Option<Arc<Method>>,
     codec: Codec,
     config: Arc<HttpConfig>,
+    schemas: Schemas,
 }
 
 impl Target {
@@ -65,7 +67,7 @@ impl Target {
             Some(method) if codec == Codec::Json => drop(json::types(method)?),
             _ => {}
         }
-        Ok(Self { method, codec, config: exchange.config.clone() })
+        Ok(Self { method, codec, config: exchange.config.clone(), schemas: exchange.schemas.clone() })
     }
 
     fn pool(&self) -> Option<&DescriptorPool> {
@@ -80,7 +82,7 @@ impl Target {
     /// A request as a framed gRPC message.
     async fn request(&self, payload: Bytes) -> Result<Bytes, Status> {
         let Some((method, config)) = self.converted() else { return Ok(envelope::encode(0, &payload)) };
-        convert(payload.len(), move || {
+        late_types::convert(&self.schemas, &method, payload.len(), move |method| {
             let types = json::types(&method)?;
             let message = match json::read_directly(types.input_layout(), &payload, std::iter::empty(), &config) {
                 Some(message) => message,
@@ -93,7 +95,20 @@ impl Target {
 
     async fn reply(&self, message: Bytes) -> Result<Bytes, Status> {
         let Some((method, config)) = self.converted() else { return Ok(message) };
-        convert(message.len(), move || Ok(json::write_reply(json::types(&method)?, message, &config)?.into())).await
+        late_types::convert(&self.schemas, &method, message.len(), move |method| {
+            Ok(json::write_reply(json::types(&method)?, message, &config)?.into())
+        })
+        .await
+    }
+
+    /// Whether `error` says that there is no such procedure, to which Connect gives another status than its code's.
+    fn is_absent(&self, path: &str, error: &Status) -> bool {
+        let is_described = || self.schemas.current().has_service(catalog::service_of(path));
+        (error.code() == Code::Unimplemented && self.method.is_none())
+            && match Reason::of(error) {
+                Some(reason) => matches!(reason, Reason::ServiceUnknown | Reason::MethodUnknown),
+                None => is_described(),
+            }
     }
 }
 
@@ -155,7 +170,13 @@ async fn unary(
             let content_type = if target.codec == Codec::Json { JSON } else { "application/proto" };
             Content::new(content_type, reply).into_response(headers, accepts_gzip).await
         }
-        Err(error) => Dialect::Connect.failure(&error, headers, target.pool()),
+        Err(error) => {
+            let mut response = Dialect::Connect.failure(&error, headers, target.pool());
+            if target.is_absent(uri.path(), &error) {
+                *response.status_mut() = StatusCode::NOT_FOUND;
+            }
+            response
+        }
     })
 }
 
@@ -201,7 +222,7 @@ fn requests(
                 let payload = match envelope.flags {
                     0 => Ok(envelope.payload),
                     COMPRESSED if gzip => compression::gunzip_request(envelope.payload, limit).await,
-                    COMPRESSED => Err(refusal::malformed(format!("a message is compressed; send {STREAM_ENCODING}"))),
+                    COMPRESSED => Err(unannounced_compression()),
                     flags => Err(refusal::malformed(format!("a message has the flags {flags:#04x}; send 0 or 1"))),
                 };
                 let payload = payload?;
@@ -215,6 +236,10 @@ fn requests(
             Err(refusal::truncated())?;
         }
     }
+}
+
+fn unannounced_compression() -> Status {
+    Reason::RequestMalformed.error_with_code(Code::Internal, format!("a message is compressed; send {STREAM_ENCODING}"))
 }
 
 fn replies(mut messages: Messages, target: Target, gzip: bool) -> impl Stream<Item = Bytes> {

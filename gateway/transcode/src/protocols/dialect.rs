@@ -11,7 +11,7 @@ use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage};
 use prost_types::Any;
 use serde_json::{Value, json};
-use tidegate_rpc::status;
+use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::compression::{self, GZIP, WORTH_COMPRESSING};
@@ -107,6 +107,12 @@ impl Dialect {
         let details: Vec<_> = details.iter().map(|detail| self.detail_json(detail, types)).collect();
         let code = match (self, error.code()) {
             (Self::Rest, code) => json!(code as i32),
+            // Connect has no code for these, and its clients take 405 and 415 for this one.
+            (Self::Connect, _)
+                if matches!(Reason::of(error), Some(Reason::HttpMethodNotAllowed | Reason::ContentTypeUnsupported)) =>
+            {
+                json!("unknown")
+            }
             (Self::Connect, Code::Cancelled) => json!("canceled"),
             (Self::Connect, code) => json!(status::code_name(code).to_ascii_lowercase()),
         };

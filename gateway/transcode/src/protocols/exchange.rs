@@ -8,7 +8,6 @@ use futures_util::future::BoxFuture;
 use futures_util::{Stream, TryStreamExt};
 use gateway_transport::body::Body;
 use gateway_transport::buffers::{Held, SMALL_BUFFER};
-use gateway_transport::envelope::{COMPRESSED, Envelope};
 use gateway_transport::metadata::GRPC_ENCODING;
 use gateway_transport::quota::Quota;
 use gateway_transport::replies::{self, Chunks, Next, Replies};
@@ -21,9 +20,9 @@ use tokio::sync::mpsc;
 use tonic::{Code, Status};
 
 use super::abandonment::Abandonment;
-use super::compression::{self, GunzipError};
 use super::upload::RequestBody;
-use super::{HttpConfig, Transcoder, connect, headers, refusal, streamed};
+use super::{HttpConfig, Transcoder, compression, connect, headers, refusal, streamed};
+use crate::compression::{Encoding, Unreadable};
 use crate::schema::{self, Schemas};
 
 const OVER_LIMIT: &str = "use gRPC, or raise http.max_body_size";
@@ -136,10 +135,16 @@ impl Exchange {
         let content_type = HeaderValue::from_static("application/grpc");
         let Answer { mut headers, chunks, fault } = self.forward(path, content_type, requests).await;
         headers.remove("grpc-accept-encoding");
-        let gzip = headers.remove(GRPC_ENCODING).is_some_and(|encoding| encoding == "gzip");
+        let encoding = Encoding::of(&headers);
+        headers.remove(GRPC_ENCODING);
         (
             headers,
-            Messages { replies: Replies::new(chunks, limit).advising(OVER_LIMIT).holding(held), fault, gzip, limit },
+            Messages {
+                replies: Replies::new(chunks, limit).advising(OVER_LIMIT).holding(held),
+                fault,
+                encoding,
+                limit,
+            },
         )
     }
 }
@@ -247,22 +252,18 @@ impl Answer {
 pub(super) struct Messages {
     replies: Replies,
     fault: Fault,
-    gzip: bool,
+    encoding: Encoding,
     limit: usize,
 }
 
 impl Messages {
     pub(super) async fn next(&mut self) -> Next<Bytes> {
         let next = match self.fault.or(self.replies.next()).await.unwrap_or_else(Next::End) {
-            Next::Item(Envelope { flags: 0, payload }) => Next::Item(payload),
-            Next::Item(Envelope { flags: COMPRESSED, payload }) if self.gzip => {
-                match compression::gunzip(payload, self.limit).await {
-                    Ok(message) => Next::Item(message),
-                    Err(GunzipError::TooLarge) => Next::End(replies::too_large(self.limit, OVER_LIMIT)),
-                    Err(GunzipError::Damaged(cause)) => Next::End(replies::malformed(format!("is bad gzip: {cause}"))),
-                }
-            }
-            Next::Item(_) => Next::End(replies::malformed("has a message in an encoding that was not offered")),
+            Next::Item(envelope) => match self.encoding.open(envelope, self.limit).await {
+                Ok(message) => Next::Item(message),
+                Err(Unreadable::TooLarge) => Next::End(replies::too_large(self.limit, OVER_LIMIT)),
+                Err(fault) => Next::End(replies::malformed(format!("has a message that {fault}"))),
+            },
             Next::End(ending) => Next::End(ending),
         };
         if let Next::End(error) = &next

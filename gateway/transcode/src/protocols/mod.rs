@@ -14,6 +14,7 @@ mod exchange;
 pub(crate) mod fuzz;
 mod headers;
 mod json;
+mod late_types;
 mod media;
 mod openapi;
 mod refusal;
@@ -22,7 +23,7 @@ mod upload;
 mod web;
 
 use std::convert::Infallible;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -31,25 +32,21 @@ use gateway_spec::{HttpConfig, LimitsConfig};
 use gateway_transport::body::Body;
 use gateway_transport::quota::Quota;
 use http::header::CONTENT_TYPE;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response, Uri};
 use http_body::Frame;
 use http_body_util::StreamBody;
-use tokio::sync::Semaphore;
 use tonic::Status;
 use tower::{Service, ServiceExt};
 
 pub use self::abandonment::Abandonment;
-pub use self::compression::{GunzipError, gunzip};
 use self::connect::Codec;
 use self::dialect::Dialect;
 use self::exchange::Exchange;
-pub use self::json::template;
+pub use self::json::{redacted, template};
 use self::media::Media;
-pub use self::openapi::PATH as OPENAPI_PATH;
-use crate::schema::Schemas;
-
-/// Conversions of more bytes than this leave the thread that serves calls.
-const HEAVY_BYTES: usize = 128 << 10;
+pub use self::openapi::{Audience, PATH as OPENAPI_PATH, Scheme, Terms};
+use crate::convert::convert;
+use crate::schema::{Method, Schemas};
 
 #[derive(Clone)]
 pub struct Transcoder {
@@ -102,39 +99,79 @@ impl Transcoder {
         response
     }
 
+    /// Answers a request for [`OPENAPI_PATH`].
+    pub async fn openapi(&self, request: Request<Body>, audience: impl Audience) -> Response<Body> {
+        let allowed_origin = cors::allowed_origin(&self.config, request.headers());
+        let mut response = if cors::is_preflight(&request) {
+            cors::preflight(request.headers(), allowed_origin.is_some())
+        } else {
+            Dialect::Rest.settle(self.openapi.serve(&request.into_parts().0, self, audience).await)
+        };
+        cors::finish(&self.config, allowed_origin, response.headers_mut());
+        response
+    }
+
     /// A reply of the method at `path` as JSON, if its schema is known and it fits in a `Value`.
     pub async fn reply_as_value(&self, path: &str, reply: Bytes) -> Option<prost_types::Value> {
-        let method = self.schemas.when(|known| known.method(path).is_some()).await.method(path)?.clone();
-        let config = self.config.clone();
-        convert(reply.len(), move || json::reply_as_value(&method, reply, &config)).await
+        self.as_value(path, reply, json::reply_as_value).await
     }
 
     /// The same for a request.
     pub async fn request_as_value(&self, path: &str, request: Bytes) -> Option<prost_types::Value> {
+        self.as_value(path, request, json::request_as_value).await
+    }
+
+    async fn as_value(
+        &self,
+        path: &str,
+        message: Bytes,
+        write: fn(&Method, Bytes, &HttpConfig) -> Result<Option<prost_types::Value>, Status>,
+    ) -> Option<prost_types::Value> {
         let method = self.schemas.when(|known| known.method(path).is_some()).await.method(path)?.clone();
-        let config = self.config.clone();
-        convert(request.len(), move || json::request_as_value(&method, request, &config)).await
+        let (config, size) = (self.config.clone(), message.len());
+        late_types::convert(&self.schemas, &method, size, move |method| write(&method, message, &config)).await.ok()?
     }
 
     async fn adapt(&self, exchange: Exchange) -> Response<Body> {
-        let head = &exchange.head;
-        let (post, get) = (head.method == http::Method::POST, head.method == http::Method::GET);
-        let says_connect = head.headers.contains_key(connect::VERSION);
-        let rpc_path = is_rpc_path(head.uri.path());
-        match Media::of(&head.headers) {
-            _ if head.uri.path() == openapi::PATH => Dialect::Rest.settle(self.openapi.serve(exchange).await),
-            Media::GrpcWeb { text } if post => web::serve(exchange, text).await,
-            Media::ConnectStream(codec) if post => connect::stream(exchange, codec).await,
-            Media::Proto if post && rpc_path => Dialect::Connect.settle(connect::post(exchange, Codec::Proto).await),
-            Media::Json if post && rpc_path && says_connect => {
-                Dialect::Connect.settle(connect::post(exchange, Codec::Json).await)
-            }
-            _ if get && rpc_path && connect::is_get(&head.uri) => Dialect::Connect.settle(connect::get(exchange).await),
-            _ => {
-                let dialect = if says_connect { Dialect::Connect } else { Dialect::Rest };
-                dialect.settle(rest::serve(exchange, dialect).await)
-            }
+        match Protocol::of(&exchange.head.method, &exchange.head.uri, &exchange.head.headers) {
+            Protocol::Web { text } => web::serve(exchange, text).await,
+            Protocol::ConnectStream(codec) => connect::stream(exchange, codec).await,
+            Protocol::ConnectPost(codec) => Dialect::Connect.settle(connect::post(exchange, codec).await),
+            Protocol::ConnectGet => Dialect::Connect.settle(connect::get(exchange).await),
+            Protocol::Rest(dialect) => dialect.settle(rest::serve(exchange, dialect).await),
         }
+    }
+}
+
+enum Protocol {
+    Web { text: bool },
+    ConnectStream(Codec),
+    ConnectPost(Codec),
+    ConnectGet,
+    Rest(Dialect),
+}
+
+impl Protocol {
+    fn of(method: &http::Method, uri: &Uri, headers: &HeaderMap) -> Self {
+        let (post, get) = (method == http::Method::POST, method == http::Method::GET);
+        let (says_connect, rpc_path) = (headers.contains_key(connect::VERSION), is_rpc_path(uri.path()));
+        match Media::of(headers) {
+            Media::GrpcWeb { text } if post => Self::Web { text },
+            Media::ConnectStream(codec) if post => Self::ConnectStream(codec),
+            Media::Proto if post && rpc_path => Self::ConnectPost(Codec::Proto),
+            Media::Json if post && rpc_path && says_connect => Self::ConnectPost(Codec::Json),
+            _ if get && rpc_path && connect::is_get(uri) => Self::ConnectGet,
+            _ => Self::Rest(if says_connect { Dialect::Connect } else { Dialect::Rest }),
+        }
+    }
+}
+
+/// The name of the protocol of a request that is not plain gRPC.
+pub fn protocol_name<B>(request: &Request<B>) -> &'static str {
+    match Protocol::of(request.method(), request.uri(), request.headers()) {
+        Protocol::Web { .. } => "grpc-web",
+        Protocol::ConnectStream(_) | Protocol::ConnectPost(_) | Protocol::ConnectGet => "connect",
+        Protocol::Rest(_) => "rest",
     }
 }
 
@@ -147,22 +184,6 @@ fn is_rpc_path(path: &str) -> bool {
     };
     let qualified = service.contains('.') || service.starts_with(char::is_uppercase);
     qualified && service.split('.').all(is_name) && is_name(method)
-}
-
-/// Runs a conversion of about `bytes` bytes, on another thread if it would hold up other calls.
-pub async fn convert<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
-    // A conversion takes many times the memory of its input, and more of them than cores would be no faster.
-    static TURNS: LazyLock<Semaphore> =
-        LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));
-    if bytes <= HEAVY_BYTES {
-        return work();
-    }
-    let turn = TURNS.acquire().await;
-    gateway_transport::workers::off_the_runtime(move || {
-        let _until_done = turn;
-        work()
-    })
-    .await
 }
 
 fn response(content_type: &'static str, body: Body) -> Response<Body> {

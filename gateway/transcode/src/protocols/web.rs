@@ -31,6 +31,8 @@ pub(super) async fn serve(mut exchange: Exchange, text_request: bool) -> Respons
     let ours = header(format!("application/grpc-web{}+{codec}", if text { "-text" } else { "" }));
     let theirs = header(if codec == "proto" { "application/grpc".into() } else { format!("application/grpc+{codec}") });
 
+    // Browsers' clients cannot uncompress, and some servers take silence to mean that anything will do.
+    exchange.head.headers.entry("grpc-accept-encoding").or_insert(HeaderValue::from_static("identity"));
     let uri = exchange.head.uri.clone();
     let requests = Requests::streamed(requests(exchange.take_upload(), text_request));
     let mut answer = exchange.forward(uri.path(), theirs, requests).await;

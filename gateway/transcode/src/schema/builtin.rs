@@ -6,7 +6,7 @@ use bytes::Bytes;
 use prost_reflect::DescriptorPool;
 
 use super::file::File;
-use super::pool::TypePool;
+use super::link::Linked;
 
 /// The well-known types, `google.rpc`'s error details, and the declaration of HTTP rules.
 static STANDARD: LazyLock<Vec<File>> = LazyLock::new(|| {
@@ -29,7 +29,7 @@ pub(super) fn ambient_files<'a>() -> impl Iterator<Item = &'a File> {
 
 /// The types that are known without any schema.
 pub fn standard_types() -> &'static DescriptorPool {
-    static TYPES: LazyLock<DescriptorPool> = LazyLock::new(|| TypePool::new(&[]).types);
+    static TYPES: LazyLock<DescriptorPool> = LazyLock::new(|| Linked::new(&[]).types);
     &TYPES
 }
 

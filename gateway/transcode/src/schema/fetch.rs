@@ -24,9 +24,13 @@ use tower::{Service, ServiceExt};
 use super::Schema;
 use super::file::File;
 use super::reflection::PATHS;
+use crate::compression::Encoding;
 
 const MAX_SCHEMA_BYTES: usize = 64 << 20;
 const MAX_FILES: usize = 20_000;
+/// How often missing types are asked for, and how many of them each time.
+const MAX_ROUNDS: usize = 8;
+const MAX_MISSING: usize = 1000;
 /// How long a server gets to end the stream cleanly, which keeps a cancellation out of its log.
 const GOODBYE: Duration = Duration::from_millis(200);
 
@@ -56,24 +60,38 @@ impl From<Status> for FetchError {
 }
 
 impl Schema {
-    /// Asks `service` by reflection v1, then v1alpha. The caller sets the time limit.
-    pub async fn fetch<S>(mut service: S) -> Result<Self, FetchError>
+    /// Asks `service` by reflection v1, then v1alpha, for its services and for the types that are `wanted` beside them.
+    /// The caller sets the time limit.
+    pub async fn fetch<S>(mut service: S, wanted: &BTreeSet<String>) -> Result<Self, FetchError>
     where
         S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
     {
         let [v1, v1alpha] = PATHS;
-        let (files, services) = match download(&mut service, v1).await {
-            Err(FetchError::NoReflection(_)) => download(&mut service, v1alpha).await,
-            Err(invalid @ FetchError::Invalid(_)) => download(&mut service, v1alpha).await.map_err(|_| invalid),
+        match download(&mut service, v1, wanted).await {
+            Err(FetchError::NoReflection(_)) => download(&mut service, v1alpha, wanted).await,
+            Err(invalid @ FetchError::Invalid(_)) => download(&mut service, v1alpha, wanted).await.map_err(|_| invalid),
             other => other,
-        }?;
-        // A large schema takes long enough to decode that it would stall calls.
-        let decoding = tokio::task::spawn_blocking(|| Self::of_backend(files, services));
-        decoding.await.map_err(|error| FetchError::Invalid(error.to_string()))
+        }
+    }
+
+    /// Whether the reflection of `service` has a file for `symbol`. The caller sets the time limit.
+    pub async fn is_known_to<S>(mut service: S, symbol: &str) -> Result<bool, FetchError>
+    where
+        S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
+    {
+        for path in PATHS {
+            let mut client = Client { service: &mut service, path, call: None };
+            let answer = client.ask(MessageRequest::FileContainingSymbol(symbol.to_owned())).await;
+            client.close().await;
+            if !matches!(answer, Err(FetchError::NoReflection(_))) {
+                return Ok(matches!(answer?, Some(MessageResponse::FileDescriptorResponse(_))));
+            }
+        }
+        Ok(false)
     }
 }
 
-async fn download<S>(service: &mut S, path: &'static str) -> Result<(Vec<File>, BTreeSet<String>), FetchError>
+async fn download<S>(service: &mut S, path: &'static str, wanted: &BTreeSet<String>) -> Result<Schema, FetchError>
 where
     S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
 {
@@ -89,45 +107,80 @@ where
             received.add(client.ask(MessageRequest::FileContainingSymbol(service.clone())).await?)?;
         }
     }
-    let mut asked = HashSet::new();
-    while let Some(import) = received.imports.pop() {
-        if !received.files.contains_key(&import) && asked.insert(import.clone()) {
-            received.add(client.ask(MessageRequest::FileByFilename(import)).await?)?;
+    client.complete(&mut received, wanted.iter().cloned().collect()).await?;
+    let (mut schema, mut asked) = (received.link(&services).await?, HashSet::new());
+    // What a file lacks shows only once it is linked, and what is sent for that may lack more.
+    for _ in 0..MAX_ROUNDS {
+        let unasked = schema.missing.iter().filter(|name| asked.insert((*name).clone()));
+        let files = received.files.len();
+        client.complete(&mut received, unasked.take(MAX_MISSING).cloned().collect()).await?;
+        if received.files.len() == files {
+            break;
         }
+        schema = received.link(&services).await?;
     }
-    if let Some((questions, mut answers)) = client.call {
-        drop(questions);
-        let _ = tokio::time::timeout(GOODBYE, answers.next()).await;
-    }
-    Ok((received.files.into_values().collect(), services))
+    client.close().await;
+    Ok(schema)
 }
 
 struct Client<'a, S> {
     service: &'a mut S,
     path: &'static str,
-    call: Option<(mpsc::Sender<Bytes>, Replies)>,
+    call: Option<Call>,
+}
+
+struct Call {
+    questions: mpsc::Sender<Bytes>,
+    answers: Replies,
+    encoding: Encoding,
 }
 
 impl<S> Client<'_, S>
 where
     S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
 {
+    /// Asks for `symbols`, and then for every import that has not come.
+    async fn complete(&mut self, received: &mut Received, symbols: Vec<String>) -> Result<(), FetchError> {
+        for symbol in symbols {
+            match self.ask(MessageRequest::FileContainingSymbol(symbol)).await {
+                // Some servers fail the call over a name that they cannot place.
+                Err(FetchError::Invalid(_)) => {}
+                answer => received.add(answer?)?,
+            }
+        }
+        while let Some(import) = received.imports.pop() {
+            if !received.files.contains_key(&import) && received.asked.insert(import.clone()) {
+                received.add(self.ask(MessageRequest::FileByFilename(import)).await?)?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn close(self) {
+        if let Some(Call { questions, mut answers, .. }) = self.call {
+            drop(questions);
+            let _ = tokio::time::timeout(GOODBYE, answers.next()).await;
+        }
+    }
+
     /// Gives `None` when the server ends the call for a name that it does not know, as tonic's does.
     async fn ask(&mut self, question: MessageRequest) -> Result<Option<MessageResponse>, FetchError> {
         let question = ServerReflectionRequest { host: String::new(), message_request: Some(question) };
         let question = envelope::encode(0, &question.encode_to_vec());
-        let (questions, mut answers) = match self.call.take() {
+        let mut call = match self.call.take() {
             Some(call) => {
                 // If the server has stopped listening, its status says why.
-                let _ = call.0.try_send(question);
+                let _ = call.questions.try_send(question);
                 call
             }
             None => self.open(question).await?,
         };
-        match answers.next().await {
+        match call.answers.next().await {
             Next::Item(envelope) => {
-                self.call = Some((questions, answers));
-                let answer = ServerReflectionResponse::decode(envelope.payload).ok().and_then(|a| a.message_response);
+                let answer = call.encoding.open(envelope, MAX_SCHEMA_BYTES).await;
+                let answer = answer.map_err(|fault| FetchError::Invalid(format!("an answer {fault}")))?;
+                self.call = Some(call);
+                let answer = ServerReflectionResponse::decode(answer).ok().and_then(|a| a.message_response);
                 answer.map(Some).ok_or_else(|| FetchError::Invalid("an answer cannot be decoded".to_owned()))
             }
             Next::End(ending) if ending.code() == Code::NotFound => Ok(None),
@@ -136,7 +189,7 @@ where
     }
 
     /// The first question goes with the call, since a server may hold its headers until it has an answer.
-    async fn open(&mut self, first: Bytes) -> Result<(mpsc::Sender<Bytes>, Replies), FetchError> {
+    async fn open(&mut self, first: Bytes) -> Result<Call, FetchError> {
         let (questions, later) = mpsc::channel(1);
         let frames = stream::iter([first]).chain(ReceiverStream::new(later)).map(|bytes| Ok(Frame::data(bytes)));
         let request = Request::post(self.path)
@@ -147,8 +200,8 @@ where
             .expect("the request is made of constants");
         let down = |error: S::Error| FetchError::Down(status::root_cause(&*error.into()).to_string());
         let service = self.service.ready().await.map_err(down)?;
-        let (_, chunks) = replies::split(service.call(request).await.map_err(down)?);
-        Ok((questions, Replies::new(chunks, MAX_SCHEMA_BYTES)))
+        let (headers, chunks) = replies::split(service.call(request).await.map_err(down)?);
+        Ok(Call { questions, answers: Replies::new(chunks, MAX_SCHEMA_BYTES), encoding: Encoding::of(&headers) })
     }
 }
 
@@ -159,14 +212,21 @@ struct Received {
     services: HashSet<String>,
     /// Imports that may not have been sent yet.
     imports: Vec<String>,
+    asked: HashSet<String>,
 }
 
 impl Received {
-    /// An answer without files is passed over: the schema reports what it lacks.
+    async fn link(&self, services: &BTreeSet<String>) -> Result<Schema, FetchError> {
+        let (files, services) = (self.files.values().cloned().collect(), services.clone());
+        // A large schema takes long enough to decode that it would stall calls.
+        let linking = tokio::task::spawn_blocking(|| Schema::of_backend(files, services));
+        linking.await.map_err(|error| FetchError::Invalid(error.to_string()))
+    }
+
+    /// An answer without files, or a file that cannot be decoded, is passed over: the schema reports what it lacks.
     fn add(&mut self, answer: Option<MessageResponse>) -> Result<(), FetchError> {
         let Some(MessageResponse::FileDescriptorResponse(answer)) = answer else { return Ok(()) };
-        for bytes in answer.file_descriptor_proto {
-            let file = File::decode(bytes.into()).map_err(|error| FetchError::Invalid(error.to_string()))?;
+        for file in answer.file_descriptor_proto.into_iter().filter_map(|bytes| File::decode(bytes.into()).ok()) {
             if self.files.contains_key(file.name()) {
                 continue;
             }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use bytes::Bytes;
 use prost::{DecodeError, Message};
+use prost_types::source_code_info::Location;
 use prost_types::{DescriptorProto, EnumDescriptorProto, FieldDescriptorProto, FileDescriptorProto, SourceCodeInfo};
 
 use super::builtin;
@@ -93,8 +94,34 @@ impl File {
         &self.outline.dependency
     }
 
-    pub(super) fn uses_editions(&self) -> bool {
-        !matches!(self.outline.syntax.as_str(), "" | "proto2" | "proto3")
+    pub(super) fn has_public_imports(&self) -> bool {
+        !self.outline.public_dependency.is_empty()
+    }
+
+    /// With its edition, if it is in one.
+    pub(super) fn syntax(&self) -> (&str, Option<i32>) {
+        (&self.outline.syntax, self.outline.edition)
+    }
+
+    /// Its encoded `FileOptions`.
+    pub(super) fn options(&self) -> Vec<u8> {
+        self.outline.options.concat()
+    }
+
+    /// Its encoded messages, enums, services and extensions.
+    pub(super) fn definitions(&self) -> [&[Bytes]; 4] {
+        let Outline { message_type, enum_type, service, extension, .. } = &self.outline;
+        [message_type, enum_type, service, extension]
+    }
+
+    /// Go sends one in place of a file that the program was built without.
+    fn is_placeholder(&self) -> bool {
+        self.outline.syntax.starts_with('<') && self.definitions().iter().all(|part| part.is_empty())
+    }
+
+    pub(super) fn source_locations(&self) -> impl Iterator<Item = Location> {
+        let sources = self.outline.source_code_info.iter().filter_map(|it| SourceCodeInfo::decode(it.clone()).ok());
+        sources.flat_map(|source| source.location)
     }
 
     /// Each service with its full name.
@@ -104,16 +131,6 @@ impl File {
 
     pub(super) fn service_names(&self) -> impl Iterator<Item = String> {
         self.services().map(|(name, _)| name)
-    }
-
-    /// Its bytes without the source locations that have no comment. Decoded, those outweigh all the rest.
-    pub(super) fn without_bare_locations(&self) -> Bytes {
-        let commented = self.outline.source_code_info.iter().filter_map(|encoded| {
-            let mut source = SourceCodeInfo::decode(encoded.clone()).ok()?;
-            source.location.retain(|place| place.leading_comments.is_some() || place.trailing_comments.is_some());
-            Some(source.encode_to_vec().into())
-        });
-        Outline { source_code_info: commented.collect(), ..self.outline.clone() }.encode_to_vec().into()
     }
 
     /// The same file under another name, or with other names for its imports.
@@ -194,13 +211,14 @@ impl Symbols {
     }
 }
 
-fn join(scope: &str, name: &str) -> String {
+pub(super) fn join(scope: &str, name: &str) -> String {
     if scope.is_empty() { name.to_owned() } else { format!("{scope}.{name}") }
 }
 
 /// Orders files so that each follows its imports, whatever order they came in, and supplies the missing ones.
-pub(super) fn with_imports_first(files: Vec<File>, problems: &mut Vec<String>) -> Vec<File> {
-    let mut waiting: BTreeMap<_, _> = files.into_iter().map(|file| (file.name().to_owned(), file)).collect();
+pub(super) fn with_imports_first(files: Vec<File>) -> Vec<File> {
+    let real = files.into_iter().filter(|file| !file.is_placeholder());
+    let mut waiting: BTreeMap<_, _> = real.map(|file| (file.name().to_owned(), file)).collect();
     let (mut ordered, mut visited) = (Vec::new(), HashSet::new());
     while let Some((name, root)) = waiting.pop_first() {
         visited.insert(name);
@@ -214,11 +232,7 @@ pub(super) fn with_imports_first(files: Vec<File>, problems: &mut Vec<String>) -
             if visited.insert(import.clone()) {
                 let found = waiting.remove(&import).or_else(|| builtin::standard_file(&import).cloned());
                 // Servers often omit files that only declare options. An empty file serves as well as those.
-                let file = found.unwrap_or_else(|| {
-                    problems.push(format!("{import} is imported but missing, so it is taken to be empty"));
-                    File::empty(&import)
-                });
-                stack.push((file, 0));
+                stack.push((found.unwrap_or_else(|| File::empty(&import)), 0));
             }
         }
     }

@@ -4,8 +4,25 @@ use std::collections::HashMap;
 
 use prost_reflect::{EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor};
 
-/// A set of one message's fields, by their places.
-pub(crate) type FieldSet = u128;
+/// A set of one message's fields, by their places. Only a very wide message makes it allocate.
+#[derive(Default)]
+pub(crate) struct FieldSet {
+    first: u128,
+    others: Vec<bool>,
+}
+
+impl FieldSet {
+    /// Tells whether it is new.
+    pub(crate) fn insert(&mut self, place: usize) -> bool {
+        let Some(other) = place.checked_sub(u128::BITS as usize) else {
+            let before = self.first;
+            self.first |= 1 << place;
+            return self.first != before;
+        };
+        self.others.resize(self.others.len().max(other + 1), false);
+        !std::mem::replace(&mut self.others[other], true)
+    }
+}
 
 /// Bounds the memory of one method, since each has tables of its own.
 const MAX_SHAPES: usize = 256;
@@ -27,8 +44,8 @@ pub(crate) struct Field {
     pub(crate) arity: Arity,
     /// `None` for what the tables do not describe.
     pub(crate) item: Option<Item>,
-    /// The field itself, and the others of its `oneof`.
-    pub(crate) excludes: FieldSet,
+    /// Its own place, or one that all fields of its `oneof` share.
+    pub(crate) slot: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -124,16 +141,13 @@ impl Field {
             kind if field.supports_presence() => (Arity::Optional, Some(kind)),
             kind => (Arity::Implicit, Some(kind)),
         };
-        let oneof = field.containing_oneof();
-        let is_excluded =
-            |other: &FieldDescriptor| other == field || (oneof.is_some() && other.containing_oneof() == oneof);
-        let excluded = all.iter().enumerate().filter(|(_, other)| is_excluded(other));
+        let first = field.containing_oneof().and_then(|oneof| oneof.fields().next()).unwrap_or_else(|| field.clone());
         Self {
             number: field.number(),
             keys: [field.json_name(), field.name()].map(|name| format!("{}:", serde_json::Value::from(name))),
             arity,
             item: kind.filter(|_| !field.is_group()).and_then(|kind| Item::new(kind, messages)),
-            excludes: excluded.fold(0, |set: FieldSet, (place, _)| set | (1 << place)),
+            slot: all.partition_point(|other| other.number() < first.number()),
         }
     }
 }
@@ -157,5 +171,5 @@ impl Item {
 }
 
 fn has_shape(message: &MessageDescriptor) -> bool {
-    Form::of(message) == Form::Fields && message.fields().len() <= FieldSet::BITS as usize
+    Form::of(message) == Form::Fields
 }

@@ -1,8 +1,10 @@
 //! Reads a schema from files, for back ends without reflection.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use gateway_spec::SchemaConfig;
 use protox::file::FileResolver;
@@ -18,8 +20,13 @@ pub(crate) enum LoadError {
     Read { path: PathBuf, cause: String },
     #[error("{} is not a descriptor set; make one with `buf build -o` or `protoc --include_imports -o`", .0.display())]
     NotDescriptors(PathBuf),
-    #[error("{0}; check the file and the import paths, or give a descriptor set, as protobuf editions need")]
+    #[error("{0}; check the file and the import paths")]
     Compile(String),
+    #[error(
+        "{file} is in a protobuf edition, which needs protoc; give `descriptor_set = \"api.binpb\"` in place of \
+         `proto_files`, after running: {command}"
+    )]
+    Edition { file: String, command: String },
     #[error("no service is defined in {0}; name the files that hold the services")]
     NoService(String),
 }
@@ -63,15 +70,28 @@ impl Schema {
         let names: Vec<_> =
             paths.iter().filter_map(|path| roots.iter().find_map(|root| path.strip_prefix(root).ok())).collect();
 
-        let mut compiler = protox::Compiler::with_file_resolver(Resolver(roots));
+        let in_edition = Rc::default();
+        let resolver = Resolver { roots: roots.clone(), in_edition: Rc::clone(&in_edition) };
+        let mut compiler = protox::Compiler::with_file_resolver(resolver);
         compiler.include_imports(true).include_source_info(true);
-        // Only the Debug form has the file and the line.
-        compiler.open_files(names).map_err(|error| LoadError::Compile(format!("{error:?}")))?;
+        compiler.open_files(&names).map_err(|error| match in_edition.take() {
+            Some(file) => LoadError::Edition { file, command: protoc_command(&roots, &names) },
+            // Only the Debug form has the file and the line.
+            None => LoadError::Compile(format!("{error:?}")),
+        })?;
         let named: HashSet<_> = compiler.files().filter(|file| !file.is_import()).map(|file| file.name()).collect();
         let files = File::decode_set(compiler.encode_file_descriptor_set().into()).expect("protox encoded it");
         let services = files.iter().filter(|file| named.contains(file.name())).flat_map(File::service_names).collect();
         with_services(files, services, sources)
     }
+}
+
+fn protoc_command(roots: &[PathBuf], names: &[&Path]) -> String {
+    let mut seen = HashSet::new();
+    let includes = roots.iter().filter(|root| seen.insert(*root)).map(|root| format!("-I{}", root.display()));
+    let words: Vec<_> = includes.chain(names.iter().map(|name| name.display().to_string())).collect();
+    let quoted = shlex::try_join(words.iter().map(String::as_str)).expect("no path holds a NUL");
+    format!("protoc --include_imports --include_source_info -o api.binpb {quoted}")
 }
 
 fn with_services(files: Vec<File>, services: Vec<String>, sources: &[PathBuf]) -> Result<Schema, LoadError> {
@@ -98,13 +118,20 @@ fn unreadable<E: std::fmt::Display>(path: &Path) -> impl FnOnce(E) -> LoadError 
 }
 
 /// Unlike protox's own resolver, it accepts a byte order mark and knows `google/api` and `google/rpc`.
-struct Resolver(Vec<PathBuf>);
+struct Resolver {
+    roots: Vec<PathBuf>,
+    /// The file that could not be parsed, if it is in an edition.
+    in_edition: Rc<Cell<Option<String>>>,
+}
 
 impl FileResolver for Resolver {
     fn open_file(&self, name: &str) -> Result<protox::file::File, protox::Error> {
-        if let Some(path) = self.0.iter().map(|root| root.join(name)).find(|path| path.is_file()) {
+        if let Some(path) = self.roots.iter().map(|root| root.join(name)).find(|path| path.is_file()) {
             let bytes = fs::read(&path).map_err(|error| protox::Error::new(unreadable(&path)(error).to_string()))?;
-            return protox::file::File::from_source(name, &text::decode_lossy(&bytes).replace("\r\n", "\n"));
+            let source = text::decode_lossy(&bytes).replace("\r\n", "\n");
+            let names_edition = |line: &str| line.split('=').next().is_some_and(|key| key.trim() == "edition");
+            return protox::file::File::from_source(name, &source)
+                .inspect_err(|_| self.in_edition.set(source.lines().any(names_edition).then(|| name.to_owned())));
         }
         let file = builtin::standard_file(name).ok_or_else(|| protox::Error::file_not_found(name))?;
         protox::file::File::decode_file_descriptor_proto(file.bytes.clone()).map_err(protox::Error::new)

@@ -1,12 +1,14 @@
 //! A method with its HTTP rules.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use prost::Message;
-use prost_reflect::{DescriptorPool, FieldDescriptor, MessageDescriptor, MethodDescriptor};
+use prost_reflect::{FieldDescriptor, MessageDescriptor, MethodDescriptor};
 use prost_types::method_options::IdempotencyLevel;
 
-use super::layout::Layout;
+use super::layout::{Form, Layout};
+use super::link::Linked;
 use super::template::Template;
 
 pub struct Method {
@@ -54,6 +56,8 @@ pub(crate) struct Binding {
     pub body: BodyRule,
     /// The field of the reply that is the response's body, when it is not the whole reply.
     pub(crate) response_body: Option<FieldDescriptor>,
+    /// For a PATCH of one message, the request's only `FieldMask` and that message's type.
+    pub(crate) update_mask: Option<(FieldDescriptor, MessageDescriptor)>,
 }
 
 /// What a request's body stands for.
@@ -134,23 +138,14 @@ struct CustomPattern {
     path: String,
 }
 
-/// The methods of the service `name`. A rule that cannot be followed is left out and added to `problems`.
-pub(super) fn read_all(
-    name: &str,
-    service: &RawService,
-    pool: Result<&DescriptorPool, &str>,
-    problems: &mut Vec<String>,
-) -> Vec<Arc<Method>> {
-    let described = pool.and_then(|pool| pool.get_service_by_name(name).ok_or("its name is malformed"));
-    if let Err(reason) = described {
-        problems.push(format!("{name} has no JSON, because {reason}"));
-    }
-    let read = |(index, raw): (usize, &RawMethod)| {
+/// The methods of the service `name`, and their problems. A rule that cannot be followed is left out.
+pub(super) fn read_all(name: &str, service: &RawService, linked: &Linked) -> (Vec<Arc<Method>>, Vec<String>) {
+    let (mut problems, mut without_json) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    let read = |raw: &RawMethod| {
         let path = format!("/{name}/{}", raw.name);
-        let types = described.clone().map_err(str::to_owned).and_then(|service| {
-            let method = service.methods().nth(index).ok_or("its service is defined twice")?;
-            Ok(Types { input: method.input(), output: method.output(), method, layouts: Default::default() })
-        });
+        let types = (linked.method(name, &raw.name))
+            .map(|method| Types { input: method.input(), output: method.output(), method, layouts: Default::default() })
+            .inspect_err(|fault| without_json.entry(fault.clone()).or_default().push(raw.name.clone()));
         let options = raw.options.clone().unwrap_or_default();
         let rules = options.http.iter().flat_map(|rule| std::iter::once(rule).chain(&rule.additional_bindings));
         let bindings = rules
@@ -169,7 +164,11 @@ pub(super) fn read_all(
             bindings,
         })
     };
-    service.method.iter().enumerate().map(read).collect()
+    let methods = service.method.iter().map(read).collect();
+    let explain =
+        |(fault, methods): (_, Vec<_>)| format!("{name} has no JSON for {}, because {fault}", methods.join(", "));
+    problems.extend(without_json.into_iter().map(explain));
+    (methods, problems)
 }
 
 impl Binding {
@@ -189,6 +188,7 @@ impl Binding {
             template: Template::parse(path).map_err(|error| format!("in {path:?} {error}"))?,
             body: BodyRule::None,
             response_body: None,
+            update_mask: None,
         };
         let Some(types) = types else { return Ok(binding) };
         for variable in &binding.template.variables {
@@ -204,8 +204,19 @@ impl Binding {
         if !matches!(rule.response_body.as_str(), "" | "*") {
             binding.response_body = Some(field_named(&types.output, &rule.response_body)?);
         }
+        if binding.http_method == Some(http::Method::PATCH) {
+            binding.update_mask = binding.body.field().and_then(|body| update_mask(&types.input, body));
+        }
         Ok(binding)
     }
+}
+
+fn update_mask(input: &MessageDescriptor, body: &FieldDescriptor) -> Option<(FieldDescriptor, MessageDescriptor)> {
+    let single = |field: &FieldDescriptor, form| {
+        field.kind().as_message().filter(|it| field.supports_presence() && Form::of(it) == form).cloned()
+    };
+    let mut masks = input.fields().filter(|field| single(field, Form::FieldMask).is_some());
+    masks.next().filter(|_| masks.next().is_none()).zip(single(body, Form::Fields))
 }
 
 /// A field by either spelling of its name.

@@ -1,6 +1,6 @@
 //! What the gateway knows about APIs: where it learns them, and what it tells others.
 //!
-//! Routing and reflection work on descriptors as they were received, so a file that prost-reflect cannot decode costs
+//! Routing and reflection work on descriptors as they were received, so a definition that cannot be understood costs
 //! only JSON, and only for the methods that need it.
 
 mod builtin;
@@ -9,10 +9,10 @@ mod file;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 pub(crate) mod layout;
+pub(crate) mod link;
 mod load;
 mod merge;
 mod method;
-mod pool;
 mod published;
 pub mod reflection;
 mod router;
@@ -25,16 +25,17 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 
+use prost_reflect::DescriptorPool;
 use tidegate_rpc::catalog;
 
 pub use self::builtin::standard_types;
 pub use self::fetch::FetchError;
 use self::file::File;
+use self::link::Linked;
 pub(crate) use self::method::{Binding, BodyRule, field_named, field_path};
 pub use self::method::{Method, Types};
-use self::pool::TypePool;
 pub(crate) use self::published::SchemaSnapshot;
-pub use self::published::{DISCOVERY_WAIT, Publication, Schemas};
+pub use self::published::{DISCOVERY_WAIT, Publication, Schemas, TypeSource};
 pub use self::router::Routed;
 pub use self::scalar::ScalarPath;
 
@@ -44,7 +45,12 @@ pub struct Schema {
     /// Each file comes after its imports.
     files: Arc<[File]>,
     services: BTreeMap<String, Vec<Arc<Method>>>,
-    problems: Vec<String>,
+    types: DescriptorPool,
+    /// The names that types which are used and not defined may have.
+    missing: Arc<BTreeSet<String>>,
+    /// Each with the service that it is in.
+    problems: Vec<(String, String)>,
+    source: Option<Arc<dyn TypeSource>>,
 }
 
 impl Schema {
@@ -64,30 +70,46 @@ impl Schema {
     }
 
     fn new(files: Vec<File>, names: BTreeSet<String>) -> Self {
-        let mut problems = Vec::new();
-        let files = file::with_imports_first(files, &mut problems);
-        let pool = TypePool::new(&files);
-        let mut services = BTreeMap::new();
-        for file in &files {
-            for (name, service) in file.services().filter(|(name, _)| names.contains(name)) {
-                let methods = method::read_all(&name, service, pool.with(file), &mut problems);
-                services.entry(name).or_insert(methods);
-            }
+        let files = file::with_imports_first(files);
+        let mut linked = Linked::new(&files);
+        let (mut services, mut problems) = (BTreeMap::new(), Vec::new());
+        for (name, service) in files.iter().flat_map(File::services).filter(|(name, _)| names.contains(name)) {
+            services.entry(name).or_insert_with_key(|name| {
+                let (methods, found) = method::read_all(name, service, &linked);
+                problems.extend(found.into_iter().map(|problem| (name.clone(), problem)));
+                methods
+            });
         }
         for name in names {
             services.entry(name).or_insert_with_key(|name| {
-                problems.push(format!("{name} is listed but not described, so it has no JSON"));
+                problems.push((name.clone(), format!("{name} is listed but not described, so it has no JSON")));
                 Vec::new()
             });
         }
-        Self { files: files.into(), services, problems }
+        // Clients of the gateway's reflection do go by imports.
+        let completed = files.into_iter().map(|file| match linked.unlisted_imports.remove(file.name()) {
+            Some(more) => file.renamed(file.name().to_owned(), file.imports().iter().cloned().chain(more).collect()),
+            None => file,
+        });
+        let files = file::with_imports_first(completed.collect()).into();
+        Self { files, services, types: linked.types, missing: linked.missing.into(), problems, source: None }
     }
 
     /// The same schema with only the services that `keep` accepts.
     pub fn only(&self, keep: impl Fn(&str) -> bool) -> Self {
         let mut schema = self.clone();
         schema.services.retain(|name, _| keep(name));
+        schema.problems.retain(|(service, _)| schema.services.contains_key(service));
         schema
+    }
+
+    /// The same schema, with a way to ask for more types.
+    pub fn with_source(self, source: Option<Arc<dyn TypeSource>>) -> Self {
+        Self { source, ..self }
+    }
+
+    pub fn has_message(&self, name: &str) -> bool {
+        self.types.get_message_by_name(name).is_some()
     }
 
     pub fn services(&self) -> impl Iterator<Item = &str> {
@@ -109,8 +131,8 @@ impl Schema {
     }
 
     /// Why JSON or an HTTP rule is unavailable, for each place where it is.
-    pub fn problems(&self) -> &[String] {
-        &self.problems
+    pub fn problems(&self) -> Vec<&str> {
+        self.problems.iter().map(|(_, problem)| problem.as_str()).collect()
     }
 }
 

@@ -4,8 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
 use tidegate_rpc::catalog;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
+use tokio::time::timeout;
 
 use super::merge::Merged;
 use super::router::{Routed, Router};
@@ -13,6 +17,16 @@ use super::{Method, Schema};
 
 /// How long an early call waits for the first discovery.
 pub const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
+
+/// How long a call waits for a type that its back end is asked for.
+const TYPE_WAIT: Duration = Duration::from_secs(3);
+const MAX_TYPE_NAME: usize = 512;
+
+/// A back end that can be asked for a type which none of its services imports.
+pub trait TypeSource: Send + Sync {
+    /// Whether a schema that has the message `name` is about to be published.
+    fn ask_for<'a>(&'a self, name: &'a str) -> BoxFuture<'a, bool>;
+}
 
 /// All that is known at one moment.
 #[derive(Default)]
@@ -28,24 +42,76 @@ pub struct Publication {
 }
 
 #[derive(Clone, Default)]
-pub struct Schemas(watch::Sender<Arc<SchemaSnapshot>>);
+pub struct Schemas {
+    current: watch::Sender<Arc<SchemaSnapshot>>,
+    /// Anyone may use reflection, so its callers have back ends asked for one name at a time.
+    reflection_turn: Arc<Mutex<()>>,
+}
 
 impl Schemas {
     pub fn publish(&self, publication: Publication) {
-        self.0.send_replace(Arc::new(SchemaSnapshot::new(publication)));
+        self.current.send_replace(Arc::new(SchemaSnapshot::new(publication)));
     }
 
     /// The schemas once they are `enough`, or discovery is over, or it has taken too long.
     pub async fn when(&self, enough: impl Fn(&SchemaSnapshot) -> bool) -> Arc<SchemaSnapshot> {
         let settled = |snapshot: &Arc<SchemaSnapshot>| !snapshot.publication.discovering || enough(snapshot);
-        if !settled(&self.0.borrow()) {
-            let _ = tokio::time::timeout(DISCOVERY_WAIT, self.0.subscribe().wait_for(settled)).await;
+        if !settled(&self.current.borrow()) {
+            let _ = timeout(DISCOVERY_WAIT, self.current.subscribe().wait_for(settled)).await;
         }
-        self.0.borrow().clone()
+        self.current.borrow().clone()
     }
 
     pub async fn discovered(&self) -> Arc<SchemaSnapshot> {
         self.when(|_| false).await
+    }
+
+    pub fn current(&self) -> Arc<SchemaSnapshot> {
+        self.current.borrow().clone()
+    }
+
+    /// The method at `path` once its schema has the message `name`, which its back end is asked for if need be.
+    pub(crate) async fn learn_for(&self, path: &str, name: &str) -> Option<Arc<Method>> {
+        let service = catalog::service_of(path);
+        let knows = |snapshot: &Arc<SchemaSnapshot>| snapshot.owner(service).is_some_and(|it| it.has_message(name));
+        let learning = async {
+            let snapshot = self.current();
+            if !knows(&snapshot) {
+                snapshot.owner(service)?.ask_for(name).await.then_some(())?;
+            }
+            self.current.subscribe().wait_for(knows).await.ok()?.method(path).cloned()
+        };
+        timeout(TYPE_WAIT, learning).await.ok()?
+    }
+
+    /// The schemas once one has the message `name`, for a caller of reflection. A back end with a closed service is not
+    /// asked, since its answer might show what that service hides.
+    pub(super) async fn learn_anywhere(&self, name: &str) -> Option<Arc<SchemaSnapshot>> {
+        let knows = |it: &Arc<SchemaSnapshot>| it.publication.schemas.iter().any(|schema| schema.has_message(name));
+        let learning = async {
+            let (_turn, snapshot) = (self.reflection_turn.lock().await, self.current());
+            if !knows(&snapshot) {
+                let Publication { schemas, closed, .. } = &snapshot.publication;
+                let is_open =
+                    |it: &&Arc<Schema>| !it.services.is_empty() && !it.services().any(|it| closed.contains(it));
+                let asks: Vec<_> = schemas.iter().filter(is_open).map(|schema| schema.ask_for(name)).collect();
+                let mut answers = FuturesUnordered::from_iter(asks);
+                while !answers.next().await? {}
+            }
+            self.current.subscribe().wait_for(knows).await.ok().map(|snapshot| snapshot.clone())
+        };
+        timeout(TYPE_WAIT, learning).await.ok()?
+    }
+}
+
+impl Schema {
+    async fn ask_for(&self, name: &str) -> bool {
+        let is_name =
+            name.len() <= MAX_TYPE_NAME && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._".contains(&b));
+        match &self.source {
+            Some(source) if is_name && !name.is_empty() => source.ask_for(name).await,
+            _ => false,
+        }
     }
 }
 
@@ -59,6 +125,7 @@ pub struct SchemaSnapshot {
     /// Leads to a method and the place of one of its bindings.
     router: Router<(Arc<Method>, usize)>,
     merged: OnceLock<Merged>,
+    hidden_rules: Vec<String>,
 }
 
 impl SchemaSnapshot {
@@ -78,10 +145,21 @@ impl SchemaSnapshot {
         self.methods.insert(method.path.clone(), method.clone());
         for (place, binding) in method.bindings.iter().enumerate() {
             let taken = self.router.insert(binding.http_method.clone(), &binding.template, (method.clone(), place));
-            if let Some((earlier, _)) = taken {
-                tracing::warn!(hidden = method.path, by = earlier.path, "two methods have the same HTTP rule");
+            if let Some((earlier, _)) = taken.filter(|(earlier, _)| earlier.path != method.path) {
+                let (path, earlier) = (&method.path, &earlier.path);
+                self.hidden_rules.push(format!("an HTTP rule of {path} is left out, because {earlier} has the same"));
             }
         }
+    }
+
+    /// Why JSON or an HTTP rule is unavailable, for each place where it is.
+    pub fn problems(&self) -> Vec<String> {
+        let of_schemas = self.publication.schemas.iter().flat_map(|schema| schema.problems()).map(str::to_owned);
+        BTreeSet::from_iter(of_schemas.chain(self.hidden_rules.clone())).into_iter().collect()
+    }
+
+    fn owner(&self, service: &str) -> Option<&Schema> {
+        self.owners.get(service).map(|place| &*self.publication.schemas[*place])
     }
 
     /// The services that are shown to callers.
@@ -103,6 +181,10 @@ impl SchemaSnapshot {
     /// The method, and the place of its binding, for a REST request.
     pub fn route(&self, http_method: &http::Method, path: &str) -> Routed<(Arc<Method>, usize)> {
         self.router.find(http_method, path)
+    }
+
+    pub(crate) fn has_service(&self, service: &str) -> bool {
+        self.owners.contains_key(service)
     }
 
     pub(crate) fn silent_backends(&self) -> &[String] {

@@ -31,9 +31,16 @@ pub async fn answer(schemas: Schemas, request: http::Request<Body>) -> http::Res
     let handler = tower::service_fn(move |request: tonic::Request<Streaming<ServerReflectionRequest>>| {
         let (schemas, mut questions) = (schemas.clone(), request.into_inner());
         let answers = async_stream::try_stream! {
-            // One snapshot for the whole stream, so that its files fit together.
-            let (snapshot, mut sent) = (schemas.discovered().await, HashSet::new());
+            // One snapshot for as long as it will do, so that the stream's files fit together.
+            let (mut snapshot, mut sent) = (schemas.discovered().await, HashSet::new());
             while let Some(question) = questions.message().await? {
+                if let Some(MessageRequest::FileContainingSymbol(symbol)) = &question.message_request
+                    && let symbol = symbol.trim_start_matches('.')
+                    && !snapshot.merged().symbols.contains_key(symbol)
+                    && let Some(later) = schemas.learn_anywhere(symbol).await
+                {
+                    snapshot = later;
+                }
                 let answer = look_up(&snapshot, question.message_request.as_ref(), &mut sent);
                 yield ServerReflectionResponse {
                     valid_host: question.host.clone(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use percent_encoding::percent_decode_str;
 
-use super::template::{Segment, Template};
+use super::template::{MAX_SEGMENTS, Segment, Template};
 
 /// A tree of path segments. Where several rules match, a literal beats `*` and `*` beats `**`, from left to right.
 pub(super) struct Router<T> {
@@ -83,16 +83,26 @@ impl<T: Clone> Router<T> {
                 literal.into_iter().chain(one).find_map(|node| node.descend(after, search))
             }
         };
-        closer.or_else(|| self.rest.as_ref()?.end(search))
+        closer.or_else(|| {
+            let rest = self.rest.as_ref()?;
+            // `**` takes as little as it can, so a rule that goes on after it beats one that does not.
+            let path = path.filter(|_| !rest.literals.is_empty() || rest.one.is_some());
+            let cuts = path.into_iter().flat_map(|path| path.rmatch_indices('/').map(move |(at, _)| &path[at + 1..]));
+            let tails: Vec<_> = cuts.chain(path).take(MAX_SEGMENTS).collect();
+            tails.into_iter().rev().find_map(|tail| rest.descend(Some(tail), search)).or_else(|| rest.end(search))
+        })
     }
 
     fn end(&self, search: &mut Search<'_>) -> Option<&T> {
-        for end in self.ends.iter().filter(|end| end.verb == search.verb) {
-            match &end.http_method {
-                Some(other) if other != search.http_method => drop(search.other_methods.insert(other.to_string())),
-                _ => return Some(&end.target),
-            }
+        let ends = || self.ends.iter().filter(|end| end.verb == search.verb);
+        let takes = |wanted: &http::Method| ends().find(|end| end.http_method.as_ref().is_none_or(|it| it == wanted));
+        let as_get = || takes(&http::Method::GET).filter(|_| search.http_method == http::Method::HEAD);
+        if let Some(end) = takes(search.http_method).or_else(as_get) {
+            return Some(&end.target);
         }
+        let head = takes(&http::Method::GET).map(|_| http::Method::HEAD);
+        let others: Vec<_> = ends().flat_map(|end| &end.http_method).chain(&head).map(ToString::to_string).collect();
+        search.other_methods.extend(others);
         None
     }
 }
@@ -132,8 +142,22 @@ mod tests {
     }
 
     #[test]
+    fn segments_after_a_double_star_are_counted_from_the_end() {
+        assert_eq!(captured("/v1/{parent=docs/**}/{kind}", "/v1/docs/a/b/c"), ["docs/a/b", "c"]);
+        assert_eq!(captured("/v1/{parent=docs/**}/{kind}", "/v1/docs/c"), ["docs", "c"]);
+        assert_eq!(captured("/{a=**}/x/{b}:do", "/x/x/x/y:do"), ["x/x", "y"]);
+        let router = router(["/v1/**", "/v1/**/*", "/v1/**/x", "/v1/**/x/*"]);
+        for (path, rule) in
+            [("/v1", "/v1/**"), ("/v1/a", "/v1/**/*"), ("/v1/a/x", "/v1/**/x"), ("/v1/x/x", "/v1/**/x/*")]
+        {
+            assert_eq!(router.find(&Method::GET, path), Routed::Found(rule));
+        }
+    }
+
+    #[test]
     fn malformed_templates_are_refused() {
-        for text in ["", "v1", "/a//b", "/{a", "/{a}b", "/a{b}", "/{a={b}}", "/**/a", "/{}", "/{a}/{a}", "/a:", "/{a=}"]
+        for text in
+            ["", "v1", "/a//b", "/{a", "/{a}b", "/a{b}", "/{a={b}}", "/**/a/**", "/{}", "/{a}/{a}", "/a:", "/{a=}"]
         {
             assert!(Template::parse(text).is_err(), "{text:?}");
         }

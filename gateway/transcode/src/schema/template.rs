@@ -5,7 +5,7 @@ use std::ops::Range;
 use percent_encoding::percent_decode_str;
 
 /// Bounds the depth of the router's tree, and so of its recursion.
-const MAX_SEGMENTS: usize = 64;
+pub(super) const MAX_SEGMENTS: usize = 64;
 /// What RFC 6570 calls reserved. These stay escaped in a variable of several segments.
 const RESERVED: &[u8] = b":/?#[]@!$&'()*+,;=";
 
@@ -22,7 +22,7 @@ pub(crate) enum Segment {
     Literal(String),
     /// `*`: one segment that is not empty.
     One,
-    /// `**`: all that is left.
+    /// `**`: any number of segments.
     Rest,
 }
 
@@ -79,8 +79,8 @@ impl Template {
     }
 
     fn push_segment(&mut self, text: &str) -> Result<(), &'static str> {
-        if self.segments.last() == Some(&Segment::Rest) {
-            return Err("** is not last");
+        if text == "**" && self.segments.contains(&Segment::Rest) {
+            return Err("there is more than one **");
         }
         if self.segments.len() == MAX_SEGMENTS {
             return Err("there are more than 64 segments");
@@ -100,9 +100,13 @@ impl Template {
             return Vec::new();
         }
         let path = if self.verb.is_empty() { path } else { path.rsplit_once(':').map_or(path, |(path, _)| path) };
-        let parts: Vec<_> = path.splitn(self.segments.len() + 1, '/').skip(1).collect();
+        let parts: Vec<_> = path.split('/').skip(1).collect();
+        let rest = self.segments.iter().position(|segment| *segment == Segment::Rest).unwrap_or(usize::MAX);
+        // What follows `**` is counted from the end.
+        let part_at =
+            |place: usize| if place > rest { (parts.len() + place).saturating_sub(self.segments.len()) } else { place };
         let value = |variable: &Variable| {
-            let text = parts.iter().take(variable.segments.end).skip(variable.segments.start);
+            let text = parts.iter().take(part_at(variable.segments.end)).skip(part_at(variable.segments.start));
             let text = text.copied().collect::<Vec<_>>().join("/");
             match &self.segments[variable.segments.clone()] {
                 [Segment::One | Segment::Literal(_)] => percent_decode_str(&text).collect(),

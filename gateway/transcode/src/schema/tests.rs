@@ -16,11 +16,14 @@ async fn fetch(backend: &Backend) -> Result<Schema, FetchError> {
     let stream = TokioIo::new(tokio::net::TcpStream::connect(backend.address()).await.unwrap());
     let (sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
     tokio::spawn(connection);
-    Schema::fetch(service_fn(move |mut request: Request<Body>| {
-        *request.uri_mut() = format!("http://backend{}", request.uri()).parse().unwrap();
-        let response = sender.clone().send_request(request);
-        async { response.await.map(|response| response.map(|body| Body::new(tonic::body::Body::new(body)))) }
-    }))
+    Schema::fetch(
+        service_fn(move |mut request: Request<Body>| {
+            *request.uri_mut() = format!("http://backend{}", request.uri()).parse().unwrap();
+            let response = sender.clone().send_request(request);
+            async { response.await.map(|response| response.map(|body| Body::new(tonic::body::Body::new(body)))) }
+        }),
+        &BTreeSet::new(),
+    )
     .await
 }
 
@@ -54,7 +57,7 @@ async fn reflected(schemas: impl IntoIterator<Item = Schema>) -> Schema {
     let published = Schemas::default();
     published.publish(Publication { schemas: schemas.into_iter().map(Arc::new).collect(), ..Publication::default() });
     let answer = |request| async { Ok::<_, Infallible>(reflection::answer(published.clone(), request).await) };
-    Schema::fetch(service_fn(answer)).await.unwrap()
+    Schema::fetch(service_fn(answer), &BTreeSet::new()).await.unwrap()
 }
 
 fn input_field(schema: &Schema, path: &str) -> String {
@@ -81,9 +84,11 @@ async fn no_reflection_is_told_from_no_answer() {
     let backend = Options { reflection: Reflection::None, ..Options::default() }.start().await;
     assert!(matches!(fetch(&backend).await, Err(FetchError::NoReflection(_))));
     let refusing = service_fn(|_| async { Err::<Response<Body>, _>(std::io::Error::other("refused")) });
-    assert!(matches!(Schema::fetch(refusing).await, Err(FetchError::Down(cause)) if cause == "refused"));
+    assert!(
+        matches!(Schema::fetch(refusing, &BTreeSet::new()).await, Err(FetchError::Down(cause)) if cause == "refused")
+    );
     let unavailable = service_fn(|_| async { Ok::<_, Infallible>(Status::unavailable("").into_http()) });
-    assert!(matches!(Schema::fetch(unavailable).await, Err(FetchError::Down(_))));
+    assert!(matches!(Schema::fetch(unavailable, &BTreeSet::new()).await, Err(FetchError::Down(_))));
 }
 
 #[tokio::test]
@@ -93,7 +98,7 @@ async fn an_import_that_the_server_lacks_costs_nothing_unless_its_types_are_used
     let descriptors = FileDescriptorSet { file }.encode_to_vec().into();
     let schema = fetch(&Options { descriptors, ..Options::default() }.start().await).await.unwrap();
     assert_eq!(input_field(&schema, "/a.S/Do"), "x");
-    assert!(matches!(schema.problems(), [problem] if problem.contains("gogo.proto")));
+    assert_eq!(schema.problems(), [""; 0]);
 }
 
 #[tokio::test]
@@ -112,15 +117,69 @@ async fn reflection_keeps_http_rules_and_hides_what_is_not_served() {
 }
 
 #[tokio::test]
-async fn editions_cost_only_json_and_only_where_they_are_used() {
-    let mut files = edited(&small_api("a", "x"), |file| {
-        file.syntax = Some(if file.name() == "types.proto" { "editions" } else { "proto3" }.to_owned());
-    });
-    let other = "syntax = 'proto3'; package b; message M { string y = 1; } service S { rpc Do(M) returns (M); }";
-    files.extend(compile(&[("other.proto", other)]).unwrap().files.iter().cloned());
-    let schema = reflected([Schema::of_backend(files, ["a.S".to_owned(), "b.S".to_owned()])]).await;
-    assert_eq!(schema.method("/a.S/Do").unwrap().types.as_ref().err().unwrap(), "types.proto uses protobuf editions");
-    assert_eq!(input_field(&schema, "/b.S/Do"), "y");
+async fn types_are_found_whatever_their_files_are_called_and_import() {
+    let edits: [fn(&mut FileDescriptorProto); 3] = [
+        |file| file.dependency.clear(),
+        |file| file.name = Some(format!("Protos/{}", file.name())),
+        |file| file.service.iter_mut().for_each(|service| service.method[0].input_type = Some("M".to_owned())),
+    ];
+    for edit in edits {
+        let schema = Schema::of_backend(edited(&small_api("a", "x"), edit), ["a.S".to_owned()]);
+        assert_eq!(input_field(&schema, "/a.S/Do"), "x");
+        assert!(
+            schema
+                .files
+                .last()
+                .unwrap()
+                .imports()
+                .iter()
+                .any(|import| import == schema.files[0].name() || import.starts_with("Protos"))
+        );
+        assert_eq!(input_field(&reflected([schema]).await, "/a.S/Do"), "x");
+    }
+}
+
+#[test]
+fn a_fault_costs_only_the_methods_that_need_it() {
+    let text = "syntax = 'proto3'; message Good { string x = 1; Good again = 2; }
+                message Bad { string y = 1; Ring ring = 2; } message Ring { Bad bad = 1; } message Holder { Ring r = 1; }
+                service S { rpc Fine(Good) returns (Good); rpc Hurt(Good) returns (Holder); }";
+    let source = compile(&[("a.proto", text)]).unwrap();
+    let check = |files, fault: &str| {
+        let schema = Schema::of_backend(files, ["S".to_owned()]);
+        assert_eq!(input_field(&schema, "/S/Fine"), "x");
+        assert!(schema.method("/S/Hurt").unwrap().types.as_ref().err().unwrap().contains(fault), "{fault}");
+        assert!(matches!(schema.problems()[..], [problem] if problem.starts_with("S has no JSON for Hurt, because")));
+    };
+    check(edited(&source, |file| file.message_type[1].field[0].type_name = Some(".Gone".into())), "the type Gone");
+    check(edited(&source, |file| file.message_type[1].field[0].number = Some(2)), "is malformed");
+    let with_other = |name: &str, text| {
+        let other = compile(&[(name, &format!("syntax = 'proto3'; {text} service T {{}}"))]).unwrap();
+        [&source.files[..], &other.files].concat()
+    };
+    check(
+        with_other("b.proto", "message Bad { int32 y = 1; } message Good { string x = 1; Good again = 2; }"),
+        "define Bad differently",
+    );
+}
+
+#[test]
+fn an_edition_is_read_unless_it_is_unknown() {
+    let in_edition = |edition: u64| {
+        let files = edited(&small_api("a", "x"), |file| file.syntax = Some("editions".to_owned()));
+        let with_number = |file: File| {
+            let mut bytes = file.bytes.to_vec();
+            prost::encoding::uint64::encode(14, &edition, &mut bytes);
+            File::decode(bytes.into()).unwrap()
+        };
+        Schema::of_backend(files.into_iter().map(with_number).collect(), ["a.S".to_owned()])
+    };
+    for edition in [1000, 1001] {
+        assert!(
+            in_edition(edition).method("/a.S/Do").unwrap().input().unwrap().get_field(1).unwrap().supports_presence()
+        );
+    }
+    assert!(in_edition(1002).problems()[0].contains("an edition other than 2023 and 2024"));
 }
 
 #[test]
@@ -156,7 +215,7 @@ fn protos_from_windows_compile_with_no_import_paths() {
         get: '/a/{code}' additional_bindings { get: '/b/{cod}' } }; } }";
     let schema = compile(&[("a.proto", text)]).unwrap();
     assert_eq!(schema.method("/S/Do").unwrap().bindings.len(), 1);
-    assert!(matches!(schema.problems(), [problem] if problem.contains("/S/Do") && problem.contains("\"cod\"")));
+    assert!(matches!(schema.problems()[..], [problem] if problem.contains("/S/Do") && problem.contains("\"cod\"")));
 }
 
 #[test]
@@ -164,6 +223,8 @@ fn bad_files_are_named() {
     assert!(compile(&[("a.proto", "syntax = 'proto3';\n\nmessage {")]).unwrap_err().starts_with("a.proto:3:"));
     assert!(compile(&[("a.proto", "import 'b.proto';")]).unwrap_err().contains("b.proto"));
     assert!(compile(&[("a.proto", "message M {}")]).unwrap_err().contains("no service"));
+    let edition = compile(&[("a b.proto", "// Hello.\nedition = '2023';")]).unwrap_err();
+    assert!(edition.contains("protoc --include_imports") && edition.ends_with(" 'a b.proto'"), "{edition}");
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "syntax = 'proto3';").unwrap();
     assert!(Schema::from_descriptor_set(file.path()).unwrap_err().to_string().contains("not a descriptor set"));

@@ -13,7 +13,8 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use h2::RecvStream;
 use h2::server::{Builder, Connection, SendResponse};
-use http::{Request, Response};
+use http::header::CONTENT_LENGTH;
+use http::{Method, Request, Response};
 use http_body::Body as _;
 use tidegate_rpc::{Reason, status};
 use tokio::time::{Instant, timeout};
@@ -22,7 +23,7 @@ use tonic::Status;
 use super::heads::Timed;
 use super::keepalive::Keepalive;
 use super::{
-    CONNECTION_WINDOW, Incoming, METADATA_CEILING, Outgoing, SEND_BUFFER, STREAM_WINDOW, ServerSettings, Wire,
+    CONNECTION_WINDOW, Incoming, METADATA_CEILING, Outgoing, SEND_BUFFER, STREAM_WINDOW, ServerSettings, Wire, requests,
 };
 use crate::body::Body;
 use crate::metadata::is_grpc;
@@ -149,9 +150,20 @@ async fn call<F: Future<Output = Response<Body>>>(
     settings: &ServerSettings,
     closing: &AtomicBool,
 ) -> Ended {
-    let (started, grpc) = (Instant::now(), is_grpc(request.headers()));
+    if let Some(fault) = requests::fault(&request) {
+        tracing::debug!(path = request.uri().path(), "reset a malformed request: {fault}");
+        respond.send_reset(h2::Reason::PROTOCOL_ERROR);
+        return Ended::Normally;
+    }
+    let (started, grpc, is_head) = (Instant::now(), is_grpc(request.headers()), request.method() == Method::HEAD);
     let response = {
-        let mut response = pin!(async { answer(request.map(|stream| Body::relayed(Incoming::new(stream)))).await });
+        let mut response = pin!(async {
+            let mut request = request.map(Incoming::new);
+            if !grpc && requests::has_small_body(request.headers()) {
+                requests::until_sent(request.body_mut()).await;
+            }
+            answer(request.map(Body::relayed)).await
+        });
         poll_fn(|cx| match respond.poll_reset(cx) {
             Poll::Ready(_) => Poll::Ready(None),
             Poll::Pending if closing.load(Relaxed) => Poll::Ready(grpc.then(|| status::response(&shutting_down()))),
@@ -162,9 +174,12 @@ async fn call<F: Future<Output = Response<Body>>>(
         })
         .await
     };
-    let Some((head, body)) = response.map(Response::into_parts) else {
+    let Some((mut head, mut body)) = response.map(Response::into_parts) else {
         return if started.elapsed() < HASTY { Ended::Hastily } else { Ended::Normally };
     };
+    if is_head && let Some(length) = std::mem::take(&mut body).size_hint().exact().filter(|length| *length > 0) {
+        head.headers.insert(CONTENT_LENGTH, length.into());
+    }
     let ended = body.is_end_stream();
     if let Ok(stream) = respond.send_response(Response::from_parts(head, ()), ended)
         && !ended

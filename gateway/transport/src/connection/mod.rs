@@ -16,6 +16,8 @@ mod http2;
 mod incoming;
 mod keepalive;
 mod outgoing;
+mod requests;
+mod socket_authority;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -37,6 +39,7 @@ pub use self::http2::shutting_down;
 pub use self::incoming::Incoming;
 pub use self::keepalive::Pings;
 pub use self::outgoing::Outgoing;
+pub use self::socket_authority::mend_socket_authority;
 use self::wire::Wire;
 use crate::body::Body;
 use crate::quota::Quota;

@@ -9,5 +9,6 @@ pub(crate) mod journal;
 pub(crate) mod run;
 pub(crate) mod schedule;
 pub(crate) mod status;
+pub(crate) mod tap;
 mod tasks;
 pub(crate) mod token;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::slice;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tidegate_proto::tasks::v1::{Job, JobResult};
+use tidegate_proto::tasks::v1::{Job, JobResult, UndoState};
 use tidegate_rpc::{Reason, Refusal};
 use tonic::{Code, Status};
 
@@ -35,15 +35,33 @@ pub(super) fn cancel(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored])
     Ok(Some(View(scheduler).job(scheduler.job(&located))))
 }
 
-pub(super) fn retry(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Outcome {
+/// What a retry does, by its `no_restart`.
+pub(super) fn retrying(no_restart: bool) -> Action {
+    if no_restart { resume } else { retry }
+}
+
+fn resume(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Outcome {
+    if scheduler.job(&scheduler.locate(job_id, stored)?).undo_state() == UndoState::Undone {
+        let message =
+            format!("job {job_id} has been undone, and needs nothing more; a plain `job retry` starts it anew");
+        return Err(Reason::JobUndone.refusal(message));
+    }
+    retry(scheduler, job_id, stored)
+}
+
+fn retry(scheduler: &mut Scheduler, job_id: &str, stored: &[Stored]) -> Outcome {
     let located = scheduler.retry(scheduler.locate(job_id, stored)?)?;
     Ok(Some(View(scheduler).job(scheduler.job(&located))))
 }
 
 /// Oldest first, so that the calls of an order key keep their order.
-pub(super) async fn retry_all(active: &Handle, job_ids: Vec<String>) -> Result<Vec<JobResult>, Status> {
+pub(super) async fn retry_all(
+    active: &Handle,
+    job_ids: Vec<String>,
+    no_restart: bool,
+) -> Result<Vec<JobResult>, Status> {
     let (results, oldest_first) = find_all(active, job_ids).await?;
-    act_in_turn(active, results, &oldest_first, retry).await
+    act_in_turn(active, results, &oldest_first, retrying(no_restart)).await
 }
 
 /// Newest first, or each head of an order key would release the next to be delivered.

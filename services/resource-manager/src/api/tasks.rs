@@ -98,7 +98,8 @@ impl TaskService for Api {
     }
 
     async fn retry_job(&self, request: Request<RetryJobRequest>) -> Reply<RetryJobResponse> {
-        let job = self.active()?.with_stored(&request.get_ref().job_id, batch::retry).await?;
+        let RetryJobRequest { job_id, no_restart } = request.into_inner();
+        let job = self.active()?.with_stored(&job_id, batch::retrying(no_restart)).await?;
         Ok(Response::new(RetryJobResponse { job }))
     }
 
@@ -118,7 +119,8 @@ impl TaskService for Api {
     }
 
     async fn batch_retry_jobs(&self, request: Request<BatchRetryJobsRequest>) -> Reply<BatchRetryJobsResponse> {
-        let results = batch::retry_all(&self.active()?, request.into_inner().job_ids).await?;
+        let BatchRetryJobsRequest { job_ids, no_restart } = request.into_inner();
+        let results = batch::retry_all(&self.active()?, job_ids, no_restart).await?;
         Ok(Response::new(BatchRetryJobsResponse { results }))
     }
 

@@ -10,7 +10,9 @@ use super::redelivery::{self, Reading};
 use super::settle::final_state;
 
 /// After a delivery, which `is_last` or not. `None` if that says nothing of what earlier ones did.
-pub(super) fn of_call(outcome: &Outcome, facts: &DeliveryFacts, is_last: bool) -> Option<bool> {
+///
+/// It `is_first` since the job was submitted or retried. Whoever retries has looked into the earlier ones.
+pub(super) fn of_call(outcome: &Outcome, facts: &DeliveryFacts, is_first: bool, is_last: bool) -> Option<bool> {
     let Some(End::Reply(reply)) = &outcome.end else { return Some(true) };
     match (Code::from(reply.code), redelivery::read(outcome, facts)) {
         _ if facts.is_unsent => None,
@@ -18,6 +20,10 @@ pub(super) fn of_call(outcome: &Outcome, facts: &DeliveryFacts, is_last: bool) -
         _ if facts.is_final => Some(true),
         // A proxy says this of a call that it has passed on, too.
         (Code::Unavailable, Reading::Failed(_)) => Some(true),
+        // The back end gave up waiting for something that may have gone on.
+        (Code::DeadlineExceeded, _) => Some(true),
+        // A back end that has just crashed, or is still at work on the key, says these whatever it did before.
+        (Code::Internal | Code::Unknown | Code::DataLoss | Code::Aborted | Code::Cancelled, _) if !is_first => None,
         // These come before any look at the key.
         (Code::Unimplemented | Code::Unauthenticated, _) | (_, Reading::Failed(Setback::Busy)) => None,
         (_, Reading::Failed(_)) => Some(!is_last),

@@ -113,6 +113,7 @@ impl Scheduler {
     ) -> Verdict {
         let job = &self.state.jobs[&settled.job];
         let (number, group) = (job.task(settled.index).attempts + 1, job.group(settled.index));
+        let is_first = job.task(settled.index).strikes.failures == 0;
         let verdict = if group.call().is_some() {
             self.judge_call(settled, &outcome, facts)
         } else {
@@ -122,7 +123,7 @@ impl Scheduler {
         let group = job.group(settled.index);
         if job.saga.is_some() && group.node.role == Role::Step {
             settled.in_doubt = match group.call() {
-                Some(_) => doubt::of_call(&outcome, facts, is_last),
+                Some(_) => doubt::of_call(&outcome, facts, is_first, is_last),
                 None => doubt::of_command(&outcome, group.node.partner.is_some(), is_last),
             };
         }

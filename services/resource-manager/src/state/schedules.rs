@@ -11,6 +11,8 @@ use tidegate_proto::tasks::v1::JobState;
 
 use super::{count, set};
 
+const STUCK_TICKS: u64 = 3;
+
 /// The most that a schedule's progress takes.
 pub(crate) const PROGRESS_BYTES: u64 = 1000;
 
@@ -44,6 +46,12 @@ impl Schedule {
 
     pub(crate) fn bytes(&self) -> u64 {
         self.request.encoded_len() as u64 + PROGRESS_BYTES
+    }
+
+    /// The latest ticks, if so many in a row have been skipped that the job before them seems stuck.
+    pub(crate) fn stuck(&self) -> Option<&Run> {
+        let is_long = |run: &&Run| run.outcome() == TickOutcome::Skipped && run.ticks >= STUCK_TICKS;
+        self.progress.runs.first().filter(is_long).filter(|_| !self.progress.paused)
     }
 
     /// The last run that has a result, if that is a failure.
@@ -108,7 +116,10 @@ impl Schedules {
     fn index(&mut self, schedule: &Schedule, is_there: bool) {
         let (name, progress) = (&schedule.request.name, &schedule.progress);
         count(&mut self.bytes, schedule.bytes(), is_there);
-        if !progress.problem.is_empty() || (!progress.paused && schedule.last_failure().is_some()) {
+        if !progress.problem.is_empty()
+            || schedule.stuck().is_some()
+            || (!progress.paused && schedule.last_failure().is_some())
+        {
             set(&mut self.failing, name.clone(), is_there);
         }
         if progress.paused {

@@ -85,6 +85,7 @@ impl View<'_> {
             let (name, problem) = (&schedule.request.name, &schedule.progress.problem);
             let problem = match schedule.last_failure() {
                 _ if !problem.is_empty() => format!("schedule {name} is paused: {problem}"),
+                _ if let Some(run) = schedule.stuck() => format!("schedule {name} keeps being skipped: {}", run.detail),
                 Some(run) if run.job_id.is_empty() => format!("the job of schedule {name} is refused: {}", run.detail),
                 _ => format!("the last job of schedule {name} has failed; see `tidegate schedule show {name}`"),
             };

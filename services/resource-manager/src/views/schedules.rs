@@ -48,6 +48,14 @@ impl View<'_> {
     fn listed_schedule(self, schedule: &Schedule) -> api::Schedule {
         let Schedule { request, progress, .. } = schedule;
         let in_utc = schedule.is_cron() && request.time_zone.is_empty();
+        let problem = match [&progress.problem, self.0.ticking.obstacle(&request.name)].concat() {
+            none if none.is_empty()
+                && let Some(run) = schedule.stuck() =>
+            {
+                format!("it keeps being skipped: {}", run.detail)
+            }
+            problem => problem,
+        };
         api::Schedule {
             name: request.name.clone(),
             cron: request.cron.clone(),
@@ -57,7 +65,7 @@ impl View<'_> {
             catch_up: request.catch_up.or(Some(duration(DEFAULT_CATCH_UP))),
             token: schedule.token.clone(),
             paused: progress.paused,
-            problem: [&progress.problem, self.0.ticking.obstacle(&request.name)].concat(),
+            problem,
             next_times: next_tick(schedule).map(|tick| self.0.time_of(schedule, tick)).into_iter().collect(),
             runs: progress.runs.first().map(|run| self.run(run)).into_iter().collect(),
             counts: Some(progress.counts.unwrap_or_default()),

@@ -1,12 +1,13 @@
 //! A job's steps and undos as their user wrote them, and why it needs attention.
 
+use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::task_spec::Work;
 use tidegate_proto::tasks::v1::{TaskSpec, TaskState, Undo, UndoState, undo};
 
 use super::calls::as_shown;
-use crate::outcome::{last_failure, last_reply};
+use crate::outcome::last_failure;
 use crate::state::graph::Role;
-use crate::state::job::{Group, Job};
+use crate::state::job::{Group, Job, Task};
 
 const FAULTS_NAMED: usize = 3;
 /// The characters of a back end's error that are repeated.
@@ -55,6 +56,16 @@ fn work_of(group: &Group) -> Option<Work> {
     Some(Work::Call(call))
 }
 
+/// With the words of its last answer, which may be Tidegate's own.
+fn quoted_failure(task: &Task) -> String {
+    match task.history().attempts.pop().and_then(|attempt| attempt.outcome?.end) {
+        Some(End::Reply(reply)) if !reply.message.is_empty() => {
+            format!("{} ({:.MAX_QUOTED$})", last_failure(task), reply.message)
+        }
+        _ => last_failure(task),
+    }
+}
+
 /// Empty unless it needs attention.
 pub(super) fn attention(job: &Job) -> String {
     if job.undo_state() != UndoState::NeedsAttention {
@@ -70,20 +81,16 @@ pub(super) fn attention(job: &Job) -> String {
             return Some(format!(
                 "nobody knows whether {} took effect, so nothing is undone{}",
                 subject(),
-                last_failure(task)
+                quoted_failure(task)
             ));
         }
         let has_failed =
             group.node.role == Role::Undo && task.has_failed() && task.state != TaskState::DependencyFailed;
-        has_failed.then(|| {
-            let words = last_reply(task).map(|reply| reply.message).filter(|words| !words.is_empty());
-            let words = words.map(|words| format!(" ({words:.MAX_QUOTED$})")).unwrap_or_default();
-            format!("{} did not succeed{}{words}", subject(), last_failure(task))
-        })
+        has_failed.then(|| format!("{} did not succeed{}", subject(), quoted_failure(task)))
     };
     let faults: Vec<_> = job.indices().filter_map(fault).take(FAULTS_NAMED).collect();
     format!(
-        "{}. Mend the cause, and `tidegate job retry {}` goes on from there",
+        "{}. Mend the cause, and `tidegate job retry {} --no-restart` goes on from there",
         faults.join(". Also, "),
         job.header.job_id
     )

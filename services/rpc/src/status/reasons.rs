@@ -171,6 +171,8 @@ reasons! {
         ServiceAmbiguous = ("SERVICE_AMBIGUOUS", Unimplemented),
         /// The back end reset the call's stream. The code follows from the reset's.
         StreamReset = ("STREAM_RESET", Unavailable),
+        /// The gateway has as many taps open as it allows.
+        TooManyTaps = ("TOO_MANY_TAPS", ResourceExhausted),
         /// The listener is at `max_connections`.
         TooManyConnections = ("TOO_MANY_CONNECTIONS", ResourceExhausted),
     }
@@ -259,6 +261,8 @@ reasons! {
         JobSucceeded = ("JOB_SUCCEEDED", FailedPrecondition),
         /// The job has too many tasks or bytes.
         JobTooLarge = ("JOB_TOO_LARGE", ResourceExhausted),
+        /// The job has been undone, and the retry was not to start it anew.
+        JobUndone = ("JOB_UNDONE", FailedPrecondition),
         /// Only a job that has ended can be retried or deleted.
         JobUnfinished = ("JOB_UNFINISHED", FailedPrecondition),
         /// No job has this id, or it was deleted, or its retention has passed.

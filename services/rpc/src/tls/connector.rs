@@ -3,19 +3,21 @@
 use std::io::{self, IoSlice};
 use std::path::PathBuf;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rustls::ClientConfig;
-use rustls::client::Resumption;
+use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::oneshot;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use super::pinned::Pinning;
 use super::{KeyPairFiles, Protocol, VERSIONS_SUPPORTED, explain, pem, provider};
 use crate::Stream;
-use crate::watched::{FileError, Watched};
+use crate::watched::{Contents, FileError, Watched};
 
 /// Whom a client trusts, and what it presents.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,16 +45,26 @@ impl Welcome {
 impl Connector {
     /// Reads the files, and follows them from now on.
     pub fn new(files: &ClientFiles) -> Result<Self, FileError> {
+        Self::load(files, false)
+    }
+
+    /// The same, but the system's authorities are trusted beside those of the files.
+    pub fn with_system_authorities(files: &ClientFiles) -> Result<Self, FileError> {
+        Self::load(files, true)
+    }
+
+    fn load(files: &ClientFiles, trusts_system: bool) -> Result<Self, FileError> {
         let paths = files.ca.iter().chain(files.key_pair.iter().flat_map(KeyPairFiles::paths));
         let authority_files = usize::from(files.ca.is_some());
         let config = Watched::load(paths, move |files| {
             let (ca, key_pair) = files.split_at(authority_files);
             let builder = ClientConfig::builder_with_provider(provider())
                 .with_safe_default_protocol_versions()
-                .expect(VERSIONS_SUPPORTED)
-                .with_root_certificates(
-                    ca.first().map(pem::authorities).transpose()?.unwrap_or_else(pem::system_authorities),
-                );
+                .expect(VERSIONS_SUPPORTED);
+            let builder = match ca.first() {
+                Some(file) => builder.dangerous().with_custom_certificate_verifier(verifier(file, trusts_system)?),
+                None => builder.with_root_certificates(pem::system_authorities()),
+            };
             let mut config = match key_pair {
                 [certificate, key] => builder.with_client_cert_resolver(pem::key_pair(certificate, key)?),
                 _ => builder.with_no_client_auth(),
@@ -84,6 +96,15 @@ impl Connector {
         let (verdict, welcome) = oneshot::channel();
         Ok((Box::pin(Judged { stream, verdict: Some(verdict) }), Welcome(welcome)))
     }
+}
+
+fn verifier(authorities: &Contents, trusts_system: bool) -> Result<Arc<Pinning>, FileError> {
+    let mut roots = pem::authorities(authorities)?;
+    if trusts_system {
+        Arc::make_mut(&mut roots).extend(pem::system_authorities().roots.iter().cloned());
+    }
+    let usual = WebPkiServerVerifier::builder_with_provider(roots, provider()).build();
+    Ok(Arc::new(Pinning { usual: usual.map_err(|it| authorities.error(it))?, pinned: pem::certificates(authorities)? }))
 }
 
 /// Reports and explains the outcome of its first read.

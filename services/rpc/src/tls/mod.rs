@@ -8,6 +8,7 @@ mod connector;
 mod explain;
 mod name;
 mod pem;
+mod pinned;
 mod plaintext;
 mod proof;
 

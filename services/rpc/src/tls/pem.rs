@@ -9,7 +9,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use crate::watched::{Contents, FileError};
 
-fn certificates(file: &Contents) -> Result<Vec<CertificateDer<'static>>, FileError> {
+pub(super) fn certificates(file: &Contents) -> Result<Vec<CertificateDer<'static>>, FileError> {
     // The parser's own errors quote the file, which may hold a key as well.
     let found = CertificateDer::pem_slice_iter(file.bytes()).collect::<Result<Vec<_>, _>>().ok();
     found.filter(|found| !found.is_empty()).ok_or_else(|| file.error("it holds no whole certificate in PEM form"))

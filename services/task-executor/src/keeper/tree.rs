@@ -99,7 +99,10 @@ impl Tree {
     fn reap(&mut self, pid: i32) -> bool {
         let Ok(Some(ResUse { status, rusage })) = wait4::try_wait4_pid(pid.unsigned_abs()) else { return false };
         self.cpu_time += rusage.utime + rusage.stime;
-        self.peak_memory = self.peak_memory.max(rusage.maxrss);
+        // Linux starts a child's figure at its parent's, so one that is no higher says nothing of the command.
+        if own_peak_memory().is_none_or(|own| rusage.maxrss > own) {
+            self.peak_memory = self.peak_memory.max(rusage.maxrss);
+        }
         if pid == self.leader.as_raw_pid() {
             self.status.get_or_insert(status);
         }
@@ -152,6 +155,18 @@ fn parse_stat(pid: i32, stat: &[u8]) -> Option<Process> {
     let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
     let mut fields = fields.split_ascii_whitespace().skip(1);
     Some(Process { pid, parent: fields.next()?.parse().ok()?, group: fields.next()?.parse().ok()? })
+}
+
+#[cfg(target_os = "linux")]
+fn own_peak_memory() -> Option<u64> {
+    /// The kernel's counts of resident pages are approximate.
+    const SLACK: u64 = 1 << 20;
+    Some((procfs::process::Process::myself().ok()?.status().ok()?.vmhwm? << 10) + SLACK)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn own_peak_memory() -> Option<u64> {
+    None
 }
 
 #[cfg(test)]

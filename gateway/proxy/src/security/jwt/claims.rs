@@ -24,7 +24,8 @@ impl Claims {
         if self.0.contains_key("nbf") && now < self.read("nbf", Value::as_f64)? - leeway {
             return Err(Reason::JwtNotYetValid.refusal("the JWT is not valid yet (nbf); check the clocks"));
         }
-        let audiences = match self.0.get("aud") {
+        // Cognito's access tokens name their client in place of an audience.
+        let audiences = match self.0.get("aud").or_else(|| self.0.get("client_id")) {
             Some(Value::Array(several)) => several.as_slice(),
             one => one.map(std::slice::from_ref).unwrap_or_default(),
         };
@@ -69,5 +70,16 @@ mod tests {
             let outcome = Claims::deserialize(&claims).unwrap().subject(&config, Duration::from_secs(1000));
             assert_eq!(outcome.as_ref().err().map(|refusal| refusal.reason().name()), refusal, "{claims}");
         }
+    }
+
+    #[test]
+    fn a_client_id_counts_only_where_there_is_no_audience() {
+        let config = toml::from_str("issuer = 'i'\naudiences = ['a']").unwrap();
+        let passes = |mut claims: Value| {
+            (claims["exp"], claims["sub"]) = (json!(2000), json!("s"));
+            Claims::deserialize(&claims).unwrap().subject(&config, Duration::ZERO).is_ok()
+        };
+        assert!(passes(json!({ "client_id": "a" })));
+        assert!(!passes(json!({ "client_id": "b" })) && !passes(json!({ "client_id": "a", "aud": "b" })));
     }
 }

@@ -1,9 +1,11 @@
-//! Makes the library's keys from JWKs and from `PUBLIC KEY` blocks.
+//! Makes the library's keys from JWKs, public keys and certificates.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::DecodingKey;
 use jsonwebtoken::jwk::{AlgorithmParameters, EllipticCurve, Jwk};
+use x509_cert::Certificate;
+use x509_cert::der::Encode;
 use x509_cert::der::oid::db::rfc5912::{ID_EC_PUBLIC_KEY, RSA_ENCRYPTION, SECP_256_R_1, SECP_384_R_1};
 use x509_cert::der::oid::db::rfc8410::ID_ED_25519;
 use x509_cert::spki::SubjectPublicKeyInfoRef;
@@ -49,6 +51,14 @@ pub(super) fn from_der(der: &[u8]) -> Option<DecodingKey> {
         (ID_ED_25519, _) => Some(DecodingKey::from_ed_der(key)),
         _ => None,
     }
+}
+
+/// The keys of those `certificates` that have not issued another of them. A chain's authorities do not sign tokens.
+pub(super) fn from_certificates(certificates: &[Certificate]) -> impl Iterator<Item = DecodingKey> {
+    let all = || certificates.iter().map(Certificate::tbs_certificate);
+    let signers =
+        all().filter(move |it| !all().any(|other| other.issuer() == it.subject() && other.subject() != it.subject()));
+    signers.filter_map(|it| from_der(&it.subject_public_key_info().to_der().ok()?))
 }
 
 fn bytes(text: &str) -> Option<Vec<u8>> {

@@ -5,11 +5,13 @@ use std::collections::HashSet;
 use jsonwebtoken::jwk::{Jwk, KeyAlgorithm, KeyOperations, PublicKeyUse};
 use jsonwebtoken::{Algorithm, DecodingKey, crypto};
 use parking_lot::Mutex;
-use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer};
 use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
 
 use super::key;
 use super::parts::Parts;
@@ -50,16 +52,19 @@ impl KeySet {
         self.entries.is_empty()
     }
 
-    /// From a JWK set, or PEM `PUBLIC KEY` blocks.
+    /// From a JWK set, or PEM `PUBLIC KEY` and `CERTIFICATE` blocks.
     pub(super) fn public(bytes: &[u8]) -> Result<Self, &'static str> {
         let set = if bytes.trim_ascii_start().starts_with(b"{") {
             Self::jwks(bytes)?
         } else {
             let blocks = SubjectPublicKeyInfoDer::pem_slice_iter(bytes).map_while(Result::ok);
-            Self::new(blocks.filter_map(|der| key::from_der(&der)).map(Entry::from).collect())?
+            let certificates = CertificateDer::pem_slice_iter(bytes).map_while(Result::ok).take(MAX_KEYS + 1);
+            let certificates: Vec<_> = certificates.filter_map(|der| Certificate::from_der(&der).ok()).collect();
+            let keys = blocks.filter_map(|der| key::from_der(&der)).chain(key::from_certificates(&certificates));
+            Self::new(keys.map(Entry::from).collect())?
         };
         if set.is_empty() {
-            return Err("it has no JWK or PEM `PUBLIC KEY` of RSA (2048 to 8192 bits), P-256, P-384 or Ed25519");
+            return Err("it has no JWK, public key or certificate of RSA (2048 to 8192 bits), P-256, P-384 or Ed25519");
         }
         Ok(set)
     }

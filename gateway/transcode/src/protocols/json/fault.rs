@@ -1,6 +1,9 @@
 //! What is wrong with a value, and where in its message it is.
 
 use std::fmt;
+use std::sync::Arc;
+
+use tonic::Status;
 
 /// An error repeats no more of a name or a value than this, since either may have megabytes.
 const MAX_QUOTED: usize = 100;
@@ -10,6 +13,18 @@ pub(super) struct Fault {
     /// Such as `.children[1].name`. It grows at its front as the error goes up.
     path: String,
     cause: String,
+    unknown: Option<UnknownType>,
+}
+
+/// The source of an error over an `Any` whose type the schema lacks.
+#[derive(Debug, thiserror::Error)]
+#[error("message '{}' not found", excerpt(.0))]
+pub(in crate::protocols) struct UnknownType(pub(in crate::protocols) String);
+
+impl From<UnknownType> for Fault {
+    fn from(unknown: UnknownType) -> Self {
+        Self { path: String::new(), cause: unknown.to_string(), unknown: Some(unknown) }
+    }
 }
 
 impl Fault {
@@ -23,6 +38,15 @@ impl Fault {
         self
     }
 
+    /// The error that `word` makes of it.
+    pub(super) fn into_status(self, word: impl FnOnce(&Self) -> Status) -> Status {
+        let mut status = word(&self);
+        if let Some(unknown) = self.unknown {
+            status.set_source(Arc::new(unknown));
+        }
+        status
+    }
+
     /// For a schema that defines one of protobuf's well-known types in its own way.
     pub(super) fn unusual_type() -> Self {
         "the schema's definition of this well-known type is not the usual one".into()
@@ -31,7 +55,7 @@ impl Fault {
 
 impl From<String> for Fault {
     fn from(cause: String) -> Self {
-        Self { path: String::new(), cause }
+        Self { path: String::new(), cause, unknown: None }
     }
 }
 

@@ -8,7 +8,9 @@ mod direct;
 mod fault;
 pub(super) mod numbers;
 mod read;
+pub mod redacted;
 mod reference;
+mod salvage;
 mod survey;
 pub mod template;
 #[cfg(test)]
@@ -26,6 +28,7 @@ use prost_reflect::{DynamicMessage, MessageDescriptor, ReflectMessage};
 use tidegate_rpc::Reason;
 use tonic::Status;
 
+pub(super) use self::fault::UnknownType;
 use self::read::Reader;
 pub(super) use self::survey::{MAX_DEPTH, survey};
 use self::tree::Json;
@@ -73,9 +76,9 @@ pub(super) fn read(message: &MessageDescriptor, text: &[u8], config: &HttpConfig
     survey(text, config)?;
     let json = Json::parse(text).map_err(not_json)?;
     let reader = Reader { ignore_unknown: config.ignore_unknown_fields, depth: 0 };
-    reader
-        .message(message, &json)
-        .map_err(|fault| invalid(format!("the JSON is not a valid {}: {fault}", message.full_name())))
+    reader.message(message, &json).map_err(|fault| {
+        fault.into_status(|fault| invalid(format!("the JSON is not a valid {}: {fault}", message.full_name())))
+    })
 }
 
 /// Reads a well-known type whose JSON is a string, from that string's contents.
@@ -88,7 +91,7 @@ pub(super) fn not_json(error: serde_json::Error) -> Status {
     invalid(format!("the body is malformed JSON: {error}"))
 }
 
-fn invalid(message: String) -> Status {
+pub(super) fn invalid(message: String) -> Status {
     Reason::JsonInvalid.error(message)
 }
 
@@ -110,7 +113,7 @@ pub(super) fn base64(text: &[u8]) -> Result<Vec<u8>, String> {
 }
 
 pub(super) fn decode_reply(message: &MessageDescriptor, bytes: Bytes) -> Result<DynamicMessage, Status> {
-    DynamicMessage::decode(message.clone(), bytes)
+    salvage::decode(message, bytes)
         .map_err(|error| replies::malformed(format!("is not a valid {}: {error}", message.full_name())))
 }
 
@@ -127,21 +130,30 @@ pub(super) fn write_reply(types: &Types, reply: Bytes, config: &HttpConfig) -> R
 pub(super) fn write(message: &DynamicMessage, config: &HttpConfig) -> Result<Vec<u8>, Status> {
     let mut text = Vec::with_capacity(256);
     Writer::new(&mut text, config.use_proto_names, config.emit_default_values).message(message).map_err(|fault| {
-        let message = format!("the reply cannot be written as JSON: {fault}; ask for binary messages");
-        Reason::ReplyNotJson.error(message)
+        fault.into_status(|fault| {
+            Reason::ReplyNotJson.error(format!("the reply cannot be written as JSON: {fault}; ask for binary messages"))
+        })
     })?;
     Ok(text)
 }
 
-/// The JSON of a reply as a `Value`, if it has JSON and a protobuf library could decode that `Value`.
-pub(super) fn reply_as_value(method: &Method, reply: Bytes, config: &HttpConfig) -> Option<prost_types::Value> {
-    as_value(&write_reply(types(method).ok()?, reply, config).ok()?, config)
+/// The JSON of a reply as a `Value`, if a protobuf library could decode that `Value`.
+pub(super) fn reply_as_value(
+    method: &Method,
+    reply: Bytes,
+    config: &HttpConfig,
+) -> Result<Option<prost_types::Value>, Status> {
+    Ok(as_value(&write_reply(types(method)?, reply, config)?, config))
 }
 
-/// The same for a request.
-pub(super) fn request_as_value(method: &Method, request: Bytes, config: &HttpConfig) -> Option<prost_types::Value> {
-    let request = DynamicMessage::decode(types(method).ok()?.input.clone(), request).ok()?;
-    as_value(&write(&request, config).ok()?, config)
+/// The same for a request, all of which must fit the schema.
+pub(super) fn request_as_value(
+    method: &Method,
+    request: Bytes,
+    config: &HttpConfig,
+) -> Result<Option<prost_types::Value>, Status> {
+    let Ok(request) = DynamicMessage::decode(types(method)?.input.clone(), request) else { return Ok(None) };
+    Ok(as_value(&write(&request, config)?, config))
 }
 
 fn as_value(text: &[u8], config: &HttpConfig) -> Option<prost_types::Value> {

@@ -2,10 +2,11 @@
 
 use std::str::FromStr;
 
-use prost_reflect::{EnumDescriptor, Kind, MessageDescriptor, Syntax, Value};
+use prost_reflect::{EnumDescriptor, Kind, MessageDescriptor, Value};
 
 use super::fault::excerpt;
 use crate::schema::layout::Form;
+use crate::schema::link::is_closed;
 
 /// Reads a number of `kind`. Gives `None` for a kind that is not a number.
 pub(in crate::protocols) fn parse(kind: &Kind, text: &str) -> Option<Result<Value, String>> {
@@ -77,9 +78,8 @@ pub(in crate::protocols) fn enum_number(values: &EnumDescriptor, text: &str) -> 
     number.ok_or_else(|| format!("{} has no value {:?}", values.full_name(), excerpt(text)))
 }
 
-/// An enum of proto2 is closed: a back end would read a number that it does not name as no value at all.
 pub(super) fn takes_number(values: &EnumDescriptor, number: i32) -> bool {
-    values.get_value(number).is_some() || values.parent_file().syntax() != Syntax::Proto2
+    values.get_value(number).is_some() || !is_closed(values)
 }
 
 /// Whether a message is one such as `Int64Value`, which JSON writes as the value of its one field.

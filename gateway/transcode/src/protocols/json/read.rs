@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use gateway_spec::suggest;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, MessageDescriptor, Value};
 
 use super::fault::{Fault, excerpt};
@@ -81,6 +82,15 @@ impl Reader {
                 Json::Object(_) if name == "body" && field_named(descriptor, name).is_ok_and(is_call_body) => {
                     as_text = Json::String(serde_json::to_string(json).map_err(|error| error.to_string())?.into());
                     ("jsonBody", &as_text)
+                }
+                Json::String(text)
+                    if name == "body"
+                        && text.starts_with('{')
+                        && field_named(descriptor, name).is_ok_and(is_call_body) =>
+                {
+                    return Err(
+                        Fault::from("write the request as an object, or give its text as jsonBody").in_member(name)
+                    );
                 }
                 _ => (name.as_ref(), json),
             };
@@ -192,7 +202,11 @@ impl Reader {
             (Kind::Enum(values), Json::String(name)) => match values.get_value_by_name(name) {
                 Some(value) => Value::EnumNumber(value.number()),
                 None if self.ignore_unknown => return Ok(None),
-                None => return Err(format!("unrecognized enum value '{}'", excerpt(name)).into()),
+                None => {
+                    let known: Vec<_> = values.values().collect();
+                    let advice = suggest(&excerpt(name), known.iter().map(|value| value.name()));
+                    return Err(format!("unrecognized enum value '{}'; {advice}", excerpt(name)).into());
+                }
             },
             (Kind::Enum(_), _) => return Err(json.is_not("the name or number of an enum value").into()),
             (_, Json::Number(text)) => number(text)?,

@@ -350,11 +350,51 @@ fn what_is_taken_at_any_depth_can_be_decoded() {
             requests += 1;
         }
         let reply = encoded(&schema, &nested(depth)).unwrap().into();
-        if let Some(value) = reply_as_value(schema.method("/S/Do").unwrap(), reply, &HttpConfig::default()) {
+        if let Ok(Some(value)) = reply_as_value(schema.method("/S/Do").unwrap(), reply, &HttpConfig::default()) {
             let call = DurableCall { response: Some(value), ..DurableCall::default() };
             GetCallResponse::decode(GetCallResponse { call: Some(call) }.encode_to_vec().as_slice()).unwrap();
             replies += 1;
         }
     }
     assert_eq!((requests, replies), (5, 4));
+}
+
+#[test]
+fn the_short_cut_takes_a_message_of_any_width() {
+    let fields: String = (1..300).map(|n| format!("int32 f{n} = {n};")).collect();
+    let schema = compile("proto3", &format!("message M {{ {fields} oneof o {{ bool a = 300; bool b = 301; }} }}"));
+    let layout = schema.method("/S/Do").unwrap().types.as_ref().unwrap().input_layout().unwrap();
+    let direct = |text: &str| direct::read(layout, text.as_bytes(), [].into_iter());
+    let bytes = direct(r#"{"b":true,"f299":1,"f1":2}"#).unwrap();
+    assert_eq!(direct::write(layout, &bytes, false).unwrap(), br#"{"f1":2,"f299":1,"b":true}"#);
+    assert_eq!((direct(r#"{"f200":1,"f200":1}"#), direct(r#"{"a":true,"b":true}"#)), (None, None));
+}
+
+#[test]
+fn a_field_of_a_reply_whose_wire_type_has_changed_is_skipped() {
+    let before =
+        compile("proto3", "message M { string a = 1; M inner = 2; int32 kept = 3; map<string, string> m = 4; }");
+    let after = compile("proto3", "message M { int32 a = 1; M inner = 2; int32 kept = 3; map<string, bool> m = 4; }");
+    let reply = encoded(&before, r#"{"a":"x","inner":{"a":"y","kept":1},"kept":2,"m":{"k":"v"}}"#).unwrap();
+    assert_eq!(written(&after, &reply).unwrap(), r#"{"inner":{"kept":1},"kept":2,"m":{"k":false}}"#);
+    let output = &after.method("/S/Do").unwrap().types.as_ref().unwrap().output;
+    assert!(decode_reply(output, reply[..reply.len() - 1].to_vec().into()).is_err());
+}
+
+#[test]
+fn a_redacted_field_is_hidden_at_any_depth() {
+    let schema = compile(
+        "proto2",
+        "message M { optional string pin = 1 [debug_redact = true]; repeated M more = 2; map<string, M> by = 3;
+                     optional google.protobuf.Any any = 4; extensions 5; }
+         extend M { repeated int32 digits = 5 [debug_redact = true]; }",
+    );
+    let text = |pin: &str, digits: &str| {
+        format!(
+            r#"{{"more":[{{"pin":{pin}}}],"by":{{"k":{{"pin":{pin}}}}},"any":{{"@type":"x/M","pin":{pin}}},"[digits]":{digits}}}"#
+        )
+    };
+    let (input, bytes) = (schema.method("/S/Do").unwrap().input().unwrap(), encoded(&schema, &text("\"1\"", "[1]")));
+    let expected = super::template::as_written(&text("\"[hidden]\"", "\"[hidden]\"")).unwrap();
+    assert_eq!(super::redacted::value(input, bytes.unwrap().into()), Ok(expected));
 }

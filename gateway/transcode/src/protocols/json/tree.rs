@@ -57,7 +57,12 @@ impl Serialize for Json<'_> {
             }
             Self::String(text) => serializer.serialize_str(text),
             Self::Array(items) => serializer.collect_seq(items),
-            Self::Object(members) => serializer.collect_map(members.iter().map(|(name, value)| (name, value))),
+            Self::Object(members) => {
+                // A job that is submitted again is known by its text, in whatever order its members came.
+                let mut members: Vec<_> = members.iter().map(|(name, value)| (name, value)).collect();
+                members.sort_by_key(|(name, _)| *name);
+                serializer.collect_map(members)
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use prost_reflect::MessageDescriptor;
 use prost_types::{Duration, Timestamp};
 
-use super::fault::excerpt;
+use super::fault::{Fault, UnknownType, excerpt};
 
 /// From the year 1 to the year 9999.
 const TIMESTAMP_SECONDS: RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
@@ -14,9 +14,9 @@ const DURATION_SECONDS: RangeInclusive<i64> = -315_576_000_000..=315_576_000_000
 const MAX_NANOS: i32 = 999_999_999;
 
 /// The type that a type URL names, in the schema that `any` is from.
-pub(super) fn packed_type(any: &MessageDescriptor, url: &str) -> Result<MessageDescriptor, String> {
+pub(super) fn packed_type(any: &MessageDescriptor, url: &str) -> Result<MessageDescriptor, Fault> {
     let (_, name) = url.rsplit_once('/').ok_or_else(|| format!("the type URL {:?} has no /", excerpt(url)))?;
-    any.parent_pool().get_message_by_name(name).ok_or_else(|| format!("message '{}' not found", excerpt(name)))
+    any.parent_pool().get_message_by_name(name).ok_or_else(|| UnknownType(name.to_owned()).into())
 }
 
 /// Seconds and nanoseconds. A leap second has no `Timestamp`, so it is refused.

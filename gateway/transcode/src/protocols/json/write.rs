@@ -9,8 +9,10 @@ use prost_reflect::{DynamicMessage, Kind, MapKey, ReflectMessage, Value};
 use serde::Serialize;
 
 use super::fault::Fault;
-use super::{MAX_DEPTH, numbers, well_known, wire};
+use super::redacted::HIDDEN;
+use super::{MAX_DEPTH, numbers, salvage, well_known, wire};
 use crate::schema::layout::{Form, is_null_value};
+use crate::schema::link::is_redacted;
 
 /// prost limits the nesting of a message, but starts again inside each `Any`, and copies what the `Any` holds.
 const MAX_NESTED_ANYS: usize = 8;
@@ -21,13 +23,15 @@ pub(super) struct Writer<'t> {
     text: &'t mut Vec<u8>,
     use_proto_names: bool,
     emit_default_values: bool,
+    /// Hides the values of fields that have `debug_redact`.
+    pub(super) redacts: bool,
     depth: usize,
     anys: usize,
 }
 
 impl<'t> Writer<'t> {
     pub(super) fn new(text: &'t mut Vec<u8>, use_proto_names: bool, emit_default_values: bool) -> Self {
-        Self { text, use_proto_names, emit_default_values, depth: 0, anys: 0 }
+        Self { text, use_proto_names, emit_default_values, redacts: false, depth: 0, anys: 0 }
     }
 
     pub(super) fn message(&mut self, message: &DynamicMessage) -> Result<(), Fault> {
@@ -70,13 +74,26 @@ impl<'t> Writer<'t> {
         for field in message.descriptor().fields() {
             if wire::is_set(message, &field) || (self.emit_default_values && !field.supports_presence()) {
                 let name = if self.use_proto_names { field.name() } else { field.json_name() };
-                self.member(name, &field.kind(), &message.get_field(&field))?;
+                self.field(name, &field.kind(), &message.get_field(&field), || field.options())?;
             }
         }
         for (extension, value) in message.extensions() {
-            self.member(extension.json_name(), &extension.kind(), value)?;
+            self.field(extension.json_name(), &extension.kind(), value, || extension.options())?;
         }
         Ok(())
+    }
+
+    fn field(
+        &mut self,
+        name: &str,
+        kind: &Kind,
+        value: &Value,
+        options: impl Fn() -> DynamicMessage,
+    ) -> Result<(), Fault> {
+        if self.redacts && is_redacted(&options()) {
+            return self.member(name, &Kind::String, &Value::String(HIDDEN.to_owned()));
+        }
+        self.member(name, kind, value)
     }
 
     fn member(&mut self, name: &str, kind: &Kind, value: &Value) -> Result<(), Fault> {
@@ -93,7 +110,7 @@ impl<'t> Writer<'t> {
         self.text.push(b'{');
         if !name.is_empty() || !bytes.is_empty() {
             let descriptor = well_known::packed_type(&any.descriptor(), name)?;
-            let held = DynamicMessage::decode(descriptor.clone(), bytes.clone())
+            let held = salvage::decode(&descriptor, bytes.clone())
                 .map_err(|error| format!("it is not a valid {}: {error}", descriptor.full_name()))?;
             self.member("@type", &Kind::String, &url)?;
             self.anys += 1;

@@ -1,16 +1,22 @@
 //! The JSON Schema of messages as ProtoJSON writes them, with the comments of their source.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use prost_reflect::{FieldDescriptor, FileDescriptor, Kind, MessageDescriptor};
 use serde_json::{Map, Value, json};
 
+use super::names::ShortNames;
+use super::operation::{Listed, is_patch};
 use crate::protocols::HttpConfig;
 use crate::protocols::json::numbers::is_wrapper;
+use crate::schema::link::Annotations;
 use crate::schema::standard_types;
 
 pub(super) struct Components {
     use_proto_names: bool,
+    names: ShortNames,
+    /// The messages and fields that may be left out though they are required: in a reply, a PATCH or a path.
+    lenient: HashSet<String>,
     /// Back ends may define one name differently. Each definition after the first gets a number.
     definitions: HashMap<String, Vec<Kind>>,
     unwritten: Vec<(String, Kind)>,
@@ -18,10 +24,94 @@ pub(super) struct Components {
     comments: HashMap<usize, HashMap<Vec<i32>, String>>,
 }
 
+fn error_type() -> MessageDescriptor {
+    standard_types().get_message_by_name("google.rpc.Status").expect("it is built in")
+}
+
+/// The full name of each type that `roots` are or hold, with the length of its package.
+fn types_within(roots: impl Iterator<Item = MessageDescriptor>) -> HashMap<String, usize> {
+    let (mut waiting, mut found, mut seen): (Vec<_>, _, _) =
+        (roots.map(Kind::Message).collect(), HashMap::new(), HashSet::new());
+    let address = |message: &MessageDescriptor| std::ptr::from_ref(message.descriptor_proto()).addr();
+    while let Some(kind) = waiting.pop() {
+        match kind {
+            Kind::Enum(values) => _ = found.insert(values.full_name().to_owned(), values.package_name().len()),
+            Kind::Message(message) if inline_schema(&message).is_none() && seen.insert(address(&message)) => {
+                waiting.extend(message.fields().map(|field| field.kind()));
+                if !message.is_map_entry() {
+                    found.insert(message.full_name().to_owned(), message.package_name().len());
+                }
+            }
+            _ => {}
+        }
+    }
+    found
+}
+
+/// The schema of a well-known type, which gets no name.
+fn inline_schema(message: &MessageDescriptor) -> Option<Value> {
+    Some(match message.full_name().strip_prefix("google.protobuf.")? {
+        _ if is_wrapper(message) => scalar(&message.get_field(1)?.kind()),
+        "Timestamp" => json!({ "type": "string", "format": "date-time" }),
+        "Duration" => json!({ "type": "string", "pattern": r"^-?[0-9]+(\.[0-9]{1,9})?s$" }),
+        "FieldMask" => json!({ "type": "string" }),
+        "Struct" | "Empty" => json!({ "type": "object" }),
+        "ListValue" => json!({ "type": "array", "items": {} }),
+        "Value" => json!({}),
+        "Any" => json!({ "type": "object", "properties": { "@type": { "type": "string" } } }),
+        _ => return None,
+    })
+}
+
+fn scalar(kind: &Kind) -> Value {
+    match kind {
+        Kind::Double => json!({ "type": "number", "format": "double" }),
+        Kind::Float => json!({ "type": "number", "format": "float" }),
+        Kind::Int32 | Kind::Sint32 | Kind::Sfixed32 => json!({ "type": "integer", "format": "int32" }),
+        Kind::Uint32 | Kind::Fixed32 => {
+            json!({ "type": "integer", "format": "int64", "minimum": 0, "maximum": u32::MAX })
+        }
+        Kind::Int64 | Kind::Sint64 | Kind::Sfixed64 => {
+            json!({ "type": "string", "format": "int64", "pattern": "^-?[0-9]{1,19}$" })
+        }
+        Kind::Uint64 | Kind::Fixed64 => json!({ "type": "string", "format": "uint64", "pattern": "^[0-9]{1,20}$" }),
+        Kind::Bool => json!({ "type": "boolean" }),
+        Kind::Bytes => json!({ "type": "string", "format": "byte", "contentEncoding": "base64" }),
+        Kind::String | Kind::Enum(_) | Kind::Message(_) => json!({ "type": "string" }),
+    }
+}
+
 impl Components {
-    pub(super) fn new(config: &HttpConfig) -> Self {
-        let use_proto_names = config.use_proto_names;
-        Self { use_proto_names, definitions: HashMap::new(), unwritten: Vec::new(), comments: HashMap::new() }
+    pub(super) fn new(config: &HttpConfig, listed: &[Listed<'_>]) -> Self {
+        let replies = || listed.iter().map(|it| it.types.output.clone()).chain([error_type()]);
+        let rules = || listed.iter().flat_map(|it| it.method.bindings.iter().map(move |rule| (it, rule)));
+        let patched = rules()
+            .filter(|(_, rule)| is_patch(rule))
+            .filter_map(|(_, rule)| rule.body.field()?.kind().as_message().cloned());
+        let bound = rules().flat_map(|(it, rule)| it.bound(rule).concat()).map(|field| field.full_name().to_owned());
+        Self {
+            use_proto_names: config.use_proto_names,
+            names: ShortNames::new(
+                types_within(listed.iter().map(|it| it.types.input.clone()).chain(replies())).into_iter(),
+            ),
+            lenient: types_within(replies().chain(patched)).into_keys().chain(bound).collect(),
+            definitions: HashMap::new(),
+            unwritten: Vec::new(),
+            comments: HashMap::new(),
+        }
+    }
+
+    fn is_always_required(&self, field: &FieldDescriptor) -> bool {
+        let names = [field.full_name(), field.parent_message().full_name()];
+        Annotations::of(field).required && !names.iter().any(|name| self.lenient.contains(*name))
+    }
+
+    /// Makes one use of a message's `schema` require those `fields` that its other uses may lack.
+    pub(super) fn require_too(&self, schema: &mut Value, fields: &[FieldDescriptor]) {
+        let more: Vec<_> = fields.iter().filter(|it| !self.is_always_required(it)).map(|it| self.name_of(it)).collect();
+        if !more.is_empty() {
+            schema["required"] = more.into();
+        }
     }
 
     /// Adds to `object` the comment of the thing at `path` in `file`, if it has one.
@@ -47,8 +137,7 @@ impl Components {
     }
 
     pub(super) fn error(&mut self) -> Value {
-        let status = standard_types().get_message_by_name("google.rpc.Status").expect("it is built in");
-        self.message(&status)
+        self.message(&error_type())
     }
 
     pub(super) fn message(&mut self, message: &MessageDescriptor) -> Value {
@@ -67,30 +156,12 @@ impl Components {
 
     fn kind(&mut self, kind: &Kind) -> Value {
         match kind {
-            Kind::Double => json!({ "type": "number", "format": "double" }),
-            Kind::Float => json!({ "type": "number", "format": "float" }),
-            Kind::Int32 | Kind::Sint32 | Kind::Sfixed32 => json!({ "type": "integer", "format": "int32" }),
-            Kind::Uint32 | Kind::Fixed32 => json!({ "type": "integer", "format": "uint32", "minimum": 0 }),
-            Kind::Int64 | Kind::Sint64 | Kind::Sfixed64 => json!({ "type": "string", "format": "int64" }),
-            Kind::Uint64 | Kind::Fixed64 => json!({ "type": "string", "format": "uint64" }),
-            Kind::Bool => json!({ "type": "boolean" }),
-            Kind::String => json!({ "type": "string" }),
-            Kind::Bytes => json!({ "type": "string", "contentEncoding": "base64" }),
             Kind::Enum(values) if values.full_name() == "google.protobuf.NullValue" => json!({ "type": "null" }),
             Kind::Enum(values) => self.reference(values.full_name(), kind),
             Kind::Message(message) => {
-                match (message.full_name().strip_prefix("google.protobuf."), message.get_field(1)) {
-                    (_, Some(field)) if is_wrapper(message) => self.kind(&field.kind()),
-                    (Some("Timestamp"), _) => json!({ "type": "string", "format": "date-time" }),
-                    (Some("Duration"), _) => json!({ "type": "string", "pattern": r"^-?[0-9]+(\.[0-9]{1,9})?s$" }),
-                    (Some("FieldMask"), _) => json!({ "type": "string" }),
-                    (Some("Struct" | "Empty"), _) => json!({ "type": "object" }),
-                    (Some("ListValue"), _) => json!({ "type": "array", "items": {} }),
-                    (Some("Value"), _) => json!({}),
-                    (Some("Any"), _) => json!({ "type": "object", "properties": { "@type": { "type": "string" } } }),
-                    _ => self.reference(message.full_name(), kind),
-                }
+                inline_schema(message).unwrap_or_else(|| self.reference(message.full_name(), kind))
             }
+            _ => scalar(kind),
         }
     }
 
@@ -102,8 +173,8 @@ impl Components {
             _ => false,
         });
         let key = match known.unwrap_or(definitions.len()) {
-            0 => name.to_owned(),
-            place => format!("{name}-{}", place + 1),
+            0 => self.names.of(name).to_owned(),
+            place => format!("{}_{}", self.names.of(name), place + 1),
         };
         if known.is_none() {
             definitions.push(kind.clone());
@@ -118,18 +189,35 @@ impl Components {
         while let Some((key, kind)) = self.unwritten.pop() {
             if let Kind::Enum(values) = &kind {
                 let names: Vec<_> = values.values().map(|value| value.name().to_owned()).collect();
-                let schema = json!({ "type": "string", "enum": names });
+                let mut schema = json!({ "type": "string", "enum": names });
+                if values.enum_descriptor_proto().options.as_ref().is_some_and(|options| options.deprecated()) {
+                    schema["deprecated"] = true.into();
+                }
                 schemas.insert(key, self.describe(schema, &values.parent_file(), values.path()));
             } else if let Kind::Message(message) = &kind {
-                let (file, mut properties) = (message.parent_file(), Map::new());
-                for field in message.fields() {
-                    let schema = self.field(&field);
-                    properties.insert(self.name_of(&field).to_owned(), self.describe(schema, &file, field.path()));
-                }
-                let schema = json!({ "type": "object", "properties": properties });
-                schemas.insert(key, self.describe(schema, &file, message.path()));
+                schemas.insert(key, self.object(message));
             }
         }
         schemas
+    }
+
+    fn object(&mut self, message: &MessageDescriptor) -> Value {
+        let (file, mut object, mut required) =
+            (message.parent_file(), json!({ "type": "object", "properties": {} }), Vec::new());
+        for field in message.fields() {
+            let (mut schema, notes, name) = (self.field(&field), Annotations::of(&field), self.name_of(&field));
+            let flags =
+                [("readOnly", notes.output_only), ("writeOnly", notes.input_only), ("deprecated", notes.deprecated)];
+            flags.into_iter().filter(|(_, is_set)| *is_set).for_each(|(flag, _)| schema[flag] = true.into());
+            required.extend(self.is_always_required(&field).then(|| name.to_owned()));
+            object["properties"][name] = self.describe(schema, &file, field.path());
+        }
+        if !required.is_empty() {
+            object["required"] = required.into();
+        }
+        if message.descriptor_proto().options.as_ref().is_some_and(|options| options.deprecated()) {
+            object["deprecated"] = true.into();
+        }
+        self.describe(object, &file, message.path())
     }
 }

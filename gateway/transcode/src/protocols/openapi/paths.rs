@@ -2,14 +2,16 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use prost_reflect::{FieldDescriptor, MessageDescriptor};
+use prost_reflect::{Kind, MessageDescriptor};
 use serde_json::{Map, Value, json};
 
 use super::components::Components;
-use crate::protocols::dialect::JSON;
-use crate::protocols::rest::{is_http_body, is_parameter};
+use super::names::Taken;
+use super::operation::Listed;
+use crate::protocols::rest::is_parameter;
+use crate::schema::link::Annotations;
 use crate::schema::template::{Segment, Template};
-use crate::schema::{Binding, BodyRule, Method, Types, field_path};
+use crate::schema::{Binding, BodyRule, field_path};
 
 /// Nested messages can have more query parameters than anyone would read. The shallowest are listed.
 const MAX_QUERY_FIELDS: usize = 200;
@@ -17,7 +19,10 @@ const HTTP_METHODS: [&str; 8] = ["get", "put", "post", "delete", "options", "hea
 
 /// OpenAPI forbids two paths that differ only in the names of their parameters, so paths are kept by their shape.
 #[derive(Default)]
-pub(super) struct Paths(HashMap<String, Path>);
+pub(super) struct Paths {
+    by_shape: HashMap<String, Path>,
+    ids: Taken,
+}
 
 struct Path {
     text: String,
@@ -27,12 +32,11 @@ struct Path {
 }
 
 impl Paths {
-    pub(super) fn add(&mut self, method: &Method, types: &Types, components: &mut Components) {
-        let id = types.method.full_name();
-        let operations = Map::from_iter([("post".to_owned(), operation(id, method, types, None, components))]);
-        self.0.insert(method.path.clone(), Path { text: method.path.clone(), names: Vec::new(), operations });
-
-        for (place, binding) in method.bindings.iter().enumerate() {
+    /// The first HTTP rule gets the plainest id, since it is how the method is meant to be called.
+    pub(super) fn add(&mut self, listed: &Listed<'_>, tag: &str, components: &mut Components) {
+        let (Listed { method, types, .. }, mut has_rule) = (listed, false);
+        let id = format!("{tag}_{}", types.method.name());
+        for binding in &method.bindings {
             let http_method = match &binding.http_method {
                 Some(http_method) => http_method.as_str().to_ascii_lowercase(),
                 None => if binding.body == BodyRule::None { "get" } else { "post" }.to_owned(),
@@ -41,67 +45,29 @@ impl Paths {
                 continue;
             }
             let template = &binding.template;
-            let path = self.0.entry(render(template, std::iter::repeat(""))).or_insert_with(|| {
-                let names: Vec<_> = wildcards(template).map(|segment| wildcard_name(template, segment)).collect();
+            let path = self.by_shape.entry(render(template, std::iter::repeat(""))).or_insert_with(|| {
+                let mut taken = Taken::default();
+                let names: Vec<_> = wildcards(template).map(|it| taken.free(wildcard_name(template, it))).collect();
                 Path { text: render(template, names.iter().map(String::as_str)), names, operations: Map::new() }
             });
             if !path.operations.contains_key(&http_method) {
-                let mut operation = operation(&format!("{id}-{}", place + 1), method, types, Some(binding), components);
                 let mut parameters = path_parameters(template, &path.names, &types.input, components);
-                parameters.extend(query_parameters(binding, &types.input, components));
-                operation["parameters"] = parameters.into();
+                parameters.extend(query_parameters(binding, listed, components));
+                let operation =
+                    listed.operation((self.ids.free(id.clone()), tag), Some(binding), parameters, components);
                 path.operations.insert(http_method, operation);
+                has_rule = true;
             }
         }
+        let id = self.ids.free(if has_rule { format!("{id}Rpc") } else { id });
+        let new = || Path { text: method.path.clone(), names: Vec::new(), operations: Map::new() };
+        let operations = &mut self.by_shape.entry(method.path.clone()).or_insert_with(new).operations;
+        operations.insert("post".to_owned(), listed.operation((id, tag), None, Vec::new(), components));
     }
 
     pub(super) fn finish(self) -> Map<String, Value> {
-        self.0.into_values().map(|path| (path.text, path.operations.into())).collect()
+        self.by_shape.into_values().map(|path| (path.text, path.operations.into())).collect()
     }
-}
-
-fn operation(
-    id: &str,
-    method: &Method,
-    types: &Types,
-    binding: Option<&Binding>,
-    components: &mut Components,
-) -> Value {
-    let mut content = |message: &MessageDescriptor, field: Option<&FieldDescriptor>, streaming| {
-        if binding.is_some() && is_http_body(message, field) {
-            return json!({ "*/*": {} });
-        }
-        let schema = match field {
-            Some(field) => components.field(field),
-            None => components.message(message),
-        };
-        json!({ if streaming { "application/x-ndjson" } else { JSON }: { "schema": schema } })
-    };
-    let description = match method.server_streaming {
-        true => "One reply on each line, then an error if the call fails. Accept text/event-stream to get events.",
-        false => "The reply.",
-    };
-    let response_body = binding.and_then(|binding| binding.response_body.as_ref());
-    let mut operation = json!({
-        "operationId": id,
-        "tags": [types.method.parent_service().full_name()],
-        "summary": types.method.name(),
-        "responses": {
-            "200": { "description": description, "content": content(&types.output, response_body, method.server_streaming) },
-            "default": { "$ref": "#/components/responses/Error" },
-        },
-    });
-    let body = binding.map_or(&BodyRule::Whole, |binding| &binding.body);
-    if *body != BodyRule::None {
-        operation["requestBody"] = json!({ "content": content(&types.input, body.field(), method.client_streaming) });
-    }
-    if types.method.method_descriptor_proto().options.as_ref().is_some_and(|options| options.deprecated()) {
-        operation["deprecated"] = true.into();
-    }
-    if method.path.starts_with("/tidegate.") && !method.path.starts_with("/tidegate.handshake.") {
-        operation["security"] = json!([{ "token": [] }]);
-    }
-    components.describe(operation, &types.method.parent_file(), types.method.path())
 }
 
 /// The places of a template's `*` and `**` segments.
@@ -109,16 +75,15 @@ fn wildcards(template: &Template) -> impl Iterator<Item = usize> {
     (0..template.segments.len()).filter(|place| !matches!(template.segments[*place], Segment::Literal(_)))
 }
 
-/// `{name=shelves/*/books/*}` becomes `shelves/{name-1}/books/{name-2}`, since clients escape a parameter's slashes.
+/// `{name=shelves/*/books/*}` becomes `shelves/{shelvesId}/books/{booksId}`, since clients escape a parameter's slashes.
 fn wildcard_name(template: &Template, segment: usize) -> String {
-    match template.variables.iter().find(|variable| variable.segments.contains(&segment)) {
-        Some(variable) if variable.segments.len() == 1 => variable.field.clone(),
-        Some(variable) => {
-            let number =
-                wildcards(template).filter(|place| (variable.segments.start..=segment).contains(place)).count();
-            format!("{}-{number}", variable.field)
+    let variable = template.variables.iter().find(|variable| variable.segments.contains(&segment));
+    match (variable, template.segments[..segment].last()) {
+        (Some(variable), _) if variable.segments.len() == 1 => variable.field.clone(),
+        (_, Some(Segment::Literal(before))) if before.bytes().all(|it| it.is_ascii_alphanumeric()) => {
+            format!("{before}Id")
         }
-        None => format!("segment-{}", segment + 1),
+        _ => "segment".to_owned(),
     }
 }
 
@@ -143,27 +108,44 @@ fn path_parameters(
             return parameter;
         };
         parameter["schema"] = components.field(&field);
+        if field.kind() == Kind::String {
+            parameter["schema"]["minLength"] = 1.into();
+        }
         components.describe(parameter, &field.parent_file(), field.path())
     };
     wildcards(template).zip(names).map(parameter).collect()
 }
 
-fn query_parameters(binding: &Binding, input: &MessageDescriptor, components: &mut Components) -> Vec<Value> {
+fn query_parameters(binding: &Binding, listed: &Listed<'_>, components: &mut Components) -> Vec<Value> {
     if binding.body == BodyRule::Whole {
         return Vec::new();
     }
-    let bound = binding.template.variables.iter().filter_map(|variable| field_path(input, &variable.field).ok());
-    let taken: Vec<_> = bound.chain(binding.body.field().map(|field| vec![field.clone()])).collect();
-    let mut waiting: VecDeque<_> = input.fields().map(|field| vec![field]).collect();
+    let mut taken = listed.bound(binding);
+    taken.extend(binding.body.field().map(|field| vec![field.clone()]));
+    let mut waiting: VecDeque<_> = listed.types.input.fields().map(|field| vec![field]).collect();
     let (mut parameters, mut nested) = (Vec::new(), 0);
     while let Some(path) = waiting.pop_front() {
-        let Some(field) = path.last().filter(|field| !field.is_map() && !taken.contains(&path)) else { continue };
-        if is_parameter(field) {
+        let Some(field) = path.last().filter(|it| !taken.contains(&path) && !Annotations::of(it).output_only) else {
+            continue;
+        };
+        let of_map = field.kind().as_message().filter(|_| field.is_map()).map(|it| it.map_entry_value_field());
+        if is_parameter(of_map.as_ref().unwrap_or(field)) {
             let name: Vec<_> = path.iter().map(|field| components.name_of(field)).collect();
-            let parameter = json!({ "name": name.join("."), "in": "query", "schema": components.field(field) });
+            let mut parameter = json!({ "name": name.join("."), "in": "query", "schema": components.field(field) });
+            let is_filled_in = binding.update_mask.as_ref().is_some_and(|(mask, _)| mask == field);
+            let is_required = !is_filled_in && path.iter().all(|field| Annotations::of(field).required);
+            let flags = [
+                ("required", is_required),
+                ("deprecated", Annotations::of(field).deprecated),
+                ("explode", field.is_map()),
+            ];
+            flags.into_iter().filter(|(_, is_set)| *is_set).for_each(|(flag, _)| parameter[flag] = true.into());
+            if field.is_map() {
+                parameter["style"] = "deepObject".into();
+            }
             parameters.push(components.describe(parameter, &field.parent_file(), field.path()));
         } else if let Some(message) = field.kind().as_message()
-            && !field.is_list()
+            && field.supports_presence()
             && message.package_name() != "google.protobuf"
             && path.iter().all(|earlier| earlier.parent_message() != message)
         {

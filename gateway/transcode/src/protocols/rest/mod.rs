@@ -3,6 +3,7 @@
 mod parameters;
 mod request;
 mod response;
+mod update_mask;
 
 use std::sync::Arc;
 
@@ -17,8 +18,8 @@ pub(super) use self::parameters::{is_parameter, query_pairs};
 use self::response::{END_OF_EVENTS, EVENT_STREAM};
 use super::dialect::Dialect;
 use super::exchange::{Exchange, Requests};
-use super::{HttpConfig, convert, cors, json, media, refusal};
-use crate::schema::{Binding, BodyRule, Method, Routed, SchemaSnapshot, Types};
+use super::{HttpConfig, cors, json, media, refusal};
+use crate::schema::{Binding, BodyRule, Method, Routed, SchemaSnapshot, Schemas, Types};
 
 /// A method, and the way in which a request reached it.
 #[derive(Clone)]
@@ -27,9 +28,19 @@ struct Target {
     /// The place of the HTTP rule that matched. There is none for the method's own path.
     binding: Option<usize>,
     config: Arc<HttpConfig>,
+    schemas: Schemas,
 }
 
 impl Target {
+    /// The same, as another schema has its method.
+    fn with(mut self, method: Arc<Method>) -> Self {
+        let other = self.binding.and_then(|place| method.bindings.get(place));
+        if other.map(|it| &it.template) == self.binding().map(|it| &it.template) {
+            self.method = method;
+        }
+        self
+    }
+
     fn types(&self) -> Result<&Types, Status> {
         json::types(&self.method)
     }
@@ -47,7 +58,9 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     let head = &exchange.head;
     let snapshot = exchange.schemas.when(|snapshot| matches!(route(snapshot, head), Routed::Found(_))).await;
     let target = match route(&snapshot, head) {
-        Routed::Found((method, binding)) => Target { method, binding, config: exchange.config.clone() },
+        Routed::Found((method, binding)) => {
+            Target { method, binding, config: exchange.config.clone(), schemas: exchange.schemas.clone() }
+        }
         Routed::OtherMethods(allowed) => return Err(refusal::http_method(head, &Vec::from_iter(allowed).join(", "))),
         Routed::Unknown => return Err(refusal::unknown_path(Code::NotFound, head, &snapshot)),
     };
@@ -66,7 +79,7 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     let (builder, body) = (request::Builder::new(target.clone(), head), exchange.read_body(&target.method.path));
     let framed = async move {
         let (builder, body) = (builder?, body.await?);
-        convert(body.len(), move || builder.build(body)).await
+        builder.build(body).await
     };
     let (headers, messages) = exchange.call(&target.method.path, Requests::whole(framed)).await;
     Ok(if target.method.server_streaming {

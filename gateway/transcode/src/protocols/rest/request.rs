@@ -1,9 +1,11 @@
 //! Makes gRPC messages from the path, the query and the body.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use gateway_transport::envelope;
+use http::Uri;
 use http::header::{CONTENT_TYPE, ORIGIN};
 use http::request::Parts;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Value};
@@ -11,17 +13,21 @@ use serde_json::value::RawValue;
 use tonic::Status;
 
 use super::parameters::{self, Parameter};
-use super::{Target, is_http_body};
+use super::{Target, is_http_body, update_mask};
 use crate::protocols::media::Media;
-use crate::protocols::{json, refusal};
+use crate::protocols::{json, late_types, refusal};
 use crate::schema::BodyRule;
+use crate::schema::layout::Form;
 
+#[derive(Clone)]
 pub(super) struct Builder {
     target: Target,
+    uri: Uri,
     parameters: Vec<Parameter>,
     format: Format,
 }
 
+#[derive(Clone)]
 enum Format {
     Json,
     /// A `google.api.HttpBody` with this content type.
@@ -50,11 +56,23 @@ impl Builder {
                 Format::Unsupported(error)
             }
         };
-        Ok(Self { target, parameters, format })
+        Ok(Self { target, uri: request.uri.clone(), parameters, format })
     }
 
     /// The framed messages of the call.
-    pub(super) fn build(self, body: Bytes) -> Result<Bytes, Status> {
+    pub(super) async fn build(mut self, body: Bytes) -> Result<Bytes, Status> {
+        let (schemas, first) = (self.target.schemas.clone(), self.target.method.clone());
+        late_types::convert(&schemas, &first, body.len(), move |method| {
+            if !Arc::ptr_eq(&method, &self.target.method) {
+                self.target = self.target.with(method);
+                self.parameters = parameters::read(&self.target, &self.uri)?;
+            }
+            self.frame(body)
+        })
+        .await
+    }
+
+    fn frame(&self, body: Bytes) -> Result<Bytes, Status> {
         let text = json::trim(&body).trim_ascii_start();
         match &self.format {
             Format::Raw(content_type) => Ok(envelope::encode(0, &self.with_parameters(self.raw(content_type, body)?)?)),
@@ -95,14 +113,25 @@ impl Builder {
 
     fn frame_json(&self, text: &[u8]) -> Result<Bytes, Status> {
         let (types, config, text) = (self.target.types()?, &self.target.config, json::trim(text));
+        let body = text;
         let text = match self.target.body_rule().field() {
             Some(field) if !text.is_empty() => {
                 // Checked to be one value, so that it cannot reach other fields.
                 let value: &RawValue = serde_json::from_slice(text).map_err(json::not_json)?;
+                if value.get() == "null" && field.kind().as_message().is_some_and(|it| Form::of(it) != Form::Value) {
+                    return Err(json::invalid(format!("the body is null; send the value of {}", field.name())));
+                }
                 Cow::Owned(format!("{{\"{}\":{value}}}", field.name()).into_bytes())
             }
             _ => Cow::Borrowed(text),
         };
+        if let Some((mask, resource)) = self.target.binding().and_then(|it| it.update_mask.as_ref())
+            && self.parameters.iter().all(|parameter| parameter.top_field_number() != mask.number())
+        {
+            let mut message = json::read(&types.input, &text, config)?;
+            update_mask::fill(&mut message, mask, resource, body);
+            return Ok(envelope::encode(0, &self.with_parameters(message)?));
+        }
         let taken = self.parameters.iter().map(Parameter::top_field_number);
         let message = match json::read_directly(types.input_layout(), &text, taken, config) {
             Some(body) if self.parameters.is_empty() => body,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use gateway_transport::body::Body;
 use gateway_transport::metadata::{DURABLE, JOB};
 use gateway_transport::replies::Next;
@@ -17,7 +17,7 @@ use tonic::{Code, Status};
 use super::{Target, is_http_body};
 use crate::protocols::dialect::{Content, Dialect, JSON};
 use crate::protocols::exchange::Messages;
-use crate::protocols::{HttpConfig, convert, json, records, streamed};
+use crate::protocols::{HttpConfig, json, late_types, records, streamed};
 
 pub(super) const EVENT_STREAM: &str = "text/event-stream";
 /// The event id that a stream ends with, and that a browser sends back when it reconnects.
@@ -48,7 +48,7 @@ pub(super) async fn single(
             *response.status_mut() = status;
             response
         }
-        Err(error) => dialect.failure(&error, headers, target.pool()),
+        Err(error) => dialect.failure(&error, headers, target.knowing_details(&error).await.pool()),
     }
 }
 
@@ -66,17 +66,17 @@ pub(super) async fn stream(
     messages: Messages,
     events: bool,
 ) -> Response<Body> {
-    let mut replies = Box::pin(rendered(target.clone(), messages).fuse());
+    let raw = target.gives_raw();
+    let mut replies = Box::pin(rendered(target, messages).fuse());
     let first = match replies.next().await.transpose() {
         Ok(first) => first,
-        Err(error) => return dialect.failure(&error, headers, target.pool()),
+        Err((error, target)) => return dialect.failure(&error, headers, target.pool()),
     };
     let raw_type = first.as_ref().map_or(OCTETS, |first| first.content_type.clone());
     let replies = stream::iter(first.map(Ok)).chain(replies).map(|reply| reply.map(|content| content.bytes));
-    let raw = target.gives_raw();
-    let error_json = move |error: Status| dialect.error_json(&error, target.pool());
+    let error_json = move |(error, target): (Status, Target)| dialect.error_json(&error, target.pool());
     let (content_type, body) = if raw {
-        (raw_type, streamed(replies))
+        (raw_type, streamed(replies.map_err(|(error, _)| error)))
     } else if events {
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
         let events = replies.map(move |reply| match reply {
@@ -98,20 +98,30 @@ pub(super) async fn stream(
     response
 }
 
-/// Ends after the first error.
-fn rendered(target: Target, mut messages: Messages) -> impl Stream<Item = Result<Content, Status>> {
-    async_stream::try_stream! {
-        loop {
+/// Ends after the first error, which comes with a target that can decode its details.
+fn rendered(target: Target, mut messages: Messages) -> impl Stream<Item = Result<Content, (Status, Target)>> {
+    async_stream::stream! {
+        let error = loop {
             match messages.next().await {
-                Next::Item(message) => yield target.render(message).await?,
-                Next::End(ending) if ending.code() == Code::Ok => break,
-                Next::End(error) => Err(error)?,
+                Next::Item(message) => match target.render(message).await {
+                    Ok(content) => yield Ok(content),
+                    Err(error) => break error,
+                },
+                Next::End(ending) if ending.code() == Code::Ok => return,
+                Next::End(error) => break error,
             }
-        }
+        };
+        let target = target.knowing_details(&error).await;
+        yield Err((error, target));
     }
 }
 
 impl Target {
+    async fn knowing_details(self, error: &Status) -> Self {
+        let method = Box::pin(late_types::knowing_details(&self.schemas, &self.method, error)).await;
+        self.with(method)
+    }
+
     fn pool(&self) -> Option<&DescriptorPool> {
         self.method.types.as_ref().ok().map(|types| types.output.parent_pool())
     }
@@ -126,7 +136,8 @@ impl Target {
 
     async fn render(&self, message: Bytes) -> Result<Content, Status> {
         let target = self.clone();
-        convert(message.len(), move || {
+        late_types::convert(&self.schemas, &self.method, message.len(), move |method| {
+            let target = target.with(method);
             let (types, field) = (target.types()?, target.response_field());
             if field.is_none() && !target.gives_raw() {
                 return Ok(Content::new(JSON, json::write_reply(types, message, &target.config)?));

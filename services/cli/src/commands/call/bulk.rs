@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use tidegate_proto::calls::v1::*;
-use tidegate_proto::tasks::v1::{GetJobRequest, JobState};
+use tidegate_proto::tasks::v1::{GetJobRequest, JobState, UndoState};
 
 use super::Calls;
 use super::filter::Filter;
@@ -37,7 +37,7 @@ pub(super) async fn run(action: Action, args: Args, connection: &Connection) -> 
     let console = Console::new();
     let verb = match action {
         Action::Cancel => "cancelled",
-        Action::Retry => "retried",
+        Action::Retry { .. } => "retried",
         Action::Delete => "deleted",
     };
     match (ids.is_empty(), dry_run) {
@@ -108,7 +108,7 @@ async fn page(
 ) -> tonic::Result<(Option<CallCounts>, String)> {
     let RetryCallsRequest { filter, all, dry_run, page_token } = request.clone();
     Ok(match action {
-        Action::Retry => {
+        Action::Retry { .. } => {
             let page = client.retry_calls(request).await?.into_inner();
             (page.counts, page.next_page_token)
         }
@@ -137,7 +137,9 @@ async fn foretell(action: Action, verb: &str, ids: Vec<String>, connection: &Con
     for job_id in ids {
         let job = tasks.get_job(GetJobRequest { job_id }).await?.into_inner().job.unwrap_or_default();
         let applies = match action {
-            Action::Retry => matches!(job.state(), JobState::Failed | JobState::Cancelled),
+            Action::Retry { .. } => {
+                matches!(job.state(), JobState::Failed | JobState::Cancelled) && job.undo_state() != UndoState::Undone
+            }
             Action::Cancel => job.end_time.is_none(),
             Action::Delete => job.end_time.is_some(),
         };

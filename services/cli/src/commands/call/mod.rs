@@ -53,7 +53,7 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
     match args {
         Args::List(args) => list::calls(args, calls).await?,
         Args::Show(args) => show::run(args, calls).await?,
-        Args::Retry(args) => return bulk::run(Action::Retry, args, connection).await,
+        Args::Retry(args) => return bulk::run(Action::Retry { no_restart: true }, args, connection).await,
         Args::Cancel(args) => return bulk::run(Action::Cancel, args, connection).await,
         Args::Delete(args) => return bulk::run(Action::Delete, args, connection).await,
         Args::Pause(args) => pause::pause(args, calls).await?,

@@ -80,6 +80,9 @@ pub(crate) enum Args {
         /// Only this task of the job, counted from 0, and those that it kept from running
         #[arg(long, value_name = "INDEX")]
         task: Option<u32>,
+        /// Leave alone a job that has been undone, so that a second retry cannot make it take effect again
+        #[arg(long)]
+        no_restart: bool,
         /// Then wait, and exit with 0 only if the jobs succeeded
         #[arg(long)]
         wait: bool,
@@ -142,14 +145,14 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
             let request = CancelTaskRequest { job_id: only(&ids)?, index };
             print_task(tasks.generated().cancel_task(request).await?.into_inner().task)?;
         }
-        Args::Retry { ids, task, wait: waits } => {
+        Args::Retry { ids, task, no_restart, wait: waits } => {
             let (retried, mut code) = match task {
                 Some(index) => {
                     let request = RetryTaskRequest { job_id: only(&ids)?, index };
                     print_task(tasks.generated().retry_task(request).await?.into_inner().task)?;
                     (ids, ExitCode::SUCCESS)
                 }
-                None => batch::apply(Action::Retry, &ids, &tasks, &console).await?,
+                None => batch::apply(Action::Retry { no_restart }, &ids, &tasks, &console).await?,
             };
             for id in retried.into_iter().filter(|_| waits) {
                 if wait(&tasks, id, None, &console).await? != ExitCode::SUCCESS {

@@ -18,7 +18,7 @@ const LOOKUPS_AT_ONCE: usize = 32;
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
     Cancel,
-    Retry,
+    Retry { no_restart: bool },
     Delete,
 }
 
@@ -38,7 +38,9 @@ pub(crate) async fn apply(
     for job_ids in batches(action, ids, tasks).await? {
         let results = match action {
             Action::Cancel => client.batch_cancel_jobs(BatchCancelJobsRequest { job_ids }).await?.into_inner().results,
-            Action::Retry => client.batch_retry_jobs(BatchRetryJobsRequest { job_ids }).await?.into_inner().results,
+            Action::Retry { no_restart } => {
+                client.batch_retry_jobs(BatchRetryJobsRequest { job_ids, no_restart }).await?.into_inner().results
+            }
             Action::Delete => client.batch_delete_jobs(BatchDeleteJobsRequest { job_ids }).await?.into_inner().results,
         };
         for result in results {

@@ -171,3 +171,28 @@ fn one_task_of_a_saga_cannot_be_retried_and_cancelling_one_undoes_the_rest() {
     let refusal = rig.scheduler.retry_task(rig.locate(&id).unwrap(), 2).unwrap_err();
     assert_eq!(reason(&refusal), Some("TASK_BOUND"));
 }
+
+#[test]
+fn a_vague_error_does_not_say_what_became_of_a_lost_delivery() {
+    for code in [Code::Internal, Code::Unknown, Code::Aborted] {
+        let mut rig = Rig::with_slots(1);
+        let id = checkout(&mut rig);
+        [(0, ok()), (1, LOST)].into_iter().for_each(|(index, end)| rig.end(index, end));
+        rig.wait(MINUTE);
+        rig.end(1, answer(code));
+        assert_eq!(standing(&rig, &id), (JobState::Failed, UndoState::NeedsAttention), "{code}");
+
+        rig.retry(&id).unwrap();
+        rig.settle();
+        [(1, answer(code)), (3, ok())].into_iter().for_each(|(index, end)| rig.end(index, end));
+        assert_eq!(standing(&rig, &id), (JobState::Failed, UndoState::Undone), "{code}");
+    }
+}
+
+#[test]
+fn a_back_end_that_ran_out_of_time_may_have_done_the_work() {
+    let mut rig = Rig::with_slots(1);
+    let id = checkout(&mut rig);
+    [(0, ok()), (1, answer(Code::DeadlineExceeded))].into_iter().for_each(|(index, end)| rig.end(index, end));
+    assert_eq!(standing(&rig, &id), (JobState::Failed, UndoState::NeedsAttention));
+}

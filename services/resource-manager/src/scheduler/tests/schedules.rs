@@ -247,3 +247,14 @@ fn a_refused_tick_is_shown_and_a_removed_token_pauses_the_schedule() {
     let stranger = Actor { token: "ci".into(), is_admin: false };
     assert_eq!(rig.scheduler.delete_schedule("s", &stranger).unwrap_err().reason().name(), "SCHEDULE_FOREIGN");
 }
+
+#[test]
+fn a_schedule_that_keeps_being_skipped_is_failing() {
+    let mut rig = Rig::with_schedule("2030-01-01T00:00:00Z", every(MINUTE, Overlap::Skip));
+    for ticks in 1..=4 {
+        rig.wait(MINUTE);
+        rig.tick();
+        let is_failing = rig.scheduler.state.schedules.failing.contains("s");
+        assert_eq!((rig.shown().problem.contains("has not ended"), is_failing), (ticks == 4, ticks == 4));
+    }
+}

@@ -24,7 +24,8 @@ pub(in crate::protocols::json) fn read(
     taken: impl Iterator<Item = u32>,
 ) -> Option<Vec<u8>> {
     let shape = layout.0.first()?;
-    let seen = taken.filter_map(|number| shape.place_of(number)).fold(0, |set: FieldSet, place| set | (1 << place));
+    let mut seen = FieldSet::default();
+    taken.filter_map(|number| shape.place_of(number)).for_each(|place| _ = seen.insert(shape.fields[place].slot));
     let mut output = Output { layout, bytes: Vec::with_capacity(text.len()), depth: 0 };
     let mut deserializer = serde_json::Deserializer::from_str(str::from_utf8(text).ok()?);
     deserializer.deserialize_map(Root { output: &mut output, shape, seen }).ok()?;
@@ -49,13 +50,13 @@ impl<'l> Output<'l> {
         mut seen: FieldSet,
         mut map: A,
     ) -> Result<(), A::Error> {
-        let (start, mut in_order) = (self.bytes.len(), true);
+        let (start, mut in_order, mut last) = (self.bytes.len(), true, 0);
         while let Some(name) = map.next_key::<&str>()? {
             let place = *shape.places.get(name).ok_or_else(give_up::<A::Error>)?;
             let field = &shape.fields[place];
-            let item = field.item.as_ref().filter(|_| seen & field.excludes == 0).ok_or_else(give_up::<A::Error>)?;
-            in_order &= seen >> place == 0 && field.arity != Arity::Map;
-            seen |= 1 << place;
+            let item = field.item.as_ref().filter(|_| seen.insert(field.slot)).ok_or_else(give_up::<A::Error>)?;
+            in_order &= place >= last && field.arity != Arity::Map;
+            last = place;
             map.next_value_seed(FieldSlot { output: self, number: Some(field.number), arity: field.arity, item })?;
         }
         if !in_order {
@@ -235,7 +236,7 @@ impl<'de> Visitor<'de> for FieldSlot<'_, '_> {
         match (arity, item) {
             (Arity::Optional, Item::Message(place)) => {
                 let layout = output.layout;
-                output.nested(number, |output| output.fields(&layout.0[*place], 0, map)).map(drop)
+                output.nested(number, |output| output.fields(&layout.0[*place], FieldSet::default(), map)).map(drop)
             }
             (Arity::Map, _) => {
                 let mut keys = Vec::new();

@@ -29,15 +29,13 @@ struct Output<'l> {
 impl Output<'_> {
     fn message(&mut self, shape: usize, mut bytes: &[u8], depth: usize) -> Option<()> {
         let layout = self.layout;
-        let (shape, mut seen): (_, FieldSet) = (layout.0.get(shape).filter(|_| depth <= MAX_DEPTH)?, 0);
+        let (shape, mut seen) = (layout.0.get(shape).filter(|_| depth <= MAX_DEPTH)?, FieldSet::default());
         self.text.push(b'{');
         while !bytes.is_empty() {
             let (number, first) = take_field(&mut bytes)?;
-            let place = shape.place_of(number)?;
-            let field = &shape.fields[place];
+            let field = &shape.fields[shape.place_of(number)?];
             // A field that comes in parts would have to be merged.
-            let item = field.item.as_ref().filter(|_| seen & field.excludes == 0)?;
-            seen |= 1 << place;
+            let item = field.item.as_ref().filter(|_| seen.insert(field.slot))?;
 
             let start = self.text.len();
             self.text.extend_from_slice(field.keys[usize::from(self.use_proto_names)].as_bytes());

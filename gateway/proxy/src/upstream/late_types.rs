@@ -1,0 +1,90 @@
+//! Asks a back end for a type that an `Any` holds and none of its services imports.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use gateway_transcode::schema::{Schema, TypeSource};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::backend::Backend;
+
+const MAX_WANTED: usize = 4096;
+const MAX_UNKNOWN: usize = 4096;
+const QUESTION_LIMIT: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct LateTypes {
+    /// Every fetch asks for these too.
+    wanted: Mutex<BTreeSet<String>>,
+    /// What the back end has not known since the last fetch.
+    unknown: Mutex<HashSet<String>>,
+    /// Callers choose the names, so they are asked one at a time.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl LateTypes {
+    pub(super) fn wanted(&self) -> BTreeSet<String> {
+        self.wanted.lock().clone()
+    }
+
+    /// A fetch that asked for `wanted` has given `schema`.
+    pub(super) fn fetched(&self, wanted: BTreeSet<String>, schema: &Schema) {
+        // A name may be known as something other than a message, or have been dropped by a new release.
+        let absent: HashSet<_> = wanted.into_iter().filter(|name| !schema.has_message(name)).collect();
+        self.wanted.lock().retain(|name| !absent.contains(name));
+        *self.unknown.lock() = absent;
+    }
+}
+
+struct Reflection(Weak<Backend>);
+
+impl TypeSource for Reflection {
+    fn ask_for<'a>(&'a self, name: &'a str) -> BoxFuture<'a, bool> {
+        async move {
+            match self.0.upgrade() {
+                Some(backend) => backend.ask_for(name).await,
+                None => false,
+            }
+        }
+        .boxed()
+    }
+}
+
+impl Backend {
+    /// `None` if its schema is the operator's word.
+    pub(crate) fn type_source(self: &Arc<Self>) -> Option<Arc<dyn TypeSource>> {
+        self.config().schema.is_by_reflection().then(|| Arc::new(Reflection(Arc::downgrade(self))) as _)
+    }
+
+    async fn ask_for(&self, name: &str) -> bool {
+        let LateTypes { wanted, unknown, turn } = &self.late_types;
+        let settled =
+            || if wanted.lock().contains(name) { Some(true) } else { unknown.lock().contains(name).then_some(false) };
+        if let Some(answer) = settled() {
+            return answer;
+        }
+        let _turn = turn.lock().await;
+        if let Some(answer) = settled() {
+            return answer;
+        }
+        let Some(replica) = self.reflecting_replicas().next() else { return false };
+        match timeout(QUESTION_LIMIT, Schema::is_known_to(replica, name)).await {
+            Ok(Ok(true)) if wanted.lock().len() < MAX_WANTED => {
+                wanted.lock().insert(name.to_owned());
+                self.context.connected.notify_one();
+                true
+            }
+            _ => {
+                let mut unknown = unknown.lock();
+                if unknown.len() < MAX_UNKNOWN {
+                    unknown.insert(name.to_owned());
+                }
+                false
+            }
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! What a tap shows, hides and drops.
+
+use std::collections::VecDeque;
+
+use futures_util::{StreamExt, stream};
+use hyper::body::Incoming;
+use prost::Message;
+use serde_json::{Value, json};
+use tidegate_test_backend::{Backend, EchoRequest, Options, Reflection};
+use tidegate_test_harness::{TOKEN, eventually};
+
+use crate::client::{Call, ECHO, Gateway, envelope, gzip, next_chunk};
+
+struct Tap {
+    body: Incoming,
+    text: Vec<u8>,
+    responses: VecDeque<Value>,
+}
+
+fn request(gateway: &Gateway, query: &str) -> Call {
+    gateway.get(&format!("/tidegate/v1/gateway/tap?{query}")).header("authorization", &format!("Bearer {TOKEN}"))
+}
+
+impl Tap {
+    async fn open(gateway: &Gateway, query: &str) -> Self {
+        let mut tap = Self {
+            body: request(gateway, query).open().await.into_body(),
+            text: Vec::new(),
+            responses: VecDeque::new(),
+        };
+        assert_eq!(tap.next().await["gateway"]["addresses"], json!([gateway.process.address]));
+        tap
+    }
+
+    async fn next(&mut self) -> Value {
+        while self.responses.is_empty() {
+            self.text.extend(next_chunk(&mut self.body).await);
+            let whole = self.text.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+            let lines = String::from_utf8(self.text.drain(..whole).collect()).unwrap();
+            self.responses.extend(lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+        }
+        self.responses.pop_front().unwrap()
+    }
+
+    /// The next call to end, with the metadata and messages of all its parts.
+    async fn call(&mut self) -> Value {
+        let (mut call, mut messages) = (json!({}), Vec::new());
+        while call["code"].is_null() {
+            let Value::Object(part) = self.next().await["call"].take() else { panic!("no call came") };
+            messages.extend(part.get("messages").and_then(Value::as_array).cloned().unwrap_or_default());
+            call.as_object_mut().unwrap().extend(part);
+        }
+        call["messages"] = messages.into();
+        call
+    }
+}
+
+fn contents(call: &Value) -> Vec<&Value> {
+    call["messages"].as_array().unwrap().iter().map(|it| it.get("content").unwrap_or(&it["notShown"])).collect()
+}
+
+fn echo(text: &str) -> Vec<u8> {
+    EchoRequest { text: text.to_owned(), ..EchoRequest::default() }.encode_to_vec()
+}
+
+#[tokio::test]
+async fn a_call_looks_the_same_in_every_protocol() {
+    let (gateway, path) = (Gateway::start().await, format!("{ECHO}/Echo"));
+    let mut tap = Tap::open(&gateway, "").await;
+    for (protocol, call) in [
+        ("grpc", gateway.post(&path, "application/grpc", envelope(0, echo("a"))).http2(true)),
+        ("grpc-web", gateway.post(&path, "application/grpc-web", envelope(0, echo("a")))),
+        ("connect", gateway.post(&path, "application/proto", echo("a"))),
+        ("rest", gateway.json("/v1/echo", r#"{"text":"a"}"#)),
+    ] {
+        assert_eq!(call.send().await.status, 200);
+        let call = tap.call().await;
+        let seen = ["protocol", "method", "backend", "replica", "code"].map(|name| call[name].as_str().unwrap());
+        assert_eq!(seen, [protocol, &path, "main", &gateway.backend.address().to_string(), "OK"]);
+        assert_eq!(contents(&call), [&json!({ "text": "a" }); 2]);
+        assert_eq!(call["messages"][1]["isReply"], true);
+    }
+    let packed = gateway.post(&path, "application/grpc", envelope(1, gzip(echo("b")))).header("grpc-encoding", "gzip");
+    packed.http2(true).send().await;
+    assert_eq!(contents(&tap.call().await)[0], &json!({ "text": "b" }));
+}
+
+#[tokio::test]
+async fn a_stream_is_shown_while_it_lasts() {
+    let gateway = Gateway::start().await;
+    let mut tap = Tap::open(&gateway, "").await;
+    let endless = stream::iter([envelope(0, echo("a"))]).chain(stream::pending());
+    let chat = gateway.post(&format!("{ECHO}/Chat"), "application/grpc", "").chunks(endless).http2(true).open().await;
+    let part = tap.next().await["call"].take();
+    assert_eq!((&part["code"], contents(&part)[0]), (&Value::Null, &json!({ "text": "a" })));
+    drop(chat);
+    let end = tap.call().await;
+    assert_eq!((&end["number"], &end["code"]), (&part["number"], &json!("CANCELLED")));
+}
+
+#[tokio::test]
+async fn each_filter_lets_only_its_own_calls_through() {
+    let other = Options { reflection: Reflection::None, ..Options::default() }.start().await;
+    let config = format!(
+        "[backends.other]\naddresses = ['{}']\nservices = ['test.mirror.*']\n[[routes]]\nservice = 'test.mirror.*'\nbackend = 'other'",
+        other.address()
+    );
+    let gateway = Gateway::with(Backend::start().await, &config).await;
+    let mut by_method = Tap::open(&gateway, "method=Pu?").await;
+    let mut by_code = Tap::open(&gateway, "codes=not_found&codes=13").await;
+    let mut by_backend = Tap::open(&gateway, "backend=other").await;
+    gateway.get("/v1/echo/a").ok().await;
+    gateway.get("/v1/echo/a?script.code=5&script.message=gone").send().await;
+    gateway.json(&format!("{ECHO}/Put"), "{}").ok().await;
+    gateway.post("/test.mirror.v1.MirrorService/Plain", "application/proto", echo("a")).send().await;
+
+    assert_eq!(by_method.call().await["method"], format!("{ECHO}/Put"));
+    assert_eq!(by_code.call().await["error"], "gone");
+    assert_eq!(contents(&by_backend.call().await), ["its method has no schema"; 2]);
+    request(&gateway, "backend=othr").refused(400, "did you mean `other`?").await;
+    request(&gateway, "codes=BROKEN").refused(400, "BROKEN is no code").await;
+}
+
+#[tokio::test]
+async fn no_credential_is_shown_and_no_stranger_taps() {
+    let gateway = Gateway::with(Backend::start().await, "durable.drop_credentials = ['x-ours']").await;
+    gateway.get("/tidegate/v1/gateway/tap").refused(401, "authorization").await;
+    let mut tap = Tap::open(&gateway, "").await;
+    let names = ["authorization", "cookie", "x-ours", "x-tenant-secret"];
+    let call = names.iter().fold(gateway.get("/v1/echo/a"), |call, name| call.header(name, "s3cret"));
+    call.header("x-tenant", "acme").ok().await;
+    gateway.json("/v1/things", r#"{"int32Value":"s3cret"}"#).refused(400, "s3cret").await;
+
+    let (passed, refused) = (tap.call().await, tap.call().await);
+    assert_eq!((&passed["metadata"]["x-tenant"], &passed["metadata"]["x-ours"]), (&json!("acme"), &json!("[hidden]")));
+    assert_eq!(refused["error"], "JSON_INVALID");
+    assert!(!format!("{passed}{refused}").contains("s3cret"));
+}
+
+#[tokio::test]
+async fn what_is_over_a_limit_is_counted_and_every_call_goes_on() {
+    let gateway = Gateway::start().await;
+    let mut tap = Tap::open(&gateway, "").await;
+    gateway.json("/v1/echo", json!({ "text": "x".repeat(70_000) })).ok().await;
+    assert_eq!(contents(&tap.call().await), ["it is over 64 KiB"; 2]);
+
+    // Nobody reads meanwhile, and this is more than the tap and the sockets hold.
+    const CALLS: u64 = 600;
+    let large = echo(&"x".repeat(60_000));
+    for _ in 0..CALLS {
+        assert_eq!(gateway.post(&format!("{ECHO}/Echo"), "application/proto", large.clone()).send().await.status, 200);
+    }
+    let (mut calls, mut losses) = (0, 0);
+    while calls < CALLS {
+        let response = tap.next().await;
+        let count = |value: &Value| value.as_str().map_or(0, |digits| digits.parse().unwrap());
+        calls += count(&response["droppedCalls"]) + u64::from(response["call"]["code"].is_string());
+        losses += count(&response["droppedCalls"]) + count(&response["call"]["droppedMessages"]);
+    }
+    assert!(calls == CALLS && losses > 0, "{calls} calls, {losses} losses");
+
+    let _others = futures_util::future::join_all((1..8).map(|_| Tap::open(&gateway, ""))).await;
+    request(&gateway, "").refused(429, "limit of 8 taps").await;
+    drop(tap);
+    eventually("its place", async || {
+        Some(request(&gateway, "").open().await).filter(|it| it.status() == 200).ok_or("full")
+    })
+    .await;
+}
