@@ -38,6 +38,8 @@ def judge(case: ConformanceRequest) -> Response:
         return Response(protobuf_payload=b"")
     if (source, target) not in [("json_payload", JSON), ("json_payload", PROTOBUF), ("protobuf_payload", JSON)]:
         return Response(skipped="it has no JSON")
+    if "edition_unstable" in case.message_type:
+        return Response(skipped="it is in no released edition")
     backend.reply = case.protobuf_payload if source == "protobuf_payload" else None if target == JSON else b""
     gateway = http.client.HTTPConnection(lenient if case.test_category == JSON_IGNORE_UNKNOWN_PARSING_TEST else strict)
     body = case.json_payload if source == "json_payload" else "{}"

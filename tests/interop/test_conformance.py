@@ -35,8 +35,17 @@ def write_schema(site):
 
     imports = [f"conformance/messages/test_messages_{file}.proto" for file in MESSAGES]
     head = "".join(f'import "{file}";' for file in [*imports, "google/api/annotations.proto"])
-    (site.directory / "cases.proto").write_text(f'edition = "2024"; {head} {each(CASES)} service Cases {{ {each(METHODS)} }}')
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"-I{RUNNER}/include", f"-I{Path(__file__).parents[2]}/proto/imports"]
+    (site.directory / "cases.proto").write_text(
+        f'edition = "2024"; {head} {each(CASES)} service Cases {{ {each(METHODS)} }}'
+    )
+    protoc = [
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        "-I.",
+        f"-I{RUNNER}/include",
+        f"-I{Path(__file__).parents[2]}/proto/imports",
+    ]
     site.run(*protoc, "--include_imports", "-ocases.binpb", "cases.proto")
     site.run(*protoc, "--python_out=.", "conformance/conformance.proto")
 
@@ -54,7 +63,9 @@ def test_every_required_and_recommended_json_case_passes(site, way):
     libraries = next((TOOLS / "glibc").glob("*/sysroot/lib64"))
     loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", f"{libraries}:{TOOLS}/glibc/lib"]
     runner = [*loader, RUNNER / "_bin/conformance_test_runner", "--enforce_recommended", "--maximum_edition", "2024"]
-    done = site.run(*runner, sys.executable, Path(__file__).with_name("conformance_testee.py"), testee, *gateways, way, check=False)
+    done = site.run(
+        *runner, sys.executable, Path(__file__).with_name("conformance_testee.py"), testee, *gateways, way, check=False
+    )
 
     assert done.returncode == 0, done.stderr[-20_000:]
     assert int(re.findall(r"PASSED: (\d+) successes", done.stderr)[0]) > 2800

@@ -10,6 +10,7 @@ from consoles import MARKUP, card, click, leaving, open_tab, sign_in, watched
 from processes import ROOT, eventually
 
 SHOP = ROOT / "examples/shop"
+LARGE_OR_ENDLESS = "[ -e go ] || exec sleep 600; head -c 90000000 /dev/zero | tail | wc"
 
 
 @pytest.fixture
@@ -71,11 +72,11 @@ def test_a_saga_is_drawn_with_its_messages_and_is_mended_from_its_page(site, gat
 
 
 def test_one_task_is_stopped_and_run_again_and_shows_what_it_took(site, gateway, page):
-    run = ["run", "--detach", "--each", "-", "--", "sh", "-c", "[ -e go ] || exec sleep 600", "{/.}"]
+    run = ["run", "--detach", "--each", "-", "--", "sh", "-c", LARGE_OR_ENDLESS, "{/.}"]
     job = site.run(site.tidegate, *run, stdin="in/a.txt\n").stdout.strip()
     sign_in(page, gateway, at=f"#/jobs/{job}")
     attempts = card(page, "Attempts")
-    expect(attempts.locator(".command")).to_have_text("sh -c '[ -e go ] || exec sleep 600' a")
+    expect(attempts.locator(".command")).to_have_text(f"sh -c '{LARGE_OR_ENDLESS}' a")
     click(attempts, "Stop this task")
     expect(page.get_by_role("status")).to_have_text("cancelled")
     (site.directory / "go").touch()

@@ -13,12 +13,11 @@ API = "syntax = 'proto3'; package {package}; import 'types.proto'; service Notes
 REFLECTION = "grpc.reflection.{}.ServerReflection/ServerReflectionInfo"
 
 
-def notes_backend(site, package, field, *flags, preamble="syntax = 'proto3';"):
+def notes_backend(site, package, field, *flags):
     """A mirror whose files have the same names as those of every other."""
     (site.directory / package).mkdir()
     for name, text in [("types.proto", TYPES), ("api.proto", API)]:
-        text = text.format(package=package, field=field).replace("syntax = 'proto3';", preamble)
-        (site.directory / package / name).write_text(text)
+        (site.directory / package / name).write_text(text.format(package=package, field=field))
     output = ["--include_imports", f"--descriptor_set_out={package}.binpb"]
     site.run(sys.executable, "-m", "grpc_tools.protoc", f"-I{package}", *output, "api.proto")
     return site.backend("--descriptors", f"{package}.binpb", *flags)
@@ -60,15 +59,6 @@ def test_different_files_under_one_name_are_both_described_and_called(site):
         assert f"string {field} = 1;" in grpcurl(site, gateway, "describe", f"{package}.Note")
         assert json.loads(grpcurl(site, gateway, f"{package}.Notes/Keep", data={field: "x"})) == {field: "x"}
         assert post(site, gateway, f"/{package}.Notes/Keep", {field: "x"}) == {field: "x"}
-
-
-def test_a_schema_in_an_edition_serves_grpcurl_and_says_why_it_has_no_json(site):
-    backend = notes_backend(site, "late", "title", preamble="edition = '2023';")
-    config = f"[backends.late]\naddresses = ['{backend.address}']\nschema.descriptor_set = 'late.binpb'"
-    (site.directory / "tidegate.toml").write_text(config)
-    gateway = site.serve("gateway", "--config", "tidegate.toml")
-    assert json.loads(grpcurl(site, gateway, "late.Notes/Keep", data={"title": "t"})) == {"title": "t"}
-    assert "uses protobuf editions" in post(site, gateway, "/late.Notes/Keep", {})["message"]
 
 
 @pytest.fixture

@@ -71,9 +71,16 @@ def grpcurl(site, gateway, note):
 )
 def test_every_kind_of_call_works(site, built, library, compression):
     gateway = start(site, built, library, compression)
-    assert post(site, gateway, NOTE) == grpcurl(site, gateway, NOTE) == NOTE
+    assert post(site, gateway, NOTE) == NOTE
+    # grpcurl cannot read deflate, which passes through as it is.
+    assert compression == "deflate" or grpcurl(site, gateway, NOTE) == NOTE
     assert post(site, gateway, NOTE, "-H", "tidegate-durable: wait") == NOTE
-    assert json.loads(site.run(site.tidegate, "status", "--endpoint", gateway.address, "--json").stdout)["gateway"]["problems"] == []
+    assert (
+        json.loads(site.run(site.tidegate, "status", "--endpoint", gateway.address, "--json").stdout)["gateway"][
+            "problems"
+        ]
+        == []
+    )
 
     note = b"\x0a\xd0\x0f" + b"a" * 2000
     for sent_as in [grpc.Compression.Gzip, grpc.Compression.Deflate]:

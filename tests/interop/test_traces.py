@@ -125,3 +125,21 @@ def test_calls_go_on_while_the_collector_is_down(site):
     echo(site, gateway)
     eventually("a warning", lambda: "cannot export spans" in gateway.log.read_text())
     assert "traceparent" in echo(site, gateway)
+
+
+def test_opentelemetrys_own_variables_and_a_private_authority_are_honoured(site, request):
+    site.run(site.tidegate, "certificate", "collector", "--host", site.host)
+    key, certificate = ((site.directory / f"tls/collector.{kind}").read_bytes() for kind in ["key", "pem"])
+    receiver, server = Receiver(site.address()), grpc.server(ThreadPoolExecutor(2))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(receiver, server)
+    server.add_secure_port(receiver.address, grpc.ssl_server_credentials([(key, certificate)]))
+    server.start()
+    request.addfinalizer(lambda: server.stop(None))
+    site.environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"https://{receiver.address}"
+    site.environment["OTEL_EXPORTER_OTLP_HEADERS"] = "authorization=Basic%20YQ==, x-team=a"
+    echo(site, site.serve("gateway", "--backend", site.backend().address, "--tls-ca", "tls/ca.pem"))
+    eventually("a span", lambda: receiver.spans)
+    assert (receiver.metadata["authorization"], receiver.metadata["x-team"]) == ("Basic YQ==", "a")
+
+    site.environment["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
+    assert "sending no traces" in site.serve("gateway").log.read_text()

@@ -74,7 +74,7 @@ async fn a_wrong_path_method_or_type_has_its_own_status() {
     let gateway = Gateway::start().await;
     gateway.get("/v1/nothing").refused(404, "/v1/nothing").await;
     gateway.json(&format!("{ECHO}/Nothing"), "{}").refused(404, "Nothing").await;
-    assert_eq!(gateway.request("PUT", "/v1/things").refused(405, "PUT").await.header("allow"), "GET, POST");
+    assert_eq!(gateway.request("PUT", "/v1/things").refused(405, "PUT").await.header("allow"), "GET, HEAD, POST");
     assert_eq!(gateway.get(&format!("{ECHO}/Echo")).refused(405, "GET").await.header("allow"), "POST");
     for content_type in ["text/xml", "text/plain", "application/json; charset=utf-16", "application/connect+xml"] {
         gateway.post(&format!("{ECHO}/Echo"), content_type, "{}").refused(415, content_type).await;

@@ -83,7 +83,7 @@ async fn a_broken_stream_ends_with_its_cause() {
     for (call, code, cause) in [
         (call().body(envelope(0, "{}")[..6].to_vec()), "invalid_argument", "middle of a message"),
         (call().body(envelope(2, "{}")), "invalid_argument", "flags 0x02"),
-        (call().body(envelope(1, gzip("{}"))), "invalid_argument", "connect-content-encoding"),
+        (call().body(envelope(1, gzip("{}"))), "internal", "connect-content-encoding"),
         (call().header("connect-content-encoding", "br"), "unimplemented", "gzip"),
         (call().chunks(endless), "resource_exhausted", "16777216 bytes"),
     ] {

@@ -91,7 +91,7 @@ async fn a_query_makes_the_same_message_as_a_body() {
 async fn a_body_may_be_one_field_or_raw_bytes() {
     let gateway = Gateway::start().await;
     let update = gateway.request("PATCH", "/v1/things/n?id=i").body(r#"{"name": "loses to the path", "id": "c"}"#);
-    assert_eq!(update.ok().await, json!({ "id": "i", "child": { "name": "n", "id": "c" } }));
+    assert_eq!(update.ok().await, json!({ "id": "i", "child": { "name": "n", "id": "c" }, "updateMask": "id,name" }));
     assert_eq!(gateway.json("/v1/things/t/tags", r#"["a"]"#).ok().await, json!(["a"]));
     let replace = |body| gateway.request("PUT", "/v1/things/i").body(body).ok();
     assert_eq!(replace(r#"{"name": "n"}"#).await, json!({ "id": "i", "name": "n" }));

@@ -89,13 +89,16 @@ async fn a_call_looks_the_same_in_every_protocol() {
 async fn a_stream_is_shown_while_it_lasts() {
     let gateway = Gateway::start().await;
     let mut tap = Tap::open(&gateway, "").await;
-    let endless = stream::iter([envelope(0, echo("a"))]).chain(stream::pending());
-    let chat = gateway.post(&format!("{ECHO}/Chat"), "application/grpc", "").chunks(endless).http2(true).open().await;
+    let (go_on, over) = tokio::sync::oneshot::channel::<()>();
+    let requests = stream::iter([envelope(0, echo("a"))])
+        .chain(stream::once(async { over.await.map(|()| envelope(0, echo("b"))).unwrap() }));
+    let _chat = gateway.post(&format!("{ECHO}/Chat"), "application/grpc", "").chunks(requests).http2(true).open().await;
     let part = tap.next().await["call"].take();
     assert_eq!((&part["code"], contents(&part)[0]), (&Value::Null, &json!({ "text": "a" })));
-    drop(chat);
+    go_on.send(()).unwrap();
     let end = tap.call().await;
-    assert_eq!((&end["number"], &end["code"]), (&part["number"], &json!("CANCELLED")));
+    assert_eq!((&end["number"], &end["code"]), (&part["number"], &json!("OK")));
+    assert_eq!(contents(&end).last(), Some(&&json!({ "text": "b", "index": 1 })));
 }
 
 #[tokio::test]

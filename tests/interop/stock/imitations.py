@@ -23,7 +23,9 @@ def shorten(message: DescriptorProto) -> None:
 
 def files_of(library: str) -> list[FileDescriptorProto]:
     modules = [notes_pb2, extra_pb2, any_pb2, timestamp_pb2]
-    notes, extra, any_, timestamp = files = [FileDescriptorProto.FromString(it.DESCRIPTOR.serialized_pb) for it in modules]
+    notes, extra, any_, timestamp = files = [
+        FileDescriptorProto.FromString(it.DESCRIPTOR.serialized_pb) for it in modules
+    ]
     if library == "node":
         # One file for each package, with no imports, and with type names that are relative.
         any_.message_type.extend(timestamp.message_type)

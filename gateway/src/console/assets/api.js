@@ -64,9 +64,9 @@ function url(path, query = {}) {
 
 export const get = async (path, query) => camelCase(await (await send(url(path, query))).json());
 
-export async function post(path, request) {
+export async function post(path, request, query) {
   const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(request) };
-  return camelCase(await (await send(url(path), options)).json());
+  return camelCase(await (await send(url(path, query), options)).json());
 }
 
 export const remove = (path) => send(url(path), { method: "DELETE" });

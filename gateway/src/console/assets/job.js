@@ -42,7 +42,7 @@ export function job(signal, id) {
     chosen = { index, attempt };
     refresh();
   };
-  const act = (verb, request) => () => refused.unless(post(`${path}/${verb}`, request)).then(refresh);
+  const act = (verb, query) => () => refused.unless(post(`${path}/${verb}`, undefined, query)).then(refresh);
   const askToRestart = () => {
     const confirm = h("button.danger", { onclick: () => (close(), act("retry")()) }, "Run it again");
     const text = h("p", null, "Every step runs again under a new key, and takes effect again.");
@@ -77,7 +77,7 @@ export function job(signal, id) {
     const retry =
       job.undoState === "UNDO_STATE_UNDONE"
         ? h("button", { onclick: askToRestart }, "Start anew")
-        : h("button", { disabled: !retriable, onclick: act("retry", { noRestart: true }) }, "Retry");
+        : h("button", { disabled: !retriable, onclick: act("retry", { no_restart: true }) }, "Retry");
     const asCall = isDurableCall && link(["calls", job.jobId], "Request and reply");
     const attention = job.attention && h("p.problem", null, `It needs attention: ${job.attention}.`);
     return [heading(job.name || "Job", asCall, retry, cancel), attention || null, h("section.card", null, details)];

@@ -82,5 +82,5 @@ export function tap(signal) {
   }
 
   show(state, "Shows calls as they happen, with credentials and redacted fields hidden. It needs the scope admin.");
-  return [heading("Tap"), h("section.card", null, h("form.actions", { onsubmit: toggle }, method, backend, codes, button), state, list)];
+  return [heading("Tap"), h("section.card", null, h("form.tap", { onsubmit: toggle }, method, backend, codes, button, state), list)];
 }

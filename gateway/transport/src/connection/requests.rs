@@ -7,15 +7,18 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use http::header::{CONTENT_LENGTH, EXPECT, HOST};
 use http::uri::Authority;
-use http::{HeaderMap, Request};
+use http::{HeaderMap, Method, Request};
 
 use super::Incoming;
 use crate::buffers::SMALL_BUFFER;
 
 const SMALL_BODY_WAIT: Duration = Duration::from_millis(250);
 
-/// Why a request is malformed (RFC 9113, sections 8.2.1 and 8.3.1). A back end might read it otherwise than its route.
+/// Why a request is malformed (RFC 9113, sections 8.2.1, 8.3.1 and 8.5). A back end might read it otherwise than its route.
 pub(super) fn fault<B>(request: &Request<B>) -> Option<String> {
+    if request.method() == Method::CONNECT && request.uri().authority().is_none() {
+        return Some("CONNECT has no :authority".to_owned());
+    }
     let is_space = |byte: Option<&u8>| matches!(byte, Some(b' ' | b'\t'));
     request.headers().iter().find_map(|(name, value)| {
         let value = value.as_bytes();

@@ -83,9 +83,11 @@ pub(super) fn define<'a>(all: impl Iterator<Item = &'a Terms> + Clone, component
     if !all.into_iter().any(|terms| terms.may_be_durable) {
         return;
     }
+    // No name of a message has a dot.
+    components["schemas"]["Tidegate.Durability"] = json!({ "type": "string", "enum": ["wait", "async"] });
     for (key, name, description) in DURABLE_HEADERS {
         let schema = match key {
-            "Durable" => json!({ "type": "string", "enum": ["wait", "async"], "title": "DurableMode" }),
+            "Durable" => json!({ "$ref": "#/components/schemas/Tidegate.Durability" }),
             "Attempts" => json!({ "type": "integer", "minimum": 1, "maximum": 100 }),
             _ => json!({ "type": "string", "minLength": 1, "maxLength": 255 }),
         };

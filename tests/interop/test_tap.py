@@ -1,0 +1,99 @@
+"""`tidegate tap` and the console's page, beside real callers."""
+
+import json
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect
+
+import libraries
+from consoles import MARKUP, click, sign_in, watched
+from processes import PATIENCE, eventually
+
+BOOK = {"title": MARKUP, "copies": "9007199254740993", "pin": "s3cret"}
+SHOWN = BOOK | {"pin": "[hidden]"}
+
+
+@pytest.fixture
+def page(page):
+    yield from watched(page)
+
+
+def new_token(site, name, scope):
+    site.environment["TIDEGATE_SCOPED_TOKENS_FILE"] = "tokens"
+    return site.run(site.tidegate, "token", "add", "tokens", name, "--scope", scope).stdout.strip()
+
+
+@contextmanager
+def tapping(site, gateway, *flags, **env):
+    argv, pipe = [site.tidegate, "tap", "--endpoint", gateway.address, *flags], subprocess.PIPE
+    with subprocess.Popen(argv, env=site.environment | env, stdout=pipe, stderr=pipe, text=True) as tap:
+        try:
+            assert gateway.address in tap.stderr.readline()
+            yield tap
+        finally:
+            tap.kill()
+
+
+def create(site, gateway, *headers):
+    flags = [f"-H{header}" for header in headers]
+    site.run("curl", "-sSf", *flags, "--json", json.dumps(BOOK), f"{gateway.address}/v1/books")
+
+
+def test_a_durable_call_and_its_delivery_are_shown_with_their_caller(site):
+    key = site.run(site.tidegate, "token", "add", "keys", "acme").stdout.strip()
+    route = "[[routes]]\nauth = ['partners']\nset_metadata = { x-ours = 's3cret' }"
+    gateway = libraries.start(site, f"[auth.partners]\napi_keys = {{ file = 'keys', header = 'x-partner' }}\n{route}")
+    with tapping(site, gateway, "--json") as tap, tapping(site, gateway, "--metadata") as plain:
+        create(site, gateway, f"x-partner: {key}", "tidegate-durable: wait")
+        calls, said = {}, ""
+        while [bool(call["code"]) for call in calls.values()] != [True, True]:
+            said += (line := tap.stdout.readline())
+            part = json.loads(line)
+            calls[part["protocol"]] = part | {
+                "messages": calls.get(part["protocol"], {}).get("messages", []) + part["messages"]
+            }
+        assert any(line == f"  > {json.dumps(SHOWN, sort_keys=True, separators=(',', ':'))}\n" for line in plain.stdout)
+
+    assert key not in said and "s3cret" not in said
+    assert calls["delivery"]["replica"] and calls["delivery"]["jobId"] == calls["rest"]["jobId"] != ""
+    for call in calls.values():
+        assert (call["caller"], call["code"]) == ("partners:acme", "OK")
+        assert [message["content"] for message in call["messages"]] == [SHOWN, SHOWN]
+
+
+def test_a_tap_needs_admin_and_ends_with_its_token(site):
+    reader = new_token(site, "reader", "read")
+    only_reader, admin = (site.directory / "tokens").read_text(), new_token(site, "ops", "admin")
+    gateway = libraries.start(site)
+    refused = site.run(
+        "env", f"TIDEGATE_TOKEN={reader}", site.tidegate, "tap", "--endpoint", gateway.address, check=False
+    )
+    assert "admin" in refused.stderr and refused.returncode == 1
+    with tapping(site, gateway, TIDEGATE_TOKEN=admin) as tap:
+        eventually("the log to name the token", lambda: 'a tap was opened token="ops"' in gateway.log.read_text())
+        (site.directory / "tokens").write_text(only_reader)
+        assert tap.wait(PATIENCE) == 1 and "UNAUTHENTICATED" in tap.stderr.read()
+
+
+def test_the_console_shows_calls_as_they_come(site, page):
+    gateway = libraries.start(site)
+    sign_in(page, gateway, at="#/tap")
+    page.get_by_label("Back end").fill("backend-2")
+    click(page, "Start")
+    expect(page.get_by_role("status")).to_contain_text("did you mean `backend-1`")
+    page.get_by_label("Back end").fill("")
+    page.get_by_label("Method").fill("Create*")
+    click(page, "Start")
+    expect(page.get_by_role("status")).to_contain_text(gateway.address)
+
+    site.run("curl", "-sSf", f"{gateway.address}/v1/shelves/1/books/2")
+    create(site, gateway)
+    cells = ["library.v1.Library/CreateBookrest", "OK", "127.", "backend-1", f'"pin":"[hidden]","title":"{MARKUP}"']
+    expect(page.locator("tbody td")).to_contain_text(cells)
+    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.locator("main img, main b")).to_have_count(0)
+    page.screenshot(path="/tmp/w/tap.png")
+    click(page, "Stop")
+    expect(page.get_by_role("status")).to_have_text("Stopped.")
