@@ -50,7 +50,7 @@ struct ApiKeysConfig {
 pub struct JwtConfig {
     /// What the claim `iss` must be.
     pub issuer: String,
-    /// The claim `aud` must have one of these.
+    /// The claim `aud` must have one of these or, in a token with no `aud`, `client_id`.
     pub audiences: Vec<String>,
     /// Where the issuer publishes its keys: `https://`, or `http://` on this machine.
     jwks_url: Option<String>,
@@ -61,7 +61,7 @@ pub struct JwtConfig {
     /// The age at which they stop being believed, if they cannot be fetched again. Default: "24h", or twice
     /// `jwks_refresh` if that is longer.
     jwks_max_age: Option<Period>,
-    /// Public keys, as PEM or as a JWK set.
+    /// Public keys or certificates as PEM, or a JWK set.
     key_file: Option<PathBuf>,
     /// Shared secrets, one a line.
     secret_file: Option<PathBuf>,
