@@ -63,6 +63,11 @@ impl Handle {
         self.state.report.lock().listeners.iter().map(|listener| listener.address.clone()).collect()
     }
 
+    /// Where the console is, or how to get one, if web back ends' pages have taken its place.
+    pub fn console_note(&self) -> Option<String> {
+        self.state.console_note(&self.state.report.lock().listeners)
+    }
+
     /// Reads the configuration again, soon. A bad one is logged and reported, and the old one stays in force.
     pub fn reload(&self) {
         self.reload.notify_one();
@@ -240,6 +245,7 @@ impl Control {
         self.publish(settings.clone());
 
         let listeners = self.listeners.commit(&settings, bound);
+        state.console_note(&listeners).inspect(|note| tracing::info!("{note}"));
         let mut report = state.report.lock();
         (report.generation, report.error, report.listeners) = (report.generation + 1, None, listeners);
         Ok(())

@@ -54,7 +54,7 @@ fn gateway(report: &mut Report, state: &State) {
 
 fn key_urls(report: &mut Report, providers: &Providers) {
     let expired = providers.key_urls().filter(|url| url.is_expired()).count();
-    let stale = providers.problems().len().saturating_sub(expired);
+    let stale = providers.key_urls().filter_map(|url| url.problem()).count().saturating_sub(expired);
     let help = "JWKS URLs whose last fetch gave no keys, by the state of the keys that they last gave.";
     for (state, count) in [("stale", stale), ("expired", expired)] {
         report.gauge("tidegate_gateway_failing_jwks_urls", help, &[("state", state)], count);

@@ -8,13 +8,16 @@ use gateway_spec::{Key, Problem};
 use toml::de::{DeTable, DeValue};
 
 /// The keys that name a file with a secret. `*` is every table of a map or a list.
-const SECRET_FILES: [&str; 6] = [
+const SECRET_FILES: [&str; 9] = [
     "auth.*.api_keys.file",
+    "auth.*.external.tls.key",
     "auth.*.jwt.secret_file",
     "backends.*.credential.file",
     "backends.*.tls.key",
     "listener_defaults.tls.key",
+    "listener_defaults.tls.certificates.*.key",
     "listeners.*.tls.key",
+    "listeners.*.tls.certificates.*.key",
 ];
 /// The keys whose values may be secrets, which makes the configuration file itself one.
 const SECRET_VALUES: [&str; 2] = ["backends.*.set_metadata.*", "routes.*.set_metadata.*"];

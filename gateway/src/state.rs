@@ -6,6 +6,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use gateway_proxy::routing::Snapshot;
 use gateway_proxy::upstream::Environment;
+use gateway_spec::{Offer, Offers};
 use gateway_transcode::Transcoder;
 use gateway_transcode::schema::{DISCOVERY_WAIT, Schemas};
 use gateway_transport::quota::Quota;
@@ -58,6 +59,7 @@ pub(crate) struct ListenerReport {
     /// Where callers reach it, with the port that was taken.
     pub(crate) address: Address,
     pub(crate) connections: Arc<Quota>,
+    pub(crate) serves: Offers,
 }
 
 impl State {
@@ -86,6 +88,32 @@ impl State {
             environment,
             schemas,
         }
+    }
+
+    /// Whether a listener that `serves` so much has the console. A page of the same origin could read its token.
+    pub(crate) fn has_console(&self, serves: Offers) -> bool {
+        serves.has(Offer::Tidegate)
+            && (self.node.tokens.is_none() || !self.snapshot.load().settings.spec.has_pages(serves))
+    }
+
+    /// Where the console is, or how to get one, if pages have taken its place on some of `listeners`.
+    pub(crate) fn console_note(&self, listeners: &[ListenerReport]) -> Option<String> {
+        listeners.iter().find(|it| it.serves.has(Offer::Tidegate) && !self.has_console(it.serves))?;
+        let is_usable = |it: &&ListenerReport| {
+            self.has_console(it.serves) && it.serves.has(Offer::Http) && matches!(it.address, Address::Tcp { .. })
+        };
+        Some(match listeners.iter().find(is_usable) {
+            Some(ListenerReport { address, .. }) => {
+                let scheme = if address.is_tls() { "https" } else { "http" };
+                format!(
+                    "The console is at {scheme}://{}/_tidegate/, apart from web back ends' pages",
+                    address.authority()
+                )
+            }
+            None => "No listener has the console, since it must not share an origin with web back ends' pages; add \
+                     [[listeners]] on another port, with serves = [\"tidegate\", \"http\", \"reflection\"]"
+                .to_owned(),
+        })
     }
 
     /// The way to the resource manager, or the error for a durable call to a gateway that has none.

@@ -25,6 +25,11 @@ def tidegate(site: Site, backend: str, *, tls: Path | None = None, config: str =
 
 
 def nginx(site: Site, backend: str) -> Server:
+    return nginx_with(site, backend, "http2; location / { grpc_pass grpc://backend; }")
+
+
+def nginx_with(site: Site, backend: str, server: str) -> Server:
+    """`server` is what follows the address in its `listen`."""
     address = site.address()
     config = site.directory / f"nginx-{address}.conf"
     temporary = " ".join(f"{kind}_temp_path nginx;" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"])
@@ -32,7 +37,7 @@ def nginx(site: Site, backend: str) -> Server:
 daemon off;
 master_process off;
 pid nginx.pid;
-events {{ worker_connections 4096; }}
+events {{ worker_connections 32768; }}
 http {{
     {temporary}
     access_log off;
@@ -42,7 +47,7 @@ http {{
     client_body_buffer_size 256k;
     grpc_buffer_size 256k;
     upstream backend {{ server {backend}; keepalive 1024; keepalive_requests {UNLIMITED}; }}
-    server {{ listen {address} http2; location / {{ grpc_pass grpc://backend; }} }}
+    server {{ listen {address} {server} }}
 }}
 """)
     return site.start(address, "nginx", "-e", "stderr", "-p", site.directory, "-c", config)
@@ -72,7 +77,9 @@ def typed(name: str, **fields: object) -> dict[str, object]:
     return {"@type": f"type.googleapis.com/envoy.extensions.{name}", **fields}
 
 
-def envoy(site: Site, backend: str, *filters: dict[str, object], tls: Path | None = None) -> Server:
+def envoy(
+    site: Site, backend: str, *filters: dict[str, object], tls: Path | None = None, http1: bool = False
+) -> Server:
     def socket(address: str) -> dict[str, object]:
         host, port = address.split(":")
         return {"socket_address": {"address": host, "port_value": int(port)}}
@@ -83,15 +90,19 @@ def envoy(site: Site, backend: str, *filters: dict[str, object], tls: Path | Non
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix="grpc",
         generate_request_id=False,
+        upgrade_configs=[{"upgrade_type": "websocket"}],
         http2_protocol_options=http2,
         route_config={"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
         http_filters=[*filters, {"name": "router", "typed_config": typed("filters.http.router.v3.Router")}],
     )
-    protocol = typed("upstreams.http.v3.HttpProtocolOptions", explicit_http_config={"http2_protocol_options": http2})
+    spoken = {"http_protocol_options": {}} if http1 else {"http2_protocol_options": http2}
+    protocol = typed("upstreams.http.v3.HttpProtocolOptions", explicit_http_config=spoken)
     cluster = {
         "name": "backend",
         "typed_extension_protocol_options": {"envoy.extensions.upstreams.http.v3.HttpProtocolOptions": protocol},
-        "circuit_breakers": {"thresholds": [{"max_requests": UNLIMITED, "max_pending_requests": UNLIMITED}]},
+        "circuit_breakers": {
+            "thresholds": [dict.fromkeys(["max_connections", "max_requests", "max_pending_requests"], UNLIMITED)]
+        },
         "load_assignment": {
             "cluster_name": "backend",
             "endpoints": [{"lb_endpoints": [{"endpoint": {"address": socket(backend)}}]}],

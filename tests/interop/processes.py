@@ -15,7 +15,7 @@ BINARIES = Path(os.environ.get("TIDEGATE_BINARIES", ROOT / "target/debug"))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 TOOLS = Path(os.environ.get("TIDEGATE_TOOLS", CACHE / "tidegate-tools"))
 TOKEN = "test-token"
-PATIENCE = int(os.environ.get("PAT", 90))
+PATIENCE = 90
 FIRST_PORT = 21000
 
 T = TypeVar("T")

@@ -135,7 +135,7 @@ def test_opentelemetrys_own_variables_and_a_private_authority_are_honoured(site,
     server.add_secure_port(receiver.address, grpc.ssl_server_credentials([(key, certificate)]))
     server.start()
     request.addfinalizer(lambda: server.stop(None))
-    site.environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"https://{receiver.address}"
+    site.environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = receiver.address
     site.environment["OTEL_EXPORTER_OTLP_HEADERS"] = "authorization=Basic%20YQ==, x-team=a"
     echo(site, site.serve("gateway", "--backend", site.backend().address, "--tls-ca", "tls/ca.pem"))
     eventually("a span", lambda: receiver.spans)

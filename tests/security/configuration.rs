@@ -24,7 +24,7 @@ async fn each_mistake_is_named_and_no_secret_is_quoted() {
         ("[auth.a.api_keys]\nfile = 'short'".to_owned(), "auth.a.api_keys.file: cannot use short: line 1"),
         (jwt(""), "give one of jwks_url, key_file and secret_file"),
         (jwt("secret_file = 'short'"), "at least 32 bytes"),
-        (jwt("key_file = 'tls/one.key'"), "it has no JWK or PEM `PUBLIC KEY`"),
+        (jwt("key_file = 'tls/one.key'"), "it has no JWK, public key or certificate"),
         (jwt("key_file = 'keys'\nalgorithms = ['HS256']"), "go with secret_file"),
         (jwt("key_file = 'keys'\nalgorithms = ['none']"), "unknown value `none`"),
         (jwt("jwks_url = 'http://issuer.test/keys'"), "use https://"),

@@ -58,8 +58,12 @@ async fn each_run_passes_the_routes_of_its_time_and_removing_the_token_pauses_th
     scene.configure(&format!("{PARTNERS}[[routes]]\nauth = ['partners']"));
     up.signal(Signal::HUP);
     until_shown(&admin, "TICK_OUTCOME_REFUSED").await;
-    let metrics = up.get("/_tidegate/metrics").await.unwrap();
-    assert!(metrics.contains("tidegate_manager_schedule_failing{schedule=\"s\"} 1"), "{metrics}");
+    // The manager's figures are gathered at intervals.
+    eventually("the metric", async || {
+        let metrics = up.get("/_tidegate/metrics").await.unwrap();
+        if metrics.contains("tidegate_manager_schedule_failing{schedule=\"s\"} 1") { Ok(()) } else { Err(metrics) }
+    })
+    .await;
 
     scene.run(&["token", "remove", "scoped", "submit-calls"]).await;
     until_shown(&admin, "\"paused\":true").await;

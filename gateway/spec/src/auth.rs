@@ -14,8 +14,8 @@ use tidegate_rpc::tls::ClientFiles;
 
 use crate::algorithm::Algorithm;
 use crate::error::{Key, Problem};
-use crate::names::is_name;
-use crate::values::{Delay, EditableName, Glob, Period, Text};
+use crate::tls::BackendTls;
+use crate::values::{Delay, EditableName, Period, Text};
 
 /// The provider that names a caller by its TLS client certificate.
 pub const CERTIFICATE: &str = "certificate";
@@ -26,12 +26,13 @@ pub(crate) const BUILT_IN: [&str; 2] = [CERTIFICATE, TOKEN];
 /// Outlasts any ordinary outage of an issuer, but not a key that was withdrawn while its URL was dead.
 const JWKS_MAX_AGE: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// A way for callers to prove who they are. Give one of the two tables.
+/// A way for callers to prove who they are. Give one of the three tables.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct AuthConfig {
     api_keys: Option<ApiKeysConfig>,
     jwt: Option<JwtConfig>,
+    external: Option<ExternalConfig>,
 }
 
 /// Secrets that the gateway's operator hands out.
@@ -73,16 +74,42 @@ pub struct JwtConfig {
     caller_claim: Option<String>,
     /// The metadata entry that carries the token. Default: "authorization".
     header: Option<Text<EditableName>>,
+    /// Passes claims on to back ends, each in the metadata entry that is given for it. No caller can set those entries.
+    #[serde(default)]
+    pub claims_to_metadata: BTreeMap<String, Text<EditableName>>,
 }
 
-/// Some callers' calls to some methods.
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+/// A server that speaks Envoy's `envoy.service.auth.v3.Authorization/Check`, and is asked about every call.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct CallerRule {
-    /// Matches the verified caller, `PROVIDER:NAME`, as a glob. Default: anyone.
-    pub caller: Option<Text<Glob>>,
-    /// Matches the method name, as a glob. Default: any.
-    pub method: Option<Text<Glob>>,
+pub struct ExternalConfig {
+    /// `host:port`, `https://host:port` or `unix:PATH`.
+    pub address: Text<Address>,
+    /// How long it has to answer, after which the call is refused. Default: "1s".
+    timeout: Option<Period>,
+    /// The header in its answer that names the caller. Default: none, so that callers stay anonymous.
+    pub caller_header: Option<Text<EditableName>>,
+    /// Sent to it with every question.
+    #[serde(default)]
+    pub context_extensions: BTreeMap<String, String>,
+    pub tls: Option<BackendTls>,
+}
+
+impl ExternalConfig {
+    pub fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(Period::seconds(1)).get()
+    }
+
+    fn settle(mut self, key: &Key, directory: &Path) -> Result<ProviderSpec, Problem> {
+        let is_callable = !matches!(self.address.0, Address::InProcess(_) | Address::Tcp { port: 0, .. });
+        key.require(is_callable, "address", "write host:port or unix:PATH")?;
+        if let Some(tls) = &mut self.tls {
+            let key = key.name("tls");
+            key.require(tls.server_name.is_none(), "server_name", "the name is that in `address`; remove this")?;
+            tls.settle(&key, directory)?;
+        }
+        Ok(ProviderSpec::External(Box::new(self)))
+    }
 }
 
 /// How often calls may start, on each gateway.
@@ -113,6 +140,29 @@ impl RateLimit {
 pub enum ProviderSpec {
     ApiKeys { header: HeaderName, file: PathBuf },
     Jwt { header: HeaderName, config: Box<JwtConfig>, keys: KeyLocation },
+    External(Box<ExternalConfig>),
+}
+
+impl ProviderSpec {
+    pub fn header(&self) -> Option<&HeaderName> {
+        match self {
+            Self::ApiKeys { header, .. } | Self::Jwt { header, .. } => Some(header),
+            Self::External(_) => None,
+        }
+    }
+
+    /// The metadata in which it tells back ends about a caller, and which no caller may therefore send.
+    pub fn vouches_for(&self) -> Vec<&HeaderName> {
+        match self {
+            Self::ApiKeys { .. } => Vec::new(),
+            Self::Jwt { config, .. } => config.claims_to_metadata.values().map(|name| name.header()).collect(),
+            Self::External(config) => config.caller_header.iter().map(|name| name.header()).collect(),
+        }
+    }
+
+    pub(crate) fn names_callers(&self) -> bool {
+        !matches!(self, Self::External(config) if config.caller_header.is_none())
+    }
 }
 
 /// Where the keys that sign JWTs are found.
@@ -133,17 +183,30 @@ pub(crate) fn providers(
         key.require_plain(&name)?;
         key.require(!BUILT_IN.contains(&name.as_str()), &name, "this name is built in; choose another")?;
         let key = key.name(&name);
-        let provider = match (config.api_keys, config.jwt) {
-            (Some(ApiKeysConfig { file, header }), None) => ProviderSpec::ApiKeys {
+        let provider = match (config.api_keys, config.jwt, config.external) {
+            (Some(ApiKeysConfig { file, header }), None, None) => ProviderSpec::ApiKeys {
                 header: header.map_or(HeaderName::from_static("x-api-key"), |name| name.header().clone()),
                 file: directory.join(file),
             },
-            (None, Some(jwt)) => jwt.settle(&key.name("jwt"), directory)?,
-            _ => return Err(key.problem("give either api_keys or jwt")),
+            (None, Some(jwt), None) => jwt.settle(&key.name("jwt"), directory)?,
+            (None, None, Some(external)) => external.settle(&key.name("external"), directory)?,
+            _ => return Err(key.problem("give one of api_keys, jwt and external")),
         };
         Ok((name, provider))
     };
-    tables.into_iter().map(provider).collect()
+    let providers: BTreeMap<_, _> = tables.into_iter().map(provider).collect::<Result<_, Problem>>()?;
+    for (name, provider) in &providers {
+        let vouched = provider.vouches_for();
+        for (place, header) in vouched.iter().enumerate() {
+            let is_credential = *header == AUTHORIZATION || providers.values().any(|it| it.header() == Some(header));
+            let is_taken = is_credential || header.as_str() == "x-forwarded-for" || vouched[..place].contains(header);
+            if is_taken || header.as_str().ends_with("-bin") {
+                let message = format!("{header} has another use; choose a name of its own, such as \"x-tenant\"");
+                return Err(Key::of("auth").name(name).problem(message));
+            }
+        }
+    }
+    Ok(providers)
 }
 
 /// Whether the host of a URL is a loopback address or `localhost`.
@@ -214,24 +277,5 @@ impl JwtConfig {
             "keys would expire before they are fetched again; make this longer than jwks_refresh",
         )?;
         Ok(KeyLocation::Url { url, tls, refresh, max_age })
-    }
-}
-
-impl CallerRule {
-    /// A denial that can never match would leave a route open in silence.
-    pub fn check(&self, key: &Key, providers: &[String]) -> Result<(), Problem> {
-        let bare = self.method.as_ref().is_none_or(|method| is_name(method));
-        key.require(bare, "method", "write the method's name alone, such as \"GetOrder\" or \"Get*\"")?;
-        let Some(caller) = self.caller.as_ref().map(|glob| glob.as_str()) else { return Ok(()) };
-        let first = providers.first().ok_or_else(|| key.name("caller").problem("nobody is verified here; add auth"))?;
-        let fixed = caller.split(['*', '?']).next().unwrap_or_default();
-        let possible = |name: &String| {
-            let prefix = format!("{name}:");
-            fixed.starts_with(&prefix) || (fixed != caller && prefix.starts_with(fixed))
-        };
-        let advice = format!("start with a name from this route's auth, as in \"{first}:NAME\"");
-        key.require(providers.iter().any(possible), "caller", &advice)?;
-        let escaped = caller.bytes().all(|byte| byte.is_ascii_graphic() && byte != b',');
-        key.require(escaped, "caller", "percent-encode spaces, commas and what is not ASCII, as tidegate-caller does")
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use http::uri::Authority;
+use http::uri::{Authority, PathAndQuery};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tidegate_rpc::Address;
@@ -23,6 +23,8 @@ use crate::values::{Codes, Delay, EditableName, Glob, MetadataName, MetadataValu
 pub struct BackendConfig {
     /// The replicas, as `host:port` or `unix:PATH`. A host name stands for all its addresses. Required.
     pub addresses: Vec<Text<Address>>,
+    /// What it speaks. Default: "grpc".
+    pub protocol: Protocol,
     /// The services that it gets, as full names or globs. Default: those in its schema.
     pub services: Option<Vec<Text<Glob>>>,
     /// Gives it the paths that nobody claims. Default: false.
@@ -51,6 +53,10 @@ pub struct BackendConfig {
     pub keepalive_interval: Period,
     /// How long the replica then has to answer. Default: "20s".
     pub keepalive_timeout: Period,
+    /// How long a web back end may take to begin its answer, once the request has stopped arriving. Default: "5m".
+    pub response_timeout: Period,
+    /// How long a web back end's answer or WebSocket may pass no byte. Default: "1h".
+    pub idle_timeout: Period,
     /// How often host names are resolved again. A name that no longer exists loses its addresses after three such
     /// periods. Default: "10s".
     pub dns_interval: Period,
@@ -70,6 +76,7 @@ impl Default for BackendConfig {
     fn default() -> Self {
         Self {
             addresses: Vec::new(),
+            protocol: Protocol::Grpc,
             services: None,
             default: false,
             versions: None,
@@ -84,6 +91,8 @@ impl Default for BackendConfig {
             connect_timeout: Period::seconds(5),
             keepalive_interval: Period::seconds(300),
             keepalive_timeout: Period::seconds(20),
+            response_timeout: Period::seconds(300),
+            idle_timeout: Period::seconds(3600),
             dns_interval: Period::seconds(10),
             schema: SchemaConfig::default(),
             health: HealthConfig::default(),
@@ -95,6 +104,17 @@ impl Default for BackendConfig {
             is_flag: false,
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    /// gRPC, over HTTP/2.
+    Grpc,
+    /// A web back end, over HTTP/1.1.
+    Http,
+    /// A web back end, over HTTP/2. Its WebSockets use HTTP/1.1.
+    Http2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -148,7 +168,7 @@ impl SchemaConfig {
     }
 }
 
-/// Checks of each replica by `grpc.health.v1.Health/Check`.
+/// Checks of each replica by `grpc.health.v1.Health/Check` or, for a web back end, by a GET of `path`.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct HealthConfig {
@@ -156,6 +176,8 @@ pub struct HealthConfig {
     pub enabled: bool,
     /// The service to ask about. Default: "", the whole server.
     pub service: String,
+    /// What a web back end is asked for. Any status below 400 passes. Default: none, so it need only take connections.
+    pub path: Option<Text<PathAndQuery>>,
     /// Default: "1s".
     pub interval: Period,
     /// Default: "2s".
@@ -164,7 +186,13 @@ pub struct HealthConfig {
 
 impl Default for HealthConfig {
     fn default() -> Self {
-        Self { enabled: true, service: String::new(), interval: Period::seconds(1), timeout: Period::seconds(2) }
+        Self {
+            enabled: true,
+            service: String::new(),
+            path: None,
+            interval: Period::seconds(1),
+            timeout: Period::seconds(2),
+        }
     }
 }
 

@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tidegate_rpc::auth::CALLER;
 
-use crate::auth::{BUILT_IN, CallerRule, ProviderSpec};
+use crate::auth::{BUILT_IN, ProviderSpec};
+use crate::caller_rule::CallerRule;
 use crate::error::{Key, Problem, suggest};
 use crate::route::RouteConfig;
 use crate::values::{Glob, Text};
@@ -47,6 +48,11 @@ impl RouteConfig {
         let unforgeable = self.metadata.keys().all(|name| name.header() != CALLER);
         let advice = "a route would see the caller's own tidegate-caller, which anyone can send; use auth and allow";
         key.require(unforgeable, "metadata", advice)?;
+        for name in self.metadata.keys().map(|name| name.header()) {
+            let is_vouched = providers.values().any(|provider| provider.vouches_for().contains(&name));
+            let advice = format!("a route would see the caller's own {name}, which anyone can send; use allow");
+            key.require(!is_vouched && name != "tidegate-client-address", "metadata", &advice)?;
+        }
         let known: BTreeSet<_> = providers.keys().map(String::as_str).chain(BUILT_IN).collect();
         if let Some((index, name)) = self.auth.iter().enumerate().find(|(_, name)| !known.contains(name.as_str())) {
             let message = format!("there is no [auth.{name}]; {}", suggest(name, known));
@@ -54,7 +60,7 @@ impl RouteConfig {
         }
         for (name, rules) in [("allow", self.allow.as_deref().unwrap_or_default()), ("deny", self.deny.as_slice())] {
             for (index, rule) in rules.iter().enumerate() {
-                rule.check(&key.name(name).index(index), &self.auth)?;
+                rule.check(&key.name(name).index(index), &self.auth, providers)?;
             }
         }
         Ok(())
@@ -75,7 +81,7 @@ impl RouteConfig {
     pub fn is_closed(&self, name: &str) -> bool {
         let allows = |rule: &CallerRule| rule.method.as_ref().is_none_or(|glob| glob.matches(name));
         let denies_all = |rule: &CallerRule| {
-            is_any(&rule.caller) && rule.method.as_ref().is_none_or(|glob| glob.matches_any_case(name))
+            rule.is_for_anyone() && rule.method.as_ref().is_none_or(|glob| glob.matches_any_case(name))
         };
         self.allow.as_ref().is_some_and(|rules| !rules.iter().any(allows)) || self.deny.iter().any(denies_all)
     }
@@ -88,22 +94,20 @@ impl RouteConfig {
         if self.allow.as_ref().is_some_and(Vec::is_empty) {
             return "closed".to_owned();
         }
-        let describe = |rule: &CallerRule| match (&rule.caller, &rule.method) {
-            (Some(caller), Some(method)) => format!("{} by {}", method.as_str(), caller.as_str()),
-            (Some(only), None) | (None, Some(only)) => only.as_str().to_owned(),
-            (None, None) => "*".to_owned(),
-        };
         let parts = [
             ("auth", self.auth.clone()),
-            ("allow", self.allow.iter().flatten().map(describe).collect()),
-            ("deny", self.deny.iter().map(describe).collect()),
+            ("allow", self.allow.iter().flatten().map(CallerRule::to_string).collect()),
+            ("deny", self.deny.iter().map(CallerRule::to_string).collect()),
         ];
         let given = parts.iter().filter(|(_, values)| !values.is_empty());
         given.map(|(key, values)| format!("{key} {}", values.join(", "))).collect::<Vec<_>>().join("; ")
     }
 
-    /// Its service and method, as `status` shows them.
-    fn pattern(&self) -> String {
+    /// Its path, or its service and method, as `status` shows them.
+    pub(crate) fn pattern(&self) -> String {
+        if let Some(path) = &self.path {
+            return path.as_str().to_owned();
+        }
         let [service, method] = [&self.service, &self.method].map(|glob| glob.as_ref().map_or("*", |g| g.as_str()));
         format!("{service}/{method}")
     }
@@ -114,7 +118,12 @@ impl RouteConfig {
             let narrow = narrow.as_ref().map_or("?*", |glob| glob.as_str());
             wide.as_ref().is_none_or(|wide| wide.covers(narrow, self.is_guarded()))
         };
-        covers(&self.service, &later.service) && covers(&self.method, &later.method) && self.covers_conditions_of(later)
+        let covers_calls = match (&self.path, &later.path) {
+            (None, None) => covers(&self.service, &later.service) && covers(&self.method, &later.method),
+            (Some(wide), Some(narrow)) => wide.covers(narrow, self.is_guarded()),
+            _ => false,
+        };
+        covers_calls && self.covers_conditions_of(later)
     }
 
     /// The same for the authority and the metadata alone.

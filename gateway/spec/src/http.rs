@@ -5,12 +5,15 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::openapi::OpenApiConfig;
-use crate::values::Size;
+use crate::values::{Size, Text};
+use crate::web_path::Prefix;
 
 /// How methods are served as REST, Connect and gRPC-Web.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct HttpConfig {
+    /// Serves REST, Connect and gRPC-Web below this path, such as "/api". Default: none.
+    pub path_prefix: Option<Text<Prefix>>,
     /// The largest body or message that is converted, before and after decompression. 16 MiB by default.
     #[serde(deserialize_with = "body_size")]
     #[schemars(with = "Size")]
@@ -30,6 +33,7 @@ pub struct HttpConfig {
 impl Default for HttpConfig {
     fn default() -> Self {
         Self {
+            path_prefix: None,
             max_body_size: 16 << 20,
             cors_origins: Vec::new(),
             ignore_unknown_fields: false,
@@ -37,6 +41,13 @@ impl Default for HttpConfig {
             use_proto_names: false,
             openapi: OpenApiConfig::default(),
         }
+    }
+}
+
+impl HttpConfig {
+    /// Empty if there is none.
+    pub fn prefix(&self) -> &str {
+        self.path_prefix.as_ref().map_or("", |prefix| prefix.as_str())
     }
 }
 

@@ -8,12 +8,14 @@
 mod algorithm;
 mod auth;
 mod backend;
+mod caller_rule;
 mod durable;
 mod error;
 mod guards;
 mod http;
 mod listener;
 mod names;
+mod network;
 mod observability;
 mod openapi;
 mod reload;
@@ -21,6 +23,8 @@ mod route;
 mod route_durable;
 mod tls;
 mod values;
+mod web;
+pub mod web_path;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
@@ -33,9 +37,10 @@ use tidegate_rpc::{Address, text};
 
 use self::auth::AuthConfig;
 pub use self::auth::{
-    CERTIFICATE, CallerRule, JwtConfig, KeyLocation, ProviderSpec, RateLimit, TOKEN, is_this_machine,
+    CERTIFICATE, ExternalConfig, JwtConfig, KeyLocation, ProviderSpec, RateLimit, TOKEN, is_this_machine,
 };
-pub use self::backend::{BackendConfig, Balance, BudgetConfig, EjectionConfig, SchemaConfig};
+pub use self::backend::{BackendConfig, Balance, BudgetConfig, EjectionConfig, Protocol, SchemaConfig};
+pub use self::caller_rule::{CallerRule, ClaimValue};
 pub use self::durable::DurableConfig;
 pub use self::error::ConfigError;
 pub use self::error::{Key, Problem, suggest};
@@ -43,6 +48,7 @@ pub use self::guards::is_any;
 pub use self::http::HttpConfig;
 use self::listener::ListenerConfig;
 pub use self::listener::{Offer, Offers, Profile};
+pub use self::network::{Proxy, TrustedProxies};
 pub use self::observability::ObservabilityConfig;
 pub use self::reload::{Version, check_reload};
 pub use self::route::{HedgeConfig, RetryConfig, RouteConfig};
@@ -184,12 +190,14 @@ impl Spec {
         self.routes.iter().any(|route| route.is_guarded())
     }
 
+    /// Whether a listener that `serves` so much serves the pages of web back ends.
+    pub fn has_pages(&self, serves: Offers) -> bool {
+        serves.has(Offer::Backends) && self.routes.iter().any(|route| route.is_web())
+    }
+
     /// The metadata that it reads credentials from, names as credentials, or sets to values that may be secret.
     pub fn secret_metadata(&self) -> HashSet<::http::HeaderName> {
-        let read = self
-            .providers
-            .values()
-            .map(|(ProviderSpec::ApiKeys { header, .. } | ProviderSpec::Jwt { header, .. })| header);
+        let read = self.providers.values().filter_map(ProviderSpec::header);
         let mut names: HashSet<_> = read.cloned().collect();
         for backend in self.backends.values() {
             names.extend(backend.credential.iter().map(|own| own.name().clone()));
@@ -238,12 +246,19 @@ impl File {
         Key::of("auth").require(!can_pose, "tidegate", "notices come from `tidegate:notify`; choose another name")?;
         for (name, backend) in &mut self.backends {
             backend.settle_security(&Key::of("backends").name(name), directory)?;
+            backend.settle_protocol(&Key::of("backends").name(name))?;
             backend.schema.anchor(directory);
         }
         let default_transport =
             self.listener_defaults.transport(&Key::of("listener_defaults"), directory, &Transport::AsFlagged)?;
+        let listeners = self.listeners(flags, directory, &default_transport)?;
+        if let Some(index) = self.routes.iter().position(RouteConfig::is_web) {
+            let is_served = listeners.is_empty() || listeners.iter().any(|(_, it)| it.serves.has(Offer::Backends));
+            let advice = "no listener would take these requests; add \"backends\" to the `serves` of one";
+            Key::of("routes").index(index).require(is_served, "path", advice)?;
+        }
         Ok(Spec {
-            listeners: self.listeners(flags, directory, &default_transport)?,
+            listeners,
             default_transport,
             backends: self.backends,
             providers,
@@ -279,7 +294,7 @@ impl File {
     ) -> Result<Vec<(Address, Profile)>, Problem> {
         let defaults = &self.listener_defaults;
         Key::of("listener_defaults").require(defaults.address.is_none(), "address", "move this to [[listeners]]")?;
-        defaults.check(&Key::of("listener_defaults"))?;
+        defaults.check(&Key::of("listener_defaults"), defaults)?;
         let (mut listeners, mut seen) = (Vec::new(), HashSet::new());
         for (index, listener) in self.listeners.iter().enumerate() {
             let key = Key::of("listeners").index(index).name("address");
@@ -292,7 +307,7 @@ impl File {
                 }
                 Some(Text(address)) => address.clone(),
             };
-            listener.check(&Key::of("listeners").index(index))?;
+            listener.check(&Key::of("listeners").index(index), defaults)?;
             let transport = listener.transport(&Key::of("listeners").index(index), directory, inherited)?;
             listeners.push((address, listener.profile(defaults, transport)));
         }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use tidegate_rpc::Address;
 
 use crate::error::{Key, Problem};
+use crate::network::{Proxy, TrustedProxies};
 use crate::tls::{ListenerTls, Transport};
 use crate::values::{Delay, Glob, Period, Size, Text};
 
@@ -22,6 +23,10 @@ pub(crate) struct ListenerConfig {
     serves: Option<Vec<Offer>>,
     /// The names, beside `localhost` and addresses, by which browsers may reach it in plaintext on loopback. Globs.
     hosts: Option<Vec<Text<Glob>>>,
+    /// The addresses or ranges whose `x-forwarded-*` and PROXY headers are believed, or "unix". Default: nobody's.
+    trusted_proxies: Option<Vec<Text<Proxy>>>,
+    /// Makes `trusted_proxies` begin each connection with a PROXY header, of version 1 or 2. Default: false.
+    proxy_protocol: Option<bool>,
     tls: Option<ListenerTls>,
     /// Speaks no TLS, in spite of `--tls-cert` and `listener_defaults`. Default: false.
     #[serde(default)]
@@ -77,7 +82,7 @@ impl std::fmt::Display for Offer {
 pub struct Offers(u8);
 
 impl Offers {
-    pub(crate) const ALL: Self = Self(u8::MAX);
+    pub const ALL: Self = Self(u8::MAX);
 
     pub fn has(self, offer: Offer) -> bool {
         self.0 & 1 << offer as u8 != 0
@@ -89,6 +94,8 @@ impl Offers {
 pub struct Profile {
     pub serves: Offers,
     pub hosts: Vec<Text<Glob>>,
+    pub trusted_proxies: TrustedProxies,
+    pub proxy_protocol: bool,
     pub transport: Transport,
     pub handshake_timeout: Duration,
     pub header_timeout: Duration,
@@ -105,7 +112,10 @@ pub struct Profile {
 }
 
 impl ListenerConfig {
-    pub(crate) fn check(&self, key: &Key) -> Result<(), Problem> {
+    pub(crate) fn check(&self, key: &Key, defaults: &Self) -> Result<(), Problem> {
+        let Profile { proxy_protocol, trusted_proxies, .. } = self.profile(defaults, Transport::Plaintext);
+        let advice = "anyone could choose their address; add trusted_proxies, the addresses of the load balancer";
+        key.require(!proxy_protocol || !trusted_proxies.0.is_empty(), "proxy_protocol", advice)?;
         let is_host = |host: &str| !host.is_empty() && !host.contains(['/', ' ']) && !host.contains(char::is_uppercase);
         let plain = self.hosts.iter().flatten().all(|glob| is_host(glob.as_str()));
         key.require(plain, "hosts", "write host names in lower case with no scheme, such as \"app.example.com\"")
@@ -122,7 +132,10 @@ impl ListenerConfig {
 
     pub(crate) fn profile(&self, defaults: &Self, transport: Transport) -> Profile {
         let serves = self.serves.as_ref().or(defaults.serves.as_ref());
+        let proxies = self.trusted_proxies.as_ref().or(defaults.trusted_proxies.as_ref());
         Profile {
+            trusted_proxies: TrustedProxies(proxies.into_iter().flatten().map(|proxy| proxy.0).collect()),
+            proxy_protocol: self.proxy_protocol.or(defaults.proxy_protocol).unwrap_or(false),
             serves: serves.map_or(Offers::ALL, |all| Offers(all.iter().fold(0, |set, offer| set | 1 << *offer as u8))),
             hosts: self.hosts.as_ref().or(defaults.hosts.as_ref()).cloned().unwrap_or_default(),
             transport,

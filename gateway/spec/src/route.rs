@@ -9,12 +9,15 @@ use tidegate_proto::internal::calls::v1::RouteLimits;
 use tidegate_rpc::call_filter;
 use tonic::Code;
 
-use crate::auth::{CallerRule, RateLimit};
+use crate::auth::RateLimit;
+use crate::backend::BackendConfig;
+use crate::caller_rule::CallerRule;
 use crate::durable::{DurableConfig, LONGEST};
 use crate::error::{Key, Problem, suggest};
 use crate::names::{check_service, is_name};
 use crate::route_durable::{Durability, ModeOrTable, RouteDurable, mode_or_table};
 use crate::values::{Codes, Delay, EditableName, Glob, MetadataName, MetadataValue, Period, Text};
+use crate::web_path::{PathPattern, Prefix};
 
 /// Rules for some calls to back ends. The first route that matches a call is the only one that applies.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -24,6 +27,10 @@ pub struct RouteConfig {
     pub service: Option<Text<Glob>>,
     /// Matches the method name, as a glob. Default: any.
     pub method: Option<Text<Glob>>,
+    /// Matches the path of requests that are not gRPC, for a web back end. `*` is any text; "/a/*" also matches "/a".
+    pub path: Option<Text<PathPattern>>,
+    /// The start of `path` that the back end does not get. Default: none.
+    pub strip_prefix: Option<Text<Prefix>>,
     /// Matches the caller's `:authority`, with or without its port, as a glob in lower case. Default: any.
     pub authority: Option<Text<Glob>>,
     /// Matches calls that have each of these entries, with a value that fits the glob.
@@ -72,6 +79,9 @@ pub struct RouteConfig {
     /// A hash of that, by which its durable calls are counted. 0 for the calls that match no route.
     #[serde(skip)]
     pub id: u64,
+    /// For a route with `path`, what stands for `/service/method` in metrics and traces.
+    #[serde(skip)]
+    pub label: String,
 }
 
 /// Sends copies of calls to another back end, and drops its answers.
@@ -158,7 +168,7 @@ impl RouteConfig {
         self.idempotent.unwrap_or(by_schema || self.retry.is_some() || self.hedge.is_some())
     }
 
-    pub fn check<Backend>(&self, key: &Key, backends: &BTreeMap<String, Backend>) -> Result<(), Problem> {
+    pub fn check(&self, key: &Key, backends: &BTreeMap<String, BackendConfig>) -> Result<(), Problem> {
         if let Some(service) = &self.service {
             check_service(service).map_err(|message| key.name("service").problem(message))?;
         }
@@ -182,6 +192,7 @@ impl RouteConfig {
             let share = mirror.percent.is_none_or(|percent| (0.0..=100.0).contains(&percent));
             key.name("mirror").require(share, "percent", "write a number from 0 to 100")?;
         }
+        self.check_protocol(key, backends)?;
         self.durable.check(&key.name("durable"))?;
         self.check_repeats(key)
     }
@@ -190,7 +201,7 @@ impl RouteConfig {
     pub fn conditions(&self) -> Vec<Option<&str>> {
         let globs = [&self.service, &self.method, &self.authority].map(|glob| glob.as_ref().map(|glob| glob.as_str()));
         let entries = self.metadata.iter().flat_map(|(name, glob)| [name.header().as_str(), glob.as_str()]);
-        globs.into_iter().chain(entries.map(Some)).collect()
+        globs.into_iter().chain([self.path.as_ref().map(|path| path.as_str())]).chain(entries.map(Some)).collect()
     }
 
     fn check_repeats(&self, key: &Key) -> Result<(), Problem> {
@@ -213,12 +224,12 @@ impl RouteConfig {
 pub(crate) fn name_all(routes: &mut [RouteConfig]) {
     let mut seen = BTreeMap::<String, u32>::new();
     for route in routes {
-        let [service, method] = [&route.service, &route.method].map(|glob| glob.as_ref().map_or("*", |it| it.as_str()));
-        let mut name = format!("{service}/{method}");
+        let mut name = route.pattern();
         name.extend(route.authority.iter().map(|glob| format!(" at {}", glob.as_str())));
         name.extend(route.metadata.keys().map(|entry| format!(" with {}", entry.header())));
         let count = *seen.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
         route.name = if count == 1 { name } else { format!("{name} #{count}") };
+        route.label = route.path.as_ref().map(|path| format!("/(web)/{}", path.as_str())).unwrap_or_default();
         route.id = call_filter::hash(&[&route.name]);
     }
 }

@@ -17,14 +17,27 @@ use crate::values::{EditableName, Text};
 #[serde(deny_unknown_fields)]
 pub(crate) struct ListenerTls {
     /// The certificate, and then any intermediate ones.
-    cert: PathBuf,
+    cert: Option<PathBuf>,
     /// Its private key.
-    key: PathBuf,
+    key: Option<PathBuf>,
+    /// Several, in place of `cert` and `key`. A caller gets the one for the name that it asks for, or else the first.
+    #[serde(default)]
+    certificates: Vec<Certificate>,
     /// Lets in only callers that have a certificate from these authorities.
     client_ca: Option<PathBuf>,
     /// Also lets in callers that have no certificate. Default: false.
     #[serde(default)]
     client_optional: bool,
+}
+
+/// A certificate and its key.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Certificate {
+    /// The certificate, and then any intermediate ones.
+    cert: PathBuf,
+    /// Its private key.
+    key: PathBuf,
 }
 
 /// What a listener speaks.
@@ -44,8 +57,15 @@ impl ListenerTls {
     pub(crate) fn transport(&self, key: Key, directory: &Path) -> Result<Transport, Problem> {
         let has_effect = !self.client_optional || self.client_ca.is_some();
         key.require(has_effect, "client_optional", "this has no effect; add client_ca")?;
+        let pair = |cert, key| KeyPairFiles { certificate: directory.join(cert), key: directory.join(key) };
+        let (key_pair, others) = match (&self.cert, &self.key, self.certificates.as_slice()) {
+            (Some(cert), Some(key), []) => (pair(cert, key), &[][..]),
+            (None, None, [first, others @ ..]) => (pair(&first.cert, &first.key), others),
+            _ => return Err(key.problem("give both cert and key, or else certificates")),
+        };
         let files = ServerFiles {
-            key_pair: KeyPairFiles { certificate: directory.join(&self.cert), key: directory.join(&self.key) },
+            key_pair,
+            other_key_pairs: others.iter().map(|other| pair(&other.cert, &other.key)).collect(),
             client_ca: self.client_ca.as_ref().map(|ca| directory.join(ca)),
             client_optional: self.client_optional,
         };

@@ -14,7 +14,7 @@ use gateway_spec::{Offer, Offers};
 use gateway_transcode::schema::{self, Schema};
 use gateway_transport::body::Body;
 use gateway_transport::workers::off_the_runtime;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use tidegate_proto::calls::v1::call_admin_service_server::{self, CallAdminServiceServer};
 use tidegate_proto::calls::v1::call_service_server::{self, CallServiceServer};
 use tidegate_proto::gateway::v1::gateway_service_server::{self, GatewayServiceServer};
@@ -179,7 +179,16 @@ impl Builtin {
                 let message = "jobs and durable calls cannot be taken; the log of this process says why";
                 error_page(&Reason::NotReady.error(message))
             }
-            _ if let Some(file) = console::answer(&request) => file,
+            _ if let Some(file) = console::answer(&request) => match self.state.has_console(origin.serves) {
+                true => file,
+                false => {
+                    let message = "this listener serves a web back end's pages, which must not share an origin with \
+                                   the console; `tidegate status` says where that is";
+                    let mut page = error_page(&Reason::NotServedHere.error(message));
+                    *page.status_mut() = StatusCode::NOT_FOUND;
+                    page
+                }
+            },
             _ => self.serve(request).await,
         }
     }

@@ -36,6 +36,7 @@ impl GatewayService for State {
             config_generation: report.generation,
             config_error: report.error.clone().unwrap_or_default(),
             listeners: listeners.collect(),
+            console_note: self.console_note(&report.listeners).unwrap_or_default(),
             backends: snapshot.backends().map(|(one, discovered)| backend(&snapshot, one, discovered)).collect(),
             routes: snapshot.settings.spec.routes.iter().map(|one| route(one)).collect(),
             guarded: snapshot.settings.spec.is_guarded(),
@@ -87,6 +88,7 @@ fn backend(snapshot: &Snapshot, backend: &Backend, discovered: &DiscoveredSchema
         fallback: snapshot.is_fallback(backend.name()),
         versions: config.versions.map(|versions| versions.0.to_string()).unwrap_or_default(),
         calls: backend.calls() as u32,
+        web: config.is_web(),
         queued_calls: backend.queued() as u32,
     }
 }
@@ -120,6 +122,7 @@ fn route(route: &RouteConfig) -> api::Route {
         metadata_names: route.metadata.keys().map(|name| name.header().to_string()).collect(),
         backends: route.backend.iter().map(|name| (name.clone(), 1)).chain(route.split.clone()).collect(),
         mirror: route.mirror.as_ref().map(|mirror| mirror.backend.clone()).unwrap_or_default(),
+        path: route.path.as_ref().map(|path| path.as_str().to_owned()).unwrap_or_default(),
         guard: route.describe_guard(),
     }
 }

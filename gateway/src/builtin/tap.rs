@@ -68,11 +68,19 @@ fn filter(state: &State, request: &TapRequest) -> Result<Filter, Status> {
         let advice = suggest(backend, snapshot.backends().map(|(known, _)| known.name()));
         return Err(mistake(format!("this gateway has no back end {backend:?}; {advice}")));
     }
+    let glob = MethodGlob::new(method);
+    let known =
+        || snapshot.backends().flat_map(|(_, known)| &known.schema).flat_map(|it| it.methods()).map(|it| &it.path[1..]);
+    let are_described = snapshot.backends().all(|(backend, known)| known.schema.is_some() || backend.config().is_web());
+    if !method.is_empty() && are_described && !known().any(|path| glob.matches(path)) {
+        let advice = suggest(method, known().chain(known().filter_map(|path| path.rsplit('/').next())));
+        return Err(mistake(format!("no back end has a method that fits {method:?}; {advice}")));
+    }
     let code = |name: &String| {
         status::code_named(name).ok_or_else(|| mistake(format!("{name:.40} is no code; give one such as INTERNAL")))
     };
     let mut codes = codes.iter().map(code).collect::<Result<Vec<_>, _>>()?;
     codes.sort_by_key(|code| *code as i32);
     codes.dedup();
-    Ok(Filter { method: MethodGlob::new(method), backend: Some(backend.clone()).filter(|it| !it.is_empty()), codes })
+    Ok(Filter { method: glob, backend: Some(backend.clone()).filter(|it| !it.is_empty()), codes })
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gateway_proxy::security::{Jwks, Jwt, KeySource, Kind, Provider, Providers};
+use gateway_proxy::security::{External, Jwks, Jwt, KeySource, Kind, Provider, Providers};
 use gateway_spec::{Key, KeyLocation, Problem, ProviderSpec};
 use tidegate_rpc::auth::Keys;
 use tidegate_rpc::tls::Connector;
@@ -21,10 +21,15 @@ pub(super) fn compile(specs: &BTreeMap<String, ProviderSpec>) -> Result<Provider
                 let jwt = Jwt::new(config.as_ref().clone(), key_source(keys, &key.name("jwt"))?);
                 Kind::Jwt { header: header.clone(), jwt: Box::new(jwt) }
             }
+            ProviderSpec::External(config) => {
+                let connector = config.tls.as_ref().map(|tls| Connector::new(&tls.files())).transpose();
+                let connector = key.name("external").name("tls").blame(connector)?;
+                Kind::External(Box::new(External::new(config.as_ref().clone(), connector)))
+            }
         };
         providers.push(Provider::new(name, kind));
     }
-    Ok(Providers::new(providers))
+    Ok(Providers::new(providers, specs.values().flat_map(ProviderSpec::vouches_for).cloned().collect()))
 }
 
 fn key_source(location: &KeyLocation, key: &Key) -> Result<KeySource, Problem> {

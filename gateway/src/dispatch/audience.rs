@@ -67,6 +67,8 @@ impl Callers {
         let scheme = |name: &str| match snapshot.settings.spec.providers.get(name) {
             Some(ProviderSpec::ApiKeys { header, .. }) => Scheme::ApiKey(header.clone()),
             Some(ProviderSpec::Jwt { header, .. }) => Scheme::Jwt(header.clone()),
+            // Only the server knows what it wants, which is most often a bearer token.
+            Some(ProviderSpec::External(_)) => Scheme::ApiKey(AUTHORIZATION),
             None if name == CERTIFICATE => Scheme::Certificate,
             None => Scheme::ApiKey(AUTHORIZATION),
         };

@@ -3,6 +3,7 @@
 
 mod audience;
 mod backpressure;
+mod web;
 
 use std::convert::Infallible;
 use std::mem::take;
@@ -54,12 +55,15 @@ impl Dispatcher {
     /// Answers a request in any protocol. What is rare is boxed, so that plain gRPC's future stays small.
     pub(crate) async fn answer(self: &Arc<Self>, origin: Origin, mut request: Request<Body>) -> Response<Body> {
         if !metadata::is_grpc(request.headers()) {
-            return Box::pin(self.answer_http(origin, request)).await;
+            return match self.web_route(origin, &request).transpose() {
+                Some(route) => Box::pin(self.answer_web(origin, route, request)).await,
+                None => Box::pin(self.answer_http(origin, request)).await,
+            };
         }
         if request.version() != Version::HTTP_2 || request.method() != Method::POST {
             return misdirected(request.version());
         }
-        let mut call_span = self.state.observer.begin(&mut request, origin.peer);
+        let mut call_span = self.state.observer.begin(&mut request, origin);
         let outcome = self.call(origin, &mut request, &mut call_span).await;
         call_span.answered(outcome)
     }
@@ -89,13 +93,13 @@ impl Dispatcher {
         if request.headers().contains_key(metadata::DURABLE) {
             durable::until_schemas_are_loaded(&self.state).await;
         }
-        // If the request becomes a gRPC call, that call takes this span. Otherwise it is ended below.
-        let unused = Arc::new(Mutex::new(Some(self.state.observer.begin(&mut request, origin.peer))));
-        let (dispatcher, offered) = (self.clone(), unused.clone());
+        // If the request becomes a gRPC call, that call takes this span, and gives it back if it ends well in time.
+        let spare = Arc::new(Mutex::new(Some(self.state.observer.begin(&mut request, origin))));
+        let (dispatcher, offered) = (self.clone(), spare.clone());
         let as_grpc = tower::service_fn(move |mut request| {
             let (dispatcher, call_span) = (dispatcher.clone(), offered.lock().take());
-            let mut call_span = call_span.unwrap_or_else(|| dispatcher.state.observer.begin(&mut request, origin.peer));
-            call_span.adapted(&request);
+            let mut call_span = call_span.unwrap_or_else(|| dispatcher.state.observer.begin(&mut request, origin));
+            call_span.adapted(&request, Arc::downgrade(&offered));
             async move {
                 let (grace_over, buffered) = (dispatcher.grace_over().clone(), dispatcher.limits().buffered.clone());
                 let outcome =
@@ -107,8 +111,8 @@ impl Dispatcher {
             }
         });
         let mut response = self.state.transcoder.load_full().serve(request, as_grpc).await;
-        if let Some(call_span) = unused.lock().take() {
-            call_span.not_adapted(&mut response);
+        if let Some(call_span) = spare.lock().take() {
+            call_span.concluded(&mut response);
         }
         if origin.serves.has(Offer::Tidegate) && self.state.node.tokens.is_some() {
             console::keep_apart(response.headers_mut());
@@ -153,28 +157,33 @@ impl Dispatcher {
             plan = snapshot.plan(path, service, method);
         }
 
-        let head = CallHead { offered, addressed, peer: origin.peer, tokens: self.state.node.tokens.as_ref() };
+        let head = CallHead { offered, addressed, origin: Some(origin), tokens: self.state.node.tokens.as_ref() };
         let decision = decide(&snapshot, &plan, request, head, call_span).await?;
         if request.body().is_deferred() {
             request.body_mut().resolve().await?;
         }
         call_span.admitted(request);
         match decision {
-            Decision::Forward(decided) => {
+            Decision::Forward(mut decided) => {
+                let edits = take(&mut decided.response_edits);
                 let mut call = forward::call_of(decided, &snapshot, take(request), deadline);
                 call_span.follow(&mut call);
                 // A long call must not keep an old snapshot alive.
                 drop(snapshot);
-                forward::send(call).await
+                let mut response = forward::send(call).await?;
+                edits.apply(response.headers_mut());
+                Ok(response)
             }
             Decision::Durable(durable) => {
                 drop(snapshot);
-                let (routed, options) = *durable;
+                let (mut routed, options) = *durable;
+                let edits = take(&mut routed.forward.response_edits);
                 let (route, version) = (routed.forward.route, routed.forward.version);
                 let context = Context::from_headers(request.headers());
                 let journaled = context.scope(durable::call(&self.state, routed, options, take(request), deadline));
                 let mut response = Box::pin(journaled).await?;
                 edit_response(response.headers_mut(), route);
+                edits.apply(response.headers_mut());
                 version::announce(response.headers_mut(), version);
                 Ok(response)
             }

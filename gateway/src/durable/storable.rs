@@ -25,7 +25,7 @@ pub(super) struct Storable {
 impl Storable {
     /// Parts the `headers` of a call to `path` into what its deliveries need. The route's `set_metadata` is left to them.
     pub(super) fn of(routed: &Routed, path: &str, mut headers: HeaderMap) -> Result<Self, Status> {
-        let Forward { route, choice, version, ref caller } = routed.forward;
+        let Forward { route, choice, version, ref caller, .. } = routed.forward;
         if choice.streams.is_some_and(|(requests, replies)| requests || replies) {
             return Err(message::not_unary(&format!("{path} is a streaming method")));
         }

@@ -102,7 +102,9 @@ pub(super) fn with_content_type(mut headers: HeaderMap) -> HeaderMap {
 
 fn list(headers: &HeaderMap) -> Vec<Header> {
     let kept = headers.iter().filter(|(name, value)| {
-        !(OF_A_HOP.contains(name) || metadata::VOUCHED.contains(name) || (*name == CONTENT_TYPE && *value == GRPC))
+        // Each delivery is told the others anew.
+        let is_vouched = metadata::VOUCHED.contains(name) && *name != metadata::CLIENT_ADDRESS;
+        !(OF_A_HOP.contains(name) || is_vouched || (*name == CONTENT_TYPE && *value == GRPC))
     });
     kept.map(|(name, value)| metadata::to_stored(name, value)).collect()
 }

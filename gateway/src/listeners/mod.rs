@@ -1,10 +1,12 @@
 //! Accepts connections, and hands each to a worker.
 
 mod locality;
+mod proxy_protocol;
 mod socket;
 
 use std::collections::HashMap;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,7 +14,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
-use gateway_proxy::routing::Origin;
+use gateway_proxy::routing::{Origin, find_client};
 use gateway_proxy::security::local_user;
 use gateway_proxy::settings::{ListenerSettings, Settings};
 use gateway_spec::MAX_METADATA_SIZE;
@@ -21,9 +23,10 @@ use gateway_transport::quota::Quota;
 use gateway_transport::workers::Workers;
 use gateway_transport::{Pings, ServerSettings};
 use http::{Request, Response, StatusCode};
+use parking_lot::Mutex;
 use tidegate_rpc::tls::{self, Acceptor, ClientProof, Standing};
-use tidegate_rpc::{Address, ListenError, Listener, Reason};
-use tokio::time::{sleep, timeout};
+use tidegate_rpc::{Address, ListenError, Listener, Reason, Stream};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -41,6 +44,7 @@ const LAST_WORDS: Duration = Duration::from_millis(300);
 const TURN_AWAY_LIMIT: Duration = Duration::from_secs(2);
 /// After a failure such as a lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A listener, which lives as long as its address is configured.
 struct Port {
@@ -53,12 +57,27 @@ struct Port {
     settings: ArcSwap<ListenerSettings>,
     /// Stops accepting, and tells the callers to go elsewhere.
     retire: CancellationToken,
+    last_complaint: Mutex<Option<Instant>>,
 }
 
 impl Port {
     /// Where callers reach it now.
     fn address(&self) -> Address {
         self.bound.with_tls(self.tls.load(Relaxed))
+    }
+
+    /// Reads a trusted proxy's PROXY header. Without a good one, the connection is closed.
+    async fn behind_proxy(&self, stream: Stream, limit: Duration) -> Option<(Stream, Option<SocketAddr>)> {
+        let read = timeout(limit, proxy_protocol::accept(stream)).await.ok()?;
+        if let Err(cause) = &read
+            && cause.kind() == io::ErrorKind::InvalidData
+            && let mut last = self.last_complaint.lock()
+            && last.is_none_or(|last| last.elapsed() >= COMPLAINT_INTERVAL)
+        {
+            *last = Some(Instant::now());
+            tracing::warn!(address = %self.address(), %cause, "closed a trusted proxy's connection for its PROXY header");
+        }
+        read.ok()
     }
 }
 
@@ -129,7 +148,11 @@ impl Listeners {
                 port.tls.store(tls, Relaxed);
                 port.settings.store(Arc::new(listener.clone()));
                 self.ports.insert(address.clone(), port.clone());
-                listed.push(ListenerReport { address: port.address(), connections: port.connections.clone() });
+                listed.push(ListenerReport {
+                    address: port.address(),
+                    connections: port.connections.clone(),
+                    serves: listener.profile.serves,
+                });
             }
         }
         before.values().for_each(|port| port.retire.cancel());
@@ -170,6 +193,7 @@ impl Listeners {
             turned_away: Quota::new(MAX_TURNED_AWAY),
             settings: ArcSwap::from_pointee(listener.clone()),
             retire: self.draining.child_token(),
+            last_complaint: Mutex::default(),
         })
     }
 }
@@ -198,17 +222,24 @@ impl Shared {
         let (dispatcher, port, close) = (self.dispatcher.clone(), port.clone(), self.close.clone());
         let flagged = self.flagged.clone();
         self.workers.spawn(self.tasks.track_future(async move {
-            let (_place, listener, peer) = (place, port.settings.load_full(), connection.peer());
+            let (_place, listener, mut peer) = (place, port.settings.load_full(), connection.peer());
             let profile = &listener.profile;
             let is_of_another_user = connection.unix_user().is_some_and(|user| !local_user::is_trusted(user));
             let is_unix = matches!(connection, Accepted::Unix(..));
-            let Ok(stream) = connection.open(profile) else { return };
+            let Ok(mut stream) = connection.open(profile) else { return };
             let acceptor = listener.acceptor(&port.bound, flagged.as_ref());
             // A certificate would show a browser that this is not the site that it asked for.
             let plain_loopback = acceptor.is_none() && peer.is_some_and(|peer| peer.ip().is_loopback());
+            let (is_tls, is_proxied) =
+                (acceptor.is_some(), profile.proxy_protocol && profile.trusted_proxies.include(peer.map(|it| it.ip())));
+            if is_proxied {
+                let header = Box::pin(port.behind_proxy(stream, profile.handshake_timeout));
+                let Some(Some((rest, source))) = close.run_until_cancelled(header).await else { return };
+                (stream, peer) = (rest, source.or(peer));
+            }
             let tls::Accepted { stream, client, proof } = match acceptor {
                 Some(acceptor) => {
-                    let origin = Origin { serves: profile.serves, peer, this_machine: false };
+                    let origin = Origin { serves: profile.serves, peer, client: None, is_tls, this_machine: false };
                     let probe = |request| answer_probe(dispatcher.clone(), origin, request);
                     let handshake = Box::pin(acceptor.accept(stream, profile.handshake_timeout, probe));
                     let Some(Some(accepted)) = close.run_until_cancelled(handshake).await else { return };
@@ -247,9 +278,11 @@ impl Shared {
                     if rebound && port.bound.ip().is_none_or(|ip| ip.is_loopback()) {
                         return refuse_host(&dispatcher, request).boxed().right_future();
                     }
-                    let this_machine =
-                        !rebound && !is_of_another_user && locality::is_from_this_machine(&request, peer);
-                    dispatcher.answer(Origin { serves: profile.serves, peer, this_machine }, request).left_future()
+                    let this_machine = !(rebound || is_of_another_user || is_proxied)
+                        && locality::is_from_this_machine(&request, peer);
+                    let client = find_client(peer, &profile.trusted_proxies, request.headers_mut());
+                    let origin = Origin { serves: profile.serves, peer, client, is_tls, this_machine };
+                    dispatcher.answer(origin, request).left_future()
                 };
                 return gateway_transport::serve(stream, settings, answer).await;
             }

@@ -2,7 +2,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -37,6 +37,11 @@ pub(super) struct Entry {
     pub(super) backend: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) peer: Option<SocketAddr>,
+    /// The peer's address, or that of the client behind trusted proxies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) client: Option<IpAddr>,
+    #[serde(flatten)]
+    pub(super) web: Option<WebEntry>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) caller: Option<String>,
     /// The job id of a durable call.
@@ -52,6 +57,15 @@ pub(super) struct Entry {
     pub(super) request_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) trace_id: Option<String>,
+}
+
+/// What is added for a request to a web back end.
+#[derive(Serialize)]
+pub(super) struct WebEntry {
+    pub(super) http_method: String,
+    /// There is none if the caller left before the response.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) http_status: Option<u16>,
 }
 
 /// A caller chooses its path, so a log has only its start.
@@ -170,6 +184,8 @@ mod tests {
             protocol: "grpc",
             backend: None,
             peer: None,
+            client: None,
+            web: None,
             caller: None,
             job: None,
             attempt: None,

@@ -50,6 +50,8 @@ impl Observer {
                 protocol: "delivery",
                 backend: Some(backend.name().to_owned()),
                 peer: None,
+                client: None,
+                web: None,
                 caller: text(CALLER),
                 job: text(JOB),
                 attempt: text(ATTEMPT).and_then(|number: String| number.parse().ok()),

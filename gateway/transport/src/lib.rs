@@ -18,6 +18,7 @@ pub mod stall;
 pub mod workers;
 
 pub use self::connection::{
-    ClientSettings, Complaints, Connection, Fault, Incoming, METADATA_CEILING, Outgoing, Pings, ServerSettings,
-    StreamPermit, abandoned_connections, header_list_size, mend_socket_authority, serve, shutting_down,
+    ClientSettings, Complaints, Connection, Fault, Incoming, METADATA_CEILING, NoResponse, Outgoing, Pings,
+    ServerSettings, StreamPermit, Tunnel, WantsWebSocket, WebBody, WebConnection, abandoned_connections,
+    header_list_size, mend_socket_authority, serve, shutting_down,
 };

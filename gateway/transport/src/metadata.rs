@@ -1,6 +1,7 @@
 //! Facts about a call's headers.
 
 use bytes::Bytes;
+use http::header::{CONNECTION, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Request};
 use tidegate_proto::tasks::v1::Header;
 use tidegate_rpc::Reason;
@@ -25,8 +26,10 @@ pub const JOB: HeaderName = HeaderName::from_static("tidegate-job");
 pub const ATTEMPT: HeaderName = HeaderName::from_static("tidegate-attempt");
 /// Tells a back end that nobody waits for its answer.
 pub const MIRRORED: HeaderName = HeaderName::from_static("tidegate-mirror");
+/// The client's IP address, as the gateway believes it.
+pub const CLIENT_ADDRESS: HeaderName = HeaderName::from_static("tidegate-client-address");
 /// What only Tidegate may tell a back end.
-pub const VOUCHED: [HeaderName; 4] = [JOB, ATTEMPT, CALLER, MIRRORED];
+pub const VOUCHED: [HeaderName; 5] = [JOB, ATTEMPT, CALLER, MIRRORED, CLIENT_ADDRESS];
 
 pub const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 pub const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
@@ -36,6 +39,35 @@ pub fn head_of<B>(request: &Request<B>) -> Request<()> {
     let mut head = Request::new(());
     (*head.uri_mut(), *head.headers_mut()) = (request.uri().clone(), request.headers().clone());
     head
+}
+
+/// Whether a header concerns one connection alone, whatever `Connection` lists (RFC 9110, section 7.6.1).
+pub fn is_hop_by_hop(name: &HeaderName) -> bool {
+    [CONNECTION, TE, TRANSFER_ENCODING, UPGRADE].contains(name) || name == "keep-alive" || name == "proxy-connection"
+}
+
+/// Removes those, and the ones that `Connection` lists.
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    if headers.keys().any(is_hop_by_hop) {
+        let listed = tokens(headers, CONNECTION).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+        let listed: Vec<_> = listed.filter_map(|name| HeaderName::from_bytes(name).ok()).collect();
+        remove_where(headers, |name| is_hop_by_hop(name) || listed.contains(name));
+    }
+}
+
+pub fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {
+    for name in headers.keys().filter(|name| is_unwanted(name)).cloned().collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+/// The entries of a header that is a list with commas.
+pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl DoubleEndedIterator<Item = &[u8]> {
+    headers
+        .get_all(name)
+        .into_iter()
+        .flat_map(|list| list.as_bytes().split(|byte| *byte == b','))
+        .map(<[u8]>::trim_ascii)
 }
 
 /// As HTTP/2 counts it: each name and value, and 32 bytes more.

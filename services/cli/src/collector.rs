@@ -35,11 +35,16 @@ impl Collector {
 
     fn from_variables(flagged: HeaderMap, authorities: Option<PathBuf>) -> anyhow::Result<Option<Self>> {
         let is_off = variable("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"))
+            || variable("OTEL_TRACES_SAMPLER").is_some_and(|sampler| sampler == "always_off")
             || variable("OTEL_TRACES_EXPORTER").is_some_and(|all| !all.split(',').any(|it| it.trim() == "otlp"));
         let Some(endpoint) = setting("ENDPOINT").filter(|_| !is_off) else { return Ok(None) };
         let protocol = setting("PROTOCOL").unwrap_or_else(|| "grpc".to_owned());
         ensure!(protocol == "grpc", "OTEL_EXPORTER_OTLP_PROTOCOL is {protocol:?}, and Tidegate sends only by grpc");
-        let address = endpoint.parse().context("OTEL_EXPORTER_OTLP_ENDPOINT")?;
+        let address: Address = endpoint.parse().context("OTEL_EXPORTER_OTLP_ENDPOINT, or its _TRACES_ form")?;
+        // OpenTelemetry's rule for an endpoint with no scheme.
+        let is_secure =
+            !endpoint.contains("://") && !setting("INSECURE").is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        let address = address.with_tls(address.is_tls() || is_secure);
         let headers = setting("HEADERS").unwrap_or_default();
         let entries = headers.split(',').filter(|entry| !entry.trim().is_empty());
         let mut metadata = metadata(entries, |value| percent_decode_str(value).collect())

@@ -49,7 +49,12 @@ impl RoleTls {
     pub(crate) fn secure(&self, node: Node) -> anyhow::Result<Node> {
         let (key_pair, client_ca) = (self.tls.key_pair()?, self.tls_client_ca.clone());
         ensure!(key_pair.is_some() || client_ca.is_none(), "--tls-client-ca needs --tls-cert and --tls-key");
-        let files = key_pair.map(|key_pair| ServerFiles { key_pair, client_ca, client_optional: false });
+        let files = key_pair.map(|key_pair| ServerFiles {
+            key_pair,
+            other_key_pairs: Vec::new(),
+            client_ca,
+            client_optional: false,
+        });
         Ok(node.with_tls(files.as_ref().map(Acceptor::new).transpose()?, self.tls.connector()?))
     }
 

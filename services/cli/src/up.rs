@@ -65,12 +65,12 @@ async fn start(args: Args, data_dir: &DataDir, supervisor: &mut Supervisor) -> a
     let mut config = args.gateway.config(&args.process, vec![local(JOURNAL)], vec![local(RESOURCE_MANAGER)]);
     config.secret_file_check = executor.run_as.clone().map(secret_files::check_for_gateway);
     config.durable_side = Some(manager_is_ready);
-    let addresses = crate::roles::gateway::start(config, &gateway, supervisor).await?;
+    let listening = crate::roles::gateway::start(config, &gateway, supervisor).await?;
 
     // Last, so that a start that fails has begun no task. It stops after the gateway, whose last calls need it.
     let running = tidegate_task_executor::start(executor, node.clone(), listener).await?;
     supervisor.add_before_last(TASK_EXECUTOR, &node, running);
-    welcome::print(&addresses, data_dir.path(), &args.process.tls)
+    welcome::print(&listening, data_dir.path(), &args.process.tls)
 }
 
 fn local(role: &str) -> Address {

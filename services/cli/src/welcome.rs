@@ -7,10 +7,12 @@ use std::{env, fs};
 use tidegate_rpc::Address;
 
 use crate::connection::{DEFAULT_ADDRESS, default_data_dir};
+use crate::roles::gateway::Listening;
 use crate::tls::RoleTls;
 use crate::token;
 
-pub(crate) fn print(listening: &[Address], data_dir: &Path, tls: &RoleTls) -> anyhow::Result<()> {
+pub(crate) fn print(gateway: &Listening, data_dir: &Path, tls: &RoleTls) -> anyhow::Result<()> {
+    let listening = &gateway.addresses;
     let mut text =
         format!("Tidegate is listening on {}, with its data in {}\n", Address::join(listening), data_dir.display());
     let first_tcp = listening.iter().find_map(|address| match address {
@@ -19,14 +21,20 @@ pub(crate) fn print(listening: &[Address], data_dir: &Path, tls: &RoleTls) -> an
         _ => None,
     });
     if let Some((address, secure)) = first_tcp {
-        text += &examples(&address, secure, data_dir, tls)?;
+        text += &examples(&address, secure, gateway.console_note.clone(), data_dir, tls)?;
     }
     // A closed stdout is no reason to stop serving.
     let _ = std::io::stdout().write_all(text.as_bytes());
     Ok(())
 }
 
-fn examples(address: &str, secure: bool, data_dir: &Path, tls: &RoleTls) -> anyhow::Result<String> {
+fn examples(
+    address: &str,
+    secure: bool,
+    console: Option<String>,
+    data_dir: &Path,
+    tls: &RoleTls,
+) -> anyhow::Result<String> {
     let mut tidegate = program()?;
     let mut terminal = "another terminal";
     if token::from_environment()?.is_some() {
@@ -51,8 +59,11 @@ fn examples(address: &str, secure: bool, data_dir: &Path, tls: &RoleTls) -> anyh
     let curl = flags(["--cacert", "--cert", "--key"])?;
     let grpcurl = flags(["-cacert", "-cert", "-key"])?;
     let url = shlex::try_quote(&format!("{scheme}://{address}/tidegate/v1/jobs"))?.into_owned();
+    let console = console.unwrap_or_else(|| {
+        format!("Its console is at {scheme}://{address}/_tidegate/, and takes the token that `{tidegate} token` prints")
+    });
     Ok(format!(
-        "Its console is at {scheme}://{address}/_tidegate/, and takes the token that `{tidegate} token` prints\n\
+        "{console}\n\
          Try these in {terminal}:\n\n  {client} run -- echo hello\n  {client} status\n  \
          curl{curl} -H \"authorization: Bearer {token}\" {url}\n  grpcurl{plaintext}{grpcurl} {quoted} list\n\n"
     ))

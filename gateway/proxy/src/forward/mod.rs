@@ -37,7 +37,7 @@ pub fn send(call: Box<Call>) -> impl Future<Output = Result<Response<Body>, Stat
 
 /// The call for what `decide` has let through. It does not keep `snapshot` alive.
 pub fn call_of(decided: Forward, snapshot: &Snapshot, request: Request<Body>, deadline: Option<Deadline>) -> Box<Call> {
-    let Forward { route, choice, version, caller } = decided;
+    let Forward { route, choice, version, caller, .. } = decided;
     let mut call = Call::new(request, choice.backend.clone(), route.clone(), deadline);
     call.version = version;
     call.caller = caller.map(Into::into);

@@ -3,27 +3,31 @@
 //! | Entry | For | Applies |
 //! |---|---|---|
 //! | [`decide`] | A call in any protocol, plain or durable | `Guard::admit` |
+//! | [`decide_web`] | A request for a web back end | `Guard::admit` |
 //! | [`decide_in_job`] | Each call of a job that is being submitted | `Guard::admit` |
 //! | [`authorize_stored`] | `GetCall` | `Guard::authorize` |
 //!
 //! `Guard::admit` is `Guard::authorize` and then the rate limits. A delivery is not authorized again.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use gateway_spec::{Durability, RouteConfig};
-use http::Request;
+use gateway_transport::metadata::{ATTEMPTS, DELAY, DURABLE, ORDER_KEY};
+use http::header::{CONTENT_LENGTH, HOST};
 use http::request::Parts;
+use http::uri::PathAndQuery;
+use http::{Method, Request, Uri};
 use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_rpc::auth::Tokens;
 use tidegate_rpc::version::VersionRange;
-use tidegate_rpc::{Refusal, catalog};
+use tidegate_rpc::{Reason, Refusal, catalog};
 use tonic::Code;
 
-use super::edits::clean;
-use super::matched::{Matched, plan_of_stored, rule_of_stored};
-use super::{Choice, DurableOptions, Origin, Plan, Rule, Selection, Snapshot, Unclaimed, options};
-use crate::security::{Caller, Evidence};
+use super::edits::{remove_tokens, remove_vouched};
+use super::matched::{Matched, plan_of_stored, rule_of_stored, stored_uri};
+use super::origin::remove_forwarding;
+use super::{Choice, DurableOptions, Origin, Plan, Rule, Selection, Snapshot, Unclaimed, WebRoute, options};
+use crate::security::{Caller, Evidence, HeaderEdits};
 use crate::settings::Settings;
 
 /// What is known of a call, beside its URI and metadata.
@@ -33,7 +37,8 @@ pub struct CallHead<'a> {
     pub offered: Option<VersionRange>,
     /// Some of its metadata is meant for Tidegate.
     pub addressed: bool,
-    pub peer: Option<SocketAddr>,
+    /// `None` for a schedule's call.
+    pub origin: Option<Origin>,
     /// Tidegate's own tokens, if it has any.
     pub tokens: Option<&'a Tokens>,
 }
@@ -59,6 +64,8 @@ pub struct Forward<'a> {
     /// The version that the back end is told, if it is told one.
     pub version: Option<u32>,
     pub caller: Option<Caller>,
+    /// What an authorization server wants in the response's headers.
+    pub response_edits: HeaderEdits,
 }
 
 /// The same for a call that is to be stored.
@@ -83,7 +90,9 @@ pub async fn decide<'a, B>(
 ) -> Result<Decision<'a>, Refusal> {
     let rule = plan.rule_for(request);
     let matched = (head.addressed || rule.route.is_durable()).then(|| Box::new(Matched::of(&rule.route, request)));
+    vouch(snapshot, request, head);
     let (forward, unserved) = admit(snapshot, rule, request, head, matched.is_some(), witness).await?;
+    request.headers_mut().remove(CONTENT_LENGTH);
     if let Some(matched) = matched
         && let Some(options) = DurableOptions::of(request.headers(), rule.route.durable.mode)?
     {
@@ -96,6 +105,45 @@ pub async fn decide<'a, B>(
     unserved.map_or(Ok(Decision::Forward(forward)), Err)
 }
 
+/// The same for a request that a route with `path` takes. It leaves in the request the path that the guard has judged.
+pub async fn decide_web<'a, B>(
+    snapshot: &Snapshot,
+    web: &'a WebRoute,
+    request: &mut Request<B>,
+    head: CallHead<'_>,
+    witness: &mut impl Witness,
+) -> Result<Forward<'a>, Refusal> {
+    if let Some(path) = &web.normal_path {
+        let target = request.uri().query().map_or_else(|| path.clone(), |query| format!("{path}?{query}"));
+        set_target(request, target)?;
+    }
+    vouch(snapshot, request, head);
+    let (forward, _) = admit(snapshot, &web.rule, request, head, false, witness).await?;
+    let durable = [DURABLE, DELAY, ATTEMPTS, ORDER_KEY];
+    let is_durable =
+        |name: &&http::HeaderName| durable.iter().any(|it| super::is_spelling_of(name.as_str(), it.as_str()));
+    if let Some(name) = request.headers().keys().filter(|_| head.addressed).find(is_durable) {
+        let message = format!("this request goes to a web back end, so it cannot be durable; leave out {name}");
+        return Err(Reason::DurableOff.refusal(message));
+    }
+    Ok(forward)
+}
+
+/// Gives `request` another path and query.
+pub(crate) fn set_target<B>(request: &mut Request<B>, target: String) -> Result<(), Refusal> {
+    let mut parts = request.uri().clone().into_parts();
+    let malformed = || Reason::RequestMalformed.refusal("the request's path and query are too long, or malformed");
+    parts.path_and_query = Some(PathAndQuery::try_from(target).map_err(|_| malformed())?);
+    *request.uri_mut() = Uri::from_parts(parts).map_err(|_| malformed())?;
+    Ok(())
+}
+
+/// Puts what the gateway knows of a caller in place of what the caller says.
+fn vouch<B>(snapshot: &Snapshot, request: &mut Request<B>, head: CallHead<'_>) {
+    remove_vouched(&snapshot.settings.providers, request.headers_mut(), head.addressed);
+    head.origin.inspect(|origin| origin.announce(request.headers_mut()));
+}
+
 /// Decides about a call in a job as if the job's `submitter` had made it.
 pub async fn decide_in_job<'a>(
     snapshot: &Snapshot,
@@ -105,12 +153,15 @@ pub async fn decide_in_job<'a>(
     submitter: &Parts,
     tokens: Option<&Tokens>,
 ) -> Result<Routed<'a>, Refusal> {
+    // A job's calls are told no address, since the same job may be submitted again from another.
+    remove_forwarding(call.headers_mut());
+    remove_vouched(&snapshot.settings.providers, call.headers_mut(), true);
+    *call.method_mut() = Method::POST;
     let rule = plan.rule_for(call);
     let matched = Matched::of(&rule.route, call);
     let lent = snapshot.settings.providers.lend_credentials(&submitter.headers, call.headers_mut());
     *call.extensions_mut() = submitter.extensions.clone();
-    let peer = submitter.extensions.get::<Origin>().and_then(|origin| origin.peer);
-    let head = CallHead { offered, addressed: true, peer, tokens };
+    let head = CallHead { offered, addressed: true, origin: submitter.extensions.get().copied(), tokens };
     let (forward, unserved) = admit(snapshot, rule, call, head, false, &mut ()).await?;
     for name in lent {
         call.headers_mut().remove(name);
@@ -128,11 +179,13 @@ pub async fn authorize_stored(
     context: &CallContext,
     evidence: Evidence<'_>,
 ) -> Result<(), Refusal> {
-    snapshot.settings.providers.require_caller(&stored.caller, evidence).await?;
     let path = stored.call.as_ref().map_or("", |call| &call.method);
+    let uri = stored_uri(&context.authority, path).unwrap_or_default();
+    let evidence = evidence.about(&Method::POST, &uri);
+    snapshot.settings.providers.require_caller(&stored.caller, evidence).await?;
     let plan = plan_of_stored(snapshot, path);
     if let Some(guard) = &rule_of_stored(&plan, context, &stored.metadata).guard {
-        guard.authorize(evidence, path, |_| ()).await?;
+        guard.authorize(evidence).await?;
     }
     Ok(())
 }
@@ -152,16 +205,17 @@ async fn admit<'a, B>(
     let service = catalog::service_of(request.uri().path());
     let chosen = choose(snapshot, rule, head.offered, service).inspect(|(choice, _)| witness.routed(choice));
     // The guard's refusal comes first, so that no error tells a stranger about the back ends.
-    let caller = match &rule.guard {
-        Some(guard) => Box::pin(guard.admit(request, head.peer, head.tokens, |it| witness.verified(it))).await?,
-        None => None,
+    let (caller, response_edits) = match &rule.guard {
+        Some(guard) => Box::pin(guard.admit(request, head.origin, head.tokens, |it| witness.verified(it))).await?,
+        None => Default::default(),
     };
     let ((choice, version), unserved) = match (chosen, &rule.former_owner) {
         (Err(refusal), Some(former)) if may_repeat => ((former, None), Some(refusal)),
         (chosen, _) => (chosen?, None),
     };
-    clean(head.tokens, request.headers_mut(), head.addressed);
-    Ok((Forward { route: &rule.route, choice, version, caller }, unserved))
+    request.headers_mut().remove(HOST);
+    remove_tokens(head.tokens, request.headers_mut());
+    Ok((Forward { route: &rule.route, choice, version, caller, response_edits }, unserved))
 }
 
 /// The back end for a call to `service`, and the version that it is to be told.

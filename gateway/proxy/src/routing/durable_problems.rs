@@ -35,7 +35,7 @@ fn fault_of_notices<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Sche
     let schemas: Vec<_> = spec.backends.keys().filter_map(|name| schema_of(name)).collect();
     let Some(method) = schemas.iter().find_map(|schema| schema.method(path)) else {
         let known = schemas.iter().flat_map(|schema| schema.methods()).map(|method| method.path.as_str());
-        let is_certain = schemas.len() == spec.backends.len();
+        let is_certain = schemas.len() == spec.backends.values().filter(|backend| !backend.is_web()).count();
         return is_certain
             .then(|| format!("no back end has {path}, so notices cannot be delivered; {}", suggest(path, known)));
     };
@@ -62,6 +62,7 @@ fn takes(spec: &Spec, index: usize, path: &str) -> bool {
             .into_iter()
             .all(|(glob, name)| glob.as_ref().is_none_or(|glob| route.fits(glob, name)))
     };
-    let takes_all = |route: &RouteConfig| fits(route) && route.authority.is_none() && route.metadata.is_empty();
+    let takes_all =
+        |route: &RouteConfig| !route.is_web() && fits(route) && route.authority.is_none() && route.metadata.is_empty();
     fits(&spec.routes[index]) && !spec.routes[..index].iter().any(|earlier| takes_all(earlier))
 }

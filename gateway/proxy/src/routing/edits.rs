@@ -3,18 +3,23 @@
 use gateway_spec::RouteConfig;
 use gateway_transport::metadata;
 use http::HeaderMap;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
+use http::header::AUTHORIZATION;
 use tidegate_rpc::auth::Tokens;
 
-/// Removes what must not reach a back end.
-pub(super) fn clean(tokens: Option<&Tokens>, headers: &mut HeaderMap, addressed: bool) {
-    headers.remove(HOST);
-    headers.remove(CONTENT_LENGTH);
-    if addressed {
-        for name in metadata::VOUCHED {
-            headers.remove(name);
-        }
+use super::is_spelling_of;
+use crate::security::Providers;
+
+/// Removes what only the gateway may say. `addressed` is false if no name is meant for Tidegate.
+pub(super) fn remove_vouched(providers: &Providers, headers: &mut HeaderMap, addressed: bool) {
+    if addressed || !providers.vouched().is_empty() {
+        let own = metadata::VOUCHED;
+        let vouched = || own.iter().chain(providers.vouched());
+        metadata::remove_where(headers, |name| vouched().any(|it| is_spelling_of(name.as_str(), it.as_str())));
     }
+}
+
+/// Removes Tidegate's own tokens, which must reach no other server.
+pub(crate) fn remove_tokens(tokens: Option<&Tokens>, headers: &mut HeaderMap) {
     if let Some(tokens) = tokens
         && headers.get_all(AUTHORIZATION).iter().any(|value| tokens.holds(value))
     {

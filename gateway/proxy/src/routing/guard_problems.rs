@@ -13,7 +13,7 @@ pub fn guard_problems<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Sc
     }
     let undescribed: Vec<_> = spec.backends.keys().filter(|name| schema_of(name).is_none()).collect();
     let mut problems = Vec::new();
-    for (index, route) in spec.routes.iter().enumerate().filter(|(_, route)| route.is_guarded()) {
+    for (index, route) in spec.routes.iter().enumerate().filter(|(_, route)| route.is_guarded() && !route.is_web()) {
         let fits = |glob: &Option<Text<Glob>>, name: &str| glob.as_ref().is_none_or(|g| g.matches_any_case(name));
         let services = || schemas.iter().flat_map(|schema| schema.services().map(move |name| (*schema, name)));
         let fitting: Vec<_> = services().filter(|(_, name)| fits(&route.service, name)).collect();
@@ -73,7 +73,8 @@ fn is_opened_before(spec: &Spec, index: usize, service: &str, method: &str) -> b
     let fits =
         |route: &RouteConfig, glob: &Option<Text<Glob>>, name| glob.as_ref().is_none_or(|it| route.fits(it, name));
     let first = spec.routes[..index].iter().find(|earlier| {
-        fits(earlier, &earlier.service, service)
+        !earlier.is_web()
+            && fits(earlier, &earlier.service, service)
             && fits(earlier, &earlier.method, method)
             && earlier.covers_conditions_of(&spec.routes[index])
     });

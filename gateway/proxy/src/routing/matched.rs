@@ -128,7 +128,7 @@ pub fn key_space_changes(old: &[Arc<RouteConfig>], new: &[Arc<RouteConfig>]) -> 
 
 /// The calls of each route that scopes keys, with what it scopes them by.
 fn key_spaces(routes: &[Arc<RouteConfig>]) -> BTreeSet<(String, (Vec<u8>, bool))> {
-    let spaces = routes.iter().filter(|route| route.durable.mode != Durability::Off).map(|route| {
+    let spaces = routes.iter().filter(|route| !route.is_web() && route.durable.mode != Durability::Off).map(|route| {
         let [service, method] = [&route.service, &route.method].map(|glob| glob.as_ref().map_or("*", |it| it.as_str()));
         (format!("/{service}/{method}"), (conditions(route, &[]), !route.auth.is_empty()))
     });

@@ -10,6 +10,7 @@ mod options;
 mod origin;
 mod path;
 mod plan;
+mod web;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -20,16 +21,22 @@ use parking_lot::Mutex;
 
 pub use self::claims::Unclaimed;
 use self::claims::{Claimant, ServiceOwners};
-pub use self::decide::{CallHead, Decision, Forward, Routed, Witness, authorize_stored, decide, decide_in_job};
+pub(crate) use self::decide::set_target;
+pub use self::decide::{
+    CallHead, Decision, Forward, Routed, Witness, authorize_stored, decide, decide_in_job, decide_web,
+};
 pub use self::durable_problems::{durable_problems, unfit_for_notices};
+pub(crate) use self::edits::remove_tokens;
 pub use self::edits::{edit_request, edit_response};
 pub use self::guard_problems::guard_problems;
 pub use self::matched::{has_same_conditions, key_space_changes, plan_of_stored, rule_of_stored, stored_uri};
 pub use self::options::{Delay, DurableOptions, MAX_KEY_BYTES, order_key};
-pub use self::origin::Origin;
+pub(crate) use self::origin::is_spelling_of;
+pub use self::origin::{Origin, find_client};
 pub use self::path::split_path;
 pub(crate) use self::plan::Plan;
 pub use self::plan::{Choice, Rule, Selection};
+pub use self::web::WebRoute;
 use crate::settings::{Route, Settings};
 use crate::upstream::{Backend, DiscoveredSchema};
 
@@ -48,6 +55,8 @@ pub struct Snapshot {
     routes_by_service: HashMap<String, Vec<usize>>,
     /// The places of the others.
     wildcard_routes: Vec<usize>,
+    /// Those of the routes with `path`, in order.
+    web_rules: Vec<Arc<Rule>>,
     plans: PerWorker<Mutex<HashMap<Box<str>, Arc<Plan>>>>,
 }
 
@@ -63,21 +72,25 @@ impl Snapshot {
             })
             .collect();
         let (mut routes_by_service, mut wildcard_routes) = (HashMap::<_, Vec<_>>::new(), Vec::new());
-        for (place, route) in settings.spec.routes.iter().enumerate() {
+        for (place, route) in settings.spec.routes.iter().enumerate().filter(|(_, route)| !route.is_web()) {
             match route.service.as_ref().and_then(|service| service.literal()) {
                 Some(service) => routes_by_service.entry(service.to_ascii_lowercase()).or_default().push(place),
                 None => wildcard_routes.push(place),
             }
         }
-        Self {
+        let mut snapshot = Self {
             settings,
             starting: young && claimants.iter().any(|claimant| !claimant.discovered.tried),
             backends: backends.into_iter().map(|backend| (backend.name().to_owned(), backend)).collect(),
             claims: ServiceOwners::new(claimants),
             routes_by_service,
             wildcard_routes,
+            web_rules: Vec::new(),
             plans: PerWorker::new(workers),
-        }
+        };
+        let web_routes = snapshot.settings.routes.iter().filter(|route| route.config.is_web());
+        snapshot.web_rules = web_routes.map(|route| Arc::new(Rule::new(&snapshot, route, "", None))).collect();
+        snapshot
     }
 
     pub fn backend(&self, name: &str) -> Option<&Arc<Backend>> {

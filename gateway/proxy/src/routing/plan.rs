@@ -120,7 +120,7 @@ impl Plan {
 }
 
 impl Rule {
-    fn new(snapshot: &Snapshot, compiled: &Route, service: &str, path: Option<&str>) -> Self {
+    pub(super) fn new(snapshot: &Snapshot, compiled: &Route, service: &str, path: Option<&str>) -> Self {
         let (route, guard) = (compiled.config.clone(), compiled.guard.clone());
         let choice = |claimant: &Claimant, weight| {
             let method = claimant.discovered.schema.as_ref().zip(path).and_then(|(schema, path)| schema.method(path));

@@ -1,11 +1,13 @@
 //! A verified caller, and what it is verified from.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use http::{Extensions, HeaderMap, HeaderValue};
+use http::{Extensions, HeaderMap, HeaderValue, Method, Uri};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tidegate_rpc::auth::{Holder, Tokens};
 use tidegate_rpc::tls::ClientName;
+
+use crate::routing::Origin;
 
 const MAX_SUBJECT_BYTES: usize = 512;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b',');
@@ -45,6 +47,10 @@ pub struct Evidence<'a> {
     pub(super) certificate: Option<&'a ClientName>,
     pub(super) tokens: Option<&'a Tokens>,
     pub(super) acting_as: Option<&'a ActingAs>,
+    pub(super) origin: Option<Origin>,
+    /// What it asks for.
+    pub(super) method: &'a Method,
+    pub(super) uri: &'a Uri,
 }
 
 /// In the extensions of a schedule's call, which shows no secret: the token that set the schedule.
@@ -54,7 +60,13 @@ pub struct ActingAs(pub Arc<Holder>);
 impl<'a> Evidence<'a> {
     /// The listener has put any client certificate's name in the request's `extensions`.
     pub fn of(headers: &'a HeaderMap, extensions: &'a Extensions, tokens: Option<&'a Tokens>) -> Self {
-        Self { headers, certificate: extensions.get(), tokens, acting_as: extensions.get() }
+        static ROOT: LazyLock<Uri> = LazyLock::new(Uri::default);
+        let (certificate, acting_as, origin) = (extensions.get(), extensions.get(), extensions.get().copied());
+        Self { headers, certificate, tokens, acting_as, origin, method: &Method::POST, uri: &ROOT }
+    }
+
+    pub(crate) fn about(self, method: &'a Method, uri: &'a Uri) -> Self {
+        Self { method, uri, ..self }
     }
 }
 

@@ -4,6 +4,8 @@
 //! counts the call. A route with none of these keys has no guard, so its calls pay nothing.
 
 mod caller;
+mod edits;
+mod external;
 mod guard;
 mod jwt;
 pub mod local_user;
@@ -19,34 +21,45 @@ use http::{HeaderMap, HeaderName};
 use tidegate_rpc::{Reason, Refusal};
 
 pub use self::caller::{ActingAs, Caller, Evidence};
+pub use self::edits::HeaderEdits;
+pub use self::external::External;
 pub use self::guard::Guard;
 pub use self::jwt::{Jwks, Jwt, KeySource};
 pub use self::provider::{Kind, Provider};
 
 /// The providers of one configuration, by name, with the built-in ones.
 #[derive(Debug)]
-pub struct Providers(BTreeMap<String, Arc<Provider>>);
+pub struct Providers {
+    by_name: BTreeMap<String, Arc<Provider>>,
+    vouched: Vec<HeaderName>,
+}
 
 impl Providers {
-    pub fn new(configured: Vec<Provider>) -> Self {
+    pub fn new(configured: Vec<Provider>, vouched: Vec<HeaderName>) -> Self {
         let built_in = [Provider::new(CERTIFICATE, Kind::Certificate), Provider::new(TOKEN, Kind::Token)];
-        Self(configured.into_iter().chain(built_in).map(|one| (one.name().to_owned(), Arc::new(one))).collect())
+        let by_name = configured.into_iter().chain(built_in).map(|one| (one.name().to_owned(), Arc::new(one)));
+        Self { by_name: by_name.collect(), vouched }
+    }
+
+    /// The metadata in which they tell back ends about callers. It is removed from every call, on every route.
+    pub(crate) fn vouched(&self) -> &[HeaderName] {
+        &self.vouched
     }
 
     pub fn get(&self, name: &str) -> Option<&Arc<Provider>> {
-        self.0.get(name)
+        self.by_name.get(name)
     }
 
     /// Takes over fetched keys, so that a reload does not depend on an issuer being up.
     pub fn inherit(&self, old: &Self) {
-        for (name, provider) in &self.0 {
+        for (name, provider) in &self.by_name {
             old.get(name).inspect(|old| provider.inherit(old));
         }
     }
 
     /// Whether some provider takes its credential from the metadata `name`.
     pub fn reads(&self, name: &HeaderName) -> bool {
-        self.0.values().any(|provider| provider.header() == Some(name))
+        self.by_name.values().any(|provider| provider.header() == Some(name))
     }
 
     /// Gives a call in a job each credential of its submitter that it has none of its own for. Returns their names.
@@ -65,7 +78,10 @@ impl Providers {
             return Ok(());
         }
         if let Some(provider) = owner.split_once(':').and_then(|(name, _)| self.get(name))
-            && provider::identify(std::slice::from_ref(provider), evidence).await?.as_str() == owner
+            && provider::identify(std::slice::from_ref(provider), evidence)
+                .await?
+                .caller
+                .is_some_and(|it| it.as_str() == owner)
         {
             return Ok(());
         }

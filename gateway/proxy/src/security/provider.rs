@@ -8,7 +8,9 @@ use tidegate_rpc::auth::{Keys, Scope, bearer};
 use tidegate_rpc::watched::Watched;
 use tidegate_rpc::{Reason, Refusal};
 
-use super::{ActingAs, Caller, Evidence, Jwks, Jwt, Providers};
+use super::edits::{Edit, QueryEdits};
+use super::jwt::Claims;
+use super::{ActingAs, Caller, Evidence, External, HeaderEdits, Jwks, Jwt, Providers};
 
 #[derive(Debug)]
 pub struct Provider {
@@ -26,9 +28,27 @@ pub enum Kind {
         header: HeaderName,
         jwt: Box<Jwt>,
     },
+    External(Box<External>),
     Certificate,
     /// One of Tidegate's own, with the scope to submit calls.
     Token,
+}
+
+/// What a provider has found out about a caller that it accepts, and what it wants changed.
+#[derive(Default)]
+pub(super) struct Verified {
+    /// An authorization server need not name the caller.
+    pub(super) caller: Option<Caller>,
+    pub(super) claims: Option<Claims>,
+    pub(super) request: HeaderEdits,
+    pub(super) query: QueryEdits,
+    pub(super) response: HeaderEdits,
+}
+
+impl From<Caller> for Verified {
+    fn from(caller: Caller) -> Self {
+        Self { caller: Some(caller), ..Self::default() }
+    }
 }
 
 /// Why a provider found no caller. When all fail, the caller hears from the one that got furthest.
@@ -46,7 +66,7 @@ pub(super) fn keys_expired() -> Unverified {
 }
 
 /// The caller that the first of `providers` to accept the evidence finds.
-pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>) -> Result<Caller, Refusal> {
+pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>) -> Result<Verified, Refusal> {
     let mut furthest = Unverified::Absent;
     for provider in providers {
         match (provider.verify(evidence).await, &furthest) {
@@ -68,13 +88,17 @@ pub(super) async fn identify(providers: &[Arc<Provider>], evidence: Evidence<'_>
 }
 
 impl Providers {
-    /// What is wrong with the URLs of their keys. [`tidegate_rpc::watched::problems`] tells of their files.
+    /// What is wrong with the servers that they ask. [`tidegate_rpc::watched::problems`] tells of their files.
     pub fn problems(&self) -> Vec<String> {
-        self.key_urls().filter_map(Jwks::problem).collect()
+        let external = self.by_name.values().filter_map(|provider| match &provider.kind {
+            Kind::External(server) => server.problem(),
+            _ => None,
+        });
+        self.key_urls().filter_map(Jwks::problem).chain(external).collect()
     }
 
     pub fn key_urls(&self) -> impl Iterator<Item = &Jwks> {
-        self.0.values().filter_map(|provider| match &provider.kind {
+        self.by_name.values().filter_map(|provider| match &provider.kind {
             Kind::Jwt { jwt, .. } => jwt.key_url(),
             _ => None,
         })
@@ -94,7 +118,7 @@ impl Provider {
     pub(super) fn header(&self) -> Option<&HeaderName> {
         match &self.kind {
             Kind::ApiKeys { header, .. } | Kind::Jwt { header, .. } => Some(header),
-            Kind::Certificate | Kind::Token => None,
+            Kind::External(_) | Kind::Certificate | Kind::Token => None,
         }
     }
 
@@ -121,27 +145,49 @@ impl Provider {
         match &self.kind {
             Kind::ApiKeys { header, .. } => format!("an API key in the metadata {}", place(header)),
             Kind::Jwt { header, .. } => format!("a JWT in the metadata {}", place(header)),
+            Kind::External(_) => "the consent of an authorization server".to_owned(),
             Kind::Certificate => "a TLS client certificate that has a name".to_owned(),
             Kind::Token => format!("a Tidegate token in the metadata {}", place(&AUTHORIZATION)),
         }
     }
 
-    async fn verify(&self, evidence: Evidence<'_>) -> Result<Caller, Unverified> {
-        let Evidence { headers, certificate, tokens, acting_as } = evidence;
+    async fn verify(&self, evidence: Evidence<'_>) -> Result<Verified, Unverified> {
+        let Evidence { headers, certificate, tokens, acting_as, .. } = evidence;
         let foreign = |reason: Reason, message| Unverified::Foreign(reason.refusal(message));
         match &self.kind {
             Kind::ApiKeys { header, keys } => {
                 let key = credential(headers, header)?;
                 match keys.trusted().ok_or_else(keys_expired)?.holder(key) {
-                    Some(holder) => self.caller(holder.name()),
+                    Some(holder) => self.caller(holder.name()).map(Verified::from),
                     None => Err(foreign(
                         Reason::ApiKeyWrong,
                         "the API key is not known; ask the gateway's operator for one",
                     )),
                 }
             }
-            Kind::Jwt { header, jwt } => self.caller(&jwt.subject(credential(headers, header)?).await?),
-            Kind::Certificate => self.caller(certificate.ok_or(Unverified::Absent)?.as_str()),
+            Kind::Jwt { header, jwt } => {
+                let (subject, claims) = jwt.verify(credential(headers, header)?).await?;
+                let passed = jwt.config().claims_to_metadata.iter();
+                let passed = passed
+                    .filter_map(|(claim, name)| Some((name.header().clone(), Edit::Set(claims.as_metadata(claim)?))));
+                Ok(Verified {
+                    request: HeaderEdits(passed.collect()),
+                    claims: Some(claims),
+                    ..self.caller(&subject)?.into()
+                })
+            }
+            Kind::External(server) => {
+                let verified = Box::pin(server.check(evidence)).await.map_err(Unverified::Final)?;
+                let Some(wanted) = &server.config.caller_header else { return Ok(verified) };
+                let named = verified.request.0.iter().rev().find_map(|(name, edit)| match edit {
+                    Edit::Set(value) | Edit::Append(value) if name == wanted.header() => {
+                        str::from_utf8(value.as_bytes()).ok()
+                    }
+                    _ => None,
+                });
+                Ok(Verified { caller: Some(self.caller(named.unwrap_or_default())?), ..verified })
+            }
+            Kind::Certificate => self.caller(certificate.ok_or(Unverified::Absent)?.as_str()).map(Verified::from),
             Kind::Token => {
                 let holder = match acting_as {
                     Some(ActingAs(holder)) => Some(holder.clone()),
@@ -150,7 +196,7 @@ impl Provider {
                 let holder =
                     holder.ok_or_else(|| foreign(Reason::TokenWrong, "the token is not one of this gateway's"))?;
                 holder.require(Scope::SubmitCalls).map_err(Unverified::Final)?;
-                Ok(Caller::holding(&holder))
+                Ok(Caller::holding(&holder).into())
             }
         }
     }

@@ -179,7 +179,7 @@ impl Supervised {
         backend.admission.calls.set_limit(config.max_calls as usize);
         backend.admission.queue.set_limit(config.max_queued as usize);
         backend.admission.offer_room();
-        if before.tls != config.tls {
+        if before.tls != config.tls || before.protocol != config.protocol {
             // The replicas start afresh, so that no connection on the old terms takes another call.
             backend.stop_monitors();
         }

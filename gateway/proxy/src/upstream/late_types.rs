@@ -43,14 +43,8 @@ impl LateTypes {
 struct Reflection(Weak<Backend>);
 
 impl TypeSource for Reflection {
-    fn ask_for<'a>(&'a self, name: &'a str) -> BoxFuture<'a, bool> {
-        async move {
-            match self.0.upgrade() {
-                Some(backend) => backend.ask_for(name).await,
-                None => false,
-            }
-        }
-        .boxed()
+    fn ask_for<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Option<bool>> {
+        async move { self.0.upgrade()?.ask_for(name).await }.boxed()
     }
 }
 
@@ -60,31 +54,25 @@ impl Backend {
         self.config().schema.is_by_reflection().then(|| Arc::new(Reflection(Arc::downgrade(self))) as _)
     }
 
-    async fn ask_for(&self, name: &str) -> bool {
+    async fn ask_for(&self, name: &str) -> Option<bool> {
         let LateTypes { wanted, unknown, turn } = &self.late_types;
         let settled =
             || if wanted.lock().contains(name) { Some(true) } else { unknown.lock().contains(name).then_some(false) };
         if let Some(answer) = settled() {
-            return answer;
+            return Some(answer);
         }
         let _turn = turn.lock().await;
         if let Some(answer) = settled() {
-            return answer;
+            return Some(answer);
         }
-        let Some(replica) = self.reflecting_replicas().next() else { return false };
-        match timeout(QUESTION_LIMIT, Schema::is_known_to(replica, name)).await {
-            Ok(Ok(true)) if wanted.lock().len() < MAX_WANTED => {
-                wanted.lock().insert(name.to_owned());
-                self.context.connected.notify_one();
-                true
-            }
-            _ => {
-                let mut unknown = unknown.lock();
-                if unknown.len() < MAX_UNKNOWN {
-                    unknown.insert(name.to_owned());
-                }
-                false
-            }
+        let question = Schema::is_known_to(self.reflecting_replicas().next()?, name);
+        let is_coming = timeout(QUESTION_LIMIT, question).await.ok()?.ok()? && wanted.lock().len() < MAX_WANTED;
+        if is_coming {
+            wanted.lock().insert(name.to_owned());
+            self.context.connected.notify_one();
+        } else if unknown.lock().len() < MAX_UNKNOWN {
+            unknown.lock().insert(name.to_owned());
         }
+        Some(is_coming)
     }
 }

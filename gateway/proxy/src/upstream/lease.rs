@@ -153,6 +153,10 @@ impl Backend {
             let mut changed = pin!(self.context.changed.notified());
             changed.as_mut().enable();
             let config = self.config();
+            if config.is_web() {
+                // A stored call may name a back end that was for gRPC when the call was accepted.
+                return Err(Reason::NoReplica.error(format!("back end {} no longer speaks gRPC", self.name())));
+            }
             let queue_until = started + config.queue_timeout.get();
             // Asked before the choice and after it, since another thread may end a look-up or start one meanwhile.
             let was_resolving = self.is_resolving();
@@ -193,7 +197,12 @@ impl Backend {
         }
     }
 
-    fn choose(self: &Arc<Self>, config: &BackendConfig, needs: &Needs, failed: &[Arc<Replica>]) -> Option<Load> {
+    pub(super) fn choose(
+        self: &Arc<Self>,
+        config: &BackendConfig,
+        needs: &Needs,
+        failed: &[Arc<Replica>],
+    ) -> Option<Load> {
         let strategy = match (config.balance, needs.key) {
             (Balance::RoundRobin, _) => Strategy::RoundRobin(self.turn.fetch_add(1, Relaxed)),
             (Balance::Hash, Some(key)) => Strategy::Hash(key),

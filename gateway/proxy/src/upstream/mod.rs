@@ -31,6 +31,7 @@ pub mod retry;
 mod settings;
 mod stats;
 mod upload;
+pub mod web;
 
 use std::sync::Arc;
 

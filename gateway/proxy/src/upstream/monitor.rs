@@ -47,6 +47,9 @@ impl Control {
 }
 
 pub(super) async fn watch(replica: Arc<Replica>) {
+    if replica.context.config.load().is_web() {
+        return super::web::monitor::watch(replica).await;
+    }
     let mut backoff = REDIAL;
     loop {
         if let Some(connection) = replica.dial(NEVER_IDLE, Arc::default()).await {

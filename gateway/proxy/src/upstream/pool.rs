@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::class::ConnectionClass;
 use super::replica::Replica;
+use super::web::pool::WebPool;
 
 const IDLE_PERIOD: Duration = Duration::from_secs(120);
 /// After this many connections that are gone before they carry a call, the replica counts as unreachable.
@@ -131,6 +132,6 @@ impl Replica {
 
     /// The connections for calls, over all workers.
     pub fn connections(&self) -> usize {
-        self.pools.iter().flatten().map(ConnectionPool::live).sum()
+        self.pools.iter().flatten().map(ConnectionPool::live).chain(self.web_pools.iter().map(WebPool::len)).sum()
     }
 }

@@ -14,7 +14,7 @@ use gateway_transport::{ClientSettings, Complaints, Connection, Pings};
 use http::uri::Authority;
 use parking_lot::Mutex;
 use socket2::{SockRef, TcpKeepalive};
-use tidegate_rpc::tls::Protocol;
+use tidegate_rpc::tls::{Connector, Protocol};
 use tidegate_rpc::{Address, Stream};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Notify;
@@ -28,6 +28,7 @@ use super::condition::{Condition, Health, Standing};
 use super::monitor::Control;
 use super::pool::ConnectionPool;
 use super::settings::BackendSettings;
+use super::web::pool::WebPool;
 
 /// Finds a dead host between calls, when HTTP/2 pings are not allowed.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
@@ -41,6 +42,7 @@ pub struct Replica {
     pub(super) authority: Authority,
     pub(super) context: Arc<Context>,
     pub(super) pools: PerWorker<[ConnectionPool; ConnectionClass::COUNT]>,
+    pub(super) web_pools: PerWorker<WebPool>,
     pub(super) dialling: Mutex<()>,
     /// The connection for health checks and reflection, which calls never fill.
     pub(super) control: ArcSwapOption<Control>,
@@ -66,6 +68,7 @@ impl Replica {
         Self {
             identity: xxh64(address.to_string().as_bytes(), 0),
             pools: PerWorker::new(context.environment.workers),
+            web_pools: PerWorker::new(context.environment.workers),
             address,
             authority,
             context,
@@ -176,11 +179,19 @@ impl Replica {
             idle_period,
             room,
         };
-        let opening = self.connect(&config, settings);
+        let connection = self.noting_dial(&config, self.connect(&config, settings)).await?;
+        self.max_header_list_size.store(connection.max_header_list_size(), Relaxed);
+        Some(connection)
+    }
+
+    pub(super) async fn noting_dial<C>(
+        &self,
+        config: &BackendConfig,
+        opening: impl Future<Output = io::Result<C>>,
+    ) -> Option<C> {
         let limit = config.connect_timeout.get();
         let (timed_out, cause) = match timeout(limit, Box::pin(opening)).await {
             Ok(Ok(connection)) => {
-                self.max_header_list_size.store(connection.max_header_list_size(), Relaxed);
                 self.update(Condition::dial_succeeded);
                 return Some(connection);
             }
@@ -198,18 +209,23 @@ impl Replica {
 
     async fn connect(&self, config: &BackendSettings, settings: ClientSettings) -> io::Result<Connection> {
         let stream = self.open_socket(config).await?;
-        let Some((tls, connector)) = config.tls.as_ref().zip(config.connector.as_ref()) else {
+        let Some((name, connector)) = self.tls(config) else {
             let advise = |error| io::Error::other(format!("{error}; if it speaks TLS, write https:// in its address"));
             return Connection::open(stream, settings).await.map_err(advise);
         };
-        let name = tls.server_name.as_deref().unwrap_or(self.authority.host().trim_matches(['[', ']']));
         let (stream, welcome) = connector.connect(name, stream, Protocol::Http2).await?;
         // A refusal of our certificate comes only now, and says more than the failure that it causes.
         let explain = |error| welcome.wait().now_or_never().and_then(Result::err).unwrap_or(error);
         Connection::open(stream, settings).await.map_err(explain)
     }
 
-    async fn open_socket(&self, config: &BackendConfig) -> io::Result<Stream> {
+    /// The name that its certificate must have, and what checks that. `None` in plaintext.
+    pub(super) fn tls<'a>(&'a self, config: &'a BackendSettings) -> Option<(&'a str, &'a Connector)> {
+        let name = config.tls.as_ref()?.server_name.as_deref();
+        Some((name.unwrap_or(self.authority.host().trim_matches(['[', ']'])), config.connector.as_ref()?))
+    }
+
+    pub(super) async fn open_socket(&self, config: &BackendConfig) -> io::Result<Stream> {
         match &self.address {
             Address::Tcp { host, port, .. } => {
                 let stream = TcpStream::connect((host.as_str(), *port)).await?;
@@ -217,7 +233,8 @@ impl Replica {
                 let socket = SockRef::from(&stream);
                 let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(TCP_KEEPALIVE));
                 #[cfg(target_os = "linux")]
-                let _ = socket.set_tcp_user_timeout(Some(config.keepalive_timeout.get()));
+                // The kernel also counts the time for which a server, busy with an upload, reads none of it.
+                let _ = socket.set_tcp_user_timeout((!config.is_web()).then(|| config.keepalive_timeout.get()));
                 #[cfg(not(target_os = "linux"))]
                 let _ = config;
                 Ok(Box::pin(stream))

@@ -79,8 +79,8 @@ function routeTable({ routes, guarded }) {
     return named.map(([name, weight]) => (named.length > 1 ? `${name} (${weight})` : name)).join(", ");
   };
   const listed = table(routes, [
-    ["Service", ({ service }) => code(service)],
-    ["Method", ({ method }) => code(method)],
+    ["Service or path", ({ service, path }) => code(path || service)],
+    ["Method", ({ method, path }) => !path && code(method)],
     ["Authority", ({ authority }) => code(authority)],
     ["Metadata", ({ metadataNames = [] }) => code(metadataNames.join(", "))],
     ["Back ends", (route) => targets(route) || note("the one that claims it")],

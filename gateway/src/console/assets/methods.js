@@ -15,7 +15,7 @@ const isOwn = (service) => /^(tidegate|grpc\.health|grpc\.reflection)\./.test(se
 function list(api) {
   const found = Object.entries(api.paths).flatMap(([path, { post }]) => {
     // The rest are HTTP rules, which lead to the same methods.
-    const [, service, name] = path.match(/^\/([\w.]+)\/(\w+)$/) ?? [];
+    const [, service, name] = path.slice(api["x-tidegate-path-prefix"]?.length).match(/^\/([\w.]+)\/(\w+)$/) ?? [];
     if (!post || name !== post.summary) return [];
     const [[requestType, { schema }]] = Object.entries(post.requestBody.content);
     const streams = { requests: requestType === LINES, replies: LINES in post.responses[200].content };
@@ -136,7 +136,7 @@ export function methods(signal, service, name) {
   const load = async () => {
     const api = await (await send("/_tidegate/openapi.json")).json();
     const all = list(api);
-    const chosen = all.find((method) => method.path === `/${service}/${name}`);
+    const chosen = all.find((method) => method.service === service && method.name === name);
     const items = h("div.menu", null, menu(all, chosen, filter));
     const oninput = (event) => show(items, menu(all, chosen, (filter = event.target.value)));
     const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", value: filter, oninput });

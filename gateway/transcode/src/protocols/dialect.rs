@@ -75,6 +75,13 @@ impl Dialect {
             status => status,
         };
         let mut trailers = exchange::trailers(error);
+        // Such as a redirect to a login. Connect's statuses follow from its codes, and no denial may look like success.
+        if let Some(wanted) =
+            trailers.remove(status::HTTP_STATUS).and_then(|it| StatusCode::from_bytes(it.as_bytes()).ok())
+            && (self, Reason::of(error)) == (Self::Rest, Some(Reason::AuthorizationDenied))
+        {
+            *response.status_mut() = if wanted.is_success() { StatusCode::FORBIDDEN } else { wanted };
+        }
         if error.code() == Code::Unauthenticated && !headers.contains_key(WWW_AUTHENTICATE) {
             // HTTP requires a challenge with every 401. A back end's own comes first.
             let challenge = trailers.remove(WWW_AUTHENTICATE).unwrap_or(HeaderValue::from_static("Bearer"));

@@ -274,6 +274,11 @@ impl Messages {
         next
     }
 
+    /// Says why the rest will not be read, so that the call does not count as cancelled.
+    pub(super) fn give_up(&self, error: &Status) {
+        self.fault.abandonment.explain(error);
+    }
+
     /// The one reply of a call that succeeds, with its trailers.
     pub(super) async fn single(mut self) -> Result<(Bytes, HeaderMap), Status> {
         let mut reply = None;

@@ -16,6 +16,7 @@ mod headers;
 mod json;
 mod late_types;
 mod media;
+mod mount;
 mod openapi;
 mod refusal;
 mod rest;
@@ -68,10 +69,13 @@ impl Transcoder {
     }
 
     /// Answers a request that is not plain gRPC, by a gRPC call to `proxy`.
-    pub async fn serve<S>(&self, request: Request<Body>, proxy: S) -> Response<Body>
+    pub async fn serve<S>(&self, mut request: Request<Body>, proxy: S) -> Response<Body>
     where
         S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Send + 'static,
     {
+        if let Err(outside) = self.remove_prefix(&mut request) {
+            return self.refuse(&request, outside);
+        }
         let allowed_origin = cors::allowed_origin(&self.config, request.headers());
         let mut response = if cors::is_preflight(&request) {
             cors::preflight(request.headers(), allowed_origin.is_some())

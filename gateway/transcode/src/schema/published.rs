@@ -7,13 +7,14 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
-use tidegate_rpc::catalog;
+use tidegate_rpc::{Reason, catalog};
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
+use tonic::Status;
 
 use super::merge::Merged;
 use super::router::{Routed, Router};
-use super::{Method, Schema};
+use super::{Binding, Method, Schema};
 
 /// How long an early call waits for the first discovery.
 pub const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
@@ -24,8 +25,8 @@ const MAX_TYPE_NAME: usize = 512;
 
 /// A back end that can be asked for a type which none of its services imports.
 pub trait TypeSource: Send + Sync {
-    /// Whether a schema that has the message `name` is about to be published.
-    fn ask_for<'a>(&'a self, name: &'a str) -> BoxFuture<'a, bool>;
+    /// Whether a schema that has the message `name` is about to be published. `None` if the back end does not say.
+    fn ask_for<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Option<bool>>;
 }
 
 /// All that is known at one moment.
@@ -71,17 +72,20 @@ impl Schemas {
     }
 
     /// The method at `path` once its schema has the message `name`, which its back end is asked for if need be.
-    pub(crate) async fn learn_for(&self, path: &str, name: &str) -> Option<Arc<Method>> {
+    pub(crate) async fn learn_for(&self, path: &str, name: &str) -> Result<Option<Arc<Method>>, Status> {
         let service = catalog::service_of(path);
         let knows = |snapshot: &Arc<SchemaSnapshot>| snapshot.owner(service).is_some_and(|it| it.has_message(name));
         let learning = async {
             let snapshot = self.current();
-            if !knows(&snapshot) {
-                snapshot.owner(service)?.ask_for(name).await.then_some(())?;
+            let Some(owner) = snapshot.owner(service) else { return Some(None) };
+            if !knows(&snapshot) && !owner.ask_for(name).await? {
+                return Some(None);
             }
-            self.current.subscribe().wait_for(knows).await.ok()?.method(path).cloned()
+            Some(self.current.subscribe().wait_for(knows).await.ok()?.method(path).cloned())
         };
-        timeout(TYPE_WAIT, learning).await.ok()?
+        timeout(TYPE_WAIT, learning).await.ok().flatten().ok_or_else(|| {
+            Reason::SchemaPending.error(format!("the back end has not said whether it knows {name}; try again"))
+        })
     }
 
     /// The schemas once one has the message `name`, for a caller of reflection. A back end with a closed service is not
@@ -96,7 +100,7 @@ impl Schemas {
                     |it: &&Arc<Schema>| !it.services.is_empty() && !it.services().any(|it| closed.contains(it));
                 let asks: Vec<_> = schemas.iter().filter(is_open).map(|schema| schema.ask_for(name)).collect();
                 let mut answers = FuturesUnordered::from_iter(asks);
-                while !answers.next().await? {}
+                while answers.next().await? != Some(true) {}
             }
             self.current.subscribe().wait_for(knows).await.ok().map(|snapshot| snapshot.clone())
         };
@@ -105,12 +109,12 @@ impl Schemas {
 }
 
 impl Schema {
-    async fn ask_for(&self, name: &str) -> bool {
+    async fn ask_for(&self, name: &str) -> Option<bool> {
         let is_name =
             name.len() <= MAX_TYPE_NAME && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._".contains(&b));
         match &self.source {
             Some(source) if is_name && !name.is_empty() => source.ask_for(name).await,
-            _ => false,
+            _ => Some(false),
         }
     }
 }
@@ -126,6 +130,8 @@ pub struct SchemaSnapshot {
     router: Router<(Arc<Method>, usize)>,
     merged: OnceLock<Merged>,
     hidden_rules: Vec<String>,
+    /// The method of each, and its place among that one's rules.
+    left_out: BTreeSet<(String, usize)>,
 }
 
 impl SchemaSnapshot {
@@ -146,6 +152,7 @@ impl SchemaSnapshot {
         for (place, binding) in method.bindings.iter().enumerate() {
             let taken = self.router.insert(binding.http_method.clone(), &binding.template, (method.clone(), place));
             if let Some((earlier, _)) = taken.filter(|(earlier, _)| earlier.path != method.path) {
+                self.left_out.insert((method.path.clone(), place));
                 let (path, earlier) = (&method.path, &earlier.path);
                 self.hidden_rules.push(format!("an HTTP rule of {path} is left out, because {earlier} has the same"));
             }
@@ -181,6 +188,12 @@ impl SchemaSnapshot {
     /// The method, and the place of its binding, for a REST request.
     pub fn route(&self, http_method: &http::Method, path: &str) -> Routed<(Arc<Method>, usize)> {
         self.router.find(http_method, path)
+    }
+
+    /// The HTTP rules of `method` that no other method has taken.
+    pub(crate) fn bindings_of<'a>(&self, method: &'a Method) -> Vec<&'a Binding> {
+        let kept = |(place, _): &(usize, _)| !self.left_out.contains(&(method.path.clone(), *place));
+        method.bindings.iter().enumerate().filter(kept).map(|(_, binding)| binding).collect()
     }
 
     pub(crate) fn has_service(&self, service: &str) -> bool {

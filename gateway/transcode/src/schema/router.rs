@@ -43,6 +43,9 @@ struct Search<'a> {
 impl<T: Clone> Router<T> {
     /// Adds a rule, unless an earlier one matches the same requests. Then that one's target is returned.
     pub(super) fn insert(&mut self, http_method: Option<http::Method>, template: &Template, target: T) -> Option<T> {
+        if let Some(earlier) = self.same_but_for_stars(http_method.as_ref(), template) {
+            return Some(earlier.clone());
+        }
         let node = template.segments.iter().fold(self, |node, segment| match segment {
             Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
             Segment::One => node.one.get_or_insert_default(),
@@ -55,6 +58,19 @@ impl<T: Clone> Router<T> {
         let place = if http_method.is_some() { 0 } else { node.ends.len() };
         node.ends.insert(place, End { verb: template.verb.clone(), http_method, target });
         None
+    }
+
+    /// `**` and `**/*` take the same paths, so nothing in a request could tell their rules apart.
+    fn same_but_for_stars(&self, http_method: Option<&http::Method>, template: &Template) -> Option<&T> {
+        let last = template.segments.iter().rposition(|segment| !matches!(segment, Segment::One))?;
+        matches!(template.segments[last], Segment::Rest).then_some(())?;
+        let node = template.segments[..=last].iter().try_fold(self, |node, segment| match segment {
+            Segment::Literal(text) => node.literals.get(text),
+            Segment::One => node.one.as_deref(),
+            Segment::Rest => node.rest.as_deref(),
+        });
+        let mut ends = std::iter::successors(node, |node| node.one.as_deref()).flat_map(|node| &node.ends);
+        ends.find(|end| end.verb == template.verb && end.http_method.as_ref() == http_method).map(|end| &end.target)
     }
 
     pub(super) fn find(&self, http_method: &http::Method, path: &str) -> Routed<T> {
@@ -147,8 +163,7 @@ mod tests {
         assert_eq!(captured("/v1/{parent=docs/**}/{kind}", "/v1/docs/c"), ["docs", "c"]);
         assert_eq!(captured("/{a=**}/x/{b}:do", "/x/x/x/y:do"), ["x/x", "y"]);
         let router = router(["/v1/**", "/v1/**/*", "/v1/**/x", "/v1/**/x/*"]);
-        for (path, rule) in
-            [("/v1", "/v1/**"), ("/v1/a", "/v1/**/*"), ("/v1/a/x", "/v1/**/x"), ("/v1/x/x", "/v1/**/x/*")]
+        for (path, rule) in [("/v1", "/v1/**"), ("/v1/a", "/v1/**"), ("/v1/a/x", "/v1/**/x"), ("/v1/x/x", "/v1/**/x/*")]
         {
             assert_eq!(router.find(&Method::GET, path), Routed::Found(rule));
         }

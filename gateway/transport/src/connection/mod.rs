@@ -1,7 +1,8 @@
 //! The only code on the path of a call that knows `h2` and `hyper`.
 //!
 //! [`serve`] turns a caller's connection into requests, and [`Connection`] carries requests to a back end. HTTP/2 uses
-//! `h2` directly, because a proxy must control windows, resets and flushes, which `hyper` hides.
+//! `h2` directly, because a proxy must control windows, resets and flushes, which `hyper` hides. A [`WebConnection`]
+//! leads to a web back end.
 
 mod cancels;
 mod client;
@@ -20,6 +21,8 @@ mod requests;
 mod socket_authority;
 #[cfg(test)]
 mod tests;
+mod tunnel;
+mod web_client;
 mod wire;
 
 use std::fmt;
@@ -40,6 +43,8 @@ pub use self::incoming::Incoming;
 pub use self::keepalive::Pings;
 pub use self::outgoing::Outgoing;
 pub use self::socket_authority::mend_socket_authority;
+pub use self::tunnel::{Tunnel, WantsWebSocket};
+pub use self::web_client::{NoResponse, WebBody, WebConnection};
 use self::wire::Wire;
 use crate::body::Body;
 use crate::quota::Quota;
@@ -90,7 +95,12 @@ where
     });
     match greeting.await.flatten() {
         Some(true) => Box::pin(http2::serve(&wire, &settings, answer)).await,
-        Some(false) => Box::pin(http1::serve(&wire, &settings, answer)).await,
+        Some(false) => {
+            let upgraded = Box::pin(http1::serve(&wire, &settings, answer)).await;
+            if let Some(upgraded) = upgraded.map(Box::new) {
+                Box::pin(settings.close.run_until_cancelled(upgraded.0.run(&wire, upgraded.1.clone()))).await;
+            }
+        }
         None => return,
     }
     wire.close().await;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tidegate_rpc::Stream;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, Sleep, sleep, timeout};
 use tokio_util::io::poll_read_buf;
 
 const BUFFER_BYTES: usize = 128 << 10;
@@ -64,6 +64,9 @@ struct State {
     input: Buffer,
     output: Buffer,
     last_read: Instant,
+    stall_limit: Option<Duration>,
+    /// Runs while the peer takes no bytes.
+    stalled: Option<Pin<Box<Sleep>>>,
 }
 
 impl State {
@@ -78,7 +81,13 @@ impl State {
 
     fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while !self.output.waiting().is_empty() {
-            match ready!(self.stream.as_mut().poll_write(cx, self.output.waiting())) {
+            let Poll::Ready(written) = self.stream.as_mut().poll_write(cx, self.output.waiting()) else {
+                let Some(limit) = self.stall_limit else { return Poll::Pending };
+                ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(cx));
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            };
+            self.stalled = None;
+            match written {
                 Ok(written @ 1..) => self.output.take(written),
                 failed => {
                     self.output = Buffer::default();
@@ -92,7 +101,8 @@ impl State {
 
 impl Wire {
     pub(super) fn new(stream: Stream) -> Self {
-        let state = State { stream, input: Buffer::default(), output: Buffer::default(), last_read: Instant::now() };
+        let (input, output) = Default::default();
+        let state = State { stream, input, output, last_read: Instant::now(), stall_limit: None, stalled: None };
         Self { state: Arc::new(Mutex::new(state)), driver_flushes: false }
     }
 
@@ -104,6 +114,22 @@ impl Wire {
     /// Writes what it can. A failure is left for reading to find, since what the peer sent last may explain it.
     pub(super) fn send(&self, cx: &mut Context<'_>) {
         let _ = self.state.lock().poll_drain(cx);
+    }
+
+    /// Makes writing fail once the peer has taken no byte for `limit`.
+    pub(super) fn limit_stalls(&self, limit: Duration) {
+        self.state.lock().stall_limit = Some(limit);
+    }
+
+    /// Moves what has arrived to `other`, once that has sent all that it had. Returns how much, which is 0 at the end.
+    pub(super) fn poll_pass_to(&self, other: &Self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let (mut from, mut to) = (self.state.lock(), other.state.lock());
+        ready!(to.poll_drain(cx))?;
+        if from.input.waiting().is_empty() {
+            ready!(from.poll_fill(cx))?;
+        }
+        to.output = std::mem::take(&mut from.input);
+        Poll::Ready(Ok(to.output.waiting().len()))
     }
 
     pub(super) fn last_read(&self) -> Instant {

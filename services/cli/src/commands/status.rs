@@ -87,6 +87,9 @@ fn add_json(all: &mut BTreeMap<String, Box<RawValue>>, name: &str, part: Part<im
 fn print_gateway(gateway: &GetStatusResponse) -> io::Result<()> {
     let listeners: Vec<_> = gateway.listeners.iter().map(|listener| listener.address.as_str()).collect();
     line(format!("Gateway {} of cluster {}, on {}", gateway.release, gateway.cluster_name, listeners.join(", ")))?;
+    if !gateway.console_note.is_empty() {
+        line(gateway.console_note.clone())?;
+    }
     if !gateway.config_file.is_empty() {
         line(format!("Configuration {} from {}", gateway.config_generation, gateway.config_file))?;
     }
@@ -157,6 +160,8 @@ fn services(backend: &Backend) -> Vec<Vec<String>> {
     let mut services = backend.services.clone();
     if backend.fallback {
         services.push("(every unclaimed path)".to_owned());
+    } else if backend.web {
+        services.push("(web pages, by its routes)".to_owned());
     } else if services.is_empty() {
         services.push("(none)".to_owned());
     }
@@ -174,7 +179,9 @@ fn route(route: &Route) -> Vec<String> {
         _ => route.backends.iter().map(|(name, weight)| format!("{name} ({weight})")).collect(),
     };
     to.extend((!route.mirror.is_empty()).then(|| format!("mirror {}", route.mirror)));
-    vec![format!("{}/{}", route.service, route.method), when.join(", "), to.join(", "), route.guard.clone()]
+    let pattern =
+        if route.path.is_empty() { format!("{}/{}", route.service, route.method) } else { route.path.clone() };
+    vec![pattern, when.join(", "), to.join(", "), route.guard.clone()]
 }
 
 fn print_part<T>(title: &str, part: Part<T>, describe: fn(T) -> String) -> io::Result<()> {

@@ -75,10 +75,16 @@ impl Args {
 }
 
 /// Returns the addresses listened on.
-pub(crate) async fn start(config: Config, node: &Node, supervisor: &mut Supervisor) -> anyhow::Result<Vec<Address>> {
+pub(crate) async fn start(config: Config, node: &Node, supervisor: &mut Supervisor) -> anyhow::Result<Listening> {
     let (handle, running) = tidegate_gateway::start(config, node.clone()).await?;
-    let addresses = handle.addresses();
+    let listening = Listening { addresses: handle.addresses(), console_note: handle.console_note() };
     supervisor.add("gateway", node, running);
     supervisor.on_hangup(move || handle.reload());
-    Ok(addresses)
+    Ok(listening)
+}
+
+pub(crate) struct Listening {
+    pub(crate) addresses: Vec<Address>,
+    /// Set if the console is not where it usually is.
+    pub(crate) console_note: Option<String>,
 }

@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
 pub use self::reasons::Reason;
-pub use self::refusal::Refusal;
+pub use self::refusal::{HTTP_STATUS, Refusal};
 use crate::Address;
 
 /// Marks an error as Tidegate's own. Its value is the `reason` of the error's `ErrorInfo`.

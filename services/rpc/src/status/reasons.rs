@@ -85,6 +85,10 @@ reasons! {
     "Credentials and guards" {
         /// The API key is not known.
         ApiKeyWrong = ("API_KEY_WRONG", Unauthenticated),
+        /// The external authorization server denies the call. The code follows from the HTTP status that it gives.
+        AuthorizationDenied = ("AUTHORIZATION_DENIED", PermissionDenied),
+        /// The external authorization server has given no usable answer in time, so the call is refused.
+        AuthorizationUnavailable = ("AUTHORIZATION_UNAVAILABLE", Unavailable),
         /// The route's `allow` or `deny` refuses the call.
         CallerDenied = ("CALLER_DENIED", PermissionDenied),
         /// The credential's name for the caller is empty or too long.
@@ -145,6 +149,8 @@ reasons! {
         BackendRefused = ("BACKEND_REFUSED", Unavailable),
         /// A back end that may serve the call has yet to say what it serves.
         BackendUndiscovered = ("BACKEND_UNDISCOVERED", Unavailable),
+        /// A web back end has passed its `response_timeout` or `idle_timeout`, or its route's `timeout`.
+        BackendTimeout = ("BACKEND_TIMEOUT", DeadlineExceeded),
         /// The request's body stalled for `limits.body_timeout`.
         BodyTimeout = ("BODY_TIMEOUT", DeadlineExceeded),
         /// The gateway is at `limits.max_buffered_size`.

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustls::ServerConfig;
+use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
+use super::certificates::Certificates;
 use super::plaintext::answer_plaintext;
 use super::{ClientName, ClientProof, KeyPairFiles, Protocol, VERSIONS_SUPPORTED, pem, provider};
 use crate::watched::{Contents, FileError, Watched};
@@ -31,6 +31,8 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 pub struct ServerFiles {
     /// The server's own certificate.
     pub key_pair: KeyPairFiles,
+    /// For the clients that ask for one of their names.
+    pub other_key_pairs: Vec<KeyPairFiles>,
     /// The authorities of client certificates. With none, clients are not asked for one.
     pub client_ca: Option<PathBuf>,
     /// Lets in clients that have no certificate, in spite of `client_ca`.
@@ -69,8 +71,8 @@ impl Acceptor {
     /// Reads the files, and follows them from now on.
     pub fn new(files: &ServerFiles) -> Result<Self, FileError> {
         // The two are followed apart, so that a broken key pair never keeps a withdrawn authority in use.
-        let own = Watched::load(files.key_pair.paths(), |files| pem::key_pair(&files[0], &files[1]))?;
-        let (own, optional) = (Arc::new(OwnCertificate(own)), files.client_optional);
+        let own = Certificates::load(std::iter::once(&files.key_pair).chain(&files.other_key_pairs))?;
+        let (own, optional) = (Arc::new(own), files.client_optional);
         let anonymous = optional.then(|| configure(own.clone(), None, true)).transpose()?.map(|trust| trust.config);
         let trust = Watched::load(&files.client_ca, move |files| configure(own.clone(), files.first(), optional))?;
         let needs_certificate = files.client_ca.is_some() && !optional;
@@ -140,17 +142,7 @@ impl Acceptor {
     }
 }
 
-/// The server's certificate, as its files last had it.
-#[derive(Debug)]
-struct OwnCertificate(Watched<Arc<SingleCertAndKey>>);
-
-impl ResolvesServerCert for OwnCertificate {
-    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        self.0.get().resolve(hello)
-    }
-}
-
-fn configure(own: Arc<OwnCertificate>, client_ca: Option<&Contents>, optional: bool) -> Result<Trust, FileError> {
+fn configure(own: Arc<Certificates>, client_ca: Option<&Contents>, optional: bool) -> Result<Trust, FileError> {
     let verifier = match client_ca {
         None => WebPkiClientVerifier::no_client_auth(),
         Some(file) => {

@@ -4,6 +4,7 @@
 //! but a client whose authority is withdrawn can start no more.
 
 mod acceptor;
+mod certificates;
 mod connector;
 mod explain;
 mod name;

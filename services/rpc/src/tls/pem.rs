@@ -16,15 +16,18 @@ pub(super) fn certificates(file: &Contents) -> Result<Vec<CertificateDer<'static
 }
 
 pub(super) fn key_pair(certificate: &Contents, key: &Contents) -> Result<Arc<SingleCertAndKey>, FileError> {
+    Ok(Arc::new(certified_key(certificate, key)?.into()))
+}
+
+pub(super) fn certified_key(certificate: &Contents, key: &Contents) -> Result<CertifiedKey, FileError> {
     let chain = certificates(certificate)?;
     let private = PrivateKeyDer::from_pem_slice(key.bytes())
         .map_err(|_| key.error("it holds no unencrypted private key in PEM form"))?;
-    let pair = CertifiedKey::from_der(chain, private, &super::provider()).map_err(|error| match error {
+    CertifiedKey::from_der(chain, private, &super::provider()).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => key.error("it is not the key of the certificate"),
         rustls::Error::InvalidCertificate(_) => certificate.error(format!("it is not valid X.509 version 3 ({error})")),
         _ => key.error("the key must be RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519"),
-    })?;
-    Ok(Arc::new(pair.into()))
+    })
 }
 
 pub(super) fn authorities(file: &Contents) -> Result<Arc<RootCertStore>, FileError> {

@@ -113,7 +113,13 @@ mod tests {
         std::fs::write(&pem, certificate.pem()).unwrap();
         std::fs::write(&key_file, key.serialize_pem()).unwrap();
         let key_pair = KeyPairFiles { certificate: pem.clone(), key: key_file };
-        let acceptor = Acceptor::new(&ServerFiles { key_pair, client_ca: Some(pem), client_optional: false }).unwrap();
+        let acceptor = Acceptor::new(&ServerFiles {
+            key_pair,
+            other_key_pairs: Vec::new(),
+            client_ca: Some(pem),
+            client_optional: false,
+        })
+        .unwrap();
 
         let standings = |times: &[u64]| {
             let proof = ClientProof::new(&[certificate.der().clone()], Weak::new()).0.unwrap();

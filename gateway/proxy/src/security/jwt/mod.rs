@@ -16,7 +16,7 @@ use jsonwebtoken::dangerous::insecure_decode_claims;
 use tidegate_rpc::Reason;
 use tidegate_rpc::watched::{FileError, Watched};
 
-use self::claims::Claims;
+pub(super) use self::claims::Claims;
 pub use self::jwks::Jwks;
 use self::key_set::KeySet;
 use self::parts::Parts;
@@ -68,8 +68,12 @@ impl Jwt {
         }
     }
 
-    /// Whom a token names. No error repeats any of the token.
-    pub(super) async fn subject(&self, token: &[u8]) -> Result<String, Unverified> {
+    pub(super) fn config(&self) -> &JwtConfig {
+        &self.config
+    }
+
+    /// Whom a token names, and what it says. No error repeats any of the token.
+    pub(super) async fn verify(&self, token: &[u8]) -> Result<(String, Claims), Unverified> {
         let foreign = |reason: Reason, message| Unverified::Foreign(reason.refusal(message));
         let malformed = || foreign(Reason::JwtMalformed, "the credential is not a signed JWT");
         // Nothing in them is believed until the signature has been checked, below.
@@ -98,7 +102,7 @@ impl Jwt {
             return Err(Unverified::Final(Reason::JwtSignatureWrong.refusal(message)));
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        claims.subject(&self.config, now).map_err(Unverified::Final)
+        Ok((claims.subject(&self.config, now).map_err(Unverified::Final)?, claims))
     }
 }
 
@@ -124,7 +128,7 @@ mod tests {
     fn accepts(token: &[u8]) -> bool {
         let config = toml::from_str("issuer = 'i'\naudiences = ['a']\nsecret_file = 'unread'").unwrap();
         let jwt = Jwt::new(config, KeySource::File(Watched::fixed(KeySet::secrets(SECRET).unwrap())));
-        futures_util::FutureExt::now_or_never(jwt.subject(token)).unwrap().is_ok()
+        futures_util::FutureExt::now_or_never(jwt.verify(token)).unwrap().is_ok()
     }
 
     #[test]

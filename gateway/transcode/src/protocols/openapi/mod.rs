@@ -105,7 +105,12 @@ fn list<'s>(
     let chosen = snapshot.methods().filter(|method| is_chosen(catalog::service_of(&method.path)));
     let mut listed: Vec<_> = chosen
         .filter_map(|method| {
-            Some(Listed { method, types: method.types.as_ref().ok()?, terms: audience.terms(method)? })
+            Some(Listed {
+                method,
+                bindings: snapshot.bindings_of(method),
+                types: method.types.as_ref().ok()?,
+                terms: audience.terms(method)?,
+            })
         })
         .collect();
     if let Some(filter) = filters.iter().find(|filter| !listed.iter().any(|it| filter.matches(it.service()))) {
@@ -142,12 +147,15 @@ fn document(listed: &[Listed<'_>], config: &HttpConfig) -> Value {
             "version": own.version.as_deref().unwrap_or(env!("CARGO_PKG_VERSION")),
         },
         "tags": tags,
-        "paths": paths.finish(),
+        "paths": paths.finish(config.prefix()),
         "components": { "schemas": components.finish(), "responses": { "Error": error } },
     });
     terms::define(listed.iter().map(|it| &it.terms), &mut document["components"]);
     if let Some(description) = &own.description {
         document["info"]["description"] = description.as_str().into();
+    }
+    if config.path_prefix.is_some() {
+        document["x-tidegate-path-prefix"] = config.prefix().into();
     }
     if !own.servers.is_empty() {
         document["servers"] = own.servers.iter().map(|url| json!({ "url": url })).collect();

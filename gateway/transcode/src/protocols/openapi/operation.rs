@@ -15,6 +15,7 @@ use crate::schema::{Binding, BodyRule, Method, Types, field_path};
 pub(super) struct Listed<'a> {
     pub(super) method: &'a Method,
     pub(super) types: &'a Types,
+    pub(super) bindings: Vec<&'a Binding>,
     pub(super) terms: Terms,
 }
 
@@ -36,7 +37,7 @@ impl<'a> Listed<'a> {
         mut parameters: Vec<Value>,
         components: &mut Components,
     ) -> Value {
-        let Self { method, types, terms } = self;
+        let Self { method, types, terms, .. } = self;
         let mut content =
             |message: &MessageDescriptor, field: Option<&FieldDescriptor>, streaming, required: Vec<_>| {
                 if binding.is_some() && is_http_body(message, field) {

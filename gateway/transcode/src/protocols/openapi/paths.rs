@@ -36,7 +36,7 @@ impl Paths {
     pub(super) fn add(&mut self, listed: &Listed<'_>, tag: &str, components: &mut Components) {
         let (Listed { method, types, .. }, mut has_rule) = (listed, false);
         let id = format!("{tag}_{}", types.method.name());
-        for binding in &method.bindings {
+        for &binding in &listed.bindings {
             let http_method = match &binding.http_method {
                 Some(http_method) => http_method.as_str().to_ascii_lowercase(),
                 None => if binding.body == BodyRule::None { "get" } else { "post" }.to_owned(),
@@ -65,8 +65,8 @@ impl Paths {
         operations.insert("post".to_owned(), listed.operation((id, tag), None, Vec::new(), components));
     }
 
-    pub(super) fn finish(self) -> Map<String, Value> {
-        self.by_shape.into_values().map(|path| (path.text, path.operations.into())).collect()
+    pub(super) fn finish(self, prefix: &str) -> Map<String, Value> {
+        self.by_shape.into_values().map(|path| (format!("{prefix}{}", path.text), path.operations.into())).collect()
     }
 }
 

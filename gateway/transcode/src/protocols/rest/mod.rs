@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use gateway_transport::body::Body;
 use http::header::{ACCEPT, ACCEPT_ENCODING};
-use http::request::Parts;
 use http::{Response, StatusCode};
 use prost_reflect::{FieldDescriptor, MessageDescriptor};
 use tonic::{Code, Status};
@@ -56,8 +55,11 @@ impl Target {
 
 pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Response<Body>, Status> {
     let head = &exchange.head;
-    let snapshot = exchange.schemas.when(|snapshot| matches!(route(snapshot, head), Routed::Found(_))).await;
-    let target = match route(&snapshot, head) {
+    let snapshot = exchange
+        .schemas
+        .when(|snapshot| matches!(route(snapshot, &head.method, head.uri.path()), Routed::Found(_)))
+        .await;
+    let target = match route(&snapshot, &head.method, head.uri.path()) {
         Routed::Found((method, binding)) => {
             Target { method, binding, config: exchange.config.clone(), schemas: exchange.schemas.clone() }
         }
@@ -89,12 +91,16 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     })
 }
 
-fn route(snapshot: &SchemaSnapshot, request: &Parts) -> Routed<(Arc<Method>, Option<usize>)> {
-    let named = snapshot.method(request.uri.path());
-    if let Some(method) = named.filter(|_| request.method == http::Method::POST) {
+pub(super) fn route(
+    snapshot: &SchemaSnapshot,
+    http_method: &http::Method,
+    path: &str,
+) -> Routed<(Arc<Method>, Option<usize>)> {
+    let named = snapshot.method(path);
+    if let Some(method) = named.filter(|_| http_method == http::Method::POST) {
         return Routed::Found((method.clone(), None));
     }
-    match snapshot.route(&request.method, request.uri.path()) {
+    match snapshot.route(http_method, path) {
         Routed::Found((method, binding)) => Routed::Found((method, Some(binding))),
         _ if named.is_some() => Routed::OtherMethods(["POST".to_owned()].into()),
         Routed::OtherMethods(allowed) => Routed::OtherMethods(allowed),

@@ -34,7 +34,7 @@ pub(super) async fn single(
     let outcome = async {
         let (message, trailers) = messages.single().await?;
         dialect.add_trailers(&mut headers, &trailers);
-        match accepted_job(&headers) {
+        match accepted_job(&headers, &target.config) {
             Some(location) => {
                 headers.insert(LOCATION, location);
                 Ok((StatusCode::ACCEPTED, Content::new(JSON, "{}")))
@@ -53,9 +53,9 @@ pub(super) async fn single(
 }
 
 /// Where the result will be, for a durable call that has been journaled but has not run.
-fn accepted_job(headers: &HeaderMap) -> Option<HeaderValue> {
+fn accepted_job(headers: &HeaderMap, config: &HttpConfig) -> Option<HeaderValue> {
     let job = headers.get(JOB).filter(|_| headers.get(DURABLE).is_some_and(|v| v == "accepted"))?;
-    HeaderValue::try_from([b"/tidegate/v1/calls/", job.as_bytes()].concat()).ok()
+    HeaderValue::try_from([config.prefix().as_bytes(), b"/tidegate/v1/calls/", job.as_bytes()].concat()).ok()
 }
 
 /// Holds the headers until the first reply, so that a call that fails at once gets its HTTP status.
@@ -111,6 +111,7 @@ fn rendered(target: Target, mut messages: Messages) -> impl Stream<Item = Result
                 Next::End(error) => break error,
             }
         };
+        messages.give_up(&error);
         let target = target.knowing_details(&error).await;
         yield Err((error, target));
     }

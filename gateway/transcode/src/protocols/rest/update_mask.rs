@@ -23,7 +23,7 @@ fn add_paths(message: Option<&MessageDescriptor>, members: &Map<String, Json>, p
     for (name, json) in members {
         // An unknown field has been ignored, so it changes nothing.
         let Ok(field) = message.map(|message| field_named(message, name)).transpose() else { continue };
-        let path = format!("{prefix}{}", field.as_ref().map_or(name.as_str(), FieldDescriptor::name));
+        let path = format!("{prefix}{}", field.as_ref().map_or_else(|| quoted(name), |field| field.name().to_owned()));
         let Some(inner) = json.as_object().filter(|inner| !inner.is_empty()) else {
             paths.push(path);
             continue;
@@ -34,4 +34,17 @@ fn add_paths(message: Option<&MessageDescriptor>, members: &Map<String, Json>, p
             message => add_paths(message.filter(|it| Form::of(it) == Form::Fields), inner, &format!("{path}."), paths),
         }
     }
+}
+
+/// A key as AIP-161 has it in a mask, so that a dot or a star in it names nothing else.
+fn quoted(key: &str) -> String {
+    let is_plain = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if is_plain { key.to_owned() } else { format!("`{}`", key.replace('`', "``")) }
+}
+
+#[test]
+fn a_key_that_is_no_plain_name_is_quoted() {
+    let mut paths = Vec::new();
+    add_paths(None, &serde_json::from_str(r#"{"*": 1, "a": {"b": 1}, "a.b": 1}"#).unwrap(), "st.", &mut paths);
+    assert_eq!(paths, ["st.`*`", "st.a.b", "st.`a.b`"]);
 }

@@ -1,15 +1,18 @@
 //! Follows one call from its headers to the end of its answer.
 
-use std::net::SocketAddr;
+mod web;
+
+use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{self, Poll, ready};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use gateway_proxy::routing::{Choice, Witness};
+use gateway_proxy::routing::{Choice, Origin, Witness};
 use gateway_proxy::security::Caller;
 use gateway_proxy::upstream::{Backend, Call};
+use gateway_spec::RouteConfig;
 use gateway_transcode::{Abandonment, protocol_name};
 use gateway_transport::body::{Body, Relay};
 use gateway_transport::metadata::{JOB, is_grpc};
@@ -17,6 +20,7 @@ use gateway_transport::quota::Quota;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body::{Body as _, Frame};
+use parking_lot::Mutex;
 use tidegate_proto::handshake::v1::Role;
 use tidegate_rpc::metrics::CallStats;
 use tidegate_rpc::status;
@@ -25,7 +29,7 @@ use tokio::time::Instant;
 use tonic::{Code, Status};
 
 use super::Observer;
-use super::access_log::{Entry, logged_path};
+use super::access_log::{Entry, WebEntry, logged_path};
 use super::tap::{Side, Watch};
 
 /// `delivery` logs what became of the call within.
@@ -38,6 +42,10 @@ pub(crate) struct CallSpan {
     code: Code,
     account: Account,
     abandonment: Option<Abandonment>,
+    /// Where it waits once it has ended well, if its reply has yet to be put into another protocol, which may fail.
+    adapter: Weak<Mutex<Option<CallSpan>>>,
+    /// The route of a request to a web back end, under which it is counted.
+    web_route: Option<Arc<RouteConfig>>,
     /// Only while a log, a tap, request ids or traces are on.
     detail: Option<Box<Detail>>,
 }
@@ -57,6 +65,8 @@ struct Detail {
     observer: Arc<Observer>,
     protocol: &'static str,
     peer: Option<SocketAddr>,
+    client: Option<IpAddr>,
+    web: Option<WebEntry>,
     caller: Option<Caller>,
     context: Context,
     returned_id: Option<HeaderValue>,
@@ -71,7 +81,7 @@ struct Detail {
 
 impl Observer {
     /// Begins to watch a request in any protocol, and gives it a request id if that is wanted.
-    pub(crate) fn begin(self: &Arc<Self>, request: &mut Request<Body>, peer: Option<SocketAddr>) -> CallSpan {
+    pub(crate) fn begin(self: &Arc<Self>, request: &mut Request<Body>, origin: Origin) -> CallSpan {
         let logging = self.logging.load();
         let is_tapped = self.taps.any();
         let detailed = is_tapped
@@ -89,7 +99,9 @@ impl Observer {
             Box::new(Detail {
                 observer: self.clone(),
                 protocol,
-                peer,
+                peer: origin.peer,
+                client: origin.client,
+                web: None,
                 caller: None,
                 context,
                 returned_id,
@@ -106,6 +118,8 @@ impl Observer {
             code: Code::Cancelled,
             account: Account::Unrouted(self.unrouted.here().clone()),
             abandonment: None,
+            adapter: Weak::new(),
+            web_route: None,
             detail,
         }
     }
@@ -113,13 +127,20 @@ impl Observer {
 
 impl CallSpan {
     /// A request in another protocol has become this call.
-    pub(crate) fn adapted(&mut self, call: &Request<Body>) {
+    pub(crate) fn adapted(&mut self, call: &Request<Body>, adapter: Weak<Mutex<Option<Self>>>) {
+        self.adapter = adapter;
         self.path = call.uri().path_and_query().cloned();
         self.abandonment = call.extensions().get().cloned();
     }
 
-    /// A request in another protocol was answered with no call. That is recorded only if it is a refusal.
-    pub(crate) fn not_adapted(mut self, response: &mut Response<Body>) {
+    /// A request in another protocol has its response. If it made no call, it is recorded only if it was refused.
+    pub(crate) fn concluded(mut self, response: &mut Response<Body>) {
+        if self.code == Code::Ok {
+            if let Some(code) = response.extensions().get::<Code>() {
+                self.ends_with(*code, response.headers());
+            }
+            return;
+        }
         // The console asks for Tidegate's services, whether this gateway has them or not.
         if ["/tidegate/", "/tidegate.", "/_tidegate/"].iter().any(|prefix| self.path().starts_with(prefix)) {
             self.builtin();
@@ -143,7 +164,8 @@ impl CallSpan {
         let Some(detail) = &mut self.detail else { return };
         let watch = detail.tapped_as.and_then(|protocol| detail.observer.taps.watch(request, protocol, self.started));
         if let (Some(watch), Some(peer)) = (&watch, detail.peer) {
-            watch.note(|call| call.peer = peer.to_string());
+            let behind = detail.client.filter(|client| *client != peer.ip().to_canonical());
+            watch.note(|call| call.peer = behind.map_or_else(|| peer.to_string(), |client| client.to_string()));
         }
         detail.watch = watch.map(|watch| (watch, None));
         detail.span = detail.observer.tracer.call(Role::Gateway, request.uri().path(), &mut detail.context);
@@ -211,13 +233,13 @@ impl CallSpan {
     }
 
     fn describe(&self, detail: Detail, duration: Duration) {
-        let Detail { observer, protocol, peer, caller, context, span, error, job, watch, .. } = detail;
+        let Detail { observer, protocol, peer, client, web, caller, context, span, error, job, watch, .. } = detail;
         if let Some((watch, ending)) = watch {
             watch.end(&ending.unwrap_or_else(|| Status::new(self.code, "")));
         }
         let (backend, may_be_unary) = match &self.account {
             Account::Backend { backend, streams } => {
-                (Some(backend.name()), streams.is_none_or(|s| s == (false, false)))
+                (Some(backend.name()), web.is_none() && streams.is_none_or(|s| s == (false, false)))
             }
             Account::Unrouted(_) | Account::Elsewhere => (None, false),
         };
@@ -238,6 +260,8 @@ impl CallSpan {
             protocol,
             backend: backend.map(str::to_owned),
             peer,
+            client,
+            web,
             caller: caller.map(|caller| caller.as_str().to_owned()),
             job,
             attempt: None,
@@ -281,7 +305,9 @@ impl Drop for CallSpan {
         match &self.account {
             Account::Unrouted(stats) => stats.record(self.code, duration),
             Account::Backend { backend, streams } => {
-                backend.stats.calls.record(self.path(), streams.is_some(), self.code, duration);
+                let (path, listed) =
+                    self.web_route.as_ref().map_or((self.path(), streams.is_some()), |it| (&it.label, true));
+                backend.stats.calls.record(path, listed, self.code, duration);
             }
             Account::Elsewhere => {}
         }
@@ -300,6 +326,9 @@ impl SpanBody {
     fn end(&mut self, code: Option<Code>, trailers: &HeaderMap) {
         if let Some(mut call_span) = self.call_span.take() {
             call_span.ends_with(code.unwrap_or(Code::Unknown), trailers);
+            if let Some(adapter) = call_span.adapter.upgrade().filter(|_| call_span.code == Code::Ok) {
+                *adapter.lock() = Some(call_span);
+            }
         }
     }
 }
