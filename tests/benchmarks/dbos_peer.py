@@ -14,7 +14,7 @@ from dbos import DBOS
 from processes import Site, eventually
 
 PROCESSES = os.cpu_count() or 1
-# In each process. More than this were slower.
+# In each process.
 THREADS = 4
 # PostgreSQL refuses to run as root.
 AS_A_USER = ["unshare", "--map-user=1000"]

@@ -16,8 +16,8 @@ CONNECTIONS = 64
 UPGRADE = b"connection: upgrade\r\nupgrade: websocket\r\n\r\n"
 # What Tidegate tells a back end by default.
 NGINX = """; location / {
-    proxy_pass http://backend; proxy_http_version 1.1;
-    proxy_set_header Host $http_host; proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $http_connection;
+    proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Host $http_host;
+    proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $http_connection;
     proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for; proxy_set_header X-Real-IP $remote_addr;
     proxy_set_header X-Forwarded-Proto $scheme; proxy_set_header X-Forwarded-Host $http_host;
 }"""

@@ -69,4 +69,3 @@ def test_every_required_and_recommended_json_case_passes(site, way):
 
     assert done.returncode == 0, done.stderr[-20_000:]
     assert int(re.findall(r"PASSED: (\d+) successes", done.stderr)[0]) > 2800
-    print(done.stderr[-1000:])

@@ -9,7 +9,7 @@ from webs import connect, gateway
 
 def test_the_name_chooses_the_certificate_and_each_is_followed_as_it_changes(site):
     def make(file, name):
-        command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=test"]
+        command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
         site.run(*command, "-addext", f"subjectAltName=DNS:{name}", "-keyout", f"{file}.key", "-out", f"{file}.pem")
         return ssl.PEM_cert_to_DER_cert((site.directory / f"{file}.pem").read_text())
 

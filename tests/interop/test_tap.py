@@ -94,6 +94,5 @@ def test_the_console_shows_calls_as_they_come(site, page):
     expect(page.locator("tbody td")).to_contain_text(cells)
     expect(page.locator("tbody tr")).to_have_count(1)
     expect(page.locator("main img, main b")).to_have_count(0)
-    page.screenshot(path="/tmp/w/tap.png")
     click(page, "Stop")
     expect(page.get_by_role("status")).to_have_text("Stopped.")

@@ -80,5 +80,5 @@ def test_the_console_moves_to_an_origin_of_its_own(site, page):
     assert f"The console is at http://{own.address}/_tidegate/" in status(site, server)
     assert fetch(site, own.address, "/index.html").status == 404
     sign_in(page, own, at="#/methods/grpc.health.v1.Health/Check")
-    click(page, "Call")
+    click(page, "Send")
     expect(page.get_by_text("SERVING")).to_be_visible()
