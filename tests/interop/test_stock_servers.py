@@ -98,7 +98,15 @@ def test_a_type_that_no_service_imports_is_asked_for(site, built, library, way):
     assert "message 'stock.Gone' not found" in unknown["message"]
 
 
-def test_so_is_that_of_an_errors_detail(site, built):
+def test_a_question_that_fails_is_not_taken_for_a_no(site, built):
+    gateway = start(site, built, "c#")
+    (site.directory / "failing").touch()
+    assert post(site, gateway, {"attachment": EXTRA})["code"] == grpc.StatusCode.UNAVAILABLE.value[0]
+    (site.directory / "failing").unlink()
+    assert post(site, gateway, {"attachment": EXTRA})["attachment"] == EXTRA
+
+
+def test_the_type_of_an_errors_detail_is_asked_for(site, built):
     assert post(site, start(site, built, "python"), {"title": "fail"})["details"] == [EXTRA]
 
 

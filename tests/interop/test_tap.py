@@ -8,8 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 import libraries
+import webs
 from consoles import MARKUP, click, sign_in, watched
-from processes import PATIENCE, eventually
+from processes import PATIENCE, TOKEN, eventually
 
 BOOK = {"title": MARKUP, "copies": "9007199254740993", "pin": "s3cret"}
 SHOWN = BOOK | {"pin": "[hidden]"}
@@ -75,6 +76,25 @@ def test_a_tap_needs_admin_and_ends_with_its_token(site):
         eventually("the log to name the token", lambda: 'a tap was opened token="ops"' in gateway.log.read_text())
         (site.directory / "tokens").write_text(only_reader)
         assert tap.wait(PATIENCE) == 1 and "UNAUTHENTICATED" in tap.stderr.read()
+
+
+def test_a_reply_that_cannot_be_converted_is_shown_and_counted_as_its_caller_saw_it(site):
+    (site.directory / "echo.proto").write_text("""
+        syntax = "proto3"; package test.echo.v1;
+        import "google/api/field_behavior.proto"; import "google/protobuf/timestamp.proto";
+        message Text { string text = 1 [(google.api.field_behavior) = REQUIRED]; }
+        message Time { google.protobuf.Timestamp text = 1; }
+        service EchoService { rpc Echo(Text) returns (Time); }
+    """)
+    config = f"[backends.a]\naddresses = ['{site.backend().address}']\nschema.proto_files = ['echo.proto']"
+    gateway = webs.gateway(site, config)
+    misspelt = site.run(site.tidegate, "tap", "--endpoint", gateway.address, "--method", "Ecko", check=False)
+    assert "did you mean `Echo`" in misspelt.stderr
+    with tapping(site, gateway, "--json", "--code", "INTERNAL") as tap:
+        page = webs.fetch(site, gateway.address, "/test.echo.v1.EchoService/Echo", "--json", '{"text":"~~~"}')
+        assert page.status == 500 and json.loads(tap.stdout.readline())["code"] == "INTERNAL"
+    metrics = webs.fetch(site, gateway.address, "/_tidegate/metrics", f"-Hauthorization: Bearer {TOKEN}").text
+    assert 'method="Echo",code="INTERNAL"} 1' in metrics and 'method="Echo",code="OK"} 1' not in metrics
 
 
 def test_the_console_shows_calls_as_they_come(site, page):

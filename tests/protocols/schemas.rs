@@ -74,7 +74,7 @@ async fn a_back_end_that_starts_late_is_unavailable_and_then_documented() {
 #[tokio::test]
 async fn a_rule_that_is_left_out_is_reported_once_and_by_check() {
     let site = Site::new(env!("CARGO_BIN_EXE_tidegate"));
-    let rules = [("A", "/v1/{parent=docs/**}/{kind}"), ("B", "/v1/{nmae}"), ("C", "/v1/{kind=docs/**}/{parent}")];
+    let rules = [("A", "/v1/{parent=docs/**}/{kind}"), ("B", "/v1/{nmae}"), ("C", "/v1/{kind=docs/**}")];
     let methods =
         rules.map(|(name, path)| format!("rpc {name}(M) returns (M) {{ option (google.api.http).get = '{path}'; }}"));
     let source =
@@ -83,6 +83,8 @@ async fn a_rule_that_is_left_out_is_reported_once_and_by_check() {
     let config = format!("schema.proto_files = [{:?}]", site.path("a.proto"));
     let gateway = Gateway::with(without_reflection().await, &config).await;
     assert_ne!(gateway.get("/v1/docs/a/b/c").send().await.header("tidegate-error"), "PATH_UNKNOWN");
+    let document = gateway.get("/_tidegate/openapi.json").send().await.json().to_string();
+    assert!(document.contains("S_ARpc") && !document.contains("S_CRpc"), "only A has a rule beside its own path");
 
     std::fs::write(site.path("a.toml"), format!("[backends.a]\naddresses = ['127.0.0.1:1']\n{config}")).unwrap();
     let check =

@@ -1,6 +1,7 @@
 """The reflection of libraries that cannot be installed here, with their habits."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import extra_pb2
 import notes_pb2
@@ -55,6 +56,8 @@ class Reflection(reflection_pb2_grpc.ServerReflectionServicer):
         self, requests: Iterator[ServerReflectionRequest], _: object
     ) -> Iterator[ServerReflectionResponse]:
         for request in requests:
+            if request.file_containing_symbol == "stock.more.Extra" and Path("failing").exists():
+                raise RuntimeError("reflection fails for now")
             found = [file for file in self.files if self.is_asked_for(file, request)]
             if request.HasField("list_services"):
                 yield ServerReflectionResponse(list_services_response={"service": [{"name": "stock.Notes"}]})
