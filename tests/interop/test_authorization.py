@@ -144,6 +144,8 @@ deny = [{{ claims = {{ 'realm.roles' = 'banned' }} }}]
     for flags in [[], ["-Htidegate-durable: wait"]]:
         told = call(*flags, **writer, tenant="acme").json()["metadata"]
         assert told["x-tenant"] == "acme" and "forged" not in json.dumps(told)
+    keyed = ["-Htidegate-durable: wait", "-Hidempotency-key: k"]
+    assert [call(*keyed, **writer, tenant=tenant).status for tenant in "aba"] == [200, 403, 200]
     assert "forged" not in call(path=ECHO.replace("/Echo", "/Put")).text
     told = call(path="/app", realm={"roles": ["a", "b"]}).json()["headers"]
     assert (told["x-roles"], told["tidegate-caller"]) == ("a,b", "users:s") and "forged" not in json.dumps(told)

@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import re
+import select
 import socketserver
+import sys
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect as open_socket
 
+import proxies
 from processes import TOKEN, eventually
 from webs import application, backend, connect, exchange, fetch, gateway, read_until, route, status
 
@@ -113,10 +116,44 @@ def test_only_a_safe_request_is_repeated_and_a_broken_answer_never_looks_whole(s
             page = fetch(site, server.address, path, *flags)
             assert page.status == 502 and "may have run" in page.text and flaky.address not in page.text
         assert flaky.heads == ["GET /a", "GET /a", "POST /b", "PUT /c", "DELETE /d", "GET /once"]
-        for version in ["--http1.1", H2]:
+        for version in ["--http1.0", "--http1.1", H2]:
             assert site.run("curl", version, f"{server.address}/broken", check=False).returncode != 0
             assert fetch(site, server.address, "/switch", version).status == 502
             assert fetch(site, server.address, "/lengths", version).text == "ok"
+
+
+@pytest.fixture
+def file_server(site):
+    """Python's own, which reads no request's body."""
+    (site.directory / "public").write_text("public")
+    (site.directory / "secret").write_text("secret")
+    address = site.address()
+    return site.start(address, sys.executable, "-mhttp.server", "-pHTTP/1.1", "-b", *address.split(":"))
+
+
+def test_a_body_that_the_server_ignores_never_becomes_a_request(site, file_server):
+    routes = route("/secret", "allow = []") + route("/*", "open = true")
+    server = gateway(site, backend(file_server) + routes, "--threads", "1")
+    for method in ["-XGET", "-XDELETE", "-XPOST"]:
+        for ending in ["x: ", "\r\n"]:
+            fetch(site, server.address, "/public", method, "--data-binary", f"GET /secret HTTP/1.1\r\n{ending}")
+            assert fetch(site, server.address, "/public").text == "public"
+    assert "/secret" not in file_server.log.read_text()
+
+
+def test_an_answer_that_comes_before_the_upload_has_ended_is_passed_on(site, file_server):
+    server = gateway(site, backend(file_server) + route("/*"))
+    (site.directory / "large").write_bytes(bytes(20 << 20))
+    upload = ["curl", "-sHexpect:", "-Tlarge", "-oreply", "-w%{response_code}", f"{server.address}/a"]
+    assert [site.run(*upload, check=False).stdout for _ in range(10)] == ["501"] * 10
+
+
+def test_a_server_that_retires_its_http2_connections_costs_no_post(site):
+    nginx = proxies.nginx_with(site, "127.0.0.1:1", "http2; keepalive_requests 50; return 200 ok;")
+    server = gateway(site, backend(nginx, protocol="http2") + route("/*"))
+    (site.directory / "body").write_bytes(bytes(3000))
+    assert "3000 2xx" in site.run("h2load", "--h1", "-n3000", "-c16", "-dbody", f"http://{server.address}/").stdout
+    assert 'retries_total{backend="web"} 0' not in metrics(site, server)
 
 
 def test_replicas_are_checked_and_a_dead_one_costs_no_request(site):
@@ -149,6 +186,11 @@ def test_every_wait_has_its_limit(site):
         page = fetch(site, server.address, path)
         assert page.status == 504 and limit in page.text
     assert b" 408 " in exchange(server, b"POST /up HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\nx")
+    with connect(server) as trickle:
+        trickle.sendall(b"POST /up HTTP/1.1\r\nhost: a\r\ncontent-length: 200\r\n\r\n")
+        while not select.select([trickle], [], [], 0.1)[0]:
+            trickle.sendall(b"x")
+        assert b" 408 " in trickle.recv(100)
     assert exchange(server, b"GET /events HTTP/1.1\r\nhost: a\r\n\r\n").endswith(b"data: first\n\n\r\n")
     with (
         open_socket(f"ws://{server.address}/", ping_interval=None, proxy=None) as socket,
@@ -204,7 +246,7 @@ def test_a_catch_all_gets_only_what_no_method_claims(site):
 
     assert fetch(site, server.address, "/v1/echo/a").json()["text"] == "a"
     assert fetch(site, server.address, "/test.echo.v1.EchoService/Echo", "--json", '{"text":"b"}').json()["text"] == "b"
-    for path, flags in [("/v1/echo/page", []), ("/v1/echo", []), ("/form", ["-dx"]), ("/a.B/c", ["--json", "{}"])]:
+    for path, flags in [("/v1/echo/page", []), ("/tidegate.css", []), ("/v1/echo", []), ("/form", ["-dx"]), ("/a.B/c", ["--json", "{}"])]:
         assert fetch(site, server.address, path, *flags).json()["path"] == path
     for own in ["/_tidegate/x", "//_tidegate/x", "/tidegate/v1/x", "/tidegate.x.v1.S/M", "/grpc.health.v1.Health/X"]:
         assert fetch(site, server.address, own).status == 404, own
@@ -258,6 +300,8 @@ def test_a_path_prefix_moves_the_methods_their_document_and_location(site):
         ("[[routes]]\npath = '/a'", "add `backend`"),
         (route("a/*"), "does not start with a slash"),
         (route("/_tidegate/*"), "answers"),
+        (route("/users/{id}"), "wildcard other than *"),
+        (route("/users/:id"), "wildcard other than *"),
         (route("/app*", "strip_prefix = '/app'"), "must begin with this"),
         (route("/a", "durable = 'async'"), "this is for gRPC"),
         (route("/a", "retry = {}"), "never ran or is safe"),

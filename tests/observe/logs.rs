@@ -40,10 +40,11 @@ async fn the_access_log_has_a_line_for_each_call_and_no_secret() {
     let mut lines = lines(&scene, "access.log", 3).await;
     lines.sort_by_key(|line| line["method"].to_string());
     for line in &mut lines {
-        let [time, duration, peer] =
-            ["time", "duration_ms", "peer"].map(|key| line.as_object_mut().unwrap().remove(key));
+        let [time, duration, peer, client] =
+            ["time", "duration_ms", "peer", "client"].map(|key| line.as_object_mut().unwrap().remove(key));
         humantime::parse_rfc3339(time.unwrap().as_str().unwrap()).unwrap();
         assert!(duration.unwrap().is_f64() && peer.unwrap().as_str().unwrap().starts_with("127."));
+        assert_eq!(client.unwrap(), "127.0.0.1");
     }
     let [echo, get] = ["Echo", "Get"].map(|method| format!("/{ECHO_SERVICE}/{method}"));
     let expected = json!([

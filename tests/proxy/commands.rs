@@ -90,7 +90,12 @@ fn every_key_is_documented() {
 
 #[tokio::test]
 async fn the_examples_in_the_reference_are_valid() {
-    let (site, pages) = (Gateway::site(), ["configuration.md", "retries.md", "web.md", "client-addresses.md", "external-authorization.md"].map(page).concat());
+    let (site, pages) = (
+        Gateway::site(),
+        ["configuration.md", "retries.md", "web.md", "client-addresses.md", "external-authorization.md"]
+            .map(page)
+            .concat(),
+    );
     let examples: Vec<_> = pages.split("```toml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert!(examples.len() >= 6);
     for example in examples {

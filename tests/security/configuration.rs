@@ -20,7 +20,7 @@ async fn each_mistake_is_named_and_no_secret_is_quoted() {
         (route("metadata = { tidegate-caller = 'partners:bob' }"), "routes[0].metadata: a route would see"),
         (route("rate_limit = { calls = 0 }"), "rate_limit.calls"),
         ("[auth.token.api_keys]\nfile = 'keys'".to_owned(), "this name is built in"),
-        ("[auth.empty]".to_owned(), "give either api_keys or jwt"),
+        ("[auth.empty]".to_owned(), "give one of api_keys, jwt and external"),
         ("[auth.a.api_keys]\nfile = 'short'".to_owned(), "auth.a.api_keys.file: cannot use short: line 1"),
         (jwt(""), "give one of jwks_url, key_file and secret_file"),
         (jwt("secret_file = 'short'"), "at least 32 bytes"),

@@ -29,12 +29,13 @@ async fn a_browser_that_names_another_site_is_refused_on_loopback() {
     Caller::at(&gateway.address).until(ECHO, Code::Ok).await;
     let calls = scene.backend.calls().len();
     for path in ["/v1/echo/hello", "/_tidegate/", "/_tidegate/metrics", "/_tidegate/openapi.json"] {
-        for host in ["evil.test:7400", "localhost.evil.test", "127.0.0.1.evil.test", "not a host"] {
+        for host in ["evil.test:7400", "localhost.evil.test", "127.0.0.1.evil.test"] {
             for header in OF_BROWSERS {
                 assert_eq!(get(&gateway.address, path, host, header).await, 403, "{path} {host} {header}");
             }
         }
     }
+    assert_eq!(get(&gateway.address, "/v1/echo/hello", "not a host", OF_BROWSERS[0]).await, 400);
     assert_eq!(scene.backend.calls().len(), calls);
 
     for host in ["LocalHost:7400", "127.0.0.1", "[::1]:7400", &gateway.address] {

@@ -38,7 +38,15 @@ impl Limits {
 
     /// For a request that is being gathered: `body`, which now fails if it stalls for `limits.body_timeout`.
     pub fn timed(&self, body: Body) -> Body {
-        stall::timed(body, Duration::from_millis(self.body_timeout_millis.load(Relaxed)))
+        stall::timed(body, self.body_timeout())
+    }
+
+    pub(crate) fn stall_timer(&self) -> stall::StallTimer {
+        stall::StallTimer::new(self.body_timeout())
+    }
+
+    fn body_timeout(&self) -> Duration {
+        Duration::from_millis(self.body_timeout_millis.load(Relaxed))
     }
 
     /// Refuses metadata of `size` bytes if that is too much. `part` names it, as in "the request's metadata".

@@ -199,7 +199,9 @@ pub(crate) fn providers(
         let vouched = provider.vouches_for();
         for (place, header) in vouched.iter().enumerate() {
             let is_credential = *header == AUTHORIZATION || providers.values().any(|it| it.header() == Some(header));
-            let is_taken = is_credential || header.as_str() == "x-forwarded-for" || vouched[..place].contains(header);
+            let is_taken = is_credential
+                || ["x-forwarded-for", "idempotency-key"].contains(&header.as_str())
+                || vouched[..place].contains(header);
             if is_taken || header.as_str().ends_with("-bin") {
                 let message = format!("{header} has another use; choose a name of its own, such as \"x-tenant\"");
                 return Err(Key::of("auth").name(name).problem(message));

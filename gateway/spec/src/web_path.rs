@@ -91,7 +91,7 @@ fn without_parameters(path: &str) -> String {
 /// Whether Tidegate answers `path` itself.
 pub fn is_own(path: &str) -> bool {
     let first = catalog::service_of(path);
-    matches!(first, "_tidegate" | "tidegate") || catalog::is_reserved(first)
+    matches!(first, "_tidegate" | "tidegate") || (catalog::is_reserved(first) && path.len() > first.len() + 1)
 }
 
 /// A route's `path`.
@@ -144,6 +144,12 @@ impl FromStr for PathPattern {
         let normal = normalize(text).map_err(advice)?;
         if text.contains(['?', '#', ';', '\\']) {
             return Err(advice("it has ?, #, ; or \\"));
+        }
+        // A guard with another product's wildcards would guard nothing.
+        if text.contains(['{', '}', '[', ']', '^', '|']) || text.contains("/:") || text.ends_with("/.*") {
+            return Err(format!(
+                "{text:?} has a wildcard other than *; write * for any text, or escape the character by %"
+            ));
         }
         if is_own(&normal) {
             return Err(format!("Tidegate answers {text:?} itself; choose another path"));

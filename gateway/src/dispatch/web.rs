@@ -76,6 +76,7 @@ fn failure_page(error: Status) -> Response<Body> {
     let mut response = error_page(&error);
     *response.status_mut() = match Reason::of(&error) {
         Some(Reason::ConnectionLost) => StatusCode::BAD_GATEWAY,
+        Some(Reason::CallerLeft) => StatusCode::BAD_REQUEST,
         Some(Reason::BodyTimeout) => StatusCode::REQUEST_TIMEOUT,
         Some(Reason::BackendBusy) => StatusCode::SERVICE_UNAVAILABLE,
         Some(Reason::MetadataTooLarge) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,

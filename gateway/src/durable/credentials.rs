@@ -27,7 +27,7 @@ pub(super) struct Credentials {
     pub(super) stored: Vec<Header>,
     /// The names of those that are dropped, though a plain call would have carried them to the back end.
     pub(super) dropped: Vec<String>,
-    /// A hash of them all. Empty if there are none, or the caller is verified.
+    /// A hash of them all or, for a verified caller, of the claims that are passed on. Empty if there are none.
     pub(super) hash: Bytes,
 }
 
@@ -65,6 +65,11 @@ impl Rules<'_> {
                 refused.push(text);
             }
             headers.remove(name);
+        }
+        // One user may act for several tenants. Another's repeat is refused, so it neither runs nor gets this reply.
+        let vouched: BTreeMap<_, _> = self.providers.vouched().iter().map(|name| (name.as_str(), name)).collect();
+        for (text, value) in vouched.into_iter().filter_map(|(text, name)| Some((text, headers.get(name)?))) {
+            hash.get_or_insert_with(Sha256::new).update([text.as_bytes(), b":", value.as_bytes(), b"\n"].concat());
         }
         taken.hash = hash.map(|hash| Bytes::copy_from_slice(&hash.finalize())).unwrap_or_default();
         if refused.is_empty() { Ok(taken) } else { Err(refused) }

@@ -18,7 +18,7 @@ pub(super) struct Storable {
     /// It has no body yet.
     pub(super) call: Call,
     pub(super) destination: Destination,
-    /// Tells one anonymous caller from another. Empty for a verified caller, or one with no credentials.
+    /// Tells apart callers who have no name, or the same name and other claims.
     pub(super) credentials_hash: Bytes,
 }
 

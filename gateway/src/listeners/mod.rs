@@ -21,7 +21,7 @@ use gateway_spec::MAX_METADATA_SIZE;
 use gateway_transport::body::Body;
 use gateway_transport::quota::Quota;
 use gateway_transport::workers::Workers;
-use gateway_transport::{Pings, ServerSettings};
+use gateway_transport::{Pings, Reset, ServerSettings};
 use http::{Request, Response, StatusCode};
 use parking_lot::Mutex;
 use tidegate_rpc::tls::{self, Acceptor, ClientProof, Standing};
@@ -226,7 +226,8 @@ impl Shared {
             let profile = &listener.profile;
             let is_of_another_user = connection.unix_user().is_some_and(|user| !local_user::is_trusted(user));
             let is_unix = matches!(connection, Accepted::Unix(..));
-            let Ok(mut stream) = connection.open(profile) else { return };
+            let reset = Reset::default();
+            let Ok(mut stream) = connection.open(profile, &reset) else { return };
             let acceptor = listener.acceptor(&port.bound, flagged.as_ref());
             // A certificate would show a browser that this is not the site that it asked for.
             let plain_loopback = acceptor.is_none() && peer.is_some_and(|peer| peer.ip().is_loopback());
@@ -257,6 +258,7 @@ impl Shared {
                 buffered: dispatcher.limits().buffered.clone(),
                 retire: retire.clone(),
                 close,
+                reset,
             };
             if is_admitted {
                 // A long connection must not keep an old configuration's certificate files followed.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io, net, os};
 
 use gateway_spec::Profile;
+use gateway_transport::Reset;
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 use tidegate_rpc::{Address, Stream};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream, lookup_host};
@@ -81,7 +82,7 @@ impl Accepted {
     }
 
     /// Hands it to the current runtime.
-    pub(super) fn open(self, profile: &Profile) -> io::Result<Stream> {
+    pub(super) fn open(self, profile: &Profile, reset: &Reset) -> io::Result<Stream> {
         Ok(match self {
             Self::Tcp(stream, _) => {
                 let socket = SockRef::from(&stream);
@@ -92,7 +93,7 @@ impl Accepted {
                     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(time))?;
                 }
                 set_buffers(&socket, profile)?;
-                Box::pin(TcpStream::from_std(stream)?)
+                reset.watch(TcpStream::from_std(stream)?)
             }
             Self::Unix(stream, _) => {
                 set_buffers(&SockRef::from(&stream), profile)?;

@@ -42,7 +42,7 @@ impl Providers {
     }
 
     /// The metadata in which they tell back ends about callers. It is removed from every call, on every route.
-    pub(crate) fn vouched(&self) -> &[HeaderName] {
+    pub fn vouched(&self) -> &[HeaderName] {
         &self.vouched
     }
 

@@ -176,17 +176,7 @@ impl Provider {
                     ..self.caller(&subject)?.into()
                 })
             }
-            Kind::External(server) => {
-                let verified = Box::pin(server.check(evidence)).await.map_err(Unverified::Final)?;
-                let Some(wanted) = &server.config.caller_header else { return Ok(verified) };
-                let named = verified.request.0.iter().rev().find_map(|(name, edit)| match edit {
-                    Edit::Set(value) | Edit::Append(value) if name == wanted.header() => {
-                        str::from_utf8(value.as_bytes()).ok()
-                    }
-                    _ => None,
-                });
-                Ok(Verified { caller: Some(self.caller(named.unwrap_or_default())?), ..verified })
-            }
+            Kind::External(server) => Box::pin(server.check(&self.name, evidence)).await.map_err(Unverified::Final),
             Kind::Certificate => self.caller(certificate.ok_or(Unverified::Absent)?.as_str()).map(Verified::from),
             Kind::Token => {
                 let holder = match acting_as {

@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -29,8 +31,9 @@ where
     F: Future<Output = Response<Body>>,
 {
     wire.limit_stalls(STALL_LIMIT);
-    let tunnel = &Mutex::new(None);
-    let service = hyper::service::service_fn(|request| {
+    let (tunnel, is_http10) = (&Mutex::new(None), AtomicBool::new(false));
+    let service = hyper::service::service_fn(|request: Request<Incoming>| {
+        is_http10.store(request.version() == Version::HTTP_10, Relaxed);
         let response = as_http2(request).map(&answer);
         async move {
             let mut response = match response {
@@ -50,6 +53,9 @@ where
     if ended.is_none() {
         Pin::new(&mut connection).graceful_shutdown();
         ended = settings.close.run_until_cancelled(&mut connection).await;
+    }
+    if is_http10.load(Relaxed) && ended.as_ref().is_none_or(Result::is_err) {
+        settings.reset.ask();
     }
     ended?.ok()?;
     let tunnel = tunnel.lock().take()?;

@@ -7,6 +7,7 @@
 mod cancels;
 mod client;
 mod complaints;
+mod early_answer;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -18,6 +19,7 @@ mod incoming;
 mod keepalive;
 mod outgoing;
 mod requests;
+mod reset;
 mod socket_authority;
 #[cfg(test)]
 mod tests;
@@ -42,6 +44,7 @@ pub use self::http2::shutting_down;
 pub use self::incoming::Incoming;
 pub use self::keepalive::Pings;
 pub use self::outgoing::Outgoing;
+pub use self::reset::Reset;
 pub use self::socket_authority::mend_socket_authority;
 pub use self::tunnel::{Tunnel, WantsWebSocket};
 pub use self::web_client::{NoResponse, WebBody, WebConnection};
@@ -73,6 +76,7 @@ pub struct ServerSettings {
     pub retire: CancellationToken,
     /// Ends the calls that are left. It comes after `retire`.
     pub close: CancellationToken,
+    pub reset: Reset,
 }
 
 /// Serves HTTP/2 or HTTP/1, whichever the caller speaks, until the connection ends.
@@ -103,7 +107,9 @@ where
         }
         None => return,
     }
-    wire.close().await;
+    if !settings.reset.is_asked_for() {
+        wire.close().await;
+    }
 }
 
 /// Why a stream broke.

@@ -38,6 +38,7 @@ async fn a_panic_ends_only_its_own_call() {
         buffered: Quota::new(1 << 20),
         retire: CancellationToken::new(),
         close: CancellationToken::new(),
+        reset: Default::default(),
     };
     tokio::spawn(serve(Box::pin(far), settings, answer));
     let (mut sender, connection) = h2::client::handshake(near).await.unwrap();

@@ -15,6 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tidegate_rpc::{Stream, retry, status};
 use tokio::time::Instant;
 
+use super::early_answer::ReadsOn;
 use super::{CONNECTION_WINDOW, METADATA_CEILING, Pings, STREAM_WINDOW, Tunnel, Wire};
 use crate::body::Body;
 
@@ -42,8 +43,10 @@ pub struct NoResponse {
 
 impl WebConnection {
     pub async fn http1(stream: Stream) -> io::Result<Self> {
-        let handshake =
-            http1::Builder::new().max_buf_size(MAX_BUFFER).title_case_headers(true).handshake(TokioIo::new(stream));
+        let handshake = http1::Builder::new()
+            .max_buf_size(MAX_BUFFER)
+            .title_case_headers(true)
+            .handshake(TokioIo::new(ReadsOn(stream)));
         let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
         tokio::spawn(connection.with_upgrades());
         sender.ready().await.map_err(io::Error::other)?;
@@ -117,7 +120,7 @@ impl WebBody {
 
     /// The connection of a response with the status 101. It closes once it has been idle for `idle_limit`, or at `end`.
     pub async fn tunnel(response: &mut Response<Self>, idle_limit: Duration, end: Option<Instant>) -> Option<Tunnel> {
-        let parts = hyper::upgrade::on(response).await.ok()?.downcast::<TokioIo<Stream>>().ok()?;
-        Some(Tunnel::new(Wire::new(parts.io.into_inner()), &parts.read_buf, idle_limit, end))
+        let parts = hyper::upgrade::on(response).await.ok()?.downcast::<TokioIo<ReadsOn>>().ok()?;
+        Some(Tunnel::new(Wire::new(parts.io.into_inner().0), &parts.read_buf, idle_limit, end))
     }
 }

@@ -56,7 +56,8 @@ impl Scheduler {
         let Some(header) = earlier.as_ref().map(|earlier| &self.job(earlier).header) else { return Ok(None) };
         match (&header.key_scope, scope) {
             (Some(first), Some(scope)) if first.credentials != salted(&header.job_id, &scope.credentials) => {
-                let message = "this idempotency-key was first sent with other credentials; repeat the call with those";
+                let message =
+                    "this idempotency-key was first sent with other credentials or claims; repeat the call with those";
                 Err(Reason::NotTheCaller.refusal(message))
             }
             (Some(first), None) if *first != KeyScope::default() => {

@@ -6,12 +6,13 @@ use http::{HeaderName, HeaderValue, Response, StatusCode};
 use tidegate_rpc::{Reason, Refusal, status};
 
 use super::messages::{CheckResponse, DeniedHttpResponse, HeaderValueOption, OkHttpResponse};
-use crate::security::HeaderEdits;
 use crate::security::edits::{Edit, QueryEdits};
 use crate::security::provider::Verified;
+use crate::security::{Caller, HeaderEdits};
 
 /// So much of a denial's body becomes the message of a gRPC error.
 const MAX_MESSAGE_BYTES: usize = 1024;
+const MAX_HEADERS: usize = 1000;
 
 /// The outer error says why the answer is of no use.
 pub(super) fn read(answer: CheckResponse) -> Result<Result<Verified, Refusal>, String> {
@@ -22,6 +23,17 @@ pub(super) fn read(answer: CheckResponse) -> Result<Result<Verified, Refusal>, S
         (Some(true), ok, None) | (None, ok @ Some(_), None) => grant(ok.unwrap_or_default()).map(Ok),
         (None, None, None) => Err("its answer is empty".to_owned()),
     }
+}
+
+/// Takes the caller's name from what the server has set `header` to.
+pub(super) fn name_caller(granted: Verified, provider: &str, header: &HeaderName) -> Result<Verified, String> {
+    let named = granted.request.0.iter().rev().find_map(|(name, edit)| match edit {
+        Edit::Set(value) | Edit::Append(value) if name == header => str::from_utf8(value.as_bytes()).ok(),
+        _ => None,
+    });
+    let caller = named.and_then(|subject| Caller::new(provider, subject));
+    let caller = caller.ok_or_else(|| format!("it allows a call without a name of 1 to 512 bytes in {header}"))?;
+    Ok(Verified { caller: Some(caller), ..granted })
 }
 
 fn grant(ok: OkHttpResponse) -> Result<Verified, String> {
@@ -65,6 +77,9 @@ fn edits(
     options: Vec<HeaderValueOption>,
     edit: impl Fn(&HeaderValueOption, HeaderValue) -> Edit,
 ) -> Result<HeaderEdits, String> {
+    if options.len() > MAX_HEADERS {
+        return Err(format!("its answer has more than {MAX_HEADERS} headers"));
+    }
     let mut edits = Vec::new();
     for option in &options {
         let Some(pair) = option.header.as_ref().filter(|pair| !pair.key.starts_with(':')) else { continue };

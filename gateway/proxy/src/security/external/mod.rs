@@ -29,7 +29,7 @@ const CHECK: &str = "/envoy.service.auth.v3.Authorization/Check";
 const MAX_ANSWER_BYTES: usize = 256 << 10;
 
 pub struct External {
-    pub(super) config: ExternalConfig,
+    config: ExternalConfig,
     channel: Channel,
     /// Why the last question got no answer, if it got none.
     failure: Mutex<Option<String>>,
@@ -49,13 +49,18 @@ impl External {
         self.failure.lock().as_ref().map(|cause| format!("the authorization server at {address} fails: {cause}"))
     }
 
-    pub(super) async fn check(&self, evidence: Evidence<'_>) -> Result<Verified, Refusal> {
+    /// `provider` is its name in the configuration.
+    pub(super) async fn check(&self, provider: &str, evidence: Evidence<'_>) -> Result<Verified, Refusal> {
         let mut request = tonic::Request::new(self.question(evidence));
         request.extensions_mut().insert(Idempotent);
         let mut client = tonic::client::Grpc::new(self.channel.clone()).max_decoding_message_size(MAX_ANSWER_BYTES);
         let asked = client.unary(request, PathAndQuery::from_static(CHECK), ProstCodec::<_, CheckResponse>::default());
         let answered = asked.await.map_err(|status| format!("{}: {}", status.code(), status.message()));
         let decision = answered.and_then(|response| answer::read(response.into_inner()));
+        let decision = decision.and_then(|decision| match (decision, &self.config.caller_header) {
+            (Ok(granted), Some(header)) => answer::name_caller(granted, provider, header.header()).map(Ok),
+            (decision, _) => Ok(decision),
+        });
 
         let before = std::mem::replace(&mut *self.failure.lock(), decision.as_ref().err().cloned());
         if let (None, Some(problem)) = (before, self.problem()) {

@@ -19,6 +19,8 @@ use crate::upstream::load::Load;
 
 pub(super) struct Held {
     pub(super) connection: WebConnection,
+    /// The server has surely read the whole request, so no rest of it can be taken for another.
+    pub(super) is_clean: bool,
     pub(super) load: Load,
     pub(super) upload: Option<Upload>,
     pub(super) _permit: Permit,
@@ -27,7 +29,7 @@ pub(super) struct Held {
 impl Held {
     /// The response has ended well, so the connection can take another request.
     pub(super) fn release(self) {
-        if !self.connection.is_http2() {
+        if self.is_clean && !self.connection.is_http2() {
             self.load.replica.web_pools.here().keep(self.connection);
         }
     }

@@ -9,7 +9,7 @@ use http::header::{
 };
 use http::response::Parts;
 use http::uri::{PathAndQuery, Scheme};
-use http::{HeaderName, HeaderValue, Request, Uri, Version};
+use http::{HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version};
 use http_body::Body as _;
 use tidegate_rpc::{Refusal, status};
 
@@ -70,6 +70,7 @@ pub(super) fn address(
     let target = uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
     let (has_body, is_websocket) =
         (!request.body().is_end_stream(), request.extensions().get::<WantsWebSocket>().is_some());
+    let expects_body = expects_body(request.method());
     let headers = request.headers_mut();
     for (name, value) in &config.set_metadata {
         headers.insert(name.header(), value.header_value());
@@ -88,6 +89,10 @@ pub(super) fn address(
         headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
         headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
     }
+    if has_body && !expects_body {
+        // A server that ignores the body would take it for the next request, which no guard has seen.
+        headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    }
     if has_body && !headers.contains_key(CONTENT_LENGTH) {
         // Unless it is told, `hyper` drops the body of a GET.
         headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
@@ -95,12 +100,21 @@ pub(super) fn address(
     (*request.uri_mut(), *request.version_mut()) = (target.into(), Version::HTTP_11);
 }
 
-pub(super) fn prepare_response(head: &mut Parts, route: &RouteConfig) {
-    if head.headers.contains_key(TRANSFER_ENCODING) {
+pub(super) fn expects_body(method: &Method) -> bool {
+    matches!(*method, Method::POST | Method::PUT | Method::PATCH)
+}
+
+/// The error says why the response cannot be passed on.
+pub(super) fn prepare_response(head: &mut Parts, route: &RouteConfig) -> Result<(), &'static str> {
+    if metadata::tokens(&head.headers, TRANSFER_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"chunked")) {
+        return Err("a transfer coding other than chunked");
+    }
+    if head.headers.contains_key(TRANSFER_ENCODING) || head.status == StatusCode::NO_CONTENT {
         head.headers.remove(CONTENT_LENGTH);
     }
     metadata::remove_hop_by_hop(&mut head.headers);
     head.headers.remove(status::ERROR_MARK);
     head.version = Version::default();
     edit_response(&mut head.headers, route);
+    Ok(())
 }

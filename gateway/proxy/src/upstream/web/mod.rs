@@ -4,6 +4,7 @@ mod download;
 mod head;
 pub(super) mod monitor;
 pub(super) mod pool;
+mod replay;
 mod upload;
 
 use std::future::poll_fn;
@@ -13,16 +14,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use gateway_spec::RouteConfig;
+use gateway_spec::{Protocol, RouteConfig};
 use gateway_transport::body::Body;
 use gateway_transport::{NoResponse, Tunnel, WantsWebSocket, WebBody, WebConnection, metadata};
 use http::{Method, Request, Response, StatusCode, Uri};
-use http_body::Body as _;
 use tidegate_rpc::Reason;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tonic::{Code, Status};
 
 use self::download::{Download, Held};
+use self::replay::Replay;
 use self::upload::Upload;
 use super::backend::Backend;
 use super::condition::MAX_REDIAL_PAUSE;
@@ -88,26 +89,32 @@ impl Exchange<'_> {
     async fn run(&mut self, mut request: Request<Body>) -> Result<Response<Body>, Status> {
         let backend = self.backend;
         let upload = Upload::start(request.body_mut(), backend.limits());
+        let replay = (upload.is_some() && self.config.protocol == Protocol::Http2)
+            .then(|| Replay::new(std::mem::take(request.body_mut()), backend.limits()));
+        if let Some(body) = replay.as_ref().and_then(Replay::body) {
+            *request.body_mut() = body;
+        }
         let permit = match backend.try_admit() {
             Some(permit) => permit,
             None => Box::pin(backend.clone().admit()).await?,
         };
-        let mut attempt = 1;
+        let (mut attempt, expects_body) = (1, head::expects_body(request.method()));
         loop {
             let may_repeat = self.is_safe && upload.is_none() && attempt < MAX_ATTEMPTS;
             let (mut load, mut connection, is_reused) = self.connect(may_repeat).await?;
             head::address(&mut request, &self.uri, &load.replica, &self.config, connection.is_http2());
-            // A body is not kept, so only a request without one can be made anew.
-            let spare =
-                (request.body().is_end_stream() && (may_repeat || connection.is_http2())).then(|| copy_of(&request));
+            let spare = (may_repeat || connection.is_http2()).then(|| copy_of(&request));
             load.sent(self.uri.path());
             let failure = match self.await_response(connection.send(request), &mut load, upload.as_ref()).await? {
-                Ok(response) => return self.relay(response, Held { connection, load, upload, _permit: permit }).await,
+                Ok(response) => {
+                    let is_clean = upload.is_none() || (expects_body && response.status().is_success());
+                    return self.relay(response, Held { connection, is_clean, load, upload, _permit: permit }).await;
+                }
                 Err(failure) => failure,
             };
             let of_caller = upload.as_ref().and_then(Upload::fault);
-            // Servers close connections that have been idle, which says nothing about their health.
-            if failure.never_ran || is_reused || of_caller.is_some() {
+            // Healthy servers close connections that have been idle, and those of uploads that they do not want.
+            if failure.never_ran || is_reused || upload.is_some() {
                 load.excuse()
             } else {
                 load.ended(Code::Unavailable)
@@ -115,7 +122,11 @@ impl Exchange<'_> {
             of_caller.map_or(Ok(()), Err)?;
             let is_free = failure.never_ran && attempt < MAX_ATTEMPTS;
             let has_budget = || backend.budget.spend(self.config.retry_budget, backend.calls(), Instant::now());
-            request = match failure.unsent.or(spare) {
+            let anew = || match &upload {
+                Some(_) => spare.zip(replay.as_ref()?.body()).map(|(head, body)| head.map(|_| body)),
+                None => spare,
+            };
+            request = match failure.unsent.or_else(anew) {
                 Some(again) if is_free || (may_repeat && has_budget()) => again,
                 _ => {
                     let outcome = if failure.never_ran { "did not run" } else { "may have run" };
@@ -222,7 +233,9 @@ impl Exchange<'_> {
         let fits =
             self.backend.limits().check_metadata(metadata::size(&head.headers), "the back end's response's head");
         fits.map_err(|error| Reason::ConnectionLost.error(error.message()))?;
-        head::prepare_response(&mut head, self.route);
+        head::prepare_response(&mut head, self.route).map_err(|fault| {
+            Reason::ConnectionLost.error(format!("back end {} has answered with {fault}", self.backend.name()))
+        })?;
         let mut response = Response::from_parts(head, Body::empty());
         if let Some(tunnel) = tunnel {
             tunnel.attach(&mut response);

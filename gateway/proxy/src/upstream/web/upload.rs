@@ -4,11 +4,11 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use gateway_transport::body::Body;
 use http_body::{Body as _, Frame};
-use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tidegate_rpc::Reason;
 use tokio::sync::mpsc;
@@ -18,6 +18,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use crate::limits::Limits;
+
+/// A wait this long for the back end gives the caller its `body_timeout` anew. Every chunk has a shorter one.
+const HELD_UP: Duration = Duration::from_millis(100);
 
 /// It is read by a task of its own, so that what a slow back end leaves waiting counts against the limit on buffers.
 pub(super) struct Upload {
@@ -36,23 +39,29 @@ impl Upload {
             return None;
         }
         let (sender, receiver) = mpsc::channel(1);
-        let mut source = limits.timed(std::mem::replace(body, Body::new(Chunks(receiver))));
+        let (mut source, mut timer) = (std::mem::replace(body, Body::new(Chunks(receiver))), limits.stall_timer());
         let (progress, buffered) = (Arc::new(Mutex::new(Ok(Instant::now()))), limits.buffered.clone());
         let noted = progress.clone();
         let task = tokio::spawn(async move {
             let mut sender = PollSender::new(sender);
             let copied = async {
                 loop {
-                    let room = poll_fn(|cx| match sender.poll_reserve(cx) {
-                        Poll::Pending => source
-                            .poll_stalled(cx, &buffered)
-                            .map_or_else(|it| Poll::Ready(Err(it)), |()| Poll::Pending),
-                        Poll::Ready(room) => Poll::Ready(Ok(room.is_ok())),
+                    let began = Instant::now();
+                    let room = poll_fn(|cx| {
+                        let room = sender.poll_reserve(cx);
+                        if room.is_pending() {
+                            source.poll_stalled(cx, &buffered)?;
+                        }
+                        room.map(|room| Ok::<_, Status>(room.is_ok()))
                     });
                     if !room.await? {
                         return Ok(());
                     }
-                    let chunk = source.frame().await.transpose()?.and_then(|frame| frame.into_data().ok());
+                    if began.elapsed() >= HELD_UP {
+                        timer.restart();
+                    }
+                    let frame = poll_fn(|cx| timer.poll_frame(&mut source, cx)).await.transpose()?;
+                    let chunk = frame.and_then(|frame| frame.into_data().ok());
                     *noted.lock() = Ok(Instant::now());
                     let is_end = chunk.is_none();
                     if sender.send_item(chunk).is_err() || is_end {
