@@ -53,12 +53,13 @@ http {{
     return site.start(address, "nginx", "-e", "stderr", "-p", site.directory, "-c", config)
 
 
-def haproxy(site: Site, backend: str, *, tls: Path | None = None) -> Server:
+def haproxy(site: Site, backend: str, *, tls: Path | None = None, buffer: int = 16 << 10) -> Server:
     address = site.address()
     config = site.directory / f"haproxy-{address}.cfg"
     config.write_text(f"""
 global
     nbthread 1
+    tune.bufsize {buffer}
     tune.h2.initial-window-size {WINDOW}
 defaults
     mode http

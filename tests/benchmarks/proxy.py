@@ -80,18 +80,22 @@ def compare_cpu(options: Options, title: str, servers: Mapping[str, Server], wor
     return samples
 
 
-def compare_sizes(options: Options, site: Site, servers: Mapping[str, Server]) -> None:
-    loads = {
-        "64 B": (Unary(site, 64), 12_000),
-        "4 KiB": (Unary(site, 4 << 10), 8_000),
-        "1 MiB": (Unary(site, 1 << 20, connections=4, streams=4), 160),
-    }
-    sizes = [compare_cpu(options, f"Unary calls of {size}", servers, *load) for size, load in loads.items()]
+def compare_sizes(options: Options, site: Site, servers: Mapping[str, Server], tuned: Server) -> None:
+    """`tuned` is HAProxy with large buffers. It loses parts of replies at 1 MiB, so it is left out there."""
+    more = {**servers, "HAProxy, 128 KiB": tuned}
+    sizes = [
+        compare_cpu(options, "Unary calls of 64 B", more, Unary(site, 64), 12_000),
+        compare_cpu(options, "Unary calls of 4 KiB", more, Unary(site, 4 << 10), 8_000),
+        compare_cpu(options, "Unary calls of 1 MiB", servers, Unary(site, 1 << 20, connections=4, streams=4), 160),
+    ]
+    # No one peer is the cheapest at every size, so a mean against any one of them would flatter.
+    rivals = [[size[name] for name in size if name.startswith(("HAProxy", "Envoy"))] for size in sizes]
+    cheapest = [min(of_one_size, key=statistics.median) for of_one_size in rivals]
     means = {
-        name: [statistics.geometric_mean(one_round) for one_round in zip(*(size[name] for size in sizes), strict=True)]
-        for name in servers
+        name: [statistics.geometric_mean(one_round) for one_round in zip(*rounds, strict=True)]
+        for name, rounds in {"Tidegate": [size["Tidegate"] for size in sizes], "Cheapest": cheapest}.items()
     }
-    report("The geometric mean of the three sizes", "CPU µs each", means)
+    report("The geometric mean, beside the cheapest of HAProxy and Envoy at each size", "CPU µs each", means)
 
 
 def compare_latency(options: Options, backend: str, servers: Mapping[str, Server]) -> None:
@@ -134,7 +138,7 @@ def main() -> None:
             "Envoy": proxies.envoy(site, backend),
         }
         every = plain | {"nginx": proxies.nginx(site, backend)}
-        compare_sizes(options, site, every)
+        compare_sizes(options, site, every, proxies.haproxy(site, backend, buffer=128 << 10))
         compare_latency(options, backend, every)
 
         changing = partial(in_waves, send=call_with_changing_headers, ends_calls=True)

@@ -246,7 +246,13 @@ def test_a_catch_all_gets_only_what_no_method_claims(site):
 
     assert fetch(site, server.address, "/v1/echo/a").json()["text"] == "a"
     assert fetch(site, server.address, "/test.echo.v1.EchoService/Echo", "--json", '{"text":"b"}').json()["text"] == "b"
-    for path, flags in [("/v1/echo/page", []), ("/tidegate.css", []), ("/v1/echo", []), ("/form", ["-dx"]), ("/a.B/c", ["--json", "{}"])]:
+    for path, flags in [
+        ("/v1/echo/page", []),
+        ("/tidegate.css", []),
+        ("/v1/echo", []),
+        ("/form", ["-dx"]),
+        ("/a.B/c", ["--json", "{}"]),
+    ]:
         assert fetch(site, server.address, path, *flags).json()["path"] == path
     for own in ["/_tidegate/x", "//_tidegate/x", "/tidegate/v1/x", "/tidegate.x.v1.S/M", "/grpc.health.v1.Health/X"]:
         assert fetch(site, server.address, own).status == 404, own
