@@ -1,10 +1,11 @@
 //! The listener and the peer that a request came by, and the client behind them.
 
+use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
 
-use bytes::Bytes;
 use gateway_spec::{Offer, Offers, TrustedProxies};
 use gateway_transport::metadata::{self, CLIENT_ADDRESS};
+use http::header::Entry;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tidegate_rpc::{Reason, Refusal};
 
@@ -46,21 +47,32 @@ impl Origin {
 
     /// Tells a back end who the client is. [`find_client`] has removed what a stranger said of that.
     pub(super) fn announce(&self, headers: &mut HeaderMap) {
-        let text = |address: IpAddr| HeaderValue::from_maybe_shared(Bytes::from(address.to_string())).ok();
-        let Some(client) = self.client.and_then(text) else { return };
-        match self.peer.map(|peer| peer.ip().to_canonical()) {
-            None => {}
-            Some(_) if !headers.contains_key(FORWARDED_FOR) => drop(headers.insert(FORWARDED_FOR, client.clone())),
-            Some(peer) => {
-                let peer = peer.to_string();
-                let hops: Vec<_> = metadata::tokens(headers, FORWARDED_FOR).chain([peer.as_bytes()]).collect();
-                if let Ok(hops) = HeaderValue::from_bytes(&hops.join(&b", "[..])) {
-                    headers.insert(FORWARDED_FOR, hops);
+        let Some(client) = self.client.and_then(header_value) else { return };
+        if let Some(peer) = self.peer {
+            match headers.entry(FORWARDED_FOR) {
+                Entry::Vacant(absent) => drop(absent.insert(client.clone())),
+                Entry::Occupied(mut said) => {
+                    let peer = peer.ip().to_canonical().to_string();
+                    let hops: Vec<_> = said.iter().map(HeaderValue::as_bytes).chain([peer.as_bytes()]).collect();
+                    if let Ok(hops) = HeaderValue::from_bytes(&hops.join(&b", "[..])) {
+                        said.insert(hops);
+                    }
                 }
             }
         }
         headers.insert(CLIENT_ADDRESS, client);
     }
+}
+
+/// A connection's calls come in runs, so each thread keeps the last that it has made.
+fn header_value(address: IpAddr) -> Option<HeaderValue> {
+    thread_local!(static LAST: RefCell<Option<(IpAddr, HeaderValue)>> = const { RefCell::new(None) });
+    LAST.with_borrow_mut(|last| {
+        if last.as_ref().is_none_or(|(known, _)| *known != address) {
+            *last = Some((address, address.to_string().try_into().ok()?));
+        }
+        last.as_ref().map(|(_, value)| value.clone())
+    })
 }
 
 /// The client's address. Unless `peer` is trusted, what it says about other addresses is removed from `headers`.
