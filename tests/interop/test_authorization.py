@@ -135,7 +135,7 @@ deny = [{{ claims = {{ 'realm.roles' = 'banned' }} }}]
 
     def call(*flags, path=ECHO, **claims):
         token = jwt.encode({"iss": "i", "aud": "a", "sub": "s", "exp": time.time() + 600} | claims, SECRET)
-        forged = ["-Hx-tenant: forged", "-Hx_tenant: forged", "-Hx-roles: forged"]
+        forged = ["-Hx-tenant: forged", "-Hx_tenant: forged", "-Hx.tenant: forged", "-Hx-roles: forged"]
         return fetch(site, server.address, path, f"-Hauthorization: Bearer {token}", *forged, *SHOW, *flags)
 
     writer = {"scope": "orders.read orders.write"}

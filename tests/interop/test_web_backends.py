@@ -56,6 +56,7 @@ def test_bodies_headers_and_websockets_pass_both_ways(site, protocol, tls):
 
     for version in ["--http1.1", H2]:
         sent = ["-Hcookie: a=1", "-Hcookie: b=2", f"-Hauthorization: Bearer {TOKEN}", "-Hproxy: x"]
+        sent += ["-Htidegate.caller: forged", "-Hx.forwarded.for: forged"]
         sent += ["-Hconnection: x-hop", "-Hx-hop: 1", "-Hupgrade: h2c"] if version != H2 else []
         page = fetch(site, server.address, "/app/a%20b?q=%2f", version, *sent)
         arrived = page.json()
@@ -65,6 +66,7 @@ def test_bodies_headers_and_websockets_pass_both_ways(site, protocol, tls):
         assert headers["host"] == headers["x-forwarded-host"] == server.address
         assert (headers["x-forwarded-proto"], headers["x-forwarded-prefix"]) == ("http", "/app")
         assert not {"x-hop", "upgrade", "connection", "authorization", "proxy", "transfer-encoding"} & set(headers)
+        assert "forged" not in headers.values()
         assert version != H2 or headers["cookie"] == "a=1; b=2"
         assert page.headers["set-cookie"] == "a=1|b=2" and "content-security-policy" not in page.headers
 

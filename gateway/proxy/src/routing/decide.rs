@@ -117,7 +117,8 @@ pub async fn decide_web<'a, B>(
         let target = request.uri().query().map_or_else(|| path.clone(), |query| format!("{path}?{query}"));
         set_target(request, target)?;
     }
-    vouch(snapshot, request, head);
+    // A web server may take even `tidegate.caller` for one of ours.
+    vouch(snapshot, request, CallHead { addressed: true, ..head });
     let (forward, _) = admit(snapshot, &web.rule, request, head, false, witness).await?;
     let durable = [DURABLE, DELAY, ATTEMPTS, ORDER_KEY];
     let is_durable =

@@ -94,7 +94,7 @@ pub fn find_client(peer: Option<SocketAddr>, trusted: &TrustedProxies, headers: 
         }
     }
     // A proxy that sets a header does not think of its other spelling.
-    metadata::remove_where(headers, |name| name.as_str().contains('_') && is_forwarding(name));
+    metadata::remove_where(headers, |name| name.as_str().contains(['_', '.']) && is_forwarding(name));
     client
 }
 
@@ -109,9 +109,9 @@ fn is_forwarding(name: &HeaderName) -> bool {
             || OF_PROXIES.iter().any(|known| is_spelling_of(name, known)))
 }
 
-/// Servers in the manner of CGI take `_` in a header's name for `-`.
+/// Servers in the manner of CGI take `_` in a header's name for `-`, and PHP `.` too.
 pub(crate) fn is_spelling_of(name: &str, known: &str) -> bool {
-    let is_dash = |byte| matches!(byte, b'-' | b'_');
+    let is_dash = |byte| matches!(byte, b'-' | b'_' | b'.');
     name.len() == known.len() && name.bytes().zip(known.bytes()).all(|(a, b)| a == b || (is_dash(a) && is_dash(b)))
 }
 
