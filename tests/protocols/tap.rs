@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tidegate_test_backend::{Backend, EchoRequest, Options, Reflection};
 use tidegate_test_harness::{TOKEN, eventually};
 
-use crate::client::{Call, ECHO, Gateway, envelope, gzip, next_chunk};
+use crate::client::{Call, ECHO, Gateway, MIRROR, envelope, gzip, next_chunk};
 
 struct Tap {
     body: Incoming,
@@ -80,9 +80,14 @@ async fn a_call_looks_the_same_in_every_protocol() {
         assert_eq!(contents(&call), [&json!({ "text": "a" }); 2]);
         assert_eq!(call["messages"][1]["isReply"], true);
     }
-    let packed = gateway.post(&path, "application/grpc", envelope(1, gzip(echo("b")))).header("grpc-encoding", "gzip");
-    packed.http2(true).send().await;
-    assert_eq!(contents(&tap.call().await)[0], &json!({ "text": "b" }));
+    // `Echo` would refuse a compressed request, perhaps before any of it has come.
+    let mut seen = Vec::new();
+    for (encoding, body) in [("identity", envelope(0, echo("b"))), ("gzip", envelope(1, gzip(echo("b"))))] {
+        let call = gateway.post(&format!("{MIRROR}/Plain"), "application/grpc", body);
+        call.header("grpc-encoding", encoding).http2(true).send().await;
+        seen.push(contents(&tap.call().await)[0].clone());
+    }
+    assert!(seen[0] == seen[1] && seen[0].as_object().is_some_and(|fields| !fields.is_empty()), "{seen:?}");
 }
 
 #[tokio::test]
