@@ -159,7 +159,6 @@ POST /v1/things {} {}
 POST /v1/things []
 POST /v1/things null
 PUT /v1/things/a {"name": "n"}
-PATCH /v1/things/n {"id": "c"}
 PATCH /v1/things/n?updateMask=id&id=outer {"id": "c", "child": {"id": "d"}}
 PATCH /v1/things/n
 POST /v1/things/a:archive {"name": "n"}
@@ -183,6 +182,9 @@ GET /v1/echo/a:expand?script.code=5&script.message=gone
 REFUSED = (400, None)
 # Each reason has its requests, with the status and the body that Tidegate gives.
 DIFFERENT = {
+    "A PATCH with no mask changes only the fields that it sends, as with grpc-gateway.": {
+        'PATCH /v1/things/n {"id": "c"}': (200, {"child": {"id": "c", "name": "n"}, "updateMask": "id"}),
+    },
     "ProtoJSON leaves out a default value of a field without presence.": {
         "GET /v1/files": (200, {}),
         "GET /v1/things?id=": (200, {}),

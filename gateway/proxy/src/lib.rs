@@ -5,8 +5,10 @@
 
 #![allow(missing_docs, reason = "only the gateway's other crates use this one, and most names say enough")]
 
+pub mod edits;
 pub mod forward;
 pub mod limits;
+pub mod origin;
 pub mod routing;
 pub mod security;
 pub mod settings;

@@ -8,8 +8,7 @@ use serde::Deserialize;
 
 use crate::auth::ProviderSpec;
 use crate::error::{Key, Problem};
-use crate::guards::is_any;
-use crate::names::is_name;
+use crate::names::{is_any, is_name};
 use crate::network::Network;
 use crate::values::{Glob, Text};
 

@@ -139,7 +139,3 @@ impl RouteConfig {
         self.authority.as_ref().is_none_or(covers_authority) && self.metadata.iter().all(covers_entry)
     }
 }
-
-pub fn is_any(glob: &Option<Text<Glob>>) -> bool {
-    glob.as_ref().is_none_or(|glob| glob.as_str() == "*")
-}

@@ -2,7 +2,7 @@
 
 use tidegate_rpc::catalog;
 
-use crate::values::Glob;
+use crate::values::{Glob, Text};
 
 pub(crate) fn is_name(glob: &Glob) -> bool {
     !glob.as_str().is_empty() && !glob.as_str().contains(['/', ' ', ','])
@@ -16,4 +16,8 @@ pub(crate) fn check_service(service: &Glob) -> Result<(), &'static str> {
     } else {
         Ok(())
     }
+}
+
+pub fn is_any(glob: &Option<Text<Glob>>) -> bool {
+    glob.as_ref().is_none_or(|glob| glob.as_str() == "*")
 }

@@ -8,7 +8,7 @@ mod tap;
 
 use std::sync::Arc;
 
-use gateway_proxy::routing::Origin;
+use gateway_proxy::origin::Origin;
 use gateway_proxy::security::local_user;
 use gateway_spec::{Offer, Offers};
 use gateway_transcode::schema::{self, Schema};

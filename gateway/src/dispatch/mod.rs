@@ -10,9 +10,11 @@ use std::mem::take;
 use std::pin::pin;
 use std::sync::Arc;
 
+use gateway_proxy::edits::edit_response;
 use gateway_proxy::forward;
 use gateway_proxy::limits::Limits;
-use gateway_proxy::routing::{CallHead, Decision, Origin, Snapshot, decide, edit_response, split_path};
+use gateway_proxy::origin::Origin;
+use gateway_proxy::routing::{CallHead, Decision, Snapshot, decide, split_path};
 use gateway_spec::Offer;
 use gateway_transport::body::Body;
 use gateway_transport::metadata;

@@ -1,6 +1,7 @@
 //! Answers the requests that routes with `path` take.
 
-use gateway_proxy::routing::{CallHead, Origin, WebRoute, decide_web};
+use gateway_proxy::origin::Origin;
+use gateway_proxy::routing::{CallHead, Forward, WebRoute, decide_web};
 use gateway_proxy::upstream::web;
 use gateway_spec::Offer;
 use gateway_transport::body::Body;
@@ -54,12 +55,14 @@ impl Dispatcher {
         }
         let head = CallHead { offered: None, addressed, origin: Some(origin), tokens: self.state.node.tokens.as_ref() };
         let snapshot = self.state.snapshot.load_full();
-        let mut decided = decide_web(&snapshot, &route, &mut request, head, call_span).await.map_err(refusal_page)?;
+        let Forward { route, choice, caller, response_edits, .. } =
+            decide_web(&snapshot, &route, &mut request, head, call_span).await.map_err(refusal_page)?;
         // A long request must not keep an old snapshot alive.
         drop(snapshot);
-        let edits = std::mem::take(&mut decided.response_edits);
-        let mut response = web::send(decided, request, origin.is_tls).await.map_err(failure_page)?;
-        edits.apply(response.headers_mut());
+        let mut response = web::send(request, route, &choice.backend, caller.map(Into::into), origin.is_tls)
+            .await
+            .map_err(failure_page)?;
+        response_edits.apply(response.headers_mut());
         Ok(response)
     }
 }

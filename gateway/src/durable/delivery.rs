@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use gateway_proxy::edits::edit_request;
 use gateway_proxy::forward;
-use gateway_proxy::routing::{Snapshot, edit_request, plan_of_stored, rule_of_stored, stored_uri, unfit_for_notices};
+use gateway_proxy::routing::{Snapshot, plan_of_stored, rule_of_stored, stored_uri, unfit_for_notices};
 use gateway_proxy::upstream::{self, Backend, Cancellation, Vouched};
 use gateway_spec::RouteConfig;
 use gateway_transport::abandoned_connections;

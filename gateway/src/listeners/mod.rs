@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
-use gateway_proxy::routing::{Origin, find_client};
+use gateway_proxy::origin::{Origin, find_client};
 use gateway_proxy::security::local_user;
 use gateway_proxy::settings::{ListenerSettings, Settings};
 use gateway_spec::MAX_METADATA_SIZE;

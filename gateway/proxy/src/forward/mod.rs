@@ -14,7 +14,8 @@ use tidegate_rpc::version::{self, VersionLayer};
 use tonic::Status;
 use tower::{ServiceBuilder, ServiceExt};
 
-use crate::routing::{Forward, Snapshot, edit_request, edit_response};
+use crate::edits::{edit_request, edit_response};
+use crate::routing::{Forward, Snapshot};
 use crate::upstream::{self, Call, retry};
 
 /// Sends a call, whether a caller's or a delivery. Dropping the future, or the body of the answer, cancels it.

@@ -12,22 +12,21 @@
 use std::sync::Arc;
 
 use gateway_spec::{Durability, RouteConfig};
-use gateway_transport::metadata::{ATTEMPTS, DELAY, DURABLE, ORDER_KEY};
+use gateway_transport::metadata::{self, ATTEMPTS, DELAY, DURABLE, ORDER_KEY};
 use http::header::{CONTENT_LENGTH, HOST};
 use http::request::Parts;
-use http::uri::PathAndQuery;
-use http::{Method, Request, Uri};
+use http::{HeaderMap, Method, Request};
 use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_rpc::auth::Tokens;
 use tidegate_rpc::version::VersionRange;
 use tidegate_rpc::{Reason, Refusal, catalog};
 use tonic::Code;
 
-use super::edits::{remove_tokens, remove_vouched};
 use super::matched::{Matched, plan_of_stored, rule_of_stored, stored_uri};
-use super::origin::remove_forwarding;
-use super::{Choice, DurableOptions, Origin, Plan, Rule, Selection, Snapshot, Unclaimed, WebRoute, options};
-use crate::security::{Caller, Evidence, HeaderEdits};
+use super::{Choice, DurableOptions, Plan, Rule, Selection, Snapshot, Unclaimed, WebRoute, options};
+use crate::edits::{remove_tokens, set_target};
+use crate::origin::{Origin, is_spelling_of, remove_forwarding};
+use crate::security::{Caller, Evidence, HeaderEdits, Providers};
 use crate::settings::Settings;
 
 /// What is known of a call, beside its URI and metadata.
@@ -121,8 +120,7 @@ pub async fn decide_web<'a, B>(
     vouch(snapshot, request, CallHead { addressed: true, ..head });
     let (forward, _) = admit(snapshot, &web.rule, request, head, false, witness).await?;
     let durable = [DURABLE, DELAY, ATTEMPTS, ORDER_KEY];
-    let is_durable =
-        |name: &&http::HeaderName| durable.iter().any(|it| super::is_spelling_of(name.as_str(), it.as_str()));
+    let is_durable = |name: &&http::HeaderName| durable.iter().any(|it| is_spelling_of(name.as_str(), it.as_str()));
     if let Some(name) = request.headers().keys().filter(|_| head.addressed).find(is_durable) {
         let message = format!("this request goes to a web back end, so it cannot be durable; leave out {name}");
         return Err(Reason::DurableOff.refusal(message));
@@ -130,13 +128,13 @@ pub async fn decide_web<'a, B>(
     Ok(forward)
 }
 
-/// Gives `request` another path and query.
-pub(crate) fn set_target<B>(request: &mut Request<B>, target: String) -> Result<(), Refusal> {
-    let mut parts = request.uri().clone().into_parts();
-    let malformed = || Reason::RequestMalformed.refusal("the request's path and query are too long, or malformed");
-    parts.path_and_query = Some(PathAndQuery::try_from(target).map_err(|_| malformed())?);
-    *request.uri_mut() = Uri::from_parts(parts).map_err(|_| malformed())?;
-    Ok(())
+/// Removes what only the gateway may say. `addressed` is false if no name is meant for Tidegate.
+fn remove_vouched(providers: &Providers, headers: &mut HeaderMap, addressed: bool) {
+    if addressed || !providers.vouched().is_empty() {
+        let own = metadata::VOUCHED;
+        let vouched = || own.iter().chain(providers.vouched());
+        metadata::remove_where(headers, |name| vouched().any(|it| is_spelling_of(name.as_str(), it.as_str())));
+    }
 }
 
 /// Puts what the gateway knows of a caller in place of what the caller says.

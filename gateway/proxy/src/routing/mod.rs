@@ -3,11 +3,9 @@
 mod claims;
 mod decide;
 mod durable_problems;
-mod edits;
 mod guard_problems;
 mod matched;
 mod options;
-mod origin;
 mod path;
 mod plan;
 mod web;
@@ -21,18 +19,13 @@ use parking_lot::Mutex;
 
 pub use self::claims::Unclaimed;
 use self::claims::{Claimant, ServiceOwners};
-pub(crate) use self::decide::set_target;
 pub use self::decide::{
     CallHead, Decision, Forward, Routed, Witness, authorize_stored, decide, decide_in_job, decide_web,
 };
 pub use self::durable_problems::{durable_problems, unfit_for_notices};
-pub(crate) use self::edits::remove_tokens;
-pub use self::edits::{edit_request, edit_response};
 pub use self::guard_problems::guard_problems;
 pub use self::matched::{has_same_conditions, key_space_changes, plan_of_stored, rule_of_stored, stored_uri};
 pub use self::options::{Delay, DurableOptions, MAX_KEY_BYTES, order_key};
-pub(crate) use self::origin::is_spelling_of;
-pub use self::origin::{Origin, find_client};
 pub use self::path::split_path;
 pub(crate) use self::plan::Plan;
 pub use self::plan::{Choice, Rule, Selection};

@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tidegate_rpc::auth::{Holder, Tokens};
 use tidegate_rpc::tls::ClientName;
 
-use crate::routing::Origin;
+use crate::origin::Origin;
 
 const MAX_SUBJECT_BYTES: usize = 512;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b',');

@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tidegate_rpc::Refusal;
 
-use crate::routing::set_target;
+use crate::edits::set_target;
 
 #[derive(Clone)]
 pub(super) enum Edit {

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::provider::{Verified, identify};
 use super::rate::{RateLimits, Who};
 use super::{Caller, Evidence, HeaderEdits, Provider, Providers};
-use crate::routing::Origin;
+use crate::origin::Origin;
 
 #[derive(Debug)]
 pub struct Guard {

@@ -9,7 +9,8 @@ use std::task::{self, Poll, ready};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use gateway_proxy::routing::{Choice, Origin, Witness};
+use gateway_proxy::origin::Origin;
+use gateway_proxy::routing::{Choice, Witness};
 use gateway_proxy::security::Caller;
 use gateway_proxy::upstream::{Backend, Call};
 use gateway_spec::RouteConfig;

@@ -113,7 +113,7 @@ mod tests {
             (None, false, false, None),
         ] {
             let answer = CheckResponse {
-                status: code.map(|code| tonic_types::pb::Status { code, ..Default::default() }),
+                status: code.map(|code| super::super::messages::Outcome { code }),
                 ok_response: ok.then(Default::default),
                 denied_response: denied.then(Default::default),
                 error_response: None,

@@ -73,13 +73,20 @@ pub(super) struct HttpRequest {
 #[derive(Message)]
 pub(super) struct CheckResponse {
     #[prost(message, tag = 1)]
-    pub(super) status: Option<tonic_types::pb::Status>,
+    pub(super) status: Option<Outcome>,
     #[prost(message, tag = 2)]
     pub(super) denied_response: Option<DeniedHttpResponse>,
     #[prost(message, tag = 3)]
     pub(super) ok_response: Option<OkHttpResponse>,
     #[prost(message, tag = 5)]
     pub(super) error_response: Option<DeniedHttpResponse>,
+}
+
+/// `google.rpc.Status`.
+#[derive(Message)]
+pub(super) struct Outcome {
+    #[prost(int32, tag = 1)]
+    pub(super) code: i32,
 }
 
 #[derive(Message)]

@@ -21,7 +21,7 @@ use self::messages::{
 };
 use super::Evidence;
 use super::provider::Verified;
-use crate::routing::remove_tokens;
+use crate::edits::remove_tokens;
 
 const SERVICE: &str = "envoy.service.auth.v3.Authorization";
 const CHECK: &str = "/envoy.service.auth.v3.Authorization/Check";

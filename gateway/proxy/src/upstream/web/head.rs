@@ -13,7 +13,7 @@ use http::{HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version};
 use http_body::Body as _;
 use tidegate_rpc::{Refusal, status};
 
-use crate::routing::{Forward, edit_request, edit_response, set_target};
+use crate::edits::{edit_request, edit_response, set_target};
 use crate::upstream::replica::Replica;
 use crate::upstream::settings::BackendSettings;
 
@@ -22,7 +22,12 @@ const FORWARDED_PREFIX: HeaderName = HeaderName::from_static("x-forwarded-prefix
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// Makes the changes that are the same for every replica. A forwarding header that is still there is a trusted proxy's.
-pub(super) fn prepare(request: &mut Request<Body>, decided: &Forward, is_tls: bool) -> Result<(), Refusal> {
+pub(super) fn prepare(
+    request: &mut Request<Body>,
+    route: &RouteConfig,
+    caller: Option<HeaderValue>,
+    is_tls: bool,
+) -> Result<(), Refusal> {
     let host = request.uri().authority().and_then(|host| HeaderValue::try_from(host.as_str()).ok());
     let (is_http2, headers) = (request.version() == Version::HTTP_2, request.headers_mut());
     // Many servers would make `Proxy` the variable HTTP_PROXY. The gateway has answered `Expect` itself.
@@ -42,7 +47,7 @@ pub(super) fn prepare(request: &mut Request<Body>, decided: &Forward, is_tls: bo
     if let Some(host) = host {
         headers.entry(FORWARDED_HOST).or_insert(host);
     }
-    if let Some(prefix) = &decided.route.strip_prefix {
+    if let Some(prefix) = &route.strip_prefix {
         let outer = headers.get(FORWARDED_PREFIX).and_then(|outer| outer.to_str().ok()).unwrap_or_default();
         if let Ok(whole) = format!("{}{}", outer.trim_end_matches('/'), prefix.as_str()).parse() {
             headers.insert(FORWARDED_PREFIX, whole);
@@ -51,9 +56,9 @@ pub(super) fn prepare(request: &mut Request<Body>, decided: &Forward, is_tls: bo
         let target = request.uri().query().map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
         set_target(request, target)?;
     }
-    edit_request(request.headers_mut(), decided.route);
-    if let Some(caller) = &decided.caller {
-        request.headers_mut().insert(CALLER, caller.clone().into());
+    edit_request(request.headers_mut(), route);
+    if let Some(caller) = caller {
+        request.headers_mut().insert(CALLER, caller);
     }
     Ok(())
 }

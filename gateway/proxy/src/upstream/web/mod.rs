@@ -17,7 +17,7 @@ use std::time::Duration;
 use gateway_spec::{Protocol, RouteConfig};
 use gateway_transport::body::Body;
 use gateway_transport::{NoResponse, Tunnel, WantsWebSocket, WebBody, WebConnection, metadata};
-use http::{Method, Request, Response, StatusCode, Uri};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
 use tidegate_rpc::Reason;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tonic::{Code, Status};
@@ -30,14 +30,18 @@ use super::condition::MAX_REDIAL_PAUSE;
 use super::lease::Needs;
 use super::load::Load;
 use super::settings::BackendSettings;
-use crate::routing::Forward;
 
 const MAX_ATTEMPTS: u32 = 3;
 
 /// Sends what `decide_web` has let through. `is_tls` says how it came. Errors name no address, since anyone may see them.
-pub async fn send(decided: Forward<'_>, mut request: Request<Body>, is_tls: bool) -> Result<Response<Body>, Status> {
-    head::prepare(&mut request, &decided, is_tls)?;
-    let (route, backend) = (&**decided.route, &decided.choice.backend);
+pub async fn send(
+    mut request: Request<Body>,
+    route: &RouteConfig,
+    backend: &Arc<Backend>,
+    caller: Option<HeaderValue>,
+    is_tls: bool,
+) -> Result<Response<Body>, Status> {
+    head::prepare(&mut request, route, caller, is_tls)?;
     let config = backend.config();
     let mut exchange = Exchange {
         needs: Needs::new(request.headers(), &config, route.wait_for_ready),

@@ -1,22 +1,11 @@
-//! What the gateway changes in a call's metadata, each way.
+//! What the gateway changes in a call's metadata each way, and in a request's path.
 
 use gateway_spec::RouteConfig;
-use gateway_transport::metadata;
-use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use http::uri::PathAndQuery;
+use http::{HeaderMap, Request, Uri};
 use tidegate_rpc::auth::Tokens;
-
-use super::is_spelling_of;
-use crate::security::Providers;
-
-/// Removes what only the gateway may say. `addressed` is false if no name is meant for Tidegate.
-pub(super) fn remove_vouched(providers: &Providers, headers: &mut HeaderMap, addressed: bool) {
-    if addressed || !providers.vouched().is_empty() {
-        let own = metadata::VOUCHED;
-        let vouched = || own.iter().chain(providers.vouched());
-        metadata::remove_where(headers, |name| vouched().any(|it| is_spelling_of(name.as_str(), it.as_str())));
-    }
-}
+use tidegate_rpc::{Reason, Refusal};
 
 /// Removes Tidegate's own tokens, which must reach no other server.
 pub(crate) fn remove_tokens(tokens: Option<&Tokens>, headers: &mut HeaderMap) {
@@ -47,4 +36,13 @@ pub fn edit_response(headers: &mut HeaderMap, route: &RouteConfig) {
     for (name, value) in &route.set_response_metadata {
         headers.insert(name.header(), value.header_value());
     }
+}
+
+/// Gives `request` another path and query.
+pub(crate) fn set_target<B>(request: &mut Request<B>, target: String) -> Result<(), Refusal> {
+    let mut parts = request.uri().clone().into_parts();
+    let malformed = || Reason::RequestMalformed.refusal("the request's path and query are too long, or malformed");
+    parts.path_and_query = Some(PathAndQuery::try_from(target).map_err(|_| malformed())?);
+    *request.uri_mut() = Uri::from_parts(parts).map_err(|_| malformed())?;
+    Ok(())
 }

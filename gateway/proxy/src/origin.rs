@@ -46,7 +46,7 @@ impl Origin {
     }
 
     /// Tells a back end who the client is. [`find_client`] has removed what a stranger said of that.
-    pub(super) fn announce(&self, headers: &mut HeaderMap) {
+    pub(crate) fn announce(&self, headers: &mut HeaderMap) {
         let Some(client) = self.client.and_then(header_value) else { return };
         if let Some(peer) = self.peer {
             match headers.entry(FORWARDED_FOR) {
@@ -98,7 +98,7 @@ pub fn find_client(peer: Option<SocketAddr>, trusted: &TrustedProxies, headers: 
     client
 }
 
-pub(super) fn remove_forwarding(headers: &mut HeaderMap) {
+pub(crate) fn remove_forwarding(headers: &mut HeaderMap) {
     metadata::remove_where(headers, is_forwarding);
 }
 
