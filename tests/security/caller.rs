@@ -181,7 +181,7 @@ impl Caller {
     }
 
     /// The response has its trailers among its headers.
-    async fn send(&self, by_http2: bool, request: Request<Bytes>) -> Result<Response<Bytes>, BoxError> {
+    pub(crate) async fn send(&self, by_http2: bool, request: Request<Bytes>) -> Result<Response<Bytes>, BoxError> {
         let mut request = request.map(Full::new);
         request.headers_mut().extend(self.headers.clone());
         let exchange = async {

@@ -266,3 +266,34 @@ async fn reflection_and_openapi_leave_out_a_service_that_is_closed_to_everyone()
         assert_eq!(closed.code, PermissionDenied, "{closed:?}");
     }
 }
+
+#[tokio::test]
+async fn no_refusal_or_any_tells_a_stranger_the_names_in_a_closed_service() {
+    let scene = Scene::new().await;
+    for rest in ["", "[[routes]]\nallow = []"] {
+        let gateway =
+            scene.gateway(&format!("{PARTNERS}[[routes]]\nservice = 'test.echo.*'\nauth = ['partners']\n{rest}")).await;
+        let nobody = Caller::at(&gateway.address);
+        nobody.with("x-api-key", ALICE).until(ECHO, Code::Ok).await;
+        let refusal = nobody.get("/v1/things/7").await;
+        let text = String::from_utf8_lossy(refusal.body());
+        assert_eq!(refusal.status(), StatusCode::FORBIDDEN, "{text}");
+        assert!(text.contains("GET /v1/things/7") && !text.contains("Mirror"), "{text}");
+    }
+
+    let routes = "[[routes]]\nservice = 'test.mirror.*'\nopen = true\n[[routes]]\nallow = []";
+    let gateway = scene.gateway(routes).await;
+    let (nobody, plain) = (Caller::at(&gateway.address), format!("/{MIRROR_SERVICE}/Plain"));
+    nobody.until(&plain, Code::Ok).await;
+    for caller in [nobody.clone(), nobody.with("connect-protocol-version", "1")] {
+        let pack = async |name: &str| {
+            let body = json!({ "packed": { "@type": format!("x/{name}") } }).to_string();
+            let request = http::Request::post(&plain).header("content-type", "application/json").body(body.into());
+            let answer = caller.send(false, request.expect("a request")).await.expect("an answer");
+            (answer.status(), String::from_utf8_lossy(answer.body()).replace(name, "NAME"))
+        };
+        assert_eq!(pack("test.mirror.v1.Thing").await.0, StatusCode::OK);
+        assert_eq!(pack("test.echo.v1.EchoRequest").await.0, StatusCode::BAD_REQUEST);
+        assert_eq!(pack("test.echo.v1.EchoRequest").await, pack("test.echo.v1.Imagined").await);
+    }
+}

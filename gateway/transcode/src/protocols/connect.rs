@@ -22,7 +22,7 @@ use super::dialect::{Content, Dialect, JSON};
 use super::exchange::{self, Exchange, Messages, Requests};
 use super::upload::RequestBody;
 use super::{HttpConfig, json, late_types, media, records, refusal, response, rest};
-use crate::schema::{Method, Schemas};
+use crate::schema::{HiddenTypes, Method, Schemas};
 
 pub(super) const VERSION: HeaderName = HeaderName::from_static("connect-protocol-version");
 pub(super) const TIMEOUT: HeaderName = HeaderName::from_static("connect-timeout-ms");
@@ -51,6 +51,9 @@ struct Target {
     codec: Codec,
     config: Arc<HttpConfig>,
     schemas: Schemas,
+    hidden: HiddenTypes,
+    /// Nobody may call it, so it is taken for a method with no schema, of which no refusal can tell anything.
+    is_closed: bool,
 }
 
 impl Target {
@@ -61,13 +64,23 @@ impl Target {
         }
         let (path, needs_schema) = (head.uri.path(), needs_schema || codec == Codec::Json);
         let snapshot = exchange.schemas.when(|snapshot| !needs_schema || snapshot.method(path).is_some()).await;
-        let method = snapshot.method(path).cloned();
+        let (hidden, is_closed) = (snapshot.hidden_types(path), snapshot.is_closed(path));
+        let method = snapshot.method(path).filter(|_| !is_closed).cloned();
         match &method {
-            None if needs_schema => return Err(refusal::unknown_path(Code::Unimplemented, head, &snapshot)),
+            None if needs_schema && !is_closed => {
+                return Err(refusal::unknown_path(Code::Unimplemented, head, &snapshot));
+            }
             Some(method) if codec == Codec::Json => drop(json::types(method)?),
             _ => {}
         }
-        Ok(Self { method, codec, config: exchange.config.clone(), schemas: exchange.schemas.clone() })
+        Ok(Self {
+            method,
+            codec,
+            config: exchange.config.clone(),
+            schemas: exchange.schemas.clone(),
+            hidden,
+            is_closed,
+        })
     }
 
     fn pool(&self) -> Option<&DescriptorPool> {
@@ -81,12 +94,17 @@ impl Target {
 
     /// A request as a framed gRPC message.
     async fn request(&self, payload: Bytes) -> Result<Bytes, Status> {
+        if self.is_closed {
+            // A reload has just opened it.
+            return Err(refusal::closed(Reason::CallerDenied, "this method"));
+        }
         let Some((method, config)) = self.converted() else { return Ok(envelope::encode(0, &payload)) };
-        late_types::convert(&self.schemas, &method, payload.len(), move |method| {
+        let hidden = self.hidden.clone();
+        late_types::convert(hidden.allows_questions().then_some(&self.schemas), &method, payload.len(), move |method| {
             let types = json::types(&method)?;
             let message = match json::read_directly(types.input_layout(), &payload, std::iter::empty(), &config) {
                 Some(message) => message,
-                None => json::wire::encode(&json::read(&types.input, &payload, &config)?),
+                None => json::wire::encode(&json::read(&types.input, &payload, &config, &hidden)?),
             };
             Ok(envelope::encode(0, &message))
         })
@@ -95,7 +113,7 @@ impl Target {
 
     async fn reply(&self, message: Bytes) -> Result<Bytes, Status> {
         let Some((method, config)) = self.converted() else { return Ok(message) };
-        late_types::convert(&self.schemas, &method, message.len(), move |method| {
+        late_types::convert(Some(&self.schemas), &method, message.len(), move |method| {
             Ok(json::write_reply(json::types(&method)?, message, &config)?.into())
         })
         .await
@@ -134,7 +152,7 @@ pub(super) async fn get(mut exchange: Exchange) -> Result<Response<Body>, Status
         other => return Err(refusal::unsupported(format!("the encoding is {other:?}; send json or proto"))),
     };
     let target = Target::find(&mut exchange, codec, true).await?;
-    if !target.method.as_ref().is_some_and(|method| method.side_effect_free) {
+    if !target.is_closed && !target.method.as_ref().is_some_and(|method| method.side_effect_free) {
         return Err(refusal::http_method(&exchange.head, "POST"));
     }
     let (base64, gzip) = (parameter("base64") == "1", compression::names_gzip(&parameter("compression"))?);

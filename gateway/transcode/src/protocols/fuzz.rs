@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use super::json::{self, wire};
 use super::web::TextDecoder;
+use crate::schema::HiddenTypes;
 use crate::schema::{Schema, Types};
 
 fn types() -> &'static Types {
@@ -39,7 +40,7 @@ pub fn json_requests(text: &[u8]) {
     let (types, config) = (types(), HttpConfig::default());
     let decode =
         |bytes: &[u8]| DynamicMessage::decode(types.input.clone(), bytes).expect("what is sent can be decoded");
-    let general = json::read(&types.input, text, &config).map(|message| wire::encode(&message));
+    let general = json::read(&types.input, text, &config, HiddenTypes::NONE).map(|message| wire::encode(&message));
     let direct = json::read_directly(types.input_layout(), text, [].into_iter(), &config);
     if let Some(direct) = &direct {
         assert_eq!(general.as_ref().ok(), Some(&wire::encode(&decode(direct))));
@@ -51,7 +52,7 @@ pub fn json_requests(text: &[u8]) {
     }
     let written = json::write(&decode(&bytes), &config).expect("a request has JSON");
     assert_eq!(
-        json::read(&types.input, &written, &config).map(|message| wire::encode(&message)).ok(),
+        json::read(&types.input, &written, &config, HiddenTypes::NONE).map(|message| wire::encode(&message)).ok(),
         Some(bytes.clone())
     );
 

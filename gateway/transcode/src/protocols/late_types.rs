@@ -12,9 +12,9 @@ use crate::schema::{Method, Schemas};
 /// The most types that are asked for on behalf of one message.
 const MAX_TYPES: usize = 16;
 
-/// Runs `work`, which converts about `bytes` bytes, with `method` and then with later schemas of it.
+/// Runs `work`, which converts about `bytes` bytes, with `method` and then with later `schemas`, if given.
 pub(super) async fn convert<T: Send + 'static>(
-    schemas: &Schemas,
+    schemas: Option<&Schemas>,
     method: &Arc<Method>,
     bytes: usize,
     work: impl FnOnce(Arc<Method>) -> Result<T, Status> + Clone + Send + 'static,
@@ -27,7 +27,7 @@ pub(super) async fn convert<T: Send + 'static>(
             Err(error) => error,
         };
         let unknown = error.source().and_then(|cause| cause.downcast_ref()).filter(|_| asked < MAX_TYPES);
-        let Some(UnknownType(name)) = unknown else { return Err(error) };
+        let Some((UnknownType(name), schemas)) = unknown.zip(schemas) else { return Err(error) };
         let later = match Box::pin(schemas.learn_for(&method.path, name)).await {
             Ok(Some(later)) => later,
             // A request may be right, and is worth repeating. A reply's call has run.

@@ -133,7 +133,9 @@ impl Transcoder {
     ) -> Option<prost_types::Value> {
         let method = self.schemas.when(|known| known.method(path).is_some()).await.method(path)?.clone();
         let (config, size) = (self.config.clone(), message.len());
-        late_types::convert(&self.schemas, &method, size, move |method| write(&method, message, &config)).await.ok()?
+        late_types::convert(Some(&self.schemas), &method, size, move |method| write(&method, message, &config))
+            .await
+            .ok()?
     }
 
     async fn adapt(&self, exchange: Exchange) -> Response<Body> {

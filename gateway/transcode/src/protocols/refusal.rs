@@ -34,6 +34,12 @@ pub(super) fn unknown_path(code: Code, request: &Parts, snapshot: &SchemaSnapsho
     Reason::PathUnknown.error_with_code(code, message)
 }
 
+pub(super) fn closed(reason: Reason, what: impl std::fmt::Display) -> Status {
+    reason.error(format!(
+        "no route lets anyone call {what}; the gateway's operator can add one with `auth` or `open = true`"
+    ))
+}
+
 pub(super) fn http_method(request: &Parts, allowed: &str) -> Status {
     let message = format!("{} does not take {}; use {allowed}", request.uri.path(), request.method);
     let mut error = Reason::HttpMethodNotAllowed.error(message);

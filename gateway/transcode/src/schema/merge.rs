@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::closed::needed_only_by;
 use super::file::File;
 use super::{Schema, builtin};
 
@@ -84,19 +85,6 @@ impl Merged {
         }
         Some(files.into_iter().map(|file| file.bytes.clone()).collect())
     }
-}
-
-/// The files of `schema` that `closed` services need, and no others do.
-fn needed_only_by<'a>(closed: &BTreeSet<String>, schema: &'a Schema) -> HashSet<&'a str> {
-    let (mut hidden, mut shown) = (HashSet::new(), HashSet::new());
-    // In this order, a file comes after all that import it.
-    for file in schema.files.iter().rev() {
-        let serves = file.service_names().any(|name| schema.services.contains_key(&name) && !closed.contains(&name));
-        let of_closed = hidden.contains(file.name()) || file.service_names().any(|name| closed.contains(&name));
-        let set = if of_closed && !serves && !shown.contains(file.name()) { &mut hidden } else { &mut shown };
-        set.extend(file.imports().iter().map(String::as_str).chain([file.name()]));
-    }
-    hidden.difference(&shown).copied().collect()
 }
 
 /// Clients know these files by name, and a later edition of one can stand in for an earlier.

@@ -4,6 +4,7 @@
 //! only JSON, and only for the methods that need it.
 
 mod builtin;
+mod closed;
 mod fetch;
 mod file;
 #[cfg(any(test, fuzzing))]
@@ -29,6 +30,7 @@ use prost_reflect::DescriptorPool;
 use tidegate_rpc::catalog;
 
 pub use self::builtin::standard_types;
+pub(crate) use self::closed::HiddenTypes;
 pub use self::fetch::FetchError;
 use self::file::File;
 use self::link::Linked;

@@ -12,6 +12,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 use tonic::Status;
 
+use super::closed::HiddenTypes;
 use super::merge::Merged;
 use super::router::{Routed, Router};
 use super::{Binding, Method, Schema};
@@ -129,6 +130,8 @@ pub struct SchemaSnapshot {
     /// Leads to a method and the place of one of its bindings.
     router: Router<(Arc<Method>, usize)>,
     merged: OnceLock<Merged>,
+    /// For each schema of the publication.
+    hidden_types: OnceLock<Vec<HiddenTypes>>,
     hidden_rules: Vec<String>,
     /// The method of each, and its place among that one's rules.
     left_out: BTreeSet<(String, usize)>,
@@ -177,7 +180,7 @@ impl SchemaSnapshot {
     /// Every method of those services, in the order in which HTTP rules are claimed.
     pub fn methods(&self) -> impl Iterator<Item = &Method> {
         let claimed = self.publication.schemas.iter().flat_map(|schema| schema.methods());
-        let shown = claimed.filter(|method| !self.publication.closed.contains(catalog::service_of(&method.path)));
+        let shown = claimed.filter(|method| !self.is_closed(&method.path));
         shown.filter(|method| self.method(&method.path).is_some_and(|kept| std::ptr::eq(&**kept, *method)))
     }
 
@@ -198,6 +201,21 @@ impl SchemaSnapshot {
 
     pub(crate) fn has_service(&self, service: &str) -> bool {
         self.owners.contains_key(service)
+    }
+
+    /// Whether the method at `path` is in a service that nobody may call.
+    pub(crate) fn is_closed(&self, path: &str) -> bool {
+        self.publication.closed.contains(catalog::service_of(path))
+    }
+
+    /// What a request for the method at `path` must not find.
+    pub(crate) fn hidden_types(&self, path: &str) -> HiddenTypes {
+        let Publication { schemas, closed, .. } = &self.publication;
+        if closed.is_empty() {
+            return HiddenTypes::default();
+        }
+        let all = self.hidden_types.get_or_init(|| schemas.iter().map(|it| HiddenTypes::of(it, closed)).collect());
+        self.owners.get(catalog::service_of(path)).map(|place| all[*place].clone()).unwrap_or_default()
     }
 
     pub(crate) fn silent_backends(&self) -> &[String] {

@@ -36,7 +36,7 @@ pub(super) use self::well_known::lower_camel_case;
 use self::write::Writer;
 use super::{HttpConfig, refusal};
 use crate::schema::layout::Layout;
-use crate::schema::{Method, Types};
+use crate::schema::{HiddenTypes, Method, Types};
 
 /// Each level of JSON takes three messages in a `Value`, and the messages around that `Value` take a few more.
 const MAX_VALUE_DEPTH: usize = MAX_DEPTH / 3 - 1;
@@ -65,7 +65,12 @@ pub(super) fn read_directly(
 }
 
 /// Reads a request. No text at all is the empty message.
-pub(super) fn read(message: &MessageDescriptor, text: &[u8], config: &HttpConfig) -> Result<DynamicMessage, Status> {
+pub(super) fn read(
+    message: &MessageDescriptor,
+    text: &[u8],
+    config: &HttpConfig,
+    hidden: &HiddenTypes,
+) -> Result<DynamicMessage, Status> {
     let text = trim(text);
     if text.is_empty() {
         return Ok(DynamicMessage::new(message.clone()));
@@ -75,7 +80,7 @@ pub(super) fn read(message: &MessageDescriptor, text: &[u8], config: &HttpConfig
     }
     survey(text, config)?;
     let json = Json::parse(text).map_err(not_json)?;
-    let reader = Reader { ignore_unknown: config.ignore_unknown_fields, depth: 0 };
+    let reader = Reader { ignore_unknown: config.ignore_unknown_fields, depth: 0, hidden };
     reader.message(message, &json).map_err(|fault| {
         fault.into_status(|fault| invalid(format!("the JSON is not a valid {}: {fault}", message.full_name())))
     })
@@ -83,8 +88,7 @@ pub(super) fn read(message: &MessageDescriptor, text: &[u8], config: &HttpConfig
 
 /// Reads a well-known type whose JSON is a string, from that string's contents.
 pub(super) fn read_string(message: &MessageDescriptor, text: &str) -> Result<DynamicMessage, String> {
-    let reader = Reader { ignore_unknown: false, depth: 0 };
-    reader.message(message, &Json::String(text.into())).map_err(|fault| fault.to_string())
+    Reader::STRICT.message(message, &Json::String(text.into())).map_err(|fault| fault.to_string())
 }
 
 pub(super) fn not_json(error: serde_json::Error) -> Status {
@@ -161,5 +165,5 @@ fn as_value(text: &[u8], config: &HttpConfig) -> Option<prost_types::Value> {
         return None;
     }
     let value = prost_types::Value::default().descriptor();
-    read(&value, text, config).ok()?.transcode_to().ok()
+    read(&value, text, config, HiddenTypes::NONE).ok()?.transcode_to().ok()
 }

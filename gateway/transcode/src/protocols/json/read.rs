@@ -5,25 +5,28 @@ use std::collections::{HashMap, HashSet};
 use gateway_spec::suggest;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, MessageDescriptor, Value};
 
-use super::fault::{Fault, excerpt};
+use super::fault::{Fault, UnknownType, excerpt};
 use super::reference::Reference;
 use super::tree::{Json, Member};
 use super::{MAX_DEPTH, base64, numbers, well_known, wire};
-use crate::schema::field_named;
 use crate::schema::layout::{Form, is_null_value};
+use crate::schema::{HiddenTypes, field_named};
 
 /// In a job, a call's `body` may be written as the request itself, which then goes into its `json_body`.
 const CALL_BODY: &str = "tidegate.tasks.v1.Call.body";
 
 #[derive(Clone, Copy)]
-pub(super) struct Reader {
+pub(super) struct Reader<'h> {
     /// Skips the names of fields and enum values that the schema lacks.
     pub(super) ignore_unknown: bool,
     /// How many messages are around the next one. The entry of a map is a message too.
     pub(super) depth: usize,
+    pub(super) hidden: &'h HiddenTypes,
 }
 
-impl Reader {
+impl Reader<'_> {
+    pub(super) const STRICT: Reader<'static> = Reader { ignore_unknown: false, depth: 0, hidden: HiddenTypes::NONE };
+
     pub(super) fn message(self, descriptor: &MessageDescriptor, json: &Json<'_>) -> Result<DynamicMessage, Fault> {
         let (reader, mut message) = (self.deeper()?, DynamicMessage::new(descriptor.clone()));
         let mut set = |number, value| message.try_set_field_by_number(number, value).map_err(|_| Fault::unusual_type());
@@ -130,6 +133,9 @@ impl Reader {
             other => return Err(Fault::from(other.is_not("a string")).in_member("@type")),
         };
         let held = well_known::packed_type(any, url)?;
+        if self.hidden.contains(held.full_name()) {
+            return Err(UnknownType(held.full_name().to_owned()).into());
+        }
         let mut others = members.iter().filter(|(name, _)| name != "@type");
         // Some libraries write an `Empty` as if it had JSON of its own.
         let has_value = Form::of(&held) != Form::Fields

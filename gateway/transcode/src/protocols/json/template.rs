@@ -50,7 +50,7 @@ pub fn fill(
     let mut json = Json::parse(text).map_err(|error| format!("its body is malformed JSON: {error}"))?;
     let in_body = |fault: Fault| format!("its body is no {}: {fault}", input.full_name());
     Filler { look_up, references: 0, bytes: 0 }.fill(&mut json).map_err(|fault| format!("in its body, {fault}"))?;
-    let reader = Reader { ignore_unknown: false, depth: 0 };
+    let reader = Reader::STRICT;
     let Some(Value::Message(request)) = reader.field(&Kind::Message(input.clone()), false, &json).map_err(in_body)?
     else {
         return Err("its body refers to a message that is not set".to_owned());

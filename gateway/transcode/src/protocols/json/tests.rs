@@ -10,8 +10,8 @@ use tidegate_proto::calls::v1::{DurableCall, GetCallResponse};
 
 use super::{decode_reply, direct, read, read_directly, reply_as_value, wire, write};
 use crate::protocols::HttpConfig;
-use crate::schema::Schema;
 use crate::schema::layout::Layout;
+use crate::schema::{HiddenTypes, Schema};
 
 const SCALARS: &str =
     "double float int32 int64 uint32 uint64 sint32 sint64 fixed32 fixed64 sfixed32 sfixed64 bool string bytes E M";
@@ -45,7 +45,7 @@ fn schema(half: usize) -> Schema {
 
 /// A schema whose method `/S/Do` takes and gives the `M` of `definitions`.
 pub(super) fn compile(syntax: &str, definitions: &str) -> Schema {
-    let files = ["any", "duration", "field_mask", "struct", "timestamp", "wrappers"];
+    let files = ["any", "descriptor", "duration", "field_mask", "struct", "timestamp", "wrappers"];
     let imports = files.map(|file| format!("import 'google/protobuf/{file}.proto';")).concat();
     let text = format!("syntax = '{syntax}'; {imports} {definitions} service S {{ rpc Do(M) returns (M); }}");
     let directory = tempfile::tempdir().unwrap();
@@ -56,7 +56,7 @@ pub(super) fn compile(syntax: &str, definitions: &str) -> Schema {
 /// The bytes of a request, after checking that the short cut makes the same message of it or leaves it alone.
 fn encoded(schema: &Schema, text: &str) -> Result<Vec<u8>, String> {
     let (types, config) = (schema.method("/S/Do").unwrap().types.as_ref().unwrap(), HttpConfig::default());
-    let general = read(&types.input, text.as_bytes(), &config).map(|message| wire::encode(&message));
+    let general = read(&types.input, text.as_bytes(), &config, HiddenTypes::NONE).map(|message| wire::encode(&message));
     if let Some(bytes) = read_directly(types.input_layout(), text.as_bytes(), [].into_iter(), &config) {
         let message = DynamicMessage::decode(types.input.clone(), bytes.as_slice()).unwrap();
         assert_eq!(general.as_ref().ok(), Some(&wire::encode(&message)), "{text}");
@@ -174,7 +174,8 @@ fn the_short_cut_reads_what_the_general_way_reads() {
         let Some(bytes) = read_directly(Some(layout), text.as_bytes(), [].into_iter(), &config) else {
             return false;
         };
-        let expected = read(message, text.as_bytes(), &config).unwrap_or_else(|e| panic!("{text}: {e}"));
+        let expected =
+            read(message, text.as_bytes(), &config, HiddenTypes::NONE).unwrap_or_else(|e| panic!("{text}: {e}"));
         let found = DynamicMessage::decode(message.clone(), bytes.as_slice()).unwrap();
         assert_eq!(wire::encode(&found), wire::encode(&expected), "{text}");
         true
@@ -185,7 +186,7 @@ fn the_short_cut_reads_what_the_general_way_reads() {
 fn the_short_cut_writes_what_the_general_way_writes_even_for_damaged_bytes() {
     for_random_messages(|message, layout, json, random| {
         let config = HttpConfig { use_proto_names: random.bool(), ..HttpConfig::default() };
-        let Ok(sent) = read(message, json.to_string().as_bytes(), &config) else { return false };
+        let Ok(sent) = read(message, json.to_string().as_bytes(), &config, HiddenTypes::NONE) else { return false };
         let mut bytes = wire::encode(&sent);
         match (random.u8(..6), bytes.len()) {
             (0 | 1, length @ 1..) => bytes[random.usize(..length)] = random.u8(..) >> random.u8(..8),
@@ -214,7 +215,7 @@ fn a_message_has_the_same_bytes_however_its_json_is_ordered() {
         let entries = object(&mut ["a", "b", "c", "dd"].map(|key| format!(r#""{key}":1"#)));
         let inner = object(&mut [format!(r#""map_1":{entries}"#), r#""loose":[2,1]"#.to_owned()]);
         let text = object(&mut [format!(r#""one_1801":{entries}"#), format!(r#""one_2601":{inner}"#)]);
-        encodings.insert(wire::encode(&read(&types.input, text.as_bytes(), &config).unwrap()));
+        encodings.insert(wire::encode(&read(&types.input, text.as_bytes(), &config, HiddenTypes::NONE).unwrap()));
         encodings.insert(read_directly(types.input_layout(), text.as_bytes(), [].into_iter(), &config).unwrap());
     }
     assert_eq!(encodings.len(), 1);
@@ -224,10 +225,10 @@ fn a_message_has_the_same_bytes_however_its_json_is_ordered() {
 fn a_message_survives_its_json_and_means_the_same_to_prost_reflect() {
     for_random_messages(|message, _, json, random| {
         let config = HttpConfig { emit_default_values: random.bool(), ..HttpConfig::default() };
-        let Ok(sent) = read(message, json.to_string().as_bytes(), &config) else { return false };
+        let Ok(sent) = read(message, json.to_string().as_bytes(), &config, HiddenTypes::NONE) else { return false };
         let bytes = wire::encode(&sent);
         let text = write(&decode_reply(message, bytes.clone().into()).unwrap(), &config).unwrap();
-        assert_eq!(wire::encode(&read(message, &text, &config).unwrap()), bytes, "{json}");
+        assert_eq!(wire::encode(&read(message, &text, &config, HiddenTypes::NONE).unwrap()), bytes, "{json}");
         // prost-reflect mistakes these, and takes `null` for a list of `Value`s as an item.
         if !["-0", "null", "NaN"].iter().any(|odd| json.to_string().contains(odd))
             && let Ok(theirs) = DynamicMessage::deserialize(message.clone(), json)
@@ -397,4 +398,24 @@ fn a_redacted_field_is_hidden_at_any_depth() {
     let (input, bytes) = (schema.method("/S/Do").unwrap().input().unwrap(), encoded(&schema, &text("\"1\"", "[1]")));
     let expected = super::template::as_written(&text("\"[hidden]\"", "\"[hidden]\"")).unwrap();
     assert_eq!(super::redacted::value(input, bytes.unwrap().into()), Ok(expected));
+}
+
+#[test]
+fn a_field_is_hidden_by_an_option_whose_value_is_redacted() {
+    let schema = compile(
+        "proto2",
+        "enum Privacy { PUBLIC = 0; SECRET = 1 [debug_redact = true]; }
+         message Policy { repeated Privacy levels = 1 [packed = true]; optional Policy inner = 2; optional int32 n = 3; }
+         extend google.protobuf.FieldOptions { optional Privacy privacy = 5000; }
+         message M {
+           extend google.protobuf.FieldOptions { optional Policy policy = 5001; }
+           optional string a = 1 [(privacy) = SECRET];
+           optional string b = 2 [(privacy) = PUBLIC];
+           optional string c = 3 [(M.policy) = { inner { levels: [PUBLIC, SECRET] } }];
+           optional string d = 4 [(M.policy) = { levels: [PUBLIC], n: 1 }];
+         }",
+    );
+    let bytes = encoded(&schema, r#"{"a":"1","b":"2","c":"3","d":"4"}"#).unwrap();
+    let expected = super::template::as_written(r#"{"a":"[hidden]","b":"2","c":"[hidden]","d":"4"}"#).unwrap();
+    assert_eq!(super::redacted::value(schema.method("/S/Do").unwrap().input().unwrap(), bytes.into()), Ok(expected));
 }

@@ -11,6 +11,7 @@ use gateway_transport::body::Body;
 use http::header::{ACCEPT, ACCEPT_ENCODING};
 use http::{Response, StatusCode};
 use prost_reflect::{FieldDescriptor, MessageDescriptor};
+use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 pub(super) use self::parameters::{is_parameter, query_pairs};
@@ -18,7 +19,7 @@ use self::response::{END_OF_EVENTS, EVENT_STREAM};
 use super::dialect::Dialect;
 use super::exchange::{Exchange, Requests};
 use super::{HttpConfig, cors, json, media, refusal};
-use crate::schema::{Binding, BodyRule, Method, Routed, SchemaSnapshot, Schemas, Types};
+use crate::schema::{Binding, BodyRule, HiddenTypes, Method, Routed, SchemaSnapshot, Schemas, Types};
 
 /// A method, and the way in which a request reached it.
 #[derive(Clone)]
@@ -28,6 +29,7 @@ struct Target {
     binding: Option<usize>,
     config: Arc<HttpConfig>,
     schemas: Schemas,
+    hidden: HiddenTypes,
 }
 
 impl Target {
@@ -60,8 +62,12 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
         .when(|snapshot| matches!(route(snapshot, &head.method, head.uri.path()), Routed::Found(_)))
         .await;
     let target = match route(&snapshot, &head.method, head.uri.path()) {
+        Routed::Found((method, Some(_))) if snapshot.is_closed(&method.path) => {
+            return Err(Box::pin(refuse_closed(exchange, method)).await);
+        }
         Routed::Found((method, binding)) => {
-            Target { method, binding, config: exchange.config.clone(), schemas: exchange.schemas.clone() }
+            let hidden = snapshot.hidden_types(&method.path);
+            Target { method, binding, config: exchange.config.clone(), schemas: exchange.schemas.clone(), hidden }
         }
         Routed::OtherMethods(allowed) => return Err(refusal::http_method(head, &Vec::from_iter(allowed).join(", "))),
         Routed::Unknown => return Err(refusal::unknown_path(Code::NotFound, head, &snapshot)),
@@ -89,6 +95,16 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     } else {
         response::single(target, dialect, headers, messages, accepts_gzip).await
     })
+}
+
+/// The call is made, with no request that could be sent, so that it is logged and counted. Its refusal would name the
+/// method, which the caller of a rule does not know.
+async fn refuse_closed(exchange: Exchange, method: Arc<Method>) -> Status {
+    let asked = format!("{} {}", exchange.head.method, exchange.head.uri.path());
+    let unsendable = std::future::ready(Err(refusal::closed(Reason::CallerDenied, &asked)));
+    let (_, messages) = exchange.call(&method.path, Requests::whole(unsendable)).await;
+    let reason = messages.single().await.err().and_then(|refusal| Reason::of(&refusal));
+    refusal::closed(reason.filter(|reason| *reason == Reason::NoRoute).unwrap_or(Reason::CallerDenied), asked)
 }
 
 pub(super) fn route(

@@ -62,7 +62,8 @@ impl Builder {
     /// The framed messages of the call.
     pub(super) async fn build(mut self, body: Bytes) -> Result<Bytes, Status> {
         let (schemas, first) = (self.target.schemas.clone(), self.target.method.clone());
-        late_types::convert(&schemas, &first, body.len(), move |method| {
+        let asked = self.target.hidden.allows_questions().then_some(&schemas);
+        late_types::convert(asked, &first, body.len(), move |method| {
             if !Arc::ptr_eq(&method, &self.target.method) {
                 self.target = self.target.with(method);
                 self.parameters = parameters::read(&self.target, &self.uri)?;
@@ -128,7 +129,7 @@ impl Builder {
         if let Some((mask, resource)) = self.target.binding().and_then(|it| it.update_mask.as_ref())
             && self.parameters.iter().all(|parameter| parameter.top_field_number() != mask.number())
         {
-            let mut message = json::read(&types.input, &text, config)?;
+            let mut message = json::read(&types.input, &text, config, &self.target.hidden)?;
             update_mask::fill(&mut message, mask, resource, body);
             return Ok(envelope::encode(0, &self.with_parameters(message)?));
         }
@@ -141,7 +142,7 @@ impl Builder {
                 json::wire::sort_fields(&mut both, |_| false);
                 both
             }
-            None => self.with_parameters(json::read(&types.input, &text, config)?)?,
+            None => self.with_parameters(json::read(&types.input, &text, config, &self.target.hidden)?)?,
         };
         Ok(envelope::encode(0, &message))
     }

@@ -137,7 +137,7 @@ impl Target {
 
     async fn render(&self, message: Bytes) -> Result<Content, Status> {
         let target = self.clone();
-        late_types::convert(&self.schemas, &self.method, message.len(), move |method| {
+        late_types::convert(Some(&self.schemas), &self.method, message.len(), move |method| {
             let target = target.with(method);
             let (types, field) = (target.types()?, target.response_field());
             if field.is_none() && !target.gives_raw() {

@@ -80,7 +80,7 @@ pub(super) struct FieldProto {
     #[prost(string, tag = "2")]
     pub(super) extendee: String,
     #[prost(int32, tag = "3")]
-    number: i32,
+    pub(super) number: i32,
     #[prost(int32, tag = "4")]
     pub(super) label: i32,
     #[prost(int32, tag = "5")]
@@ -89,8 +89,9 @@ pub(super) struct FieldProto {
     pub(super) type_name: String,
     #[prost(string, tag = "7")]
     default_value: String,
-    #[prost(message, optional, tag = "8")]
-    pub(super) options: Option<FieldOptions>,
+    /// The parts of a [`FieldOptions`], left encoded so that a team's own options can be read too.
+    #[prost(bytes = "vec", repeated, tag = "8")]
+    pub(super) options: Vec<Vec<u8>>,
     #[prost(int32, optional, tag = "9")]
     pub(super) oneof_index: Option<i32>,
     #[prost(string, tag = "10")]
@@ -140,6 +141,14 @@ pub(super) struct EnumValueProto {
     name: String,
     #[prost(int32, required, tag = "2")]
     pub(super) number: i32,
+    #[prost(message, optional, tag = "3")]
+    pub(super) options: Option<EnumValueOptions>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct EnumValueOptions {
+    #[prost(bool, tag = "3")]
+    pub(super) debug_redact: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

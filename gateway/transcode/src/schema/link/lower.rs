@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use prost::Message;
 use prost_types::field_descriptor_proto::{Label, Type};
 
 use super::definition::Definition;
-use super::descriptors::{EnumProto, Features, FieldProto, MessageProto};
+use super::descriptors::{EnumProto, Features, FieldOptions, FieldProto, MessageProto};
 use super::features::{DELIMITED, IMPLICIT, LEGACY_REQUIRED, PACKED};
+use super::redaction::Marks;
 use super::symbols::{Sort, Symbols, meanings};
 use crate::schema::file::join;
 
@@ -19,25 +21,27 @@ pub(super) struct Missing {
 
 pub(super) struct Lowering<'a> {
     symbols: &'a Symbols,
+    marks: &'a Marks,
     features: Features,
     /// The places of the definitions that it refers to.
     pub(super) needs: BTreeSet<usize>,
     pub(super) missing: Vec<Missing>,
+    pub(super) fault: Option<String>,
     has_implicit_fields: bool,
     /// prost-reflect takes no enum in proto3 that starts above zero, and no two names such as `a_b` and `ab`.
     fits_proto3: bool,
 }
 
 impl<'a> Lowering<'a> {
-    pub(super) fn new(symbols: &'a Symbols, features: Features) -> Self {
+    pub(super) fn new(symbols: &'a Symbols, marks: &'a Marks, features: Features) -> Self {
         let (needs, missing) = Default::default();
-        Self { symbols, features, needs, missing, has_implicit_fields: false, fits_proto3: true }
+        Self { symbols, marks, features, needs, missing, fault: None, has_implicit_fields: false, fits_proto3: true }
     }
 
     /// For anything but a service.
-    pub(super) fn of(definition: &mut Definition<'_>, symbols: &'a Symbols) -> Self {
+    pub(super) fn of(definition: &mut Definition<'_>, symbols: &'a Symbols, marks: &'a Marks) -> Self {
         let (mut lowering, proto) =
-            (Self::new(symbols, definition.features.clone().unwrap_or_default()), &mut definition.proto);
+            (Self::new(symbols, marks, definition.features.clone().unwrap_or_default()), &mut definition.proto);
         proto.message.iter_mut().for_each(|message| lowering.message(&proto.package, message));
         proto.enumeration.iter_mut().for_each(|values| lowering.enumeration(values));
         proto.extension.iter_mut().for_each(|extension| lowering.field(&proto.package, extension, false));
@@ -75,13 +79,20 @@ impl<'a> Lowering<'a> {
 
     fn enumeration(&mut self, values: &mut EnumProto) {
         self.fits_proto3 &= values.value.first().is_some_and(|first| first.number == 0);
+        values.value.iter_mut().for_each(|value| value.options = None);
         let options = values.options.get_or_insert_default();
         let enum_type = self.features.with(options.features).enum_type;
         (options.features, options.allow_alias) = (Some(Features { enum_type, ..Features::default() }), true);
     }
 
     fn field(&mut self, scope: &str, field: &mut FieldProto, in_map_entry: bool) {
-        let features = self.features.with(field.options.as_mut().and_then(|options| options.features.take()));
+        let encoded = field.options.concat();
+        let mut options = FieldOptions::decode(encoded.as_slice()).unwrap_or_else(|_| {
+            self.fault = Some(format!("the options of {} cannot be decoded", join(scope, &field.name)));
+            FieldOptions::default()
+        });
+        options.debug_redact |= self.marks.hide(&encoded);
+        let features = self.features.with(options.features.take());
         let sort = (!field.type_name.is_empty()).then(|| self.refer(scope, &mut field.type_name)).flatten();
         let is_extension = !field.extendee.is_empty();
         if is_extension {
@@ -91,10 +102,12 @@ impl<'a> Lowering<'a> {
             field.kind = Type::Group.into();
         }
         let is_message = sort.is_some_and(|sort| sort != Sort::Enum);
-        if field.label == i32::from(Label::Repeated) {
-            if !is_message {
-                field.options.get_or_insert_default().packed.get_or_insert(features.repeated_field_encoding == PACKED);
-            }
+        let is_repeated = field.label == i32::from(Label::Repeated);
+        if is_repeated && !is_message {
+            options.packed.get_or_insert(features.repeated_field_encoding == PACKED);
+        }
+        field.options = Vec::from_iter(Some(options.encode_to_vec()).filter(|encoded| !encoded.is_empty()));
+        if is_repeated {
             return;
         }
         if features.field_presence == LEGACY_REQUIRED {

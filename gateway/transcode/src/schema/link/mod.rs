@@ -8,6 +8,7 @@ mod descriptors;
 mod features;
 mod lower;
 mod pool;
+mod redaction;
 mod symbols;
 
 use std::collections::hash_map::Entry;
@@ -20,6 +21,7 @@ use self::descriptors::FileProto;
 pub(crate) use self::features::{Annotations, is_closed, is_redacted};
 use self::lower::Lowering;
 use self::pool::{Pool, Unit};
+use self::redaction::Marks;
 use self::symbols::{Sort, Symbols};
 use super::builtin;
 use super::file::File;
@@ -44,16 +46,17 @@ impl Linked {
             Linker { imported: files.iter().map(|file| (file.name(), file)).collect(), ..Linker::default() };
         let (mut types, services) = linker.choose(files);
         let symbols = std::mem::take(&mut linker.symbols);
-        let mut units: Vec<_> = types.first.iter_mut().map(|it| linker.lower(it, &symbols)).collect();
+        let marks = Marks::of(types.first.iter().chain(&types.options).map(|definition| &definition.proto));
+        let mut units: Vec<_> = types.first.iter_mut().map(|it| linker.lower(it, &symbols, &marks)).collect();
         for (place, mut repeat) in types.repeats {
             let unit = &mut units[place];
-            if !same_meaning(&linker.lower(&mut repeat, &symbols).proto, &unit.proto) {
+            if !same_meaning(&linker.lower(&mut repeat, &symbols, &marks).proto, &unit.proto) {
                 let (name, one, other) = (&unit.proto.name, types.first[place].file.name(), repeat.file.name());
                 unit.fault = Some(format!("{one} and {other} define {name} differently"));
             }
         }
         linker.pool.extend(units);
-        let services = services.into_iter().map(|service| linker.lower_service(service, &symbols)).collect();
+        let services = services.into_iter().map(|service| linker.lower_service(service, &symbols, &marks)).collect();
         linker.pool.extend(services);
 
         let Linker { mut linked, pool, .. } = linker;
@@ -87,6 +90,8 @@ struct Types<'a> {
     first: Vec<Definition<'a>>,
     /// Each with the place of the first that has its name.
     repeats: Vec<(usize, Definition<'a>)>,
+    /// The extensions that declare options.
+    options: Vec<Definition<'a>>,
 }
 
 impl<'a> Linker<'a> {
@@ -104,7 +109,9 @@ impl<'a> Linker<'a> {
                     continue;
                 }
                 match places.entry(name) {
-                    _ if definition.proto.extension.as_ref().is_some_and(lower::is_option) => {}
+                    _ if definition.proto.extension.as_ref().is_some_and(lower::is_option) => {
+                        types.options.push(definition)
+                    }
                     Entry::Vacant(vacancy) => {
                         self.symbols.add(&definition.proto, *vacancy.insert(types.first.len()));
                         self.homes.push(vec![file]);
@@ -125,18 +132,18 @@ impl<'a> Linker<'a> {
         (types, services.into_values().collect())
     }
 
-    fn lower(&mut self, definition: &mut Definition<'_>, symbols: &Symbols) -> Unit {
-        let lowering = Lowering::of(definition, symbols);
-        let fault = self.note(definition.file, &lowering);
+    fn lower(&mut self, definition: &mut Definition<'_>, symbols: &Symbols, marks: &Marks) -> Unit {
+        let lowering = Lowering::of(definition, symbols, marks);
+        let fault = self.note(definition.file, &lowering).or(lowering.fault);
         let (proto, needs) = (std::mem::take(&mut definition.proto), lowering.needs.into_iter().collect());
         Unit { proto, needs, fault: definition.features.clone().err().or(fault) }
     }
 
-    fn lower_service(&mut self, definition: Definition<'_>, symbols: &Symbols) -> Unit {
+    fn lower_service(&mut self, definition: Definition<'_>, symbols: &Symbols, marks: &Marks) -> Unit {
         let Definition { mut proto, file, features } = definition;
         let mut needs = BTreeSet::from_iter(symbols.find("", PLACEHOLDER).map(|(_, symbol)| symbol.within));
         for method in proto.service.iter_mut().flat_map(|service| &mut service.method) {
-            let mut lowering = Lowering::new(symbols, Default::default());
+            let mut lowering = Lowering::new(symbols, marks, Default::default());
             let sorts = [&mut method.input_type, &mut method.output_type].map(|it| lowering.refer(&proto.name, it));
             let fault = (self.note(file, &lowering))
                 .or_else(|| lowering.needs.iter().find_map(|need| self.pool.units[*need].fault.clone()))

@@ -167,7 +167,7 @@ impl<'de> DeserializeSeed<'de> for FieldSlot<'_, '_> {
         match self.item {
             Item::Special(message) if self.is_single() => {
                 let text = <&RawValue>::deserialize(deserializer)?.get();
-                let reader = Reader { ignore_unknown: false, depth: self.output.depth + 1 };
+                let reader = Reader { depth: self.output.depth + 1, ..Reader::STRICT };
                 let special = Json::parse(text.as_bytes()).ok().and_then(|json| reader.message(message, &json).ok());
                 self.put(special.map(|special| wire::encode(&special)).as_deref().map(Raw::Delimited))
             }
