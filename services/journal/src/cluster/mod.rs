@@ -1,6 +1,7 @@
 //! One node's part in its cluster: finding it, knowing its leader, writing and reading through it, and changing it.
 
 mod formation;
+mod gathering;
 mod leadership;
 mod membership;
 mod metrics;

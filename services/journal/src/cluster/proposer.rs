@@ -6,15 +6,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::future::OptionFuture;
 use futures_util::stream::FuturesUnordered;
 use prost::Message;
 use tidegate_proto::internal::journal::v1::write::Change;
 use tidegate_proto::internal::journal::v1::{Batch, Write};
 use tidegate_rpc::{Leadership, Reason, status};
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::Status;
 
+use super::gathering::Gathering;
 use super::{Cluster, LEADER_WAIT, wall_clock};
 use crate::raft::NotCommitted;
 use crate::state::Answer;
@@ -78,14 +80,20 @@ impl Cluster {
     pub(super) async fn propose_batches(self: Arc<Self>, mut queue: mpsc::Receiver<Submission>) {
         let (mut next, mut next_bytes) = (Vec::new(), 0);
         let (mut committing, mut committing_bytes) = (FuturesUnordered::new(), 0);
+        let mut gathering = None::<Gathering>;
         loop {
+            let gathered = OptionFuture::from(gathering.map(|gathering| sleep_until(gathering.until)));
             tokio::select! {
                 biased;
                 Some(submission) = queue.recv(), if next_bytes < BATCH_BYTES => {
                     next_bytes += submission.bytes;
                     next.push(submission);
                 }
-                Some(bytes) = committing.next() => committing_bytes -= bytes,
+                Some((bytes, answered, took)) = committing.next() => {
+                    committing_bytes -= bytes;
+                    gathering = Gathering::after(answered, next.len(), took, Instant::now());
+                }
+                Some(()) = gathered, if !next.is_empty() => {}
                 else => return,
             }
             while next_bytes < BATCH_BYTES
@@ -94,14 +102,15 @@ impl Cluster {
                 next_bytes += submission.bytes;
                 next.push(submission);
             }
-            let may_go =
-                committing.is_empty() || (next_bytes >= BATCH_BYTES && committing_bytes < PIPELINE * BATCH_BYTES);
+            gathering.take_if(|gathering| gathering.is_over(next.len(), Instant::now()));
+            let may_go = (committing.is_empty() && gathering.is_none())
+                || (next_bytes >= BATCH_BYTES && committing_bytes < PIPELINE * BATCH_BYTES);
             if may_go && !next.is_empty() {
                 let (submissions, bytes) = (self.admit(std::mem::take(&mut next), committing_bytes), next_bytes);
-                let commit = self.commit(submissions);
+                let (answered, began, commit) = (submissions.len(), Instant::now(), self.commit(submissions));
                 committing.push(async move {
                     commit.await;
-                    bytes
+                    (bytes, answered, began.elapsed())
                 });
                 (committing_bytes, next_bytes) = (committing_bytes + bytes, 0);
             }
