@@ -205,6 +205,40 @@ fn mirror_of(fields: &[(&str, Type)]) -> Options {
 }
 
 #[tokio::test]
+async fn each_replica_gets_steps_by_its_own_schema_and_none_that_it_would_misread() {
+    // The second release has moved `text` to a number that the test back end does not record, and dropped `payload`.
+    let mut next = FileDescriptorSet::decode(Options::default().descriptors).unwrap();
+    let messages = next.file.iter_mut().flat_map(|file| &mut file.message_type);
+    let request = messages.into_iter().find(|message| message.name() == "EchoRequest").unwrap();
+    request.field.retain(|field| field.name() != "payload");
+    request.field.iter_mut().find(|field| field.name() == "text").unwrap().number = Some(999);
+
+    let scene = Scene::configured("[backends.echo]\naddresses = ['$0', '$1']\nbalance = 'round_robin'").await;
+    let first = scene.backend_at(0, Options { max_streams: Some(1), ..Options::default() }).await;
+    scene.status_shows("reflection").await;
+    scene.command(&["call", "pause", "--method", "Echo"]).await;
+    let steps = |body| Vec::from_iter((0..20).map(|number| step(&format!("s{number}"), body, "")));
+    let jobs = [
+        scene.submit_job(&steps("text = 'any'")).await,
+        scene.submit_job(&steps("text = 'old', payload = 'AP8='")).await,
+    ];
+    let second = scene.backend_at(1, Options { descriptors: next.encode_to_vec().into(), ..Options::default() }).await;
+    eventually("the second schema", async || {
+        (scene.up.log().matches("learnt a schema").count() > 1).then_some(()).ok_or(())
+    })
+    .await;
+
+    scene.command(&["call", "resume", "--method", "Echo"]).await;
+    for job in jobs {
+        assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
+    }
+    let (old, new) = (texts(&first), texts(&second));
+    assert!(old.iter().all(|text| !text.is_empty()) && new.iter().all(String::is_empty), "{old:?} {new:?}");
+    assert_eq!((old.iter().filter(|text| *text == "old").count(), old.len() + new.len()), (20, 40));
+    assert!(!new.is_empty());
+}
+
+#[tokio::test]
 async fn a_schema_that_changes_between_steps_is_followed_by_name_or_fails_the_step_unsent() {
     let (id, cents, fee) = (("id", Type::String), ("cents", Type::Int64), ("fee", Type::Int64));
     let job = "[[tasks]]\nname = 'a'\ncall = { method = '/test.S/First', body = { id = 'p-1', cents = 5 } }

@@ -38,6 +38,12 @@ pub fn edit_response(headers: &mut HeaderMap, route: &RouteConfig) {
     }
 }
 
+/// Gives `request` another path, and keeps its query.
+pub(crate) fn set_path<B>(request: &mut Request<B>, path: String) -> Result<(), Refusal> {
+    let target = request.uri().query().map(|query| format!("{path}?{query}")).unwrap_or(path);
+    set_target(request, target)
+}
+
 /// Gives `request` another path and query.
 pub(crate) fn set_target<B>(request: &mut Request<B>, target: String) -> Result<(), Refusal> {
     let mut parts = request.uri().clone().into_parts();

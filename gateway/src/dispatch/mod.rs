@@ -22,6 +22,7 @@ use http::header::ALLOW;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 use tidegate_rpc::deadline::Deadline;
+use tidegate_rpc::stage::boxed;
 use tidegate_rpc::trace::Context;
 use tidegate_rpc::version::{self, VersionRange};
 use tidegate_rpc::{Reason, catalog, status};
@@ -133,7 +134,7 @@ impl Dispatcher {
         if catalog::is_reserved(catalog::service_of(request.uri().path())) {
             split_path(request.uri())?;
             call_span.builtin();
-            return Box::pin(self.builtin.call(origin, take(request))).await;
+            return boxed(|| self.builtin.call(origin, take(request))).await;
         }
         call_span.for_backend(request);
         let (service, method) = split_path(request.uri())?;
@@ -182,8 +183,8 @@ impl Dispatcher {
                 let edits = take(&mut routed.forward.response_edits);
                 let (route, version) = (routed.forward.route, routed.forward.version);
                 let context = Context::from_headers(request.headers());
-                let journaled = context.scope(durable::call(&self.state, routed, options, take(request), deadline));
-                let mut response = Box::pin(journaled).await?;
+                let journaled = boxed(|| durable::call(&self.state, routed, options, take(request), deadline));
+                let mut response = context.scope(journaled).await?;
                 edit_response(response.headers_mut(), route);
                 edits.apply(response.headers_mut());
                 version::announce(response.headers_mut(), version);

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use gateway_proxy::edits::edit_request;
 use gateway_proxy::forward;
 use gateway_proxy::routing::{Snapshot, plan_of_stored, rule_of_stored, stored_uri, unfit_for_notices};
-use gateway_proxy::upstream::{self, Backend, Cancellation, Vouched};
+use gateway_proxy::upstream::{self, Backend, Cancellation, Lease, Offers};
 use gateway_spec::RouteConfig;
 use gateway_transport::abandoned_connections;
 use gateway_transport::body::Body;
@@ -26,7 +26,7 @@ use tonic::{Code, Request, Response, Status};
 
 use super::answers::{answered, broken_off, final_error, held, own_error, unanswered, unsent};
 use super::message::Unary;
-use super::steps::Step;
+use super::steps::{Step, Unmade};
 use super::target::{self, Target};
 use super::{placement, storable, stored, upkeep};
 use crate::intake::Intake;
@@ -50,7 +50,7 @@ impl DeliveryService for Deliveries {
         // A long call must not keep an old snapshot alive.
         drop(snapshot);
         Ok(Response::new(match prepared {
-            Ok((delivery, request, None)) => delivery.send(state, intake, request, Vouched::All).await,
+            Ok((delivery, request, None)) => delivery.send(state, intake, request, None).await,
             Ok((delivery, request, Some(step))) => Box::pin(delivery.send_step(state, intake, request, *step)).await,
             Err(held) => held,
         }))
@@ -162,12 +162,16 @@ impl Delivery {
         request: http::Request<Body>,
         step: Step,
     ) -> DeliverResponse {
-        let made = match step.make(self.backend.clone(), self.route.clone()).await {
+        let making = step.make(&self.backend, &self.route, Offers::new(&self.backend, &request));
+        let late = |_| Err(Unmade::Unsure(format!("back end {} was slow to say its schema", self.backend.name())));
+        // Half of the time is left for the call, and the executor hears in time that nothing was sent.
+        let patience = self.deadline.map_or(Duration::MAX, |deadline| deadline.remaining() / 2);
+        let mut made = match tokio::time::timeout(patience, making).await.unwrap_or_else(late) {
             Ok(made) => made,
             Err(unmade) => return unsent(unmade),
         };
         let request = request.map(|_| Body::full(envelope::encode(0, &made.body)));
-        let mut response = self.send(state, intake, request, made.vouched).await;
+        let mut response = self.send(state, intake, request, made.lease.take()).await;
         let facts = response.facts.get_or_insert_default();
         facts.request = made.has_references.then(|| made.body.clone());
         if let Some(Answer::Reply(reply @ Reply { code: 0, .. })) = &response.result {
@@ -176,12 +180,18 @@ impl Delivery {
         response
     }
 
-    async fn send(&self, state: &State, intake: &Intake, request: http::Request<Body>, to: Vouched) -> DeliverResponse {
+    async fn send(
+        &self,
+        state: &State,
+        intake: &Intake,
+        request: http::Request<Body>,
+        lease: Option<Box<Lease>>,
+    ) -> DeliverResponse {
         let mut span = state.observer.begin_delivery(&self.backend, (&self.path, self.context.described), &request);
         let (deadline, abandoned) = (self.deadline, abandoned_connections());
         // Only the resource manager repeats a delivery, since only it can count the attempts.
         let mut call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
-        call.vouched = to;
+        call.reserved = lease;
         span.follow(&mut call);
         let mut outcome = forward::send(call).await;
         outcome.iter_mut().for_each(|response| span.answered(response));

@@ -1,13 +1,14 @@
 //! Makes the request of a call whose body is JSON, and reads from a reply what later calls want of it.
 //!
-//! Both go by names, in the schema that the back end has at that moment. So a field that has changed is never misread.
+//! Both go by names, in the schema of the process that is to get the call. So a field that has changed is never misread.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gateway_proxy::upstream::{Backend, Vouched};
+use gateway_proxy::upstream::{Backend, Lease, Offers};
 use gateway_spec::RouteConfig;
 use gateway_transcode::convert;
+use gateway_transcode::schema::Schema;
 use gateway_transcode::template::{self, Referred};
 use prost_reflect::MessageDescriptor;
 use tidegate_proto::internal::calls::v1::{Destination, ReplyValue};
@@ -28,13 +29,14 @@ pub(super) struct Made {
     pub(super) body: Bytes,
     /// Only now is it known what its request is.
     pub(super) has_references: bool,
-    pub(super) vouched: Vouched,
+    /// The stream that it was made for. There is none if the schema is the operator's word.
+    pub(super) lease: Option<Box<Lease>>,
     output: MessageDescriptor,
     wanted: Vec<String>,
 }
 
 pub(super) enum Unmade {
-    /// It waits for a schema that is known to be the back end's present one.
+    /// It waits for a replica whose schema it fits.
     Unsure(String),
     Misfit(String),
     /// Its request has this order key and group, which it must first wait in.
@@ -42,21 +44,51 @@ pub(super) enum Unmade {
 }
 
 impl Step {
-    pub(super) async fn make(self, backend: Arc<Backend>, route: Arc<RouteConfig>) -> Result<Made, Unmade> {
-        let size = self.call.json_body.len() + self.values.iter().map(|value| value.json.len()).sum::<usize>();
-        convert(size, move || self.make_now(&backend, &route)).await
+    /// Makes it for the first replica whose schema it fits. `offers` are those of `backend`.
+    pub(super) async fn make(
+        self,
+        backend: &Arc<Backend>,
+        route: &Arc<RouteConfig>,
+        mut offers: Offers,
+    ) -> Result<Made, Unmade> {
+        let step = Arc::new(self);
+        if !backend.config().schema.is_by_reflection() {
+            return step.make_by(backend.discovered().schema, backend, route).await;
+        }
+        let mut misfit = None;
+        while let Some((schema, lease)) = offers.next().await {
+            match step.make_by(Some(schema), backend, route).await {
+                Ok(made) => return Ok(Made { lease: Some(Box::new(lease)), ..made }),
+                Err(Unmade::Misfit(fault)) => misfit = Some(fault),
+                Err(unmade) => return Err(unmade),
+            }
+        }
+        let why = match (offers.failure, misfit) {
+            (Some(failure), _) => failure.message().to_owned(),
+            (None, None) => format!("the connections to back end {} are full", backend.name()),
+            // The newest release may be starting, and not take calls yet.
+            (None, Some(fault)) => match step.make_by(backend.discovered().schema, backend, route).await {
+                Err(misfit @ Unmade::Misfit(_)) => return Err(misfit),
+                _ => format!("it fits no replica that takes calls: {fault}"),
+            },
+        };
+        Err(Unmade::Unsure(why))
     }
 
-    fn make_now(mut self, backend: &Backend, route: &RouteConfig) -> Result<Made, Unmade> {
-        let (name, (schema, vouched)) = (backend.name(), backend.vouched_schema());
-        let misfit = |fault: String| {
-            if vouched.covers_any(backend) {
-                return Unmade::Misfit(fault);
-            }
-            backend.hurry();
-            Unmade::Unsure(format!("back end {name} has yet to say which schema it has, and by the last one {fault}"))
-        };
-        let method = schema.as_ref().and_then(|schema| schema.method(&self.call.method));
+    async fn make_by(
+        self: &Arc<Self>,
+        schema: Option<Arc<Schema>>,
+        backend: &Arc<Backend>,
+        route: &Arc<RouteConfig>,
+    ) -> Result<Made, Unmade> {
+        let size = self.call.json_body.len() + self.values.iter().map(|value| value.json.len()).sum::<usize>();
+        let (step, backend, route) = (self.clone(), backend.clone(), route.clone());
+        convert(size, move || step.make_now(schema.as_deref(), &backend, &route)).await
+    }
+
+    fn make_now(&self, schema: Option<&Schema>, backend: &Backend, route: &RouteConfig) -> Result<Made, Unmade> {
+        let (name, misfit, mut call) = (backend.name(), Unmade::Misfit, self.call.clone());
+        let method = schema.and_then(|schema| schema.method(&call.method));
         let types = method.and_then(|method| method.types.as_ref().ok());
         let types = types.ok_or_else(|| misfit(format!("back end {name} no longer describes {}", self.call.method)))?;
         // Before the call, since its undo may be among those that could not be made afterwards.
@@ -72,19 +104,18 @@ impl Step {
                 }
                 value => Err(value.map_or("it has no value", |value| &value.fault).to_owned()),
             };
-            self.call.body = template::fill(&types.input, &self.call.json_body, look_up).map_err(misfit)?;
+            call.body = template::fill(&types.input, &self.call.json_body, look_up).map_err(misfit)?;
         }
         let has_references = !self.values.is_empty();
         if has_references && route.durable.fields().next().is_some() {
             let mut placed = self.destination.clone();
-            placement::read_keys(backend, route, &self.call, &mut placed)
-                .map_err(|it| misfit(it.message().to_owned()))?;
+            placement::read_keys(backend, route, &call, &mut placed).map_err(|it| misfit(it.message().to_owned()))?;
             if placed != self.destination {
                 return Err(Unmade::Misplaced(Box::new(Destination { wanted: Vec::new(), ..placed })));
             }
         }
-        let (body, output, wanted) = (self.call.body, types.output.clone(), self.destination.wanted);
-        Ok(Made { body, has_references, vouched, output, wanted })
+        let (body, output, wanted) = (call.body, types.output.clone(), self.destination.wanted.clone());
+        Ok(Made { body, has_references, lease: None, output, wanted })
     }
 }
 

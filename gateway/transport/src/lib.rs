@@ -18,7 +18,7 @@ pub mod stall;
 pub mod workers;
 
 pub use self::connection::{
-    ClientSettings, Complaints, Connection, Fault, Incoming, METADATA_CEILING, NoResponse, Outgoing, Pings, Reset,
-    ServerSettings, StreamPermit, Tunnel, WantsWebSocket, WebBody, WebConnection, abandoned_connections,
+    ClientSettings, Complaints, Connection, Fault, Incoming, Link, METADATA_CEILING, NoResponse, Outgoing, Pings,
+    Reset, ServerSettings, StreamPermit, Tunnel, WantsWebSocket, WebBody, WebConnection, abandoned_connections,
     header_list_size, mend_socket_authority, serve, shutting_down,
 };

@@ -3,6 +3,7 @@
 //! Nothing is boxed, and tower's contract holds: the function gets the very service that was made ready.
 
 use std::marker::PhantomData;
+use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use tonic::Status;
@@ -32,6 +33,12 @@ where
 /// The same where the layers below take another kind of request, `Below`.
 pub fn stage_over<Below, F>(run: F) -> StageLayer<F, Below> {
     StageLayer { run, below: PhantomData }
+}
+
+/// `Box::pin(make())` for a large future. That would make it on the stack, and then copy all of its unused room.
+#[inline]
+pub fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), make()))
 }
 
 /// Made by [`stage`].

@@ -8,6 +8,7 @@ use tidegate_proto::internal::calls::v1::delivery_service_server::SERVICE_NAME;
 use tidegate_proto::internal::calls::v1::{DeliverRequest, DeliverResponse};
 use tidegate_proto::tasks::v1::outcome::End;
 use tidegate_proto::tasks::v1::{Interruption, Outcome};
+use tidegate_rpc::stage::boxed;
 use tidegate_rpc::trace::{Context, Kind, Span, Tracer};
 use tidegate_rpc::{Address, Channel, MAX_MESSAGE_BYTES, Node, Reason, version};
 use tokio::time::{Duration, Instant, sleep};
@@ -49,7 +50,7 @@ impl Gateways {
         let answer = tokio::select! {
             biased;
             () = sleep(limit.saturating_add(GATEWAY_SLACK)) => Err(Interruption::TimedOut),
-            answer = context.scope(self.client.deliver(versioned(delivery.request))) => {
+            answer = context.scope(boxed(|| self.client.deliver(versioned(delivery.request)))) => {
                 Ok(answer.map_or_else(|status| failure(&status), tonic::Response::into_inner))
             }
             _ = stopped => Err(Interruption::Cancelled),

@@ -10,6 +10,7 @@ use std::thread::{self, JoinHandle};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tidegate_proto::internal::assignments::v1::{AssignmentResult, AttachResponse};
 use tidegate_proto::tasks::v1::Interruption;
+use tidegate_rpc::stage::boxed;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
@@ -72,7 +73,7 @@ impl Executor {
             if let Some(delivery) = state.holdings.accept(assignment, now) {
                 let (stopper, stopped) = oneshot::channel();
                 state.call_stoppers.insert(delivery.id, stopper);
-                tokio::spawn(self.clone().deliver(delivery, stopped));
+                tokio::spawn(boxed(|| self.clone().deliver(delivery, stopped)));
             }
         }
         state.holdings.revoke(&orders.revoke, now);

@@ -24,7 +24,7 @@ use tonic::Code;
 
 use super::matched::{Matched, plan_of_stored, rule_of_stored, stored_uri};
 use super::{Choice, DurableOptions, Plan, Rule, Selection, Snapshot, Unclaimed, WebRoute, options};
-use crate::edits::{remove_tokens, set_target};
+use crate::edits::{remove_tokens, set_path};
 use crate::origin::{Origin, is_spelling_of, remove_forwarding};
 use crate::security::{Caller, Evidence, HeaderEdits, Providers};
 use crate::settings::Settings;
@@ -113,8 +113,7 @@ pub async fn decide_web<'a, B>(
     witness: &mut impl Witness,
 ) -> Result<Forward<'a>, Refusal> {
     if let Some(path) = &web.normal_path {
-        let target = request.uri().query().map_or_else(|| path.clone(), |query| format!("{path}?{query}"));
-        set_target(request, target)?;
+        set_path(request, path.clone())?;
     }
     // A web server may take even `tidegate.caller` for one of ours.
     vouch(snapshot, request, CallHead { addressed: true, ..head });

@@ -1,7 +1,7 @@
 //! One back end, which lives as long as its name is configured.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
 
 use arc_swap::{ArcSwap, Guard};
 use gateway_spec::BackendConfig;
@@ -47,8 +47,8 @@ pub struct Backend {
     pub(super) replicas: ArcSwap<Vec<Arc<Replica>>>,
     pub(super) endpoints: Mutex<EndpointSet>,
     pub(super) discovered: Mutex<DiscoveredSchema>,
-    /// When the reflection call began that last gave a schema.
-    pub(super) reflected_at: Mutex<Option<Instant>>,
+    /// The schemas that some connections have in place of that one.
+    pub(super) other_schemas: Mutex<Vec<Weak<Schema>>>,
     pub(super) late_types: LateTypes,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
@@ -158,7 +158,7 @@ impl Supervised {
             replicas: ArcSwap::default(),
             endpoints: Mutex::default(),
             discovered: Mutex::default(),
-            reflected_at: Mutex::default(),
+            other_schemas: Mutex::default(),
             late_types: LateTypes::default(),
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),

@@ -11,7 +11,7 @@ use tidegate_rpc::retry;
 use tonic::Status;
 
 use super::backend::{Backend, Permit};
-use super::discovery::Vouched;
+use super::lease::Lease;
 use super::replica::Replica;
 
 /// A gRPC request, and how it is to be sent. The layers pass it in a box, since it is large.
@@ -28,8 +28,8 @@ pub struct Call {
     pub mirror: Option<Arc<Backend>>,
     /// The schema says that the method may run twice.
     pub idempotent: bool,
-    /// The replicas that may get it, if the gateway has made its request.
-    pub vouched: Vouched,
+    /// The only stream that it may use, since its request was made for the process at the other end.
+    pub reserved: Option<Box<Lease>>,
     /// The schema says that the answer is one message.
     pub(crate) single_reply: bool,
     pub(super) progress: Progress,
@@ -53,7 +53,7 @@ impl Call {
             caller: None,
             mirror: None,
             idempotent: false,
-            vouched: Vouched::All,
+            reserved: None,
             single_reply: false,
             progress: Progress::default(),
             permit: None,

@@ -13,6 +13,7 @@ use tidegate_proto::internal::calls::v1::SavedSchema;
 use tidegate_rpc::Backoff;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::Status;
+use tower::Service;
 use tower::util::BoxService;
 
 use super::backend::Backend;
@@ -123,37 +124,15 @@ impl DiscoveredSchema {
     }
 }
 
-/// Says which replicas a schema is known to hold for. One that has connected since it was fetched may run a new release.
-#[derive(Clone, Copy)]
-pub enum Vouched {
-    /// The schema is the operator's word.
-    All,
-    ConnectedBy(Instant),
-    None,
-}
-
-impl Vouched {
-    pub(super) fn covers(self, replica: &Replica) -> bool {
-        match self {
-            Self::All => true,
-            Self::ConnectedBy(time) => replica.control.load().as_ref().is_some_and(|it| it.has_lasted_since(time)),
-            Self::None => false,
-        }
-    }
-
-    pub fn covers_any(self, backend: &Backend) -> bool {
-        matches!(self, Self::All) || backend.replicas().iter().any(|replica| self.covers(replica))
-    }
+pub(super) async fn fetch_within_limit<S>(reflection: S, wanted: &BTreeSet<String>) -> Result<Schema, FetchError>
+where
+    S: Service<Request<Body>, Response = Response<Body>, Error = Status>,
+{
+    let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, wanted)).await;
+    fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())))
 }
 
 impl Backend {
-    /// The schema, for making a request that no replica must misread.
-    pub fn vouched_schema(&self) -> (Option<Arc<Schema>>, Vouched) {
-        // Read first, so that the schema is no older.
-        let reflected = self.reflected_at.lock().map_or(Vouched::None, Vouched::ConnectedBy);
-        (self.discovered().schema, if self.config().schema.is_by_reflection() { reflected } else { Vouched::All })
-    }
-
     pub fn discovered(&self) -> DiscoveredSchema {
         self.discovered.lock().clone()
     }
@@ -244,8 +223,7 @@ impl Backend {
         loop {
             // Whatever has connected so far is covered by this fetch.
             futures_util::FutureExt::now_or_never(self.context.connected.notified());
-            let (began, outcome) = (Instant::now(), self.fetch().await);
-            let has_schema = matches!(outcome, Some(Ok(_)));
+            let outcome = self.fetch().await;
             let pause = match &outcome {
                 Some(Ok(_) | Err(FetchError::NoReflection(_))) => {
                     backoff.reset();
@@ -257,9 +235,6 @@ impl Backend {
                 Some(outcome) => self.learn(|discovered| discovered.take_in(outcome)),
                 None if self.is_hopeless(self.added) => self.learn(|discovered| discovered.tried = true),
                 None => {}
-            }
-            if has_schema {
-                *self.reflected_at.lock() = Some(began);
             }
             let connected = async {
                 sleep(MIN_INTERVAL).await;
@@ -289,8 +264,7 @@ impl Backend {
     async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
         let (mut outcome, wanted) = (None, self.late_types.wanted());
         for replica in self.reflecting_replicas().take(MAX_REPLICAS_ASKED) {
-            let fetched = timeout(FETCH_LIMIT, Schema::fetch(replica, &wanted)).await;
-            outcome = Some(fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned()))));
+            outcome = Some(fetch_within_limit(replica, &wanted).await);
             if !matches!(outcome, Some(Err(FetchError::Down(_)))) {
                 break;
             }

@@ -66,6 +66,10 @@ impl Needs {
         self.oversized = Some(Box::new(Oversized { refusal, replicas }));
     }
 
+    pub(super) fn has_tried(&self, replica: &Arc<Replica>) -> bool {
+        is_among(replica, &self.tried)
+    }
+
     fn rules_out(&self, replica: &Arc<Replica>) -> bool {
         self.oversized.as_ref().is_some_and(|oversized| is_among(replica, &oversized.replicas))
     }
@@ -197,6 +201,10 @@ impl Backend {
         }
     }
 
+    pub(super) fn lease_of(self: &Arc<Self>, slot: StreamPermit, replica: &Arc<Replica>, needs: &Needs) -> Lease {
+        Lease::new(slot, Load::new(self.clone(), replica.clone(), self.replicas().len() > 1), needs.class)
+    }
+
     pub(super) fn choose(
         self: &Arc<Self>,
         config: &BackendConfig,
@@ -210,7 +218,7 @@ impl Backend {
         };
         let replicas = self.replicas();
         let replica = balance::choose(&replicas, strategy, |replica| {
-            let was_tried = is_among(replica, &needs.tried);
+            let was_tried = needs.has_tried(replica);
             match replica.standing() {
                 _ if is_among(replica, failed) || needs.rules_out(replica) => None,
                 Standing::Good => Some(if was_tried { 2 } else { 0 }),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use gateway_transcode::compression::Encoding;
 use gateway_transport::body::Body;
 use gateway_transport::replies::{self, Next, Replies};
-use gateway_transport::{Connection, envelope};
+use gateway_transport::{Connection, StreamPermit, envelope};
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response, Uri};
 use prost::Message;
@@ -38,12 +38,6 @@ const MAX_ANSWER_BYTES: usize = 4 << 10;
 pub(super) struct Control {
     connection: Connection,
     pub(super) opened: Instant,
-}
-
-impl Control {
-    pub(super) fn has_lasted_since(&self, time: Instant) -> bool {
-        self.opened <= time && !self.connection.is_retired()
-    }
 }
 
 pub(super) async fn watch(replica: Arc<Replica>) {
@@ -136,6 +130,14 @@ impl Replica {
     /// Makes a call of the gateway's own, once, over the control connection.
     pub(super) async fn ask(self: &Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Status> {
         let slot = self.control.load().as_ref().and_then(|control| control.connection.slot());
+        self.ask_over(slot, request).await
+    }
+
+    pub(super) async fn ask_over(
+        self: &Arc<Self>,
+        slot: Option<StreamPermit>,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, Status> {
         let slot = slot.ok_or_else(|| Reason::NoReplica.error(format!("{self} is not connected")))?;
         let (mut head, body) = request.into_parts();
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));

@@ -1,6 +1,5 @@
 //! Passes a request's body to its attempts, and keeps it, up to a size, for those still to come.
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -10,6 +9,7 @@ use gateway_transport::Outgoing;
 use gateway_transport::body::Body;
 use gateway_transport::quota::Share;
 use http_body::Body as _;
+use smallvec::SmallVec;
 use tonic::Status;
 
 use crate::limits::Limits;
@@ -43,7 +43,8 @@ impl AsMut<Self> for Feed {
 pub(super) struct Upload {
     /// `None` once it has ended.
     source: Option<Body>,
-    kept: VecDeque<Bytes>,
+    /// Most requests are one chunk. Once they cannot be replayed, all but the last few are dropped in one go.
+    kept: SmallVec<[Bytes; 1]>,
     /// The chunks before the first in `kept`.
     forgotten: usize,
     kept_bytes: usize,
@@ -134,7 +135,7 @@ impl Upload {
                 data = Bytes::copy_from_slice(&data);
             }
         }
-        self.kept.push_back(data);
+        self.kept.push(data);
     }
 
     fn forget_before(&mut self, position: usize) {
@@ -142,7 +143,7 @@ impl Upload {
         self.kept.drain(..count);
         self.forgotten += count;
         if self.kept.is_empty() && self.share.take().is_some() {
-            self.kept = VecDeque::new();
+            self.kept = SmallVec::new();
         }
     }
 }

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use h2::client::{Builder, ResponseFuture, SendRequest};
 use http::header::{CONTENT_TYPE, TE};
 use http::uri::Authority;
-use http::{Request, Response};
+use http::{Extensions, Request, Response};
 use parking_lot::Mutex;
 use tidegate_rpc::Stream;
 use tokio::io::Join;
@@ -21,6 +21,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::CancellationToken;
 
+use super::buffer::Payload;
 use super::cancels::Cancels;
 use super::complaints::{CAREFUL_STREAMS, Complaints, RecentCancels};
 use super::header_limit::LimitReader;
@@ -68,11 +69,12 @@ struct Shared {
     /// The requests that wait for the back end to read.
     blocked: Arc<Quota>,
     max_header_list_size: Arc<AtomicU32>,
+    memos: Mutex<Extensions>,
 }
 
 struct State {
     /// `h2` closes the connection when this and every stream are gone.
-    sender: Option<SendRequest<Bytes>>,
+    sender: Option<SendRequest<Payload>>,
     retired: bool,
     used: bool,
     slots: usize,
@@ -133,7 +135,8 @@ impl Connection {
         };
         let idle = Box::pin(sleep(settings.idle_period));
         let (retired, blocked) = (CancellationToken::new(), Quota::new(usize::MAX));
-        let shared = Arc::new(Shared { settings, state: Mutex::new(state), retired, blocked, max_header_list_size });
+        let (state, memos) = (Mutex::new(state), Mutex::default());
+        let shared = Arc::new(Shared { settings, state, retired, blocked, max_header_list_size, memos });
         let keepalive = Keepalive::new(pings, connection.ping_pong());
         tokio::spawn(Driver { shared: shared.clone(), connection, wire, keepalive, idle }.run());
         Ok(Self(shared))
@@ -141,13 +144,7 @@ impl Connection {
 
     /// Room for one call, unless the connection is full or retired.
     pub fn slot(&self) -> Option<StreamPermit> {
-        let mut state = self.0.state.lock();
-        if state.retired || state.is_full() {
-            return None;
-        }
-        state.slots += 1;
-        state.used = true;
-        Some(StreamPermit { shared: self.0.clone(), response: None, is_running: false })
+        self.0.slot()
     }
 
     /// The largest head of a request that the back end takes.
@@ -176,7 +173,33 @@ impl Drop for Connection {
     }
 }
 
+/// Refers to a connection, and does not keep it open.
+#[derive(Clone)]
+pub struct Link(Arc<Shared>);
+
+impl Link {
+    /// As [`Connection::slot`].
+    pub fn slot(&self) -> Option<StreamPermit> {
+        self.0.slot()
+    }
+
+    /// A value that lasts as long as the connection, for what has been found out about its other end.
+    pub fn memo<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        self.0.memos.lock().get_or_insert_default::<Arc<T>>().clone()
+    }
+}
+
 impl Shared {
+    fn slot(self: &Arc<Self>) -> Option<StreamPermit> {
+        let mut state = self.state.lock();
+        if state.retired || state.is_full() {
+            return None;
+        }
+        state.slots += 1;
+        state.used = true;
+        Some(StreamPermit { shared: self.clone(), response: None, is_running: false })
+    }
+
     fn retire(&self, state: &mut State) {
         if !std::mem::replace(&mut state.retired, true) {
             state.driver.wake_by_ref();
@@ -211,7 +234,7 @@ impl Shared {
         let request = Request::post(format!("http://{}/grpc.health.v1.Health/Check", self.settings.authority));
         let request = request.header(CONTENT_TYPE, "application/grpc").header(TE, "trailers").body(()).ok()?;
         let (response, mut stream) = state.sender.clone()?.send_request(request, false).ok()?;
-        stream.send_data(Bytes::from_static(&[0; 5]), true).ok()?;
+        stream.send_data(Payload(Bytes::from_static(&[0; 5])), true).ok()?;
         Some(response)
     }
 }
@@ -242,6 +265,10 @@ impl StreamPermit {
     /// As [`Connection::max_header_list_size`].
     pub fn max_header_list_size(&self) -> usize {
         self.shared.max_header_list_size.load(Relaxed) as usize
+    }
+
+    pub fn link(&self) -> Link {
+        Link(self.shared.clone())
     }
 
     /// Cancelled once its connection takes no more calls, as after GOAWAY.
@@ -296,7 +323,7 @@ impl Drop for StreamPermit {
 
 struct Driver {
     shared: Arc<Shared>,
-    connection: h2::client::Connection<Join<LimitReader<Wire>, Wire>>,
+    connection: h2::client::Connection<Join<LimitReader<Wire>, Wire>, Payload>,
     wire: Wire,
     keepalive: Keepalive,
     idle: Pin<Box<Sleep>>,

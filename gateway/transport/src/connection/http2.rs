@@ -16,10 +16,12 @@ use h2::server::{Builder, Connection, SendResponse};
 use http::header::CONTENT_LENGTH;
 use http::{Method, Request, Response};
 use http_body::Body as _;
+use tidegate_rpc::stage::boxed;
 use tidegate_rpc::{Reason, status};
 use tokio::time::{Instant, timeout};
 use tonic::Status;
 
+use super::buffer::Payload;
 use super::heads::Timed;
 use super::keepalive::Keepalive;
 use super::{
@@ -46,7 +48,7 @@ where
 {
     let closing = AtomicBool::new(false);
     // Both are boxed, so that an idle connection pays for neither. Even an empty `FuturesUnordered` has room for one.
-    let start = |request, respond| Box::pin(call(&answer, request, respond, settings, &closing));
+    let start = |request, respond| boxed(|| call(&answer, request, respond, settings, &closing));
     let Some(mut session) = Box::pin(Session::open(wire, settings)).await else { return };
     // A token of its own, because polling one takes its lock.
     let retire = settings.retire.child_token();
@@ -68,7 +70,7 @@ where
 }
 
 struct Session<'a, C> {
-    connection: Connection<Timed<Wire>, Bytes>,
+    connection: Connection<Timed<Wire>, Payload>,
     wire: &'a Wire,
     calls: FuturesUnordered<C>,
     keepalive: Keepalive,
@@ -102,7 +104,7 @@ impl<'a, C: Future<Output = Ended>> Session<'a, C> {
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        start: &impl Fn(Request<RecvStream>, SendResponse<Bytes>) -> C,
+        start: &impl Fn(Request<RecvStream>, SendResponse<Payload>) -> C,
     ) -> Poll<()> {
         let mut accepted = true;
         while std::mem::take(&mut accepted) {
@@ -146,7 +148,7 @@ enum Ended {
 async fn call<F: Future<Output = Response<Body>>>(
     answer: &impl Fn(Request<Body>) -> F,
     request: Request<RecvStream>,
-    mut respond: SendResponse<Bytes>,
+    mut respond: SendResponse<Payload>,
     settings: &ServerSettings,
     closing: &AtomicBool,
 ) -> Ended {

@@ -4,6 +4,7 @@
 //! `h2` directly, because a proxy must control windows, resets and flushes, which `hyper` hides. A [`WebConnection`]
 //! leads to a web back end.
 
+mod buffer;
 mod cancels;
 mod client;
 mod complaints;
@@ -37,7 +38,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
-pub use self::client::{ClientSettings, Connection, StreamPermit, abandoned_connections};
+pub use self::client::{ClientSettings, Connection, Link, StreamPermit, abandoned_connections};
 pub use self::complaints::Complaints;
 pub use self::header_limit::header_list_size;
 pub use self::http2::shutting_down;

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use h2::{Reason, SendStream};
 use http::HeaderMap;
 
+use super::buffer::Payload;
 use crate::quota::{Quota, Share};
 
 /// So much is queued between two requests for room. A request wakes its own task, which splits the connection's write.
@@ -21,7 +22,7 @@ pub struct Closed;
 
 /// Dropping it never ends the stream cleanly.
 pub struct Outgoing {
-    stream: SendStream<Bytes>,
+    stream: SendStream<Payload>,
     unchecked: usize,
     /// Counts the streams of its connection that wait for room, if anybody wants to know.
     blocked: Option<Arc<Quota>>,
@@ -33,7 +34,7 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    pub(super) fn new(stream: SendStream<Bytes>, blocked: Option<Arc<Quota>>) -> Self {
+    pub(super) fn new(stream: SendStream<Payload>, blocked: Option<Arc<Quota>>) -> Self {
         Self { stream, unchecked: UNCHECKED_BYTES, blocked, waiting: None, small_frames: None, chatty: None }
     }
 
@@ -65,7 +66,7 @@ impl Outgoing {
             }
         }
         self.unchecked = self.unchecked.saturating_sub(data.len() + FRAME_OVERHEAD);
-        Poll::Ready(self.stream.send_data(data.clone(), last).map_err(|_| Closed))
+        Poll::Ready(self.stream.send_data(Payload(data.clone()), last).map_err(|_| Closed))
     }
 
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Closed>> {
@@ -79,7 +80,7 @@ impl Outgoing {
     pub fn finish(&mut self, trailers: Option<HeaderMap>) -> Result<(), Closed> {
         match trailers {
             Some(trailers) => self.stream.send_trailers(trailers),
-            None => self.stream.send_data(Bytes::new(), true),
+            None => self.stream.send_data(Payload(Bytes::new()), true),
         }
         .map_err(|_| Closed)
     }

@@ -1,6 +1,5 @@
 //! Buffers a connection's reads and writes, so that many frames cost one system call.
 
-use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -14,43 +13,10 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep, timeout};
 use tokio_util::io::poll_read_buf;
 
-const BUFFER_BYTES: usize = 128 << 10;
-const SPARE_BUFFERS: usize = 8;
+use super::buffer::{self, Buffer, MAX_SLICES, Output};
+
 /// How long a closing connection waits for its last bytes to be taken.
 const LINGER: Duration = Duration::from_millis(500);
-
-thread_local! {
-    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Holds memory only while it holds bytes, so an idle connection has none.
-#[derive(Default)]
-struct Buffer {
-    bytes: Vec<u8>,
-    taken: usize,
-}
-
-impl Buffer {
-    fn waiting(&self) -> &[u8] {
-        &self.bytes[self.taken..]
-    }
-
-    fn storage(&mut self) -> &mut Vec<u8> {
-        if self.bytes.capacity() == 0 {
-            self.bytes = SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| Vec::with_capacity(BUFFER_BYTES));
-        }
-        &mut self.bytes
-    }
-
-    fn take(&mut self, count: usize) {
-        self.taken += count;
-        if self.taken == self.bytes.len() && self.bytes.capacity() > 0 {
-            let mut bytes = std::mem::take(self).bytes;
-            bytes.clear();
-            SPARE.with_borrow_mut(|spare| spare.extend((spare.len() < SPARE_BUFFERS).then_some(bytes)));
-        }
-    }
-}
 
 /// A connection. The protocol reads and writes one clone, and its driver flushes another.
 #[derive(Clone)]
@@ -62,7 +28,7 @@ pub(super) struct Wire {
 struct State {
     stream: Stream,
     input: Buffer,
-    output: Buffer,
+    output: Output,
     last_read: Instant,
     stall_limit: Option<Duration>,
     /// Runs while the peer takes no bytes.
@@ -79,9 +45,19 @@ impl State {
         read
     }
 
+    fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        if let Some(bytes) = self.output.as_slice() {
+            return self.stream.as_mut().poll_write(cx, bytes);
+        }
+        let mut slices = [IoSlice::new(&[]); MAX_SLICES];
+        let count =
+            slices.iter_mut().zip(self.output.slices()).map(|(slot, slice)| *slot = IoSlice::new(slice)).count();
+        self.stream.as_mut().poll_write_vectored(cx, &slices[..count])
+    }
+
     fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while !self.output.waiting().is_empty() {
-            let Poll::Ready(written) = self.stream.as_mut().poll_write(cx, self.output.waiting()) else {
+        while !self.output.is_empty() {
+            let Poll::Ready(written) = self.poll_write(cx) else {
                 let Some(limit) = self.stall_limit else { return Poll::Pending };
                 ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(cx));
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
@@ -90,7 +66,7 @@ impl State {
             match written {
                 Ok(written @ 1..) => self.output.take(written),
                 failed => {
-                    self.output = Buffer::default();
+                    self.output = Output::default();
                     return Poll::Ready(failed.and(Err(io::ErrorKind::WriteZero.into())));
                 }
             }
@@ -128,8 +104,9 @@ impl Wire {
         if from.input.waiting().is_empty() {
             ready!(from.poll_fill(cx))?;
         }
-        to.output = std::mem::take(&mut from.input);
-        Poll::Ready(Ok(to.output.waiting().len()))
+        let moved = from.input.waiting().len();
+        to.output = std::mem::take(&mut from.input).into();
+        Poll::Ready(Ok(moved))
     }
 
     pub(super) fn last_read(&self) -> Instant {
@@ -179,19 +156,15 @@ impl AsyncWrite for Wire {
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context<'_>, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let mut state = self.state.lock();
-        if state.output.bytes.len() >= BUFFER_BYTES {
+        let (mut state, owner) = (self.state.lock(), buffer::take_owner());
+        if state.output.is_full() {
             let drained = ready!(state.poll_drain(cx));
             if !self.driver_flushes {
                 drained?;
             }
         }
-        let output = state.output.storage();
-        let before = output.len();
-        for part in parts {
-            output.extend_from_slice(&part[..part.len().min(BUFFER_BYTES - output.len())]);
-        }
-        Poll::Ready(Ok(output.len() - before))
+        let owner = owner.filter(|_| state.stream.is_write_vectored());
+        Poll::Ready(Ok(state.output.add(parts, owner.as_ref())))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Ends a call, stream and all, when the role stops.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -18,7 +19,7 @@ pub(super) const GRACE: Duration = Duration::from_secs(2);
 pub(super) const RESUMABLE_GRACE: Duration = Duration::from_millis(100);
 
 pub(super) async fn until_stopped(
-    shutdown: CancellationToken,
+    shutdown: Arc<CancellationToken>,
     request: Request,
     mut next: impl Next,
 ) -> Result<Response, Status> {

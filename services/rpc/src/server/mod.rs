@@ -160,7 +160,9 @@ impl Server {
         admission.report_to(&node.metrics, responder.role);
         let routes = Arc::new(Routes { responder, services, pages, classes, accesses, led, undrained });
         let (tokens, address) = (node.tokens.map(Arc::new), Arc::new(node.advertise));
-        let (shutdown, to_leader) = (node.shutdown, Arc::new(leader::ToLeader { leadership, peers: node.peers }));
+        // Each layer clones those below it for every call, and a token's own clone takes a lock.
+        let shutdown = Arc::new(node.shutdown);
+        let to_leader = Arc::new(leader::ToLeader { leadership, peers: node.peers });
         let stack = ServiceBuilder::new()
             // Outermost, so that it counts what the caller is told.
             .layer(stage(move |request, next| observer.clone().observe(request, next)))

@@ -75,7 +75,6 @@ impl Observer {
             started: Instant::now(),
             code: Code::Cancelled,
         };
-        tracing::trace!(method = path, request_id = context.request_id(), "call");
         (context, call)
     }
 }

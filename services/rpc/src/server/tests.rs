@@ -53,7 +53,7 @@ async fn a_stock_concurrency_limit_can_sit_above_or_below_any_layer() {
         outcome::settle,
         move |request, next| routes.clone().find(request, next),
         |request, next| access::check(None, request, next),
-        move |request, next| drain::until_stopped(shutdown.clone(), request, next),
+        move |request, next| drain::until_stopped(shutdown.clone().into(), request, next),
         move |request, next| admission.clone().admit(request, next),
         move |request, next| to_leader.clone().route(request, next),
     );
@@ -80,8 +80,10 @@ fn with_no_token_a_closed_service_is_not_reached() {
 async fn a_stop_gives_a_running_call_its_grace() {
     let ((next, _below), shutdown) = (mock(), node().shutdown);
     let token = shutdown.clone();
-    let mut running =
-        start(stage(move |request, next| drain::until_stopped(token.clone(), request, next)).layer(next), call());
+    let mut running = start(
+        stage(move |request, next| drain::until_stopped(token.clone().into(), request, next)).layer(next),
+        call(),
+    );
     shutdown.cancel();
     running.assert_pending();
     advance(drain::GRACE / 2).await;

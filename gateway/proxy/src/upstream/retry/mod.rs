@@ -18,8 +18,9 @@ use gateway_spec::RouteConfig;
 use gateway_transport::body::Body;
 use gateway_transport::metadata::PREVIOUS_ATTEMPTS;
 use http::{HeaderMap, Response, Uri};
+use smallvec::SmallVec;
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
-use tidegate_rpc::stage::{Next, stage_over};
+use tidegate_rpc::stage::{Next, boxed, stage_over};
 use tidegate_rpc::{Reason, status};
 use tokio::time::{Instant, Sleep, sleep};
 use tonic::Status;
@@ -29,7 +30,6 @@ use self::policy::{Attempts, Failure, Policy, Pushback, Verdict};
 use super::attempt::{Attempt, Hold, NotSent, Outcome};
 use super::backend::{Backend, Permit};
 use super::call::{Call, Progress, Waiting};
-use super::discovery::Vouched;
 use super::lease::{Lease, LeaseRequest, Needs};
 use super::replica::Replica;
 use super::reply::{self, ReplyOptions};
@@ -43,11 +43,11 @@ impl<S: Next<LeaseRequest, Lease, Future: Unpin>> Balancer for S {}
 
 pub(crate) fn layer<S: Balancer>() -> impl Layer<S, Service: Next<Box<Call>, Response<Body>>> {
     // Its state is most of a call's. In a box, it is not copied along with the future of each layer above.
-    stage_over::<LeaseRequest, _>(|call, balancer: S| Box::pin(repeat(call, balancer)))
+    stage_over::<LeaseRequest, _>(|call, balancer: S| boxed(|| repeat(call, balancer)))
 }
 
 async fn repeat<S: Balancer>(call: Box<Call>, balancer: S) -> Result<Response<Body>, Status> {
-    let Call { request, backend, route, deadline, idempotent, vouched, single_reply, progress, permit, .. } = *call;
+    let Call { request, backend, route, deadline, idempotent, reserved, single_reply, progress, permit, .. } = *call;
     let ((head, body), config, policy) = (request.into_parts(), backend.config(), Policy::of(&route, idempotent));
     let mut driver = Driver {
         balancer,
@@ -65,10 +65,11 @@ async fn repeat<S: Balancer>(call: Box<Call>, balancer: S) -> Result<Response<Bo
         },
         attempts: Attempts::new(policy),
         next: Step::Choice,
-        running: Vec::with_capacity(1),
+        running: SmallVec::new(),
         last_failure: None,
         accepted: 0,
-        vouched,
+        is_bound: reserved.is_some(),
+        reserved,
         deadline,
         progress,
         permit,
@@ -99,12 +100,14 @@ struct Driver<'a, S: Balancer> {
     hold: Hold<'a>,
     attempts: Attempts<'a>,
     next: Step<S::Future>,
-    running: Vec<Attempt>,
+    running: SmallVec<[Attempt; 1]>,
     /// The answer, unless a later attempt gives one.
     last_failure: Option<Box<Response<Body>>>,
     /// The attempts that were sent and not refused, any of which may have run.
     accepted: usize,
-    vouched: Vouched,
+    /// It may use no stream but `reserved`.
+    is_bound: bool,
+    reserved: Option<Box<Lease>>,
     deadline: Option<Deadline>,
     progress: Progress,
     permit: Option<Permit>,
@@ -181,6 +184,9 @@ impl<S: Balancer> Driver<'_, S> {
                     if self.upload.is_replayable() && self.afford_repeat() { Step::Choice } else { Step::Nothing };
                 return self.then(next);
             }
+            Step::Choice if self.is_bound => self.reserved.take().map(|lease| *lease).ok_or_else(|| {
+                Reason::NoReplica.error(format!("the replica that {} was made for did not take it", self.uri.path()))
+            }),
             Step::Choice => {
                 if let Err(closed) = ready!(self.balancer.poll_ready(cx)) {
                     self.next = Step::Nothing;
@@ -202,6 +208,7 @@ impl<S: Balancer> Driver<'_, S> {
         match self.start(lease?) {
             Ok(()) => Poll::Ready(Ok(None)),
             Err(NotSent::Failed(status)) => Poll::Ready(Ok(Some(Outcome::failed(&status, true)))),
+            Err(NotSent::TooLarge { refusal, .. }) if self.is_bound => Poll::Ready(Err(refusal)),
             Err(NotSent::TooLarge { replica, size, refusal }) => {
                 self.needs.rule_out(replica, &self.backend.replicas(), size, refusal);
                 self.then(Step::Choice)
@@ -218,11 +225,6 @@ impl<S: Balancer> Driver<'_, S> {
         if !self.upload.is_replayable() {
             // It outgrew the buffer while this hedge waited, so an attempt is running.
             return Ok(());
-        }
-        // Only now that it has a connection is it certain which process would get the request.
-        if !self.vouched.covers(&lease.replica) {
-            let message = format!("{} has not said which schema it has since it last connected", lease.replica);
-            return Err(NotSent::Failed(Reason::NoReplica.error(message)));
         }
         let mut headers = self.headers.clone();
         if let Some(deadline) = self.deadline {

@@ -13,7 +13,7 @@ use http::{HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version};
 use http_body::Body as _;
 use tidegate_rpc::{Refusal, status};
 
-use crate::edits::{edit_request, edit_response, set_target};
+use crate::edits::{edit_request, edit_response, set_path};
 use crate::upstream::replica::Replica;
 use crate::upstream::settings::BackendSettings;
 
@@ -52,9 +52,7 @@ pub(super) fn prepare(
         if let Ok(whole) = format!("{}{}", outer.trim_end_matches('/'), prefix.as_str()).parse() {
             headers.insert(FORWARDED_PREFIX, whole);
         }
-        let path = prefix.strip(request.uri().path());
-        let target = request.uri().query().map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
-        set_target(request, target)?;
+        set_path(request, prefix.strip(request.uri().path()).to_owned())?;
     }
     edit_request(request.headers_mut(), route);
     if let Some(caller) = caller {
