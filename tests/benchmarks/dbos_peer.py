@@ -1,4 +1,4 @@
-"""DBOS on PostgreSQL, with a workflow of three steps that each pass on the last one's result.
+"""DBOS on PostgreSQL, with a workflow whose steps each pass on the last one's result.
 
 The steps call nothing and the workflows skip DBOS's queues, both of which favour DBOS.
 """
@@ -26,8 +26,10 @@ def step(text: str) -> str:
 
 
 @DBOS.workflow()
-def workflow(text: str) -> str:
-    return step(step(step(text)))
+def workflow(text: str, steps: int) -> str:
+    for _ in range(steps):
+        text = step(text)
+    return text
 
 
 def launch(url: str) -> None:
@@ -35,9 +37,9 @@ def launch(url: str) -> None:
     DBOS.launch()
 
 
-def run(text: str, count: int) -> None:
+def run(text: str, count: int, steps: int) -> None:
     with ThreadPoolExecutor(THREADS) as threads:
-        if set(threads.map(workflow, [text] * count)) != {text}:
+        if set(threads.map(workflow, [text] * count, [steps] * count)) != {text}:
             raise RuntimeError("DBOS gave a wrong result")
 
 
@@ -56,8 +58,8 @@ def start(site: Site) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(PROCESSES, get_context("spawn"), launch, (url,))
 
 
-def workflows_per_second(workers: ProcessPoolExecutor, text: str, count: int) -> float:
+def workflows_per_second(workers: ProcessPoolExecutor, text: str, count: int, steps: int = 3) -> float:
     each = max(count // PROCESSES, 1)
     began = time.perf_counter()
-    list(workers.map(run, [text] * PROCESSES, [each] * PROCESSES))
+    list(workers.map(run, [text] * PROCESSES, [each] * PROCESSES, [steps] * PROCESSES))
     return each * PROCESSES / (time.perf_counter() - began)

@@ -1,4 +1,4 @@
-"""The gateway's memory: idle and with idle connections, beside HAProxy and Envoy; then alone over a 10-minute soak."""
+"""The gateway's memory: idle and with idle connections, beside other proxies; then alone over a 10-minute soak."""
 
 import resource
 import time
@@ -16,6 +16,7 @@ PEERS: dict[str, Callable[[Site, str], Server]] = {
     "Tidegate": proxies.tidegate,
     "HAProxy": proxies.haproxy,
     "Envoy": proxies.envoy,
+    "Bare h2": proxies.bare_relay,
 }
 
 

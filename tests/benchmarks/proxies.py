@@ -24,6 +24,12 @@ def tidegate(site: Site, backend: str, *, tls: Path | None = None, config: str =
     return site.serve("gateway", "--threads", "1", "--backend", backend, "--config", file, address=address)
 
 
+def bare_relay(site: Site, backend: str) -> Server:
+    """The h2 library with nothing around it."""
+    address = site.address()
+    return site.start(address, site.binaries / "tidegate-test-relay", address, backend)
+
+
 def nginx(site: Site, backend: str) -> Server:
     return nginx_with(site, backend, "http2; location / { grpc_pass grpc://backend; }")
 

@@ -80,11 +80,11 @@ def compare_cpu(options: Options, title: str, servers: Mapping[str, Server], wor
     return samples
 
 
-def compare_sizes(options: Options, site: Site, servers: Mapping[str, Server], tuned: Server) -> None:
+def compare_sizes(options: Options, site: Site, servers: Mapping[str, Server], tuned: Server, bare: Server) -> None:
     """`tuned` is HAProxy with large buffers. It loses parts of replies at 1 MiB, so it is left out there."""
     more = {**servers, "HAProxy, 128 KiB": tuned}
     sizes = [
-        compare_cpu(options, "Unary calls of 64 B", more, Unary(site, 64), 12_000),
+        compare_cpu(options, "Unary calls of 64 B", more | {"Bare h2": bare}, Unary(site, 64), 12_000),
         compare_cpu(options, "Unary calls of 4 KiB", more, Unary(site, 4 << 10), 8_000),
         compare_cpu(options, "Unary calls of 1 MiB", servers, Unary(site, 1 << 20, connections=4, streams=4), 160),
     ]
@@ -138,7 +138,8 @@ def main() -> None:
             "Envoy": proxies.envoy(site, backend),
         }
         every = plain | {"nginx": proxies.nginx(site, backend)}
-        compare_sizes(options, site, every, proxies.haproxy(site, backend, buffer=128 << 10))
+        tuned = proxies.haproxy(site, backend, buffer=128 << 10)
+        compare_sizes(options, site, every, tuned, proxies.bare_relay(site, backend))
         compare_latency(options, backend, every)
 
         changing = partial(in_waves, send=call_with_changing_headers, ends_calls=True)
