@@ -51,16 +51,21 @@ async function charts() {
   );
 }
 
-function methodName({ backend, service, method }) {
+const shortName = (service) => service.split(".").pop();
+
+/** A service keeps its package if another among `rows` has the same name. */
+function methodName({ backend, service, method }, rows) {
   if (service === "unknown") return note(backend ? `unknown methods of ${backend}` : "calls that had no back end");
-  return link(["methods", service, method], code(`${service.split(".").pop()}/${method}`));
+  const isShared = rows.some((row) => row.service !== service && shortName(row.service) === shortName(service));
+  return link(["methods", service, method], code(`${isShared ? service : shortName(service)}/${method}`));
 }
 
 function busiest() {
   if (traffic.problem) return failure(traffic.problem);
   if (!traffic.hasFigures()) return note("Measuring…");
-  const columns = [["Method", methodName], ...trafficColumns((row) => row)];
-  return table(traffic.byMethod().slice(0, ROWS), columns, "No call has gone to a back end yet.");
+  const rows = traffic.byMethod().slice(0, ROWS);
+  const columns = [["Method", (row) => methodName(row, rows)], ...trafficColumns((row) => row)];
+  return table(rows, columns, "No call has gone to a back end yet.");
 }
 
 /** Made together, so that their figures agree. */
