@@ -72,11 +72,15 @@ def interleave(options: Options, contenders: Mapping[str, Callable[[], float]]) 
 
 
 def report(title: str, unit: str, samples: Samples) -> None:
-    """Prints medians and spread, and the first contender's median as a ratio of each other's."""
+    """Prints medians and spread, and the first contender's ratio to each other one.
+
+    That is the median of the rounds' own ratios, which a host that changes its speed between rounds does not skew.
+    """
     ours, *_ = samples
     print(f"\n{title} ({unit})")
     for name, values in samples.items():
         median = statistics.median(values)
-        ratio = "" if name == ours else f"  {ours} / {name} = {statistics.median(samples[ours]) / median:.2f}"
+        ratios = [first / other for first, other in zip(samples[ours], values, strict=True) if other]
+        ratio = f"  {ours} / {name} = {statistics.median(ratios):.2f}" if ratios and name != ours else ""
         print(f"  {name:<16}{median:>10.1f}  [{min(values):.1f} to {max(values):.1f}]{ratio}")
     sys.stdout.flush()

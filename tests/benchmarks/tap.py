@@ -15,6 +15,9 @@ from measure import benchmark_site, interleave, parse_options, report
 from processes import TOKEN, Server
 from proxy import Unary, compare_cpu, compare_latency
 
+# Many short rounds show a small difference better than a few long ones.
+CALLS = 8_000
+
 
 def stalled_tap(server: Server) -> socket.socket:
     host, port = server.address.split(":")
@@ -42,15 +45,15 @@ def main() -> None:
         stack.callback(
             stack.enter_context(subprocess.Popen(tap, env=site.environment, stdout=quiet, stderr=quiet)).kill
         )
-        work, calls = Unary(site, 64), options.scaled(60_000)
+        work, calls = Unary(site, 64), options.scaled(CALLS)
         # Enough to fill the stalled one's buffers.
-        work(servers["Stalled"], calls)
+        work(servers["Stalled"], 10 * calls)
 
         def rate(server: Server) -> float:
             began = time.perf_counter()
             return work(server, calls) / (time.perf_counter() - began)
 
-        compare_cpu(options, "Unary calls of 64 B", servers, work, 60_000)
+        compare_cpu(options, "Unary calls of 64 B", servers, work, CALLS)
         rates = {name: partial(rate, server) for name, server in servers.items()}
         report("The same, 256 in flight", "calls a second", interleave(options, rates))
         compare_latency(options, backend, servers)

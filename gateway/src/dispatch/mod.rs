@@ -136,7 +136,7 @@ impl Dispatcher {
             call_span.builtin();
             return boxed(|| self.builtin.call(origin, take(request))).await;
         }
-        call_span.for_backend(request);
+        call_span.for_backend(request, &self.state.observer.taps);
         let (service, method) = split_path(request.uri())?;
         let path = request.uri().path();
         origin.require(Offer::Backends, path)?;

@@ -31,7 +31,7 @@ use tonic::{Code, Status};
 
 use super::Observer;
 use super::access_log::{Entry, WebEntry, logged_path};
-use super::tap::{Side, Watch};
+use super::tap::{Side, Taps, Watch};
 
 /// `delivery` logs what became of the call within.
 const DELIVER: &str = "/tidegate.internal.calls.v1.DeliveryService/Deliver";
@@ -84,7 +84,7 @@ impl Observer {
     /// Begins to watch a request in any protocol, and gives it a request id if that is wanted.
     pub(crate) fn begin(self: &Arc<Self>, request: &mut Request<Body>, origin: Origin) -> CallSpan {
         let logging = self.logging.load();
-        let is_tapped = self.taps.any();
+        let is_tapped = self.taps.have_room();
         let detailed = is_tapped
             || self.tracer.is_on()
             || logging.request_ids
@@ -161,9 +161,12 @@ impl CallSpan {
     }
 
     /// The call is for some back end. If it is traced, its span becomes the parent in its headers.
-    pub(crate) fn for_backend(&mut self, request: &mut Request<Body>) {
+    pub(crate) fn for_backend(&mut self, request: &mut Request<Body>, taps: &Taps) {
+        if self.detail.as_ref().is_none_or(|detail| detail.tapped_as.is_none()) {
+            taps.miss(request.uri().path());
+        }
         let Some(detail) = &mut self.detail else { return };
-        let watch = detail.tapped_as.and_then(|protocol| detail.observer.taps.watch(request, protocol, self.started));
+        let watch = detail.tapped_as.and_then(|protocol| taps.watch(request, protocol, self.started));
         if let (Some(watch), Some(peer)) = (&watch, detail.peer) {
             let behind = detail.client.filter(|client| *client != peer.ip().to_canonical());
             watch.note(|call| call.peer = behind.map_or_else(|| peer.to_string(), |client| client.to_string()));

@@ -12,6 +12,7 @@ mod watch;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::ArcSwap;
 use gateway_transport::quota::Quota;
@@ -31,6 +32,8 @@ const MAX_TAPS: usize = 8;
 const MAX_CALLS: usize = 2048;
 /// For each tap, their metadata and messages.
 const MAX_BYTES: usize = 16 << 20;
+/// About what a call's metadata takes.
+const LEAST_ROOM_BYTES: usize = 4 << 10;
 /// A larger message is shown by its size alone.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
@@ -64,6 +67,21 @@ impl Taps {
 
     pub(crate) fn any(&self) -> bool {
         self.places.used() > 0
+    }
+
+    /// Whether some tap could take a new call. One whose reader has stalled cannot, and so costs calls next to nothing.
+    pub(crate) fn have_room(&self) -> bool {
+        let has_room = |tap: &Arc<Tap>| tap.room.used() < MAX_CALLS && tap.bytes.used() + LEAST_ROOM_BYTES <= MAX_BYTES;
+        self.any() && self.open.load().iter().any(has_room)
+    }
+
+    /// Counts a call to `path` for which no tap had room.
+    pub(crate) fn miss(&self, path: &str) {
+        if self.any() {
+            for tap in self.open.load().iter().filter(|tap| tap.filter.method.matches(path)) {
+                tap.dropped.fetch_add(1, Relaxed);
+            }
+        }
     }
 
     pub(crate) fn keep_secret(&self, names: HashSet<HeaderName>) {
