@@ -86,6 +86,7 @@ pub(crate) struct Control {
     tried: Result<String, String>,
     seen: Result<String, String>,
     logged_problems: BTreeSet<String>,
+    logged_closed: BTreeSet<String>,
 }
 
 impl Control {
@@ -124,6 +125,7 @@ impl Control {
             tried: Ok(text.clone()),
             seen: Ok(text),
             logged_problems: BTreeSet::new(),
+            logged_closed: BTreeSet::new(),
         };
         control.apply(settings).await?;
         control.listeners.serve_in_process(state.node.peers.listen("gateway"));
@@ -259,6 +261,10 @@ impl Control {
             (snapshot.publication(self.own_schema.clone()), BTreeSet::from_iter(snapshot.problems()));
         self.state.snapshot.store(Arc::new(snapshot));
         self.state.snapshot_changed.notify_waiters();
+        for service in publication.closed.difference(&self.logged_closed) {
+            tracing::info!(service, "no route lets anyone call this service; one with `auth` or `open = true` would");
+        }
+        self.logged_closed.clone_from(&publication.closed);
         self.state.schemas.publish(publication);
         problems.extend(self.state.schemas.current().problems());
         problems.difference(&self.logged_problems).for_each(|problem| tracing::warn!("{problem}"));

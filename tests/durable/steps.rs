@@ -6,8 +6,9 @@ use prost_types::{
     DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet, MethodDescriptorProto,
     ServiceDescriptorProto,
 };
-use tidegate_test_backend::{Backend, Options};
+use tidegate_test_backend::{Backend, Options, Reflection};
 use tidegate_test_harness::eventually;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::Scene;
 
@@ -236,6 +237,75 @@ async fn each_replica_gets_steps_by_its_own_schema_and_none_that_it_would_misrea
     assert!(old.iter().all(|text| !text.is_empty()) && new.iter().all(String::is_empty), "{old:?} {new:?}");
     assert_eq!((old.iter().filter(|text| *text == "old").count(), old.len() + new.len()), (20, 40));
     assert!(!new.is_empty());
+}
+
+/// A paused job whose one step needs `cents`, which the back end has by now.
+async fn job_of_cents(scene: &Scene) -> String {
+    scene.status_shows("reflection").await;
+    scene.command(&["call", "pause", "--method", "First"]).await;
+    scene.submit_job(&["[[tasks]]\ncall = { method = '/test.S/First', body = { cents = 5 } }".to_owned()]).await
+}
+
+async fn until_status_has(scene: &Scene, job: &str, words: &str) {
+    eventually(words, async || {
+        let status = scene.command(&["job", "status", job]).await;
+        if status.contains(words) { Ok(()) } else { Err(status) }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_step_waits_for_the_only_replica_that_it_may_fit() {
+    let (id, cents) = (("id", Type::String), ("cents", Type::Int64));
+    let scene = Scene::configured("[backends.s]\naddresses = ['$0', '$1']").await;
+    let fitting = scene.backend_at(0, mirror_of(&[id, cents])).await;
+    let job = job_of_cents(&scene).await;
+    fitting.kill().await;
+    let other = scene.backend_at(1, mirror_of(&[id])).await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    until_status_has(&scene, &job, "fits no replica").await;
+    let _fitting = scene.backend_at(0, mirror_of(&[id, cents])).await;
+    assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
+    assert!(other.calls().is_empty());
+}
+
+#[tokio::test]
+async fn a_step_finds_the_process_that_it_fits_behind_a_balancer() {
+    let (id, cents) = (("id", Type::String), ("cents", Type::Int64));
+    let scene = Scene::configured("[backends.s]\naddresses = ['$0']").await;
+    let (fitting, other) = (mirror_of(&[id, cents]).start().await, mirror_of(&[id]).start().await);
+    // The first connection is the one for health checks.
+    let turns = [&fitting, &other, &other].map(|backend| backend.address().to_string());
+    let listener = TcpListener::bind(&scene.addresses[0]).await.unwrap();
+    tokio::spawn(async move {
+        for target in turns.into_iter().cycle() {
+            let (mut near, mut far) = (listener.accept().await.unwrap().0, TcpStream::connect(target).await.unwrap());
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+    let job = job_of_cents(&scene).await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
+    assert_eq!((fitting.calls().len(), other.calls().len()), (1, 0));
+}
+
+#[tokio::test]
+async fn replicas_without_reflection_hide_no_schema() {
+    let mut scene = Scene::configured("").await;
+    let mute = || Options { reflection: Reflection::None, ..Options::default() };
+    let _replicas = (
+        scene.backend_at(0, mute()).await,
+        scene.backend_at(1, Options::default()).await,
+        scene.backend_at(2, mute()).await,
+    );
+    // Which one is asked first is chance. Each back end has its own draw.
+    let config =
+        String::from_iter((0..8).map(|number| format!("[backends.b{number}]\naddresses = ['$0', '$1', '$2']\n")));
+    scene.restart_as(&config, &[]).await;
+    eventually("every schema", async || {
+        (scene.up.log().matches("learnt a schema").count() == 8).then_some(()).ok_or(())
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -146,6 +146,31 @@ async fn no_credential_is_shown_and_no_stranger_taps() {
 }
 
 #[tokio::test]
+async fn a_call_is_read_by_the_schema_of_its_own_replica() {
+    let mut renamed = prost_types::FileDescriptorSet::decode(Options::default().descriptors).unwrap();
+    let messages = renamed.file.iter_mut().flat_map(|file| &mut file.message_type);
+    let request = messages.into_iter().find(|message| message.name() == "EchoRequest").unwrap();
+    (request.field[0].name, request.field[0].json_name) = (Some("note".into()), Some("note".into()));
+    let old = Backend::start().await;
+    let new = Options { descriptors: renamed.encode_to_vec().into(), ..Options::default() }.start().await;
+    let (old, new) = (old.address().to_string(), new.address().to_string());
+    let config = format!(
+        "[backends.mixed]\naddresses = ['{old}', '{new}']\nbalance = 'round_robin'\n[[routes]]\nbackend = 'mixed'"
+    );
+    let gateway = Gateway::with(Backend::start().await, &config).await;
+    let (mut tap, mut seen) = (Tap::open(&gateway, "").await, std::collections::HashSet::new());
+    eventually("a call at each replica", async || {
+        gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
+        let call = tap.call().await;
+        let field = if call["replica"] == new { "note" } else { "text" };
+        assert_eq!(contents(&call)[0], &json!({ field: "a" }), "{call}");
+        seen.insert(field);
+        (seen.len() == 2).then_some(()).ok_or(())
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn what_is_over_a_limit_is_counted_and_every_call_goes_on() {
     let gateway = Gateway::start().await;
     let mut tap = Tap::open(&gateway, "").await;

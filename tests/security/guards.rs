@@ -279,6 +279,8 @@ async fn no_refusal_or_any_tells_a_stranger_the_names_in_a_closed_service() {
         let text = String::from_utf8_lossy(refusal.body());
         assert_eq!(refusal.status(), StatusCode::FORBIDDEN, "{text}");
         assert!(text.contains("GET /v1/things/7") && !text.contains("Mirror"), "{text}");
+        assert!(!String::from_utf8_lossy(nobody.get("/_tidegate/metrics").await.body()).contains("Mirror"));
+        gateway.logged(MIRROR_SERVICE).await;
     }
 
     let routes = "[[routes]]\nservice = 'test.mirror.*'\nopen = true\n[[routes]]\nallow = []";

@@ -63,16 +63,18 @@ impl Step {
                 Err(unmade) => return Err(unmade),
             }
         }
-        let why = match (offers.failure, misfit) {
-            (Some(failure), _) => failure.message().to_owned(),
-            (None, None) => format!("the connections to back end {} are full", backend.name()),
-            // The newest release may be starting, and not take calls yet.
-            (None, Some(fault)) => match step.make_by(backend.discovered().schema, backend, route).await {
-                Err(misfit @ Unmade::Misfit(_)) => return Err(misfit),
-                _ => format!("it fits no replica that takes calls: {fault}"),
-            },
+        let (gap, misfit) = match (offers.gap(), misfit) {
+            (gap, Some(misfit)) => (gap, misfit),
+            (gap, None) => return Err(Unmade::Unsure(gap.unwrap_or_else(|| "its replicas have just changed".into()))),
         };
-        Err(Unmade::Unsure(why))
+        // It may fit a replica that is away, or the newest release behind an address that it shares.
+        let why = match (gap, step.make_by(backend.discovered().schema, backend, route).await) {
+            (Some(gap), _) => gap,
+            (None, Err(misfit @ Unmade::Misfit(_))) => return Err(misfit),
+            (None, _) => "it fits the schema that the back end gave last".to_owned(),
+        };
+        offers.redial();
+        Err(Unmade::Unsure(format!("it fits no replica that was reached ({misfit}), but {why}")))
     }
 
     async fn make_by(

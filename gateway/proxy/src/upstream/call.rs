@@ -83,10 +83,10 @@ pub(super) enum Waiting {
 }
 
 impl Progress {
-    /// The address of the replica that has answered, or was tried last.
-    pub fn replica(&self) -> Option<String> {
+    /// The replica that has answered, or was tried last.
+    pub fn replica(&self) -> Option<Arc<Replica>> {
         match &*self.0.as_ref()?.lock() {
-            Waiting::ForReplica { replica, .. } => Some(replica.address.to_string()),
+            Waiting::ForReplica { replica, .. } => Some(replica.clone()),
             Waiting::ForConnection | Waiting::InQueue => None,
         }
     }

@@ -264,8 +264,12 @@ impl Backend {
     async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
         let (mut outcome, wanted) = (None, self.late_types.wanted());
         for replica in self.reflecting_replicas().take(MAX_REPLICAS_ASKED) {
-            outcome = Some(fetch_within_limit(replica, &wanted).await);
-            if !matches!(outcome, Some(Err(FetchError::Down(_)))) {
+            let fetched = fetch_within_limit(replica, &wanted).await;
+            // One replica without reflection must not hide the schema of the others.
+            if fetched.is_ok() || matches!(outcome, None | Some(Err(FetchError::Down(_)))) {
+                outcome = Some(fetched);
+            }
+            if matches!(outcome, Some(Ok(_))) {
                 break;
             }
         }

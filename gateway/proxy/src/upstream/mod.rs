@@ -13,6 +13,7 @@ mod call;
 mod cancellation;
 mod class;
 mod condition;
+mod description;
 mod discovery;
 mod ejection;
 #[cfg(test)]

@@ -36,7 +36,7 @@ const MISSES_IN_A_ROW: u32 = 2;
 const MAX_ANSWER_BYTES: usize = 4 << 10;
 
 pub(super) struct Control {
-    connection: Connection,
+    pub(super) connection: Connection,
     pub(super) opened: Instant,
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use gateway_transport::quota::Share;
 use gateway_transport::workers::off_the_runtime;
 use parking_lot::Mutex;
@@ -52,8 +53,10 @@ impl Reader {
 
     /// Decodes on another thread than those that carry calls.
     pub(crate) async fn show(reports: Vec<Report>) -> Vec<TapResponse> {
-        let response = |report: Report| TapResponse { call: Some(report.decode()), ..TapResponse::default() };
-        off_the_runtime(move || reports.into_iter().map(response).collect()).await
+        let schemas = join_all(reports.iter().map(Report::schema)).await;
+        let response =
+            |(report, schema): (Report, _)| TapResponse { call: Some(report.decode(schema)), ..TapResponse::default() };
+        off_the_runtime(move || reports.into_iter().zip(schemas).map(response).collect()).await
     }
 
     /// Says how many calls have been missed since this last did, if any have.

@@ -3,9 +3,10 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use gateway_proxy::upstream::Backend;
+use gateway_proxy::upstream::{Backend, Replica};
 use gateway_transcode::compression::Unreadable;
 use gateway_transcode::redacted;
+use gateway_transcode::schema::Schema;
 use gateway_transport::envelope::Envelope;
 use parking_lot::Mutex;
 use prost::Message as _;
@@ -22,19 +23,27 @@ pub(crate) struct Report {
     call: TappedCall,
     messages: Vec<Message>,
     backend: Option<Arc<Backend>>,
+    replica: Option<Arc<Replica>>,
     _room: Arc<Mutex<Recording>>,
 }
 
 impl Report {
     pub(super) fn take(recording: &mut Recording, shared: Arc<Mutex<Recording>>) -> Self {
+        let replica = recording.progress.replica();
         let call = TappedCall {
             backend: recording.backend.as_ref().map(|it| it.name().to_owned()).unwrap_or_default(),
-            replica: recording.progress.replica().unwrap_or_default(),
+            replica: replica.as_ref().map(|it| it.address.to_string()).unwrap_or_default(),
             metadata: take(&mut recording.call.metadata),
             dropped_messages: take(&mut recording.call.dropped_messages),
             ..recording.call.clone()
         };
-        Self { call, messages: take(&mut recording.messages), backend: recording.backend.clone(), _room: shared }
+        Self {
+            call,
+            messages: take(&mut recording.messages),
+            backend: recording.backend.clone(),
+            replica,
+            _room: shared,
+        }
     }
 
     /// About how much there is to decode.
@@ -42,8 +51,12 @@ impl Report {
         self.messages.iter().map(|it| if it.piece.flags == 0 { it.piece.size } else { MAX_MESSAGE_BYTES }).sum()
     }
 
-    pub(super) fn decode(self) -> TappedCall {
-        let schema = self.backend.and_then(|backend| backend.discovered().schema);
+    /// That of its own replica, since another's may have a secret field under another number, or not mark it.
+    pub(super) async fn schema(&self) -> Option<Arc<Schema>> {
+        self.backend.as_ref()?.schema_at(self.replica.as_ref()).await
+    }
+
+    pub(super) fn decode(self, schema: Option<Arc<Schema>>) -> TappedCall {
         let types = schema.as_ref().and_then(|schema| schema.method(&self.call.method)?.types.as_ref().ok());
         let mut written = 0;
         let decode = |message: Message| {

@@ -96,7 +96,7 @@ impl Target {
     async fn request(&self, payload: Bytes) -> Result<Bytes, Status> {
         if self.is_closed {
             // A reload has just opened it.
-            return Err(refusal::closed(Reason::CallerDenied, "this method"));
+            return Err(refusal::closed("this method"));
         }
         let Some((method, config)) = self.converted() else { return Ok(envelope::encode(0, &payload)) };
         let hidden = self.hidden.clone();

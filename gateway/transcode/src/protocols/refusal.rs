@@ -34,10 +34,9 @@ pub(super) fn unknown_path(code: Code, request: &Parts, snapshot: &SchemaSnapsho
     Reason::PathUnknown.error_with_code(code, message)
 }
 
-pub(super) fn closed(reason: Reason, what: impl std::fmt::Display) -> Status {
-    reason.error(format!(
-        "no route lets anyone call {what}; the gateway's operator can add one with `auth` or `open = true`"
-    ))
+pub(super) fn closed(what: impl std::fmt::Display) -> Status {
+    Reason::CallerDenied
+        .error(format!("no route lets anyone call {what}; the gateway's log names the services that are closed"))
 }
 
 pub(super) fn http_method(request: &Parts, allowed: &str) -> Status {

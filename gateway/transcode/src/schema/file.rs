@@ -51,6 +51,13 @@ struct Outline {
     option_dependency: Vec<String>,
 }
 
+/// Any definition.
+#[derive(Message)]
+struct Named {
+    #[prost(string, tag = "1")]
+    name: String,
+}
+
 /// A `FileDescriptorSet` whose files stay encoded.
 #[derive(Message)]
 pub(super) struct RawSet {
@@ -142,28 +149,33 @@ impl File {
         Self { bytes: outline.encode_to_vec().into(), outline, services: self.services.clone() }
     }
 
-    /// The same file without the services that have these full `names`, or their comments.
-    pub(super) fn without_services(&self, names: &BTreeSet<String>) -> Cow<'_, Self> {
-        /// The number of the field `service`, with which the path of a service's comment starts.
-        const SERVICE: i32 = 6;
-        let places = self.service_names().enumerate();
-        let kept: Vec<_> = places.filter(|(_, name)| !names.contains(name)).map(|(place, _)| place).collect();
-        if kept.len() == self.services.len() {
+    /// The same file without the services, messages and enums that have these full `names`, or their comments.
+    pub(super) fn without(&self, names: &BTreeSet<String>) -> Cow<'_, Self> {
+        /// The number of the field `message_type`. Enums and services follow. A comment's path starts with one of them.
+        const FIRST_PART: i32 = 4;
+        let is_kept = |bytes: &Bytes| {
+            !Named::decode(bytes.clone()).is_ok_and(|it| names.contains(&join(self.package(), &it.name)))
+        };
+        let [messages, enums, services, _] = self.definitions();
+        let parts = [messages, enums, services];
+        if names.is_empty() || parts.iter().all(|part| part.iter().all(is_kept)) {
             return Cow::Borrowed(self);
         }
+        let kept = parts.map(|part| Vec::from_iter((0..part.len()).filter(|place| is_kept(&part[*place]))));
         let comments = self.outline.source_code_info.iter().filter_map(|encoded| {
             let mut source = SourceCodeInfo::decode(encoded.clone()).ok()?;
             source.location.retain_mut(|location| {
-                let [SERVICE, place, ..] = &mut location.path[..] else { return true };
-                let Some(new_place) = kept.iter().position(|old| *old as i32 == *place) else { return false };
-                *place = new_place as i32;
-                true
+                let [part @ FIRST_PART..=6, place, ..] = &mut location.path[..] else { return true };
+                let found = kept[(*part - FIRST_PART) as usize].binary_search(&(*place as usize));
+                found.map(|new_place| *place = new_place as i32).is_ok()
             });
             Some(source.encode_to_vec().into())
         });
-        let service = kept.iter().map(|place| self.outline.service[*place].clone()).collect();
-        let outline = Outline { service, source_code_info: comments.collect(), ..self.outline.clone() };
-        let services = kept.iter().map(|place| self.services[*place].clone()).collect();
+        let [message_type, enum_type, service] =
+            [0, 1, 2].map(|part| kept[part].iter().map(|place| parts[part][*place].clone()).collect());
+        let outline =
+            Outline { message_type, enum_type, service, source_code_info: comments.collect(), ..self.outline.clone() };
+        let services = kept[2].iter().map(|place| self.services[*place].clone()).collect();
         Cow::Owned(Self { bytes: outline.encode_to_vec().into(), outline, services })
     }
 

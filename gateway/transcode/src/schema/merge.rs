@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::closed::needed_only_by;
+use super::closed::{definitions_only_of, needed_only_by};
 use super::file::File;
 use super::{Schema, builtin};
 
@@ -24,8 +24,9 @@ impl Merged {
         for (place, schema) in schemas.iter().enumerate() {
             let mut names: HashMap<&str, String> = HashMap::new();
             let hidden = needed_only_by(closed, schema);
+            let dropped = definitions_only_of(closed, schema);
             for original in schema.files.iter().filter(|file| !hidden.contains(file.name())) {
-                let file = original.without_services(closed);
+                let file = original.without(&dropped);
                 let imports = file.imports().iter().map(|import| names.get(import.as_str()).unwrap_or(import).clone());
                 let name = merged.add(file.renamed(file.name().to_owned(), imports.collect()));
                 // Another back end may carry an older copy of the file, so a service points at its owner's.

@@ -268,3 +268,42 @@ async fn an_early_call_waits_for_the_first_discovery() {
     });
     assert!(futures_util::poll!(&mut early).is_ready());
 }
+
+#[test]
+fn a_closed_service_takes_its_own_types_out_of_a_file_that_it_shares() {
+    let api = "syntax = 'proto3'; package p;
+        message Secret { Level level = 1; Shared shared = 2; message Inner {} }
+        enum Level { TOP = 0; }
+        // Stays.
+        message Shared {}
+        service Admin { rpc Do(Secret) returns (Shared); }
+        service Open { rpc Do(Shared) returns (Shared); }";
+    let schemas = Schemas::default();
+    let (schema, closed) = (Arc::new(compile(&[("api.proto", api)]).unwrap()), ["p.Admin".to_owned()].into());
+    schemas.publish(Publication { schemas: vec![schema], closed, ..Publication::default() });
+    let snapshot = schemas.current();
+    let files = snapshot.merged().with_imports("api.proto", &mut Default::default()).unwrap();
+    let file = FileDescriptorProto::decode(files[0].clone()).unwrap();
+    assert_eq!(Vec::from_iter(file.message_type.iter().map(|it| it.name())), ["Shared"]);
+    assert_eq!((file.enum_type.len(), file.service.len()), (0, 1));
+    let commented = file.source_code_info.unwrap().location.into_iter().find(|it| it.leading_comments.is_some());
+    assert_eq!(commented.unwrap().path, [4, 0]);
+    let hidden = snapshot.hidden_types("/p.Open/Do");
+    assert_eq!(["p.Secret", "p.Secret.Inner", "p.Shared"].map(|name| hidden.contains(name)), [true, true, false]);
+}
+
+#[test]
+fn a_field_is_redacted_if_its_option_is_not_defined() {
+    let levels = "syntax = 'proto3'; enum Level { OPEN = 0; }";
+    let options = "syntax = 'proto3'; import 'levels.proto'; import 'google/protobuf/descriptor.proto';
+        extend google.protobuf.FieldOptions { Level level = 50001; string registered = 1071; }";
+    let api = "syntax = 'proto3'; import 'options.proto'; service S { rpc Do(M) returns (M); }
+        message M { string own = 1 [(level) = OPEN]; string checked = 2 [(registered) = 'x']; }";
+    let whole = compile(&[("levels.proto", levels), ("options.proto", options), ("api.proto", api)]).unwrap();
+    for (left_out, is_hidden) in [("", false), ("levels.proto", true), ("options.proto", true)] {
+        let files = whole.files.iter().filter(|file| file.name() != left_out).cloned().collect();
+        let schema = Schema::of_backend(files, ["S".to_owned()]);
+        let fields = schema.method("/S/Do").unwrap().input().unwrap().fields();
+        assert_eq!(Vec::from_iter(fields.map(|it| link::is_redacted(&it.options()))), [is_hidden, false], "{left_out}");
+    }
+}

@@ -147,6 +147,10 @@ impl Connection {
         self.0.slot()
     }
 
+    pub fn link(&self) -> Link {
+        Link(self.0.clone())
+    }
+
     /// The largest head of a request that the back end takes.
     pub fn max_header_list_size(&self) -> usize {
         self.0.max_header_list_size.load(Relaxed) as usize
@@ -181,6 +185,11 @@ impl Link {
     /// As [`Connection::slot`].
     pub fn slot(&self) -> Option<StreamPermit> {
         self.0.slot()
+    }
+
+    /// It takes no more calls, and closes once its calls have ended.
+    pub fn retire(&self) {
+        self.0.retire(&mut self.0.state.lock());
     }
 
     /// A value that lasts as long as the connection, for what has been found out about its other end.

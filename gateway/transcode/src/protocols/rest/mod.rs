@@ -11,7 +11,6 @@ use gateway_transport::body::Body;
 use http::header::{ACCEPT, ACCEPT_ENCODING};
 use http::{Response, StatusCode};
 use prost_reflect::{FieldDescriptor, MessageDescriptor};
-use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 pub(super) use self::parameters::{is_parameter, query_pairs};
@@ -63,7 +62,8 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
         .await;
     let target = match route(&snapshot, &head.method, head.uri.path()) {
         Routed::Found((method, Some(_))) if snapshot.is_closed(&method.path) => {
-            return Err(Box::pin(refuse_closed(exchange, method)).await);
+            // The guard's refusal, and the metrics, would name a method that the caller of a rule does not know.
+            return Err(refusal::closed(format_args!("{} {}", head.method, head.uri.path())));
         }
         Routed::Found((method, binding)) => {
             let hidden = snapshot.hidden_types(&method.path);
@@ -95,16 +95,6 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     } else {
         response::single(target, dialect, headers, messages, accepts_gzip).await
     })
-}
-
-/// The call is made, with no request that could be sent, so that it is logged and counted. Its refusal would name the
-/// method, which the caller of a rule does not know.
-async fn refuse_closed(exchange: Exchange, method: Arc<Method>) -> Status {
-    let asked = format!("{} {}", exchange.head.method, exchange.head.uri.path());
-    let unsendable = std::future::ready(Err(refusal::closed(Reason::CallerDenied, &asked)));
-    let (_, messages) = exchange.call(&method.path, Requests::whole(unsendable)).await;
-    let reason = messages.single().await.err().and_then(|refusal| Reason::of(&refusal));
-    refusal::closed(reason.filter(|reason| *reason == Reason::NoRoute).unwrap_or(Reason::CallerDenied), asked)
 }
 
 pub(super) fn route(

@@ -46,7 +46,7 @@ impl Linked {
             Linker { imported: files.iter().map(|file| (file.name(), file)).collect(), ..Linker::default() };
         let (mut types, services) = linker.choose(files);
         let symbols = std::mem::take(&mut linker.symbols);
-        let marks = Marks::of(types.first.iter().chain(&types.options).map(|definition| &definition.proto));
+        let marks = Marks::of(types.first.iter().chain(&types.options).map(|definition| &definition.proto), &symbols);
         let mut units: Vec<_> = types.first.iter_mut().map(|it| linker.lower(it, &symbols, &marks)).collect();
         for (place, mut repeat) in types.repeats {
             let unit = &mut units[place];

@@ -1,38 +1,45 @@
 //! Finds the fields that a team's own option marks as secret.
 //!
 //! Protobuf redacts a field with `[(privacy) = SECRET]` if that enum value has `debug_redact`, however deep in the
-//! option it is.
+//! option it is. An option that the schema does not define may be such a one, so it hides its field too.
 
 use std::collections::{HashMap, HashSet};
 
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
 use super::descriptors::{EnumProto, FieldProto, FileProto, MessageProto};
-use super::symbols::meanings;
+use super::symbols::Symbols;
 use crate::schema::file::join;
 
 const FIELD_OPTIONS: &str = "google.protobuf.FieldOptions";
 const MAX_DEPTH: usize = 16;
 
+/// Whether the number of an option is protobuf's own, in its public registry, gogoproto's or `google.api.field_info`.
+fn is_well_known(option: u32) -> bool {
+    matches!(option, ..2000 | 65_001..65_100 | 291_403_980)
+}
+
+enum FieldType {
+    Scalar,
+    Named(String),
+    Undefined,
+}
+
 #[derive(Default)]
 pub(super) struct Marks {
     /// The values that have `debug_redact`, by the name of their enum.
     secret: HashMap<String, HashSet<i32>>,
-    /// The full names that the type of a field may have, by the field's message and number.
-    types: HashMap<String, HashMap<u32, Vec<String>>>,
+    /// By the field's message and number. Two options may have the same.
+    types: HashMap<String, HashMap<u32, Vec<FieldType>>>,
 }
 
 impl Marks {
-    pub(super) fn of<'a>(definitions: impl Iterator<Item = &'a FileProto> + Clone) -> Self {
+    pub(super) fn of<'a>(definitions: impl Iterator<Item = &'a FileProto>, symbols: &Symbols) -> Self {
         let mut marks = Self::default();
-        for proto in definitions.clone() {
-            marks.add_enums(&proto.package, proto.enumeration.as_slice(), proto.message.as_slice());
-        }
-        if marks.secret.is_empty() {
-            return marks;
-        }
+        marks.types.insert(FIELD_OPTIONS.to_owned(), HashMap::new());
         for proto in definitions {
-            marks.add_fields(&proto.package, proto.extension.iter(), proto.message.as_slice());
+            marks.add_enums(&proto.package, proto.enumeration.as_slice(), proto.message.as_slice());
+            marks.add_fields(symbols, &proto.package, proto.extension.iter(), proto.message.as_slice());
         }
         marks
     }
@@ -48,15 +55,27 @@ impl Marks {
         }
     }
 
-    fn add_fields<'a>(&mut self, scope: &str, fields: impl Iterator<Item = &'a FieldProto>, messages: &[MessageProto]) {
-        for field in fields.filter(|field| !field.type_name.is_empty()) {
+    fn add_fields<'a>(
+        &mut self,
+        symbols: &Symbols,
+        scope: &str,
+        fields: impl Iterator<Item = &'a FieldProto>,
+        messages: &[MessageProto],
+    ) {
+        for field in fields {
+            let kind = match field.type_name.as_str() {
+                "" if field.extendee.is_empty() => continue,
+                "" => FieldType::Scalar,
+                name => symbols
+                    .find(scope, name)
+                    .map_or(FieldType::Undefined, |(full, _)| FieldType::Named(full.to_owned())),
+            };
             let owner = if field.extendee.is_empty() { scope } else { field.extendee.trim_start_matches('.') };
-            let names = self.types.entry(owner.to_owned()).or_default().entry(field.number as u32).or_default();
-            names.extend(meanings(scope, &field.type_name));
+            self.types.entry(owner.to_owned()).or_default().entry(field.number as u32).or_default().push(kind);
         }
         for message in messages {
             let fields = message.field.iter().chain(&message.extension);
-            self.add_fields(&join(scope, &message.name), fields, &message.nested_type);
+            self.add_fields(symbols, &join(scope, &message.name), fields, &message.nested_type);
         }
     }
 
@@ -84,8 +103,15 @@ impl Marks {
             if wire_type == WireType::LengthDelimited {
                 decode_varint(&mut value).ok()?;
             }
-            for name in fields.get(&number).into_iter().flatten() {
-                if self.is_secret(name, value, depth + 1)? {
+            let is_trusted = depth == 0 && is_well_known(number);
+            let absent = if depth == 0 { &[FieldType::Undefined][..] } else { &[] };
+            for kind in fields.get(&number).map_or(absent, Vec::as_slice) {
+                let is_secret = match kind {
+                    FieldType::Scalar => false,
+                    FieldType::Named(name) => self.is_secret(name, value, depth + 1)?,
+                    FieldType::Undefined => !is_trusted,
+                };
+                if is_secret {
                     return Some(true);
                 }
             }
