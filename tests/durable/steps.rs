@@ -1,5 +1,8 @@
 //! Jobs whose calls read each other's replies, and are undone.
 
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
 use prost::Message;
 use prost_types::field_descriptor_proto::Type;
 use prost_types::{
@@ -9,6 +12,7 @@ use prost_types::{
 use tidegate_test_backend::{Backend, Options, Reflection};
 use tidegate_test_harness::eventually;
 use tokio::net::{TcpListener, TcpStream};
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::Scene;
 
@@ -287,6 +291,32 @@ async fn a_step_finds_the_process_that_it_fits_behind_a_balancer() {
     scene.command(&["call", "resume", "--method", "First"]).await;
     assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
     assert_eq!((fitting.calls().len(), other.calls().len()), (1, 0));
+}
+
+#[tokio::test]
+async fn a_schema_that_takes_longer_than_a_delivery_may_is_learnt_all_the_same() {
+    let scene = Scene::configured("[backends.s]\naddresses = ['$0']").await;
+    let backend = mirror_of(&[("cents", Type::Int64)]).start().await;
+    let (listener, target) = (TcpListener::bind(&scene.addresses[0]).await.unwrap(), backend.address().to_string());
+    tokio::spawn(async move {
+        loop {
+            let (near, far) = (listener.accept().await.unwrap().0, TcpStream::connect(&target).await.unwrap());
+            let ((mut from_near, mut to_near), (from_far, mut to_far)) = (near.into_split(), far.into_split());
+            // Every answer that holds the descriptors comes late.
+            let late = ReaderStream::new(from_far).and_then(async |chunk| {
+                if chunk.windows(10).any(|bytes| bytes == b"test.proto") {
+                    tokio::time::sleep(Duration::from_millis(1500)).await;
+                }
+                Ok(chunk)
+            });
+            tokio::spawn(async move { tokio::io::copy(&mut from_near, &mut to_far).await });
+            tokio::spawn(async move { tokio::io::copy(&mut StreamReader::new(Box::pin(late)), &mut to_near).await });
+        }
+    });
+    scene.status_shows("reflection").await;
+    let step = "[[tasks]]\ntimeout = '2s'\ncall = { method = '/test.S/First', body = { cents = 5 } }";
+    let job = scene.submit_job(&[step.to_owned()]).await;
+    assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
 }
 
 #[tokio::test]

@@ -47,9 +47,8 @@ impl Backend {
     }
 
     /// Asks `link`, which leads to `replica`, unless it has said.
-    pub(super) async fn describe(&self, replica: &Arc<Replica>, link: &Link) -> Described {
-        let memo = link.memo::<Memo>();
-        let (mut known, published) = (memo.lock().await, self.discovered().schema);
+    pub(super) async fn describe(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Described {
+        let (mut known, published) = (link.memo::<Memo>().lock_owned().await, self.discovered().schema);
         if let Some(outcome) = known.as_ref().and_then(|known| known.beside(&published)) {
             return outcome;
         }
@@ -58,13 +57,18 @@ impl Backend {
             let (replica, slot) = (replica.clone(), link.slot());
             async move { replica.ask_over(slot, request).await }
         });
-        let fetched = fetch_within_limit(reflection, &self.late_types.wanted()).await;
-        let outcome = fetched.map(|schema| self.share(schema, &published)).map_err(|error| error.to_string());
-        known.insert(Description { outcome, at: Instant::now(), published }).outcome.clone()
+        // A task, so that a schema that takes longer than one call may wait is there for the next.
+        let backend = self.clone();
+        let asking = tokio::spawn(async move {
+            let fetched = fetch_within_limit(reflection, &backend.late_types.wanted()).await;
+            let outcome = fetched.map(|schema| backend.share(schema, &published)).map_err(|error| error.to_string());
+            known.insert(Description { outcome, at: Instant::now(), published }).outcome.clone()
+        });
+        asking.await.map_err(|error| error.to_string())?
     }
 
     /// The schema to read a call by, if it went to `replica`. There is none if that does not say.
-    pub async fn schema_at(&self, replica: Option<&Arc<Replica>>) -> Option<Arc<Schema>> {
+    pub async fn schema_at(self: &Arc<Self>, replica: Option<&Arc<Replica>>) -> Option<Arc<Schema>> {
         let may_differ = self.config().schema.is_by_reflection() && self.replicas().len() > 1;
         let Some(replica) = replica.filter(|_| may_differ) else { return self.discovered().schema };
         let link = replica.control.load().as_ref()?.connection.link();

@@ -105,7 +105,9 @@ impl Marks {
             }
             let is_trusted = depth == 0 && is_well_known(number);
             let absent = if depth == 0 { &[FieldType::Undefined][..] } else { &[] };
-            for kind in fields.get(&number).map_or(absent, Vec::as_slice) {
+            // Further in, a number that is used twice is a fault, and following each would take exponential time.
+            let most = if depth == 0 { usize::MAX } else { 1 };
+            for kind in fields.get(&number).map_or(absent, Vec::as_slice).iter().take(most) {
                 let is_secret = match kind {
                     FieldType::Scalar => false,
                     FieldType::Named(name) => self.is_secret(name, value, depth + 1)?,
