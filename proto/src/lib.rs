@@ -4,6 +4,7 @@
 //! say to each other and store on disk; they are not part of the public API.
 
 mod codec;
+mod revision;
 
 #[allow(missing_docs, unreachable_pub, clippy::all)]
 mod generated {

@@ -8,6 +8,7 @@ mod keys;
 mod limits;
 mod operations;
 mod order;
+mod releases;
 mod restarts;
 mod results;
 mod retries;

@@ -73,7 +73,7 @@ async fn each_filter_finds_its_calls_in_memory_and_on_disk() {
     assert_eq!([&shown["request"]["text"], &shown["request"]["script"]["code"]], [&json!("c-2"), &json!(13)]);
     assert_eq!(shown["attempts"][0]["outcome"]["reply"]["code"], 13);
     assert!(scene.command(&["call", "show", &paid]).await.contains("Reply:\n  {\n    \"backend\": \"at 0\""));
-    assert!(scene.command(&["call", "show", &job]).await.contains("and fields that the present schema lacks"));
+    assert!(scene.command(&["call", "show", &job]).await.contains("and fields that its schema lacks"));
     assert!(scene.command(&["job", "status", &job[..8]]).await.contains(&job));
     assert!(scene.failure(&["call", "show", &paid[..7]]).await.contains("there is no job"));
     assert_eq!(scene.get(&paid[..30], 0).await.unwrap_err().code(), Code::NotFound);

@@ -7,6 +7,7 @@ mod client;
 mod connect;
 mod cors;
 mod durable;
+mod releases;
 mod rest;
 mod schemas;
 mod spellings;

@@ -147,12 +147,10 @@ async fn no_credential_is_shown_and_no_stranger_taps() {
 
 #[tokio::test]
 async fn a_call_is_read_by_the_schema_of_its_own_replica() {
-    let mut renamed = prost_types::FileDescriptorSet::decode(Options::default().descriptors).unwrap();
-    let messages = renamed.file.iter_mut().flat_map(|file| &mut file.message_type);
-    let request = messages.into_iter().find(|message| message.name() == "EchoRequest").unwrap();
-    (request.field[0].name, request.field[0].json_name) = (Some("note".into()), Some("note".into()));
-    let old = Backend::start().await;
-    let new = Options { descriptors: renamed.encode_to_vec().into(), ..Options::default() }.start().await;
+    let renamed = Options::default().describing("EchoRequest", |request| {
+        (request.field[0].name, request.field[0].json_name) = (Some("note".into()), Some("note".into()));
+    });
+    let (old, new) = (Backend::start().await, renamed.start().await);
     let (old, new) = (old.address().to_string(), new.address().to_string());
     let config = format!(
         "[backends.mixed]\naddresses = ['{old}', '{new}']\nbalance = 'round_robin'\n[[routes]]\nbackend = 'mixed'"
@@ -199,4 +197,28 @@ async fn what_is_over_a_limit_is_counted_and_every_call_goes_on() {
         Some(request(&gateway, "").open().await).filter(|it| it.status() == 200).ok_or("full")
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_field_is_hidden_if_any_replica_marks_it_even_one_that_gets_no_call() {
+    // prost-types cannot write the mark, so it is patched in.
+    let marked = Options::default().describing("EchoRequest", |request| {
+        let stand_in = prost_types::UninterpretedOption::default();
+        request.field[0].options.get_or_insert_default().uninterpreted_option.push(stand_in);
+    });
+    let mut descriptors = marked.descriptors.to_vec();
+    let at = descriptors.windows(5).position(|bytes| bytes == [0x42, 3, 0xba, 0x3e, 0]).unwrap();
+    // `debug_redact = true` has the same length.
+    descriptors[at + 2..at + 5].copy_from_slice(&[0x80, 1, 1]);
+    let (plain, marking) =
+        (Backend::start().await, Options { descriptors: descriptors.into(), ..marked }.start().await);
+    marking.set_serving(false).await;
+    let addresses = [&plain, &marking].map(|it| it.address().to_string());
+    let config = format!("[backends.mixed]\naddresses = {addresses:?}\n[[routes]]\nbackend = 'mixed'");
+    let gateway = Gateway::with(Backend::start().await, &config).await;
+    gateway.process.logged("replica is not serving").await;
+    let mut tap = Tap::open(&gateway, "").await;
+    gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
+    let call = tap.call().await;
+    assert_eq!((&call["replica"], contents(&call)[0]), (&json!(addresses[0]), &json!({"text": "[hidden]"})));
 }

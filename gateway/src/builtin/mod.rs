@@ -81,7 +81,7 @@ impl Builtin {
             // With no token, `call` keeps it to this machine.
             .service_for(
                 if has_token { Access::User } else { Access::Open },
-                GatewayServiceServer::from_arc(state.clone()),
+                GatewayServiceServer::new(status::Gateway(state.clone())),
             )
             .class("/tidegate.gateway.v1.GatewayService/Tap", Class::Bulk);
         for name in REFLECTION {

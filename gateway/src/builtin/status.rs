@@ -1,5 +1,8 @@
 //! `GatewayService`: what is in force, and how the back ends are.
 
+use std::sync::Arc;
+
+use futures_util::future::join_all;
 use gateway_proxy::routing::Snapshot;
 use gateway_proxy::upstream::{Backend, DiscoveredSchema, Health, Replica, SchemaSource};
 use gateway_spec::RouteConfig;
@@ -13,11 +16,15 @@ use tonic::{Request, Response, Status};
 use super::tap;
 use crate::state::State;
 
+pub(super) struct Gateway(pub(super) Arc<State>);
+
 #[tonic::async_trait]
-impl GatewayService for State {
+impl GatewayService for Gateway {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
-        let snapshot = self.until_discovered(|_| true).await;
-        let (report, limits) = (self.report.lock(), &self.environment.limits);
+        let state = &*self.0;
+        let snapshot = state.until_discovered(|_| true).await;
+        let conflicts = join_all(Vec::from_iter(snapshot.backends().map(|(backend, _)| conflict(backend)))).await;
+        let (report, limits) = (state.report.lock(), &state.environment.limits);
         let listeners = report.listeners.iter().map(|port| api::Listener {
             address: port.address.to_string(),
             connections: port.connections.used() as u32,
@@ -25,37 +32,38 @@ impl GatewayService for State {
         let mut all_problems =
             [snapshot.problems(), watched::problems(), snapshot.settings.providers.problems()].concat();
         all_problems.extend(snapshot.backends().flat_map(|(backend, discovered)| problems(backend, discovered)));
-        all_problems.extend(self.schemas.current().problems());
+        all_problems.extend(conflicts.into_iter().flatten());
+        all_problems.extend(state.schemas.current().problems());
         all_problems.extend(report.exposed_secret.clone());
-        all_problems.extend(self.intake.iter().flat_map(|intake| intake.problems.current()));
+        all_problems.extend(state.intake.iter().flat_map(|intake| intake.problems.current()));
         Ok(Response::new(GetStatusResponse {
-            node_id: self.responder.node_id.clone(),
-            cluster_name: self.node.cluster.clone(),
+            node_id: state.responder.node_id.clone(),
+            cluster_name: state.node.cluster.clone(),
             release: env!("CARGO_PKG_VERSION").to_owned(),
-            config_file: self.flags.file.as_ref().map(|file| file.display().to_string()).unwrap_or_default(),
+            config_file: state.flags.file.as_ref().map(|file| file.display().to_string()).unwrap_or_default(),
             config_generation: report.generation,
             config_error: report.error.clone().unwrap_or_default(),
             listeners: listeners.collect(),
-            console_note: self.console_note(&report.listeners).unwrap_or_default(),
+            console_note: state.console_note(&report.listeners).unwrap_or_default(),
             backends: snapshot.backends().map(|(one, discovered)| backend(&snapshot, one, discovered)).collect(),
             routes: snapshot.settings.spec.routes.iter().map(|one| route(one)).collect(),
             guarded: snapshot.settings.spec.is_guarded(),
             problems: all_problems,
-            journal_addresses: self.flags.journal.iter().map(ToString::to_string).collect(),
-            resource_manager_addresses: self.flags.resource_manager.iter().map(ToString::to_string).collect(),
+            journal_addresses: state.flags.journal.iter().map(ToString::to_string).collect(),
+            resource_manager_addresses: state.flags.resource_manager.iter().map(ToString::to_string).collect(),
             buffered_bytes: limits.buffered.used() as u64,
             replay_bytes: limits.replay.used() as u64,
         }))
     }
 
     async fn get_traffic(&self, _: Request<GetTrafficRequest>) -> Result<Response<GetTrafficResponse>, Status> {
-        Ok(Response::new(self.history.lock().report()))
+        Ok(Response::new(self.0.history.lock().report()))
     }
 
     type TapStream = tap::Responses;
 
     async fn tap(&self, request: Request<api::TapRequest>) -> Result<Response<Self::TapStream>, Status> {
-        tap::open(self, request).map(Response::new)
+        tap::open(&self.0, request).map(Response::new)
     }
 }
 
@@ -64,6 +72,18 @@ fn problems(backend: &Backend, discovered: &DiscoveredSchema) -> Vec<String> {
     let stale = stale.map(|error| format!("its last good schema is in use: {error}"));
     let all = backend.unresolved().into_iter().chain(stale);
     all.map(|problem| format!("back end {}: {problem}", backend.name())).collect()
+}
+
+/// Replicas that would misread each other's messages.
+async fn conflict(backend: &Arc<Backend>) -> Option<String> {
+    let schemas = backend.schemas_of_all_replicas().await;
+    let (newest, others) = schemas.split_first()?;
+    let name = others.iter().find_map(|other| other.conflict_with(newest))?;
+    Some(format!(
+        "back end {}: its replicas disagree about {name}, so some may misread binary messages; finish or undo its \
+         release",
+        backend.name()
+    ))
 }
 
 fn backend(snapshot: &Snapshot, backend: &Backend, discovered: &DiscoveredSchema) -> api::Backend {

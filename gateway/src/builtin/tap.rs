@@ -1,5 +1,6 @@
 //! `GatewayService.Tap`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -22,7 +23,7 @@ const MAX_GLOB_BYTES: usize = 256;
 
 pub(super) type Responses = BoxStream<'static, Result<TapResponse, Status>>;
 
-pub(super) fn open(state: &State, request: Request<TapRequest>) -> Result<Responses, Status> {
+pub(super) fn open(state: &Arc<State>, request: Request<TapRequest>) -> Result<Responses, Status> {
     let (headers, _, request) = request.into_parts();
     let (headers, tokens) = (headers.into_headers(), state.node.tokens.clone());
     let mut reader = state.observer.taps.open(filter(state, &request)?)?;
@@ -35,6 +36,7 @@ pub(super) fn open(state: &State, request: Request<TapRequest>) -> Result<Respon
     };
     // A tap may stay open for days, and must not outlast its token.
     let check = move || tokens.as_ref().map_or(Ok(()), |it| it.check(&headers, Access::Scope(Scope::Admin)));
+    let state = state.clone();
     let responses = async_stream::try_stream! {
         yield TapResponse { gateway: Some(gateway), ..TapResponse::default() };
         loop {
@@ -45,7 +47,7 @@ pub(super) fn open(state: &State, request: Request<TapRequest>) -> Result<Respon
                 let mut bytes = 0;
                 let batch = std::iter::from_fn(|| reports.next_if(|_| bytes < BATCH_BYTES).inspect(|it| bytes += it.weight()));
                 let batch = batch.take(BATCH_CALLS).collect();
-                for response in Reader::show(batch).await {
+                for response in Reader::show(batch, state.snapshot.load_full()).await {
                     yield response;
                 }
             }

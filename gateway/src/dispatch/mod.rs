@@ -16,6 +16,7 @@ use gateway_proxy::limits::Limits;
 use gateway_proxy::origin::Origin;
 use gateway_proxy::routing::{CallHead, Decision, Snapshot, decide, split_path};
 use gateway_spec::Offer;
+use gateway_transcode::Converted;
 use gateway_transport::body::Body;
 use gateway_transport::metadata;
 use http::header::ALLOW;
@@ -163,7 +164,8 @@ impl Dispatcher {
         let head = CallHead { offered, addressed, origin: Some(origin), tokens: self.state.node.tokens.as_ref() };
         let decision = decide(&snapshot, &plan, request, head, call_span).await?;
         if request.body().is_deferred() {
-            request.body_mut().resolve().await?;
+            let whole = request.body_mut().resolve().await?;
+            request.extensions_mut().get_mut().into_iter().for_each(|it: &mut Converted| it.whole = whole.clone());
         }
         call_span.admitted(request);
         match decision {

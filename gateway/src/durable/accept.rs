@@ -1,27 +1,25 @@
 //! Journals a durable call, and answers its caller.
 
 use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use gateway_proxy::routing::{Delay, DurableOptions, Routed};
 use gateway_proxy::security::Caller;
-use gateway_proxy::upstream::Backend;
+use gateway_transcode::{AnsweredBy, Converted};
 use gateway_transport::body::Body;
 use gateway_transport::metadata;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use tidegate_proto::calls::v1::DurableCall;
-use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, KeyScope, SubmitCallRequest};
+use tidegate_proto::internal::calls::v1::{KeyScope, SubmitCallRequest};
 use tidegate_proto::tasks::v1::{Reply, TaskState};
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason};
 use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
-use super::same_message::same_message;
+use super::repeats::{adopt_first_encoding, first_body};
 use super::storable::Storable;
-use super::{message, placement, stored};
+use super::{message, placement, revisions, stored};
 use crate::intake::{Intake, as_outage, to_proto};
 use crate::state::State;
 
@@ -47,6 +45,8 @@ pub(crate) async fn call(
 ) -> Result<Response<Body>, Status> {
     let intake = state.require_intake()?;
     let (uri, waits, has_key) = (request.uri().clone(), options.waits, !options.key.is_empty());
+    // Otherwise the reply's bytes are passed on unread.
+    let reads_reply = request.extensions().get::<Converted>().is_some() || state.observer.taps.any();
     let answer_by = deadline.map(|deadline| deadline.at() - head_start(deadline.remaining()));
     // A call that comes while the gateway lingers for its load balancer is served as usual.
     let stopping = if state.node.shutdown.is_cancelled() { &state.draining } else { &state.node.shutdown };
@@ -82,7 +82,17 @@ pub(crate) async fn call(
     }
     let mut response = match call.reply.take() {
         _ if !waits => acknowledgement(),
-        Some(reply) => stored::response(stored::without_retry_advice(reply)),
+        Some(reply) => {
+            let method = match reply.revision {
+                revision @ 1.. if reads_reply => {
+                    revisions::method_of(state, uri.path(), revision).await.map_err(marked)?
+                }
+                _ => None,
+            };
+            let mut response = stored::response(stored::without_retry_advice(reply));
+            method.into_iter().for_each(|method| _ = response.extensions_mut().insert(AnsweredBy(method)));
+            response
+        }
         None => return Err(marked(unanswered(&call))),
     };
     mark(response.headers_mut());
@@ -110,11 +120,17 @@ async fn submit(
     let Storable { mut call, mut destination, credentials_hash } = Storable::of(&routed, path, head.headers.clone())?;
     let (body, _held) = message::read_request(state, &head.headers, body, MAX_CALL_BODY_BYTES).await?;
     call.body = body;
+    let converted_by = head.extensions.get().map(|Converted { by, .. }| by.clone());
+    let is_converted = converted_by.is_some();
+    let method = converted_by.or_else(|| backend.schema()?.method(path).cloned());
+    if let Some((method, context)) = method.as_ref().zip(destination.context.as_mut()) {
+        (context.revision, context.is_converted) = (intake.keep_revision(method).await?, is_converted);
+    }
     // Read now, since a reload may have changed them while the body arrived.
     let config = &backend.config().durable;
     destination.limits = Some(config.limits());
     let config = routed.forward.route.durable.over(config);
-    let placed = placement::place(state, &routed.forward, &call, &mut destination).await;
+    let placed = placement::place(state, &routed.forward, method.clone(), &call, &mut destination).await;
     let wait = answer_by.map_or(FIRST_WAIT, |by| FIRST_WAIT.min(by.saturating_duration_since(Instant::now()) / 2));
     let mut request = SubmitCallRequest {
         job_id: tidegate_rpc::random_id(),
@@ -132,46 +148,18 @@ async fn submit(
     };
     // A repeat only joins its first call, so nothing that keeps a new one out concerns it.
     if let Some(refusal) = routed.unserved.clone().or(placed.err())
-        && (request.idempotency_key.is_empty() || Box::pin(first_body(intake, &request)).await?.is_none())
+        && (request.idempotency_key.is_empty() || Box::pin(first_body(intake, &request)).await?.body.is_none())
     {
         return Err(refusal.into());
     }
     let mut outcome = intake.client().submit_call(request.clone()).await;
     if outcome.as_ref().is_err_and(|refusal| Reason::of(refusal) == Some(Reason::KeyReused))
-        && Box::pin(adopt_first_encoding(intake, &backend, &mut request)).await?
+        && Box::pin(adopt_first_encoding(state, method, &mut request)).await?
     {
         outcome = intake.client().submit_call(request.clone()).await;
     }
     let call = outcome.map_err(as_outage)?.into_inner().call.unwrap_or_default();
     Ok(Accepted { replayed: call.job_id != request.job_id, call })
-}
-
-/// If the key was first used with the same message in other bytes, puts those bytes in `request`, so that it joins.
-async fn adopt_first_encoding(
-    intake: &Intake,
-    backend: &Arc<Backend>,
-    request: &mut SubmitCallRequest,
-) -> Result<bool, Status> {
-    let schema = backend.discovered().schema;
-    let method = request.call.as_ref().and_then(|call| schema.as_ref()?.method(&call.method));
-    let Some(input) = method.and_then(|method| method.input().cloned()) else {
-        return Ok(false);
-    };
-    // A key that has just been forgotten is free again.
-    let (Some(first), Some(call)) = (first_body(intake, request).await?, &mut request.call) else { return Ok(true) };
-    let bodies = [std::mem::replace(&mut call.body, first.clone()), first];
-    Ok(gateway_transcode::convert(bodies[0].len() + bodies[1].len(), move || same_message(&input, bodies)).await)
-}
-
-/// The request that the key of `request` was first used with, if it has been used.
-async fn first_body(intake: &Intake, request: &SubmitCallRequest) -> Result<Option<Bytes>, Status> {
-    let key = FetchKeyedBodyRequest {
-        caller: request.caller.clone(),
-        method: request.call.as_ref().map(|call| call.method.clone()).unwrap_or_default(),
-        idempotency_key: request.idempotency_key.clone(),
-        key_scope: request.key_scope.clone(),
-    };
-    Ok(intake.client().fetch_keyed_body(key).await.map_err(as_outage)?.into_inner().body)
 }
 
 /// Runs `step` until the instant in `limit`, which stands for the deadline beside it.

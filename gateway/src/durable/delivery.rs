@@ -9,6 +9,8 @@ use gateway_proxy::forward;
 use gateway_proxy::routing::{Snapshot, plan_of_stored, rule_of_stored, stored_uri, unfit_for_notices};
 use gateway_proxy::upstream::{self, Backend, Cancellation, Lease, Offers};
 use gateway_spec::RouteConfig;
+use gateway_transcode::schema::Method;
+use gateway_transcode::{AnsweredBy, Converted};
 use gateway_transport::abandoned_connections;
 use gateway_transport::body::Body;
 use gateway_transport::replies::{self, Next};
@@ -28,7 +30,7 @@ use super::answers::{answered, broken_off, final_error, held, own_error, unanswe
 use super::message::Unary;
 use super::steps::{Step, Unmade};
 use super::target::{self, Target};
-use super::{placement, storable, stored, upkeep};
+use super::{placement, revisions, storable, stored, upkeep};
 use crate::intake::Intake;
 use crate::state::State;
 
@@ -36,6 +38,8 @@ use crate::state::State;
 const TIMER_SLACK: Duration = Duration::from_millis(20);
 /// Longer than the pauses between the tries of calls that are held back.
 const STRANDED_SHOWN_FOR: Duration = Duration::from_secs(15);
+/// An answer is worth more than the types to show it by, so it waits only so long for those to be saved.
+const REVISION_WAIT: Duration = Duration::from_millis(500);
 const UNAUTHENTICATED_SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Deliveries(pub(crate) Arc<State>);
@@ -46,10 +50,14 @@ impl DeliveryService for Deliveries {
         let (state, intake, order) = (&*self.0, self.0.require_intake()?, request.into_inner());
         upkeep::until_schemas_are_loaded(state).await;
         let snapshot = state.until_discovered(|_| true).await;
+        let body = order.call.as_ref().map(|call| call.body.clone()).unwrap_or_default();
         let prepared = Delivery::prepare(&snapshot, intake, order);
         // A long call must not keep an old snapshot alive.
         drop(snapshot);
         Ok(Response::new(match prepared {
+            Ok((delivery, request, None)) if delivery.context.is_converted => {
+                Box::pin(delivery.send_converted(state, intake, request, &body)).await
+            }
             Ok((delivery, request, None)) => delivery.send(state, intake, request, None).await,
             Ok((delivery, request, Some(step))) => Box::pin(delivery.send_step(state, intake, request, *step)).await,
             Err(held) => held,
@@ -155,6 +163,32 @@ impl Delivery {
         Ok((Self { backend, path: call.method, route, deadline, hidden_metadata, context }, request, step))
     }
 
+    /// A request that was made from JSON goes by the names of its fields, whatever their numbers are by now.
+    async fn send_converted(
+        &self,
+        state: &State,
+        intake: &Intake,
+        mut request: http::Request<Body>,
+        body: &[u8],
+    ) -> DeliverResponse {
+        let loading = revisions::method_of(state, &self.path, self.context.revision);
+        match tokio::time::timeout(self.patience(), loading).await {
+            Ok(Ok(Some(by))) => {
+                let whole = envelope::encode(0, body);
+                *request.body_mut() = Body::full(whole.clone());
+                request.extensions_mut().insert(Converted { by, whole: Some(whole) });
+            }
+            Ok(Ok(None)) => {}
+            _ => return held("the resource manager has not said which types its request has", None),
+        }
+        self.send(state, intake, request, None).await
+    }
+
+    /// For what comes before the call. Half of the time is left, and the executor hears in time that nothing was sent.
+    fn patience(&self) -> Duration {
+        self.deadline.map_or(Duration::MAX, |deadline| deadline.remaining() / 2)
+    }
+
     async fn send_step(
         &self,
         state: &State,
@@ -164,16 +198,17 @@ impl Delivery {
     ) -> DeliverResponse {
         let making = step.make(&self.backend, &self.route, Offers::new(&self.backend, &request));
         let late = |_| Err(Unmade::Unsure(format!("back end {} was slow to say its schema", self.backend.name())));
-        // Half of the time is left for the call, and the executor hears in time that nothing was sent.
-        let patience = self.deadline.map_or(Duration::MAX, |deadline| deadline.remaining() / 2);
-        let mut made = match tokio::time::timeout(patience, making).await.unwrap_or_else(late) {
+        let mut made = match tokio::time::timeout(self.patience(), making).await.unwrap_or_else(late) {
             Ok(made) => made,
             Err(unmade) => return unsent(unmade),
         };
         let request = request.map(|_| Body::full(envelope::encode(0, &made.body)));
         let mut response = self.send(state, intake, request, made.lease.take()).await;
         let facts = response.facts.get_or_insert_default();
-        facts.request = made.has_references.then(|| made.body.clone());
+        if made.has_references {
+            (facts.request, facts.request_revision) =
+                (Some(made.body.clone()), revision_of(intake, &made.method).await);
+        }
         if let Some(Answer::Reply(reply @ Reply { code: 0, .. })) = &response.result {
             facts.values = made.values_in(reply.body.clone()).await;
         }
@@ -190,8 +225,9 @@ impl Delivery {
         let mut span = state.observer.begin_delivery(&self.backend, (&self.path, self.context.described), &request);
         let (deadline, abandoned) = (self.deadline, abandoned_connections());
         // Only the resource manager repeats a delivery, since only it can count the attempts.
+        let converted_by = request.extensions().get().map(|Converted { by, .. }| by.clone());
         let mut call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
-        call.reserved = lease;
+        (call.reserved, call.asks_schema) = (lease, true);
         span.follow(&mut call);
         let mut outcome = forward::send(call).await;
         outcome.iter_mut().for_each(|response| span.answered(response));
@@ -202,8 +238,13 @@ impl Delivery {
         };
         let mut response = match outcome {
             Ok(response) => response,
+            Err(failure) if Reason::of(&failure) == Some(Reason::SchemaDiffers) => {
+                intake.problems.report(format!("durable calls wait: {}", failure.message()), STRANDED_SHOWN_FOR);
+                return end(&failure, |failure| held(failure.message(), None));
+            }
             Err(failure) => return end(&failure, own_error),
         };
+        let replier = response.extensions_mut().remove().map(|AnsweredBy(method)| method).or(converted_by);
         if let Some(cancellation) = response.extensions_mut().remove::<Cancellation>()
             && cancellation.came_from_shutdown().await
         {
@@ -236,7 +277,11 @@ impl Delivery {
             intake.problems.report(self.missing_credentials(), UNAUTHENTICATED_SHOWN_FOR);
         }
         let facts = Some(&ending).filter(|ending| ending.code() != Code::Ok).map(|ending| self.facts(ending));
-        answered(stored::reply(&headers, body, &ending, &self.hidden_metadata), facts)
+        let mut reply = stored::reply(&headers, body, &ending, &self.hidden_metadata);
+        if let Some(method) = replier.filter(|_| ending.code() == Code::Ok) {
+            reply.revision = revision_of(intake, &method).await;
+        }
+        answered(reply, facts)
     }
 
     /// What the resource manager needs to know of the back end's error.
@@ -261,6 +306,11 @@ impl Delivery {
              calls have failed; give it its own `credential`, or write durable.store_credentials = {names:?}"
         )
     }
+}
+
+async fn revision_of(intake: &Intake, method: &Arc<Method>) -> u64 {
+    let kept = tokio::time::timeout(REVISION_WAIT, intake.keep_revision(method)).await;
+    kept.ok().and_then(Result::ok).unwrap_or_else(|| method.revision())
 }
 
 /// The call as its back end is to get it, before its route's edits.

@@ -1,10 +1,12 @@
 //! What a route's `durable` table adds to a call once its body is known: its order key, its group and its notice.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use gateway_proxy::routing::{Forward, MAX_KEY_BYTES, Selection, Snapshot, plan_of_stored, rule_of_stored};
 use gateway_proxy::upstream::{Backend, SchemaSource};
 use gateway_spec::RouteConfig;
-use gateway_transcode::schema::ScalarPath;
+use gateway_transcode::schema::{Method, ScalarPath};
 use prost_reflect::{DynamicMessage, MessageDescriptor};
 use tidegate_proto::internal::calls::v1::{CallContext, Destination, Notice};
 use tidegate_proto::tasks::v1::Call;
@@ -16,13 +18,20 @@ use crate::state::State;
 /// Stands for the back end of a notice until one serves its method. No real one can have this name.
 pub(super) const NO_BACKEND: &str = "(none)";
 
-pub(super) async fn place(state: &State, to: &Forward<'_>, call: &Call, into: &mut Destination) -> Result<(), Refusal> {
+/// `method` is that by which the call's body is to be read.
+pub(super) async fn place(
+    state: &State,
+    to: &Forward<'_>,
+    method: Option<Arc<Method>>,
+    call: &Call,
+    into: &mut Destination,
+) -> Result<(), Refusal> {
     into.notice = notice(&state.snapshot.load(), to.route);
     if to.route.durable.fields().next().is_some() {
         let (backend, route, call, mut placed) =
             (to.choice.backend.clone(), to.route.clone(), call.clone(), into.clone());
         let size = call.body.len();
-        let read = move || read_keys(&backend, &route, &call, &mut placed).map(|()| placed);
+        let read = move || read_keys(&backend, &route, method.as_deref(), &call, &mut placed).map(|()| placed);
         *into = gateway_transcode::convert(size, read).await?;
     }
     Ok(())
@@ -32,6 +41,7 @@ pub(super) async fn place(state: &State, to: &Forward<'_>, call: &Call, into: &m
 pub(super) fn read_keys(
     backend: &Backend,
     route: &RouteConfig,
+    method: Option<&Method>,
     call: &Call,
     into: &mut Destination,
 ) -> Result<(), Refusal> {
@@ -40,7 +50,8 @@ pub(super) fn read_keys(
         return Ok(());
     }
     let paths = [("order_by", durable.order_by.clone()), ("group_by", durable.group_by.clone())];
-    let [order_key, group] = read(&input_of(backend, &call.method)?, call.body.clone(), paths)?;
+    let input = method.and_then(Method::input).ok_or_else(|| undescribed(backend, &call.method))?;
+    let [order_key, group] = read(input, call.body.clone(), paths)?;
     if durable.order_by.is_some() {
         (into.order_is_by_field, into.order_key) = (!order_key.is_empty(), order_key);
     }
@@ -49,17 +60,14 @@ pub(super) fn read_keys(
 }
 
 /// A call whose key cannot be read is refused, since it would otherwise run out of order.
-fn input_of(backend: &Backend, path: &str) -> Result<MessageDescriptor, Refusal> {
+fn undescribed(backend: &Backend, path: &str) -> Refusal {
     let (backend, discovered) = (backend.name(), backend.discovered());
-    let method = discovered.schema.as_ref().and_then(|schema| schema.method(path));
-    method.and_then(|method| method.input().cloned()).ok_or_else(|| {
-        let need = format!("the route of {path} orders or groups calls by a field, and back end {backend}");
-        if discovered.source == SchemaSource::Unknown || discovered.former_methods.contains(path) {
-            Reason::SchemaPending.refusal(format!("{need} does not describe the method now; try again"))
-        } else {
-            Reason::FieldUnknown.refusal(format!("{need} has no schema for the method; check its name, or give one"))
-        }
-    })
+    let need = format!("the route of {path} orders or groups calls by a field, and back end {backend}");
+    if discovered.source == SchemaSource::Unknown || discovered.former_methods.contains(path) {
+        Reason::SchemaPending.refusal(format!("{need} does not describe the method now; try again"))
+    } else {
+        Reason::FieldUnknown.refusal(format!("{need} has no schema for the method; check its name, or give one"))
+    }
 }
 
 /// The values at `paths`, each of which comes with the key that named it. They are empty where there is none.

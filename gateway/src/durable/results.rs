@@ -11,9 +11,9 @@ use tidegate_proto::calls::v1::{DurableCall, GetCallRequest, GetCallResponse};
 use tidegate_proto::internal::calls::v1::{CallContext, FetchCallResponse};
 use tidegate_rpc::Reason;
 use tokio::time::timeout;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response, Status};
 
-use super::stored;
+use super::{revisions, stored};
 use crate::state::State;
 
 pub(crate) struct Results(pub(crate) Arc<State>);
@@ -34,7 +34,7 @@ impl CallService for Results {
             };
         }
         call.reply = call.reply.map(stored::without_retry_advice);
-        call.response = self.as_json(&call).await;
+        call.response = self.as_json(&call).await?;
         Ok(Response::new(GetCallResponse { call: Some(call) }))
     }
 }
@@ -51,8 +51,10 @@ impl Results {
         Ok(authorize_stored(&snapshot, fetched, &context, evidence).await?)
     }
 
-    async fn as_json(&self, call: &DurableCall) -> Option<prost_types::Value> {
-        let reply = call.reply.as_ref().filter(|reply| reply.code == i32::from(Code::Ok))?;
-        self.0.transcoder.load_full().reply_as_value(&call.method, reply.body.clone()).await
+    async fn as_json(&self, call: &DurableCall) -> Result<Option<prost_types::Value>, Status> {
+        match &call.reply {
+            Some(reply) => revisions::reply_as_value(&self.0, &call.method, reply).await,
+            None => Ok(None),
+        }
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use gateway_proxy::upstream::{Backend, Lease, Offers};
 use gateway_spec::RouteConfig;
 use gateway_transcode::convert;
-use gateway_transcode::schema::Schema;
+use gateway_transcode::schema::{Method, Schema};
 use gateway_transcode::template::{self, Referred};
 use prost_reflect::MessageDescriptor;
 use tidegate_proto::internal::calls::v1::{Destination, ReplyValue};
@@ -31,6 +31,7 @@ pub(super) struct Made {
     pub(super) has_references: bool,
     /// The stream that it was made for. There is none if the schema is the operator's word.
     pub(super) lease: Option<Box<Lease>>,
+    pub(super) method: Arc<Method>,
     output: MessageDescriptor,
     wanted: Vec<String>,
 }
@@ -53,7 +54,7 @@ impl Step {
     ) -> Result<Made, Unmade> {
         let step = Arc::new(self);
         if !backend.config().schema.is_by_reflection() {
-            return step.make_by(backend.discovered().schema, backend, route).await;
+            return step.make_by(backend.schema(), backend, route).await;
         }
         let mut misfit = None;
         while let Some((schema, lease)) = offers.next().await {
@@ -68,7 +69,7 @@ impl Step {
             (gap, None) => return Err(Unmade::Unsure(gap.unwrap_or_else(|| "its replicas have just changed".into()))),
         };
         // It may fit a replica that is away, or the newest release behind an address that it shares.
-        let why = match (gap, step.make_by(backend.discovered().schema, backend, route).await) {
+        let why = match (gap, step.make_by(backend.schema(), backend, route).await) {
             (Some(gap), _) => gap,
             (None, Err(misfit @ Unmade::Misfit(_))) => return Err(misfit),
             (None, _) => "it fits the schema that the back end gave last".to_owned(),
@@ -91,8 +92,9 @@ impl Step {
     fn make_now(&self, schema: Option<&Schema>, backend: &Backend, route: &RouteConfig) -> Result<Made, Unmade> {
         let (name, misfit, mut call) = (backend.name(), Unmade::Misfit, self.call.clone());
         let method = schema.and_then(|schema| schema.method(&call.method));
-        let types = method.and_then(|method| method.types.as_ref().ok());
-        let types = types.ok_or_else(|| misfit(format!("back end {name} no longer describes {}", self.call.method)))?;
+        let described = method.and_then(|method| Some((method, method.types.as_ref().ok()?)));
+        let (method, types) =
+            described.ok_or_else(|| misfit(format!("back end {name} no longer describes {}", self.call.method)))?;
         // Before the call, since its undo may be among those that could not be made afterwards.
         for path in &self.destination.wanted {
             let is_gone = |fault| misfit(format!("another task reads its reply, and now {fault}"));
@@ -111,13 +113,14 @@ impl Step {
         let has_references = !self.values.is_empty();
         if has_references && route.durable.fields().next().is_some() {
             let mut placed = self.destination.clone();
-            placement::read_keys(backend, route, &call, &mut placed).map_err(|it| misfit(it.message().to_owned()))?;
+            (placement::read_keys(backend, route, Some(method), &call, &mut placed))
+                .map_err(|it| misfit(it.message().to_owned()))?;
             if placed != self.destination {
                 return Err(Unmade::Misplaced(Box::new(Destination { wanted: Vec::new(), ..placed })));
             }
         }
         let (body, output, wanted) = (call.body, types.output.clone(), self.destination.wanted.clone());
-        Ok(Made { body, has_references, lease: None, output, wanted })
+        Ok(Made { body, has_references, lease: None, method: method.clone(), output, wanted })
     }
 }
 

@@ -52,7 +52,7 @@ pub(super) fn reply(headers: &HeaderMap, body: Bytes, ending: &Status, hidden: &
         part.retain(|header| !hidden.contains(&header.name));
         part
     });
-    Reply { code: ending.code().into(), message: ending.message().to_owned(), body, headers, trailers }
+    Reply { code: ending.code().into(), message: ending.message().to_owned(), body, headers, trailers, revision: 0 }
 }
 
 /// A call that has ended gives the same answer to every repeat, so that answer must not ask for one.

@@ -13,11 +13,8 @@ use tidegate_rpc::{Backoff, Reason};
 use tokio::time::timeout;
 use tonic::Status;
 
-use crate::intake::{Intake, MANAGER_PATIENCE};
+use crate::intake::{Intake, MANAGER_PATIENCE, MAX_SCHEMA_BYTES};
 use crate::state::State;
-
-/// Leaves room in a message between roles.
-const MAX_SCHEMA_BYTES: usize = 8 << 20;
 
 /// Runs for as long as the gateway does.
 pub(crate) async fn keep_up(state: Arc<State>) {

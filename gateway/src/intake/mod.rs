@@ -1,6 +1,7 @@
 //! The gateway's client of the resource managers.
 
 mod problems;
+mod revisions;
 
 use std::time::Duration;
 
@@ -17,9 +18,12 @@ use tokio::sync::SetOnce;
 use tonic::{Code, Status};
 
 use self::problems::Problems;
+use self::revisions::Revisions;
 
 /// Covers a failover of the journal followed by one of the resource manager.
 pub(crate) const MANAGER_PATIENCE: Duration = Duration::from_secs(12);
+/// Leaves room in a message between roles.
+pub(crate) const MAX_SCHEMA_BYTES: usize = 8 << 20;
 /// A longer wait is made of several, so that a manager that has frozen is noticed.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
@@ -30,6 +34,7 @@ pub(crate) struct Intake {
     /// Set once the schemas that were saved before this gateway started are in force, or are past waiting for.
     pub(crate) schemas_loaded: SetOnce<()>,
     pub(crate) problems: Problems,
+    revisions: Revisions,
 }
 
 impl Intake {
@@ -40,6 +45,7 @@ impl Intake {
             schedules: peers.channel(schedule_store_service_server::SERVICE_NAME, managers),
             schemas_loaded: SetOnce::new(),
             problems: Problems::default(),
+            revisions: Revisions::default(),
         })
     }
 

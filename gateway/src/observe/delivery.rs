@@ -14,7 +14,7 @@ use tonic::{Code, Status};
 
 use super::Observer;
 use super::access_log::{Entry, logged_path};
-use super::tap::{Side, Watch};
+use super::tap::Watch;
 
 /// Records its delivery when it is dropped, so one that was cancelled counts too.
 pub(crate) struct DeliverySpan<'a> {
@@ -77,17 +77,13 @@ impl DeliverySpan<'_> {
     pub(crate) fn follow(&self, call: &mut Call) {
         if let Some(watch) = &self.watch {
             watch.follow(call);
-            let body = std::mem::take(call.request.body_mut());
-            *call.request.body_mut() = watch.copy(Side::Request, call.request.headers(), body);
+            watch.copy_request(&mut call.request);
         }
     }
 
     /// Lets a tap see the reply.
     pub(crate) fn answered(&self, response: &mut Response<Body>) {
-        if let Some(watch) = &self.watch {
-            let body = std::mem::take(response.body_mut());
-            *response.body_mut() = watch.copy(Side::Reply, response.headers(), body);
-        }
+        self.watch.iter().for_each(|watch| watch.copy_reply(response));
     }
 
     /// With the back end's answer, or Tidegate's own error.

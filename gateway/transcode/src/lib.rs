@@ -14,5 +14,6 @@ pub mod schema;
 
 pub use self::convert::convert;
 pub use self::protocols::{
-    Abandonment, Audience, OPENAPI_PATH, Scheme, Terms, Transcoder, protocol_name, redacted, template,
+    Abandonment, AnsweredBy, Audience, Converted, OPENAPI_PATH, Scheme, Terms, Transcoder, protocol_name, recode,
+    redacted, template,
 };

@@ -66,21 +66,20 @@ impl Body {
         matches!(self.0, Kind::Deferred(_))
     }
 
-    /// Makes a deferred body now, so that a faulty request starts no call.
-    pub async fn resolve(&mut self) -> Result<(), Status> {
+    /// Makes a deferred body now, so that a faulty request starts no call. Returns its bytes, if it was one.
+    pub async fn resolve(&mut self) -> Result<Option<Bytes>, Status> {
         std::future::poll_fn(|cx| self.poll_resolve(cx)).await
     }
 
-    fn poll_resolve(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        if let Kind::Deferred(make) = &mut self.0 {
-            let made = ready!(make.as_mut().poll(cx));
-            *self = Self::empty();
-            let bytes = made?;
-            if !bytes.is_empty() {
-                *self = Self::full(bytes);
-            }
+    fn poll_resolve(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Status>> {
+        let Kind::Deferred(make) = &mut self.0 else { return Poll::Ready(Ok(None)) };
+        let made = ready!(make.as_mut().poll(cx));
+        *self = Self::empty();
+        let bytes = made?;
+        if !bytes.is_empty() {
+            *self = Self::full(bytes.clone());
         }
-        Poll::Ready(Ok(()))
+        Poll::Ready(Ok(Some(bytes)))
     }
 
     /// For a reader that cannot take a frame now: see [`Relay::poll_stalled`]. An error ends the body.

@@ -14,6 +14,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use prost::Message;
+use prost_types::{DescriptorProto, FileDescriptorSet};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -83,6 +85,14 @@ impl Default for Options {
 }
 
 impl Options {
+    /// Its reflection describes the message `name` otherwise, and loses its HTTP rules. The server itself is the same.
+    pub fn describing(self, name: &str, edit: impl FnOnce(&mut DescriptorProto)) -> Self {
+        let mut set = FileDescriptorSet::decode(self.descriptors).expect("a descriptor set");
+        let mut messages = set.file.iter_mut().flat_map(|file| &mut file.message_type);
+        edit(messages.find(|message| message.name() == name).expect("a message of that name"));
+        Self { descriptors: set.encode_to_vec().into(), ..self }
+    }
+
     /// Starts a server on the current runtime.
     pub async fn start(self) -> Backend {
         let listener = TcpListener::bind(self.listen).await.expect("the test back end's address is free");

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use gateway_transcode::Converted;
 use gateway_transport::body::{Body, Relay};
 use gateway_transport::metadata;
 use gateway_transport::quota::{Quota, Share};
@@ -50,6 +51,9 @@ fn tee(request: &mut Request<Body>, buffered: Arc<Quota>) -> Request<Body> {
     };
     let mut copy = metadata::head_of(request).map(|()| Body::new(StreamBody::new(body)));
     copy.headers_mut().insert(metadata::MIRRORED, HeaderValue::from_static("true"));
+    if let Some(converted) = request.extensions().get::<Converted>() {
+        copy.extensions_mut().insert(converted.clone());
+    }
     let source = std::mem::take(request.body_mut());
     *request.body_mut() = Body::relayed(Tee { source, copy: Some(sender), buffered });
     copy

@@ -62,10 +62,11 @@ pub(super) enum Outcome {
 
 /// Why an attempt was not sent.
 pub(super) enum NotSent {
-    /// Its metadata, of `size` bytes, is more than this replica takes.
-    TooLarge {
+    /// This replica cannot take it, but another may.
+    Unfit {
         replica: Arc<Replica>,
-        size: usize,
+        /// The size of its metadata, if that is the cause.
+        size: Option<usize>,
         refusal: Status,
     },
     Failed(Status),
@@ -73,7 +74,7 @@ pub(super) enum NotSent {
 
 impl From<NotSent> for Status {
     fn from(not_sent: NotSent) -> Self {
-        let (NotSent::TooLarge { refusal: status, .. } | NotSent::Failed(status)) = not_sent;
+        let (NotSent::Unfit { refusal: status, .. } | NotSent::Failed(status)) = not_sent;
         status
     }
 }
@@ -113,7 +114,7 @@ impl Attempt {
                 "the metadata of {path} has {size} bytes, and {replica} takes {limit}; send less, or raise its limit"
             );
             let refusal = Reason::MetadataTooLarge.error(message);
-            return Err(NotSent::TooLarge { replica, size, refusal });
+            return Err(NotSent::Unfit { replica, size: Some(size), refusal });
         }
         let outgoing = lease.slot.send(request).map_err(|fault| NotSent::Failed(lease.explain(path, &fault, false)))?;
         if let Some(load) = &mut lease.load {

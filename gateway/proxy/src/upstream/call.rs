@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use gateway_spec::RouteConfig;
+use gateway_transport::Link;
 use gateway_transport::body::Body;
 use http::{HeaderValue, Request};
 use parking_lot::Mutex;
@@ -30,6 +31,8 @@ pub struct Call {
     pub idempotent: bool,
     /// The only stream that it may use, since its request was made for the process at the other end.
     pub reserved: Option<Box<Lease>>,
+    /// Its response is to have [`gateway_transcode::AnsweredBy`], as that of a converted request has anyway.
+    pub asks_schema: bool,
     /// The schema says that the answer is one message.
     pub(crate) single_reply: bool,
     pub(super) progress: Progress,
@@ -54,6 +57,7 @@ impl Call {
             mirror: None,
             idempotent: false,
             reserved: None,
+            asks_schema: false,
             single_reply: false,
             progress: Progress::default(),
             permit: None,
@@ -77,16 +81,17 @@ pub(super) enum Waiting {
     InQueue,
     ForReplica {
         replica: Arc<Replica>,
+        link: Link,
         /// False while every attempt so far has been refused.
         may_have_run: bool,
     },
 }
 
 impl Progress {
-    /// The replica that has answered, or was tried last.
-    pub fn replica(&self) -> Option<Arc<Replica>> {
+    /// The replica that has answered, or was tried last, and the connection to it.
+    pub fn replica(&self) -> Option<(Arc<Replica>, Link)> {
         match &*self.0.as_ref()?.lock() {
-            Waiting::ForReplica { replica, .. } => Some(replica.clone()),
+            Waiting::ForReplica { replica, link, .. } => Some((replica.clone(), link.clone())),
             Waiting::ForConnection | Waiting::InQueue => None,
         }
     }
@@ -111,7 +116,7 @@ pub(crate) fn begin_deadline(call: &mut Call) -> Option<Expiry<impl Fn() -> Stat
                 (format!("a connection to back end {name} ({})", backend.describe_replicas()), false)
             }
             Waiting::InQueue => (format!("a place in the queue of back end {name}"), false),
-            Waiting::ForReplica { replica, may_have_run } => (replica.to_string(), *may_have_run),
+            Waiting::ForReplica { replica, may_have_run, .. } => (replica.to_string(), *may_have_run),
         };
         let limit = if is_routes { ", for all of its route's `timeout`" } else { "" };
         let expired = deadline.expired(uri.path(), format_args!("{peer}{limit}"));

@@ -5,13 +5,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gateway_transcode::schema::Schema;
+use futures_util::future::{BoxFuture, Shared};
+use futures_util::{FutureExt, StreamExt, stream};
+use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
 use gateway_transport::Link;
-use tokio::sync::Mutex;
-use tokio::time::Instant;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::backend::Backend;
-use super::discovery::fetch_within_limit;
+use super::discovery::{REPLICAS_ASKED_AT_ONCE, fetch_within_limit};
 use super::replica::Replica;
 
 /// For so long a failure stands, and a connection is not given up for its schema. Otherwise each call would ask again.
@@ -19,7 +21,14 @@ const RECENT: Duration = Duration::from_secs(1);
 
 /// The error says why there is none.
 pub(super) type Described = Result<Arc<Schema>, String>;
-type Memo = Mutex<Option<Description>>;
+type Answer = Shared<BoxFuture<'static, Described>>;
+
+#[derive(Default)]
+struct Memo {
+    last: Option<Description>,
+    /// The question that is under way, and when it was put.
+    asking: Option<(Answer, Instant)>,
+}
 
 struct Description {
     outcome: Described,
@@ -36,43 +45,127 @@ impl Description {
     }
 }
 
-pub(super) fn is_recent(link: &Link) -> bool {
-    link.memo::<Memo>().try_lock().ok().is_none_or(|known| known.as_ref().is_none_or(|it| it.at.elapsed() < RECENT))
+/// What a call can know of a connection's schema.
+pub(super) enum Glance {
+    Known(Arc<Schema>),
+    /// It does not say, or has taken too long.
+    Unknown,
+    /// It is worth waiting for until then.
+    Coming(Instant),
+}
+
+fn memo(link: &Link) -> Arc<Mutex<Memo>> {
+    link.memo()
+}
+
+/// Has a connection with the wrong schema replaced, since a balancer may give a new one to another process.
+pub(super) fn redial(link: &Link) {
+    let is_old = |memo: &Memo| memo.asking.is_none() && memo.last.as_ref().is_some_and(|it| it.at.elapsed() >= RECENT);
+    if is_old(&memo(link).lock()) {
+        link.retire();
+    }
 }
 
 impl Backend {
     /// What `link` has said already.
     pub(super) fn described(&self, link: &Link) -> Option<Described> {
-        link.memo::<Memo>().try_lock().ok()?.as_ref()?.beside(&self.discovered().schema)
+        let published = self.schema();
+        memo(link).lock().last.as_ref()?.beside(&published)
     }
 
     /// Asks `link`, which leads to `replica`, unless it has said.
     pub(super) async fn describe(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Described {
-        let (mut known, published) = (link.memo::<Memo>().lock_owned().await, self.discovered().schema);
-        if let Some(outcome) = known.as_ref().and_then(|known| known.beside(&published)) {
-            return outcome;
+        match self.described(link) {
+            Some(outcome) => outcome,
+            None => self.ask(replica, link).await,
         }
-        let (replica, link) = (replica.clone(), link.clone());
-        let reflection = tower::service_fn(move |request| {
-            let (replica, slot) = (replica.clone(), link.slot());
-            async move { replica.ask_over(slot, request).await }
-        });
-        // A task, so that a schema that takes longer than one call may wait is there for the next.
-        let backend = self.clone();
-        let asking = tokio::spawn(async move {
-            let fetched = fetch_within_limit(reflection, &backend.late_types.wanted()).await;
-            let outcome = fetched.map(|schema| backend.share(schema, &published)).map_err(|error| error.to_string());
-            known.insert(Description { outcome, at: Instant::now(), published }).outcome.clone()
-        });
-        asking.await.map_err(|error| error.to_string())?
     }
 
-    /// The schema to read a call by, if it went to `replica`. There is none if that does not say.
-    pub async fn schema_at(self: &Arc<Self>, replica: Option<&Arc<Replica>>) -> Option<Arc<Schema>> {
-        let may_differ = self.config().schema.is_by_reflection() && self.replicas().len() > 1;
-        let Some(replica) = replica.filter(|_| may_differ) else { return self.discovered().schema };
-        let link = replica.control.load().as_ref()?.connection.link();
-        self.describe(replica, &link).await.ok()
+    /// A connection that has once failed to say holds up no more calls, and is asked again beside them.
+    pub(super) fn glance(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Glance {
+        let (published, config) = (self.schema(), self.context.config.load());
+        if published.is_none() || !config.schema.is_by_reflection() {
+            return published.map_or(Glance::Unknown, Glance::Known);
+        }
+        let memo = memo(link);
+        let known = memo.lock();
+        match &known.last {
+            Some(Description { outcome: Err(_), at, .. }) => {
+                let is_due = at.elapsed() >= config.schema.interval.get();
+                drop(known);
+                drop(is_due.then(|| self.ask(replica, link)));
+                Glance::Unknown
+            }
+            Some(last) if let Some(Ok(schema)) = last.beside(&published) => Glance::Known(schema),
+            _ => match known.asking.as_ref().map_or_else(Instant::now, |(_, since)| *since) + DISCOVERY_WAIT {
+                until if until > Instant::now() => Glance::Coming(until),
+                _ => Glance::Unknown,
+            },
+        }
+    }
+
+    /// The schema to read a call by, which went to `replica` over `link`. There is none if neither says.
+    pub async fn schema_at(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Option<Arc<Schema>> {
+        match self.schema_of(replica, link).await {
+            Some(schema) => Some(schema),
+            // The connection may have closed since, or have no stream to spare.
+            None if self.replicas().len() == 1 => self.schema().filter(|_| self.schemas().len() == 1),
+            None => self.schema_of(replica, &replica.control.load_full()?.connection.link()).await,
+        }
+    }
+
+    /// `None` if it does not say soon.
+    async fn schema_of(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Option<Arc<Schema>> {
+        match self.glance(replica, link) {
+            Glance::Known(schema) => Some(schema),
+            Glance::Unknown => None,
+            Glance::Coming(until) => timeout_at(until, self.ask(replica, link)).await.ok()?.ok(),
+        }
+    }
+
+    /// Its own schema, and every other that a connection has at present.
+    pub fn schemas(&self) -> Vec<Arc<Schema>> {
+        let published = self.schema();
+        let is_other = |other: &Arc<Schema>| published.as_ref().is_none_or(|it| !Arc::ptr_eq(it, other));
+        let others = Vec::from_iter(self.other_schemas.lock().iter().filter_map(|it| it.upgrade()).filter(is_other));
+        published.into_iter().chain(others).collect()
+    }
+
+    /// The same, once each of several replicas has been asked, including those that have had no call.
+    pub async fn schemas_of_all_replicas(self: &Arc<Self>) -> Vec<Arc<Schema>> {
+        let replicas = self.replicas().to_vec();
+        if replicas.len() > 1 {
+            let asking = stream::iter(replicas).for_each_concurrent(REPLICAS_ASKED_AT_ONCE, async |replica| {
+                if let Some(control) = replica.control.load_full() {
+                    self.schema_of(&replica, &control.connection.link()).await;
+                }
+            });
+            let _ = timeout(DISCOVERY_WAIT, asking).await;
+        }
+        self.schemas()
+    }
+
+    /// It is asked by a task, so that a schema that takes longer than one call may wait is there for the next.
+    pub(super) fn ask(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Answer {
+        let memo = memo(link);
+        let mut known = memo.lock();
+        let begin = || {
+            let (backend, replica, link, memo) = (self.clone(), replica.clone(), link.clone(), memo.clone());
+            let reflection = tower::service_fn(move |request| {
+                let (replica, slot) = (replica.clone(), link.slot());
+                async move { replica.ask_over(slot, request).await }
+            });
+            let task = tokio::spawn(async move {
+                let published = backend.schema();
+                let fetched = fetch_within_limit(reflection, &backend.late_types.wanted()).await;
+                let outcome = fetched.map(|it| backend.share(it, &published)).map_err(|error| error.to_string());
+                let last = Some(Description { outcome: outcome.clone(), at: Instant::now(), published });
+                *memo.lock() = Memo { last, asking: None };
+                outcome
+            });
+            (task.map(|ended| ended.map_err(|error| error.to_string())?).boxed().shared(), Instant::now())
+        };
+        known.asking.get_or_insert_with(begin).0.clone()
     }
 
     /// Connections that say the same keep one copy.

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{FutureExt, StreamExt, stream};
 use gateway_spec::SchemaConfig;
 use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Schema};
 use gateway_transport::body::Body;
@@ -26,7 +27,7 @@ const FETCH_LIMIT: Duration = Duration::from_secs(10);
 const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 /// Spaces the fetches when many replicas connect.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
-const MAX_REPLICAS_ASKED: usize = 3;
+pub(super) const REPLICAS_ASKED_AT_ONCE: usize = 8;
 const MAX_FORMER_METHODS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -137,6 +138,11 @@ impl Backend {
         self.discovered.lock().clone()
     }
 
+    /// That of the replica that connected last, unless it comes from files.
+    pub fn schema(&self) -> Option<Arc<Schema>> {
+        self.discovered.lock().schema.clone()
+    }
+
     /// Takes in what was known before a restart, unless the back end has answered meanwhile.
     pub fn load_saved(&self, saved: SavedSchema) {
         let schema = match (!saved.files.is_empty()).then(|| Schema::from_packed_files(&saved.files, saved.services)) {
@@ -222,7 +228,7 @@ impl Backend {
         let mut backoff = AFTER_FAILURE;
         loop {
             // Whatever has connected so far is covered by this fetch.
-            futures_util::FutureExt::now_or_never(self.context.connected.notified());
+            self.context.connected.notified().now_or_never();
             let outcome = self.fetch().await;
             let pause = match &outcome {
                 Some(Ok(_) | Err(FetchError::NoReflection(_))) => {
@@ -263,9 +269,11 @@ impl Backend {
     /// `None` if no replica is connected.
     async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
         let (mut outcome, wanted) = (None, self.late_types.wanted());
-        for replica in self.reflecting_replicas().take(MAX_REPLICAS_ASKED) {
-            let fetched = fetch_within_limit(replica, &wanted).await;
-            // One replica without reflection must not hide the schema of the others.
+        let mut asks = self.reflecting_replicas().map(|replica| fetch_within_limit(replica, &wanted).boxed());
+        // Replicas without reflection must not hide the schema of another. Mostly, though, the first has it.
+        let (first, rest) = (asks.next(), Vec::from_iter(asks));
+        let mut answers = stream::iter(first).buffered(1).chain(stream::iter(rest).buffered(REPLICAS_ASKED_AT_ONCE));
+        while let Some(fetched) = answers.next().await {
             if fetched.is_ok() || matches!(outcome, None | Some(Err(FetchError::Down(_)))) {
                 outcome = Some(fetched);
             }
@@ -273,6 +281,7 @@ impl Backend {
                 break;
             }
         }
+        drop(answers);
         if let Some(Ok(schema)) = &outcome {
             self.late_types.fetched(wanted, schema);
         }

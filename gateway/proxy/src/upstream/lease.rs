@@ -9,10 +9,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::Either;
 use gateway_spec::{BackendConfig, Balance};
-use gateway_transport::{Fault, StreamPermit};
+use gateway_transcode::schema::Schema;
+use gateway_transport::{Fault, Link, StreamPermit};
 use http::{HeaderMap, Uri};
 use tidegate_rpc::Reason;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 use tonic::{Code, Status};
 use xxhash_rust::xxh64::xxh64;
 
@@ -20,6 +21,7 @@ use super::backend::Backend;
 use super::balance::{self, Strategy};
 use super::class::ConnectionClass;
 use super::condition::{MAX_REDIAL_PAUSE, Standing};
+use super::description::Glance;
 use super::load::Load;
 use super::pool::NoSlot;
 use super::replica::Replica;
@@ -37,17 +39,18 @@ pub struct LeaseRequest {
 pub(super) struct Needs {
     /// The replicas that have had an attempt, which come last.
     pub(super) tried: Vec<Arc<Replica>>,
-    /// Set once a replica has proved unable to take the call's metadata.
-    oversized: Option<Box<Oversized>>,
+    /// Set once a replica has proved unable to take the call.
+    unfit: Option<Box<Unfit>>,
+    /// If the lease is to come with its connection's schema, how long that may be waited for.
+    pub(super) schema_by: Option<Instant>,
     key: Option<u64>,
     class: ConnectionClass,
     wait_for_ready: bool,
 }
 
 #[derive(Clone)]
-struct Oversized {
+struct Unfit {
     refusal: Status,
-    /// The replicas whose limit is too low.
     replicas: Vec<Arc<Replica>>,
 }
 
@@ -55,15 +58,21 @@ impl Needs {
     pub(super) fn new(headers: &HeaderMap, config: &BackendConfig, wait_for_ready: bool) -> Self {
         let key =
             config.hash_key.as_ref().and_then(|name| headers.get(name.header())).map(|key| xxh64(key.as_bytes(), 0));
-        Self { tried: Vec::new(), oversized: None, key, class: ConnectionClass::of(headers), wait_for_ready }
+        Self {
+            tried: Vec::new(),
+            unfit: None,
+            schema_by: None,
+            key,
+            class: ConnectionClass::of(headers),
+            wait_for_ready,
+        }
     }
 
-    /// Rules out `replica`, which cannot take `size` bytes of metadata, and the `others` that are known to be like it.
-    pub(super) fn rule_out(&mut self, replica: Arc<Replica>, others: &[Arc<Replica>], size: usize, refusal: Status) {
-        let mut replicas = self.oversized.take().map(|oversized| oversized.replicas).unwrap_or_default();
-        let is_too_low = |other: &&Arc<Replica>| other.max_header_list_size().is_some_and(|limit| limit < size);
-        replicas.extend(others.iter().filter(is_too_low).cloned().chain([replica]));
-        self.oversized = Some(Box::new(Oversized { refusal, replicas }));
+    /// The call ends with `refusal` if no other replica could take it.
+    pub(super) fn rule_out(&mut self, unfit: impl Iterator<Item = Arc<Replica>>, refusal: Status) {
+        let mut replicas = self.unfit.take().map(|unfit| unfit.replicas).unwrap_or_default();
+        replicas.extend(unfit);
+        self.unfit = Some(Box::new(Unfit { refusal, replicas }));
     }
 
     pub(super) fn has_tried(&self, replica: &Arc<Replica>) -> bool {
@@ -71,7 +80,7 @@ impl Needs {
     }
 
     fn rules_out(&self, replica: &Arc<Replica>) -> bool {
-        self.oversized.as_ref().is_some_and(|oversized| is_among(replica, &oversized.replicas))
+        self.unfit.as_ref().is_some_and(|unfit| is_among(replica, &unfit.replicas))
     }
 }
 
@@ -85,16 +94,18 @@ pub struct Lease {
     pub(super) replica: Arc<Replica>,
     /// `None` for the gateway's own calls, which count for nothing.
     pub(super) load: Option<Load>,
+    /// That of the process at its other end, if it was asked for and is known.
+    pub(super) schema: Option<Arc<Schema>>,
     class: ConnectionClass,
 }
 
 impl Lease {
     pub(super) fn uncounted(slot: StreamPermit, replica: Arc<Replica>) -> Self {
-        Self { slot, replica, load: None, class: ConnectionClass::Usual }
+        Self { slot, replica, load: None, schema: None, class: ConnectionClass::Usual }
     }
 
     fn new(slot: StreamPermit, load: Load, class: ConnectionClass) -> Self {
-        Self { slot, replica: load.replica.clone(), load: Some(load), class }
+        Self { slot, replica: load.replica.clone(), load: Some(load), schema: None, class }
     }
 
     pub(super) fn limits(&self) -> &Limits {
@@ -143,15 +154,57 @@ impl Lease {
 pub fn balance(request: LeaseRequest) -> impl Future<Output = Result<Lease, Status>> + Unpin {
     let LeaseRequest { backend, uri, needs } = request;
     let chosen = backend.choose(&backend.context.config.load(), &needs, &[]);
-    match (chosen.as_ref().and_then(|load| load.replica.try_slot(needs.class)), chosen) {
-        (Some(slot), Some(load)) => Either::Left(ready(Ok(Lease::new(slot, load, needs.class)))),
-        (_, chosen) => Either::Right(backend.lease(chosen, needs, uri).boxed()),
-    }
+    let chosen = match (chosen.as_ref().and_then(|load| load.replica.try_slot(needs.class)), chosen) {
+        (Some(slot), Some(load)) => match backend.with_schema(Lease::new(slot, load, needs.class), &needs) {
+            Ok(lease) => return Either::Left(ready(Ok(lease))),
+            Err(undescribed) => Some(backend.load_on(&undescribed.replica)),
+        },
+        (_, chosen) => chosen,
+    };
+    Either::Right(backend.described_lease(chosen, needs, uri).boxed())
+}
+
+/// A connection whose schema is worth waiting for.
+struct Undescribed {
+    replica: Arc<Replica>,
+    link: Link,
+    until: Instant,
 }
 
 impl Backend {
+    /// Gives up the stream if it must wait, since reflection needs one, and the replica may allow no second.
+    fn with_schema(self: &Arc<Self>, mut lease: Lease, needs: &Needs) -> Result<Lease, Undescribed> {
+        let Some(latest) = needs.schema_by else { return Ok(lease) };
+        let link = lease.slot.link();
+        match self.glance(&lease.replica, &link) {
+            Glance::Known(schema) => lease.schema = Some(schema),
+            Glance::Coming(until) if Instant::now() < latest => {
+                return Err(Undescribed { replica: lease.replica.clone(), link, until: until.min(latest) });
+            }
+            Glance::Coming(_) | Glance::Unknown => {}
+        }
+        Ok(lease)
+    }
+
+    async fn described_lease(
+        self: Arc<Self>,
+        mut chosen: Option<Load>,
+        needs: Needs,
+        uri: Uri,
+    ) -> Result<Lease, Status> {
+        loop {
+            let Undescribed { replica, link, until } =
+                match self.with_schema(self.lease(chosen, &needs, &uri).await?, &needs) {
+                    Ok(lease) => return Ok(lease),
+                    Err(undescribed) => undescribed,
+                };
+            chosen = Some(self.load_on(&replica));
+            let _ = timeout_at(until, self.ask(&replica, &link)).await;
+        }
+    }
+
     /// Tries one replica after another. Nothing has been sent yet, so this is free for any call.
-    async fn lease(self: Arc<Self>, mut chosen: Option<Load>, needs: Needs, uri: Uri) -> Result<Lease, Status> {
+    async fn lease(self: &Arc<Self>, mut chosen: Option<Load>, needs: &Needs, uri: &Uri) -> Result<Lease, Status> {
         let (started, mut failed, mut full) = (Instant::now(), Vec::new(), false);
         loop {
             let mut changed = pin!(self.context.changed.notified());
@@ -164,7 +217,7 @@ impl Backend {
             let queue_until = started + config.queue_timeout.get();
             // Asked before the choice and after it, since another thread may end a look-up or start one meanwhile.
             let was_resolving = self.is_resolving();
-            if let Some(load) = chosen.take().or_else(|| self.choose(&config, &needs, &failed)) {
+            if let Some(load) = chosen.take().or_else(|| self.choose(&config, needs, &failed)) {
                 match load.replica.slot(needs.class, queue_until).await {
                     Ok(slot) => return Ok(Lease::new(slot, load, needs.class)),
                     Err(refusal) => full |= refusal == NoSlot::Full,
@@ -181,13 +234,13 @@ impl Backend {
                 );
                 return Err(Reason::ConnectionsFull.error(message));
             }
-            // A replica with a larger limit may only be away for now.
+            // A replica that could take it may only be away for now.
             let may_fit =
                 |replica: &Arc<Replica>| !needs.rules_out(replica) && replica.max_header_list_size().is_some();
-            if let Some(oversized) = &needs.oversized
+            if let Some(unfit) = &needs.unfit
                 && !self.replicas().iter().any(may_fit)
             {
-                return Err(oversized.refusal.clone());
+                return Err(unfit.refusal.clone());
             }
             let resolving = (was_resolving || self.is_resolving()) && started.elapsed() < config.connect_timeout.get();
             if !needs.wait_for_ready && !resolving {
@@ -202,7 +255,11 @@ impl Backend {
     }
 
     pub(super) fn lease_of(self: &Arc<Self>, slot: StreamPermit, replica: &Arc<Replica>, needs: &Needs) -> Lease {
-        Lease::new(slot, Load::new(self.clone(), replica.clone(), self.replicas().len() > 1), needs.class)
+        Lease::new(slot, self.load_on(replica), needs.class)
+    }
+
+    fn load_on(self: &Arc<Self>, replica: &Arc<Replica>) -> Load {
+        Load::new(self.clone(), replica.clone(), self.replicas().len() > 1)
     }
 
     pub(super) fn choose(

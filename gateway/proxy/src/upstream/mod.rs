@@ -2,7 +2,7 @@
 //!
 //! A [`Call`] passes `admission`, `retry` and `lease`, which are the last of the layers in `forward`. `balance`,
 //! `budget`, `condition`, `class`, `lookups` and `outliers` decide. `resolve`, `monitor` and `discovery` keep what is
-//! known about a back end fresh.
+//! known about a back end fresh. `description`, `offers` and `recoding` deal with replicas whose schemas differ.
 
 mod admission;
 mod attempt;
@@ -26,6 +26,7 @@ mod monitor;
 mod offers;
 mod outliers;
 mod pool;
+mod recoding;
 mod replica;
 mod reply;
 mod resolve;

@@ -54,7 +54,8 @@ impl Offers {
             };
             match (outcome, lease) {
                 (Ok(_), None) => {}
-                (Ok(schema), Some(lease)) => {
+                (Ok(schema), Some(mut lease)) => {
+                    lease.schema = Some(schema.clone());
                     self.needs.tried.push(replica);
                     self.offered.push(link);
                     return Some((schema, lease));
@@ -78,8 +79,8 @@ impl Offers {
         })
     }
 
-    /// Has the connections that were offered replaced, since a balancer may give new ones to other processes.
+    /// Has the connections that were offered replaced.
     pub fn redial(&self) {
-        self.offered.iter().filter(|link| !description::is_recent(link)).for_each(Link::retire);
+        self.offered.iter().for_each(description::redial);
     }
 }

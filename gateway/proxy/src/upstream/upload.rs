@@ -12,6 +12,7 @@ use http_body::Body as _;
 use smallvec::SmallVec;
 use tonic::Status;
 
+use super::recoding::Recoding;
 use crate::limits::Limits;
 
 /// Less than this is not counted against the process's limit: the limit on calls bounds it.
@@ -25,11 +26,12 @@ pub(super) struct Feed {
     /// The number of the next chunk to send.
     pub(super) position: usize,
     pub(super) done: bool,
+    pub(super) recoding: Option<Box<Recoding>>,
 }
 
 impl Feed {
     pub(super) fn new(outgoing: Outgoing) -> Self {
-        Self { outgoing, position: 0, done: false }
+        Self { outgoing, position: 0, done: false, recoding: None }
     }
 }
 
@@ -72,7 +74,7 @@ impl Upload {
         loop {
             let mut hungry = false;
             for feed in feeds.iter_mut() {
-                hungry |= self.offer(cx, feed.as_mut());
+                hungry |= self.offer(cx, feed.as_mut())?;
             }
             if !self.replayable {
                 let open = feeds.iter_mut().map(AsMut::as_mut).filter(|feed| !feed.done);
@@ -106,23 +108,25 @@ impl Upload {
     }
 
     /// Sends what `feed` will take, and returns whether it wants more.
-    fn offer(&self, cx: &mut Context<'_>, feed: &mut Feed) -> bool {
+    fn offer(&self, cx: &mut Context<'_>, feed: &mut Feed) -> Result<bool, Status> {
         while !feed.done {
             let index = feed.position - self.forgotten;
             let Some(data) = self.kept.get(index) else {
                 if self.source.is_some() {
-                    return true;
+                    return Ok(true);
                 }
                 let _ = feed.outgoing.finish(None);
                 feed.done = true;
                 break;
             };
             let last = self.source.is_none() && index + 1 == self.kept.len();
+            let data = feed.recoding.as_mut().map_or(Ok(data), |recoding| recoding.chunk(data))?;
             let Poll::Ready(sent) = feed.outgoing.poll_send(cx, data, last) else { break };
+            feed.recoding.iter_mut().for_each(|recoding| recoding.sent());
             feed.position += 1;
             feed.done = last || sent.is_err();
         }
-        false
+        Ok(false)
     }
 
     fn keep(&mut self, mut data: Bytes, limits: &Limits) {

@@ -26,7 +26,7 @@ function body(value, bytes, label) {
 
 function request({ request, rawRequest = {}, hasUnknownFields }) {
   const lines = rawRequest.metadata?.map(({ name, value }) => `${name}: ${textOf(value)}`).join("\n");
-  const more = hasUnknownFields && h("p.hint", null, "It also has fields that the present schema lacks.");
+  const more = hasUnknownFields && h("p.hint", null, "It also has fields that its schema lacks.");
   return [body(request, rawRequest.body, "Request"), more, lines && h("pre.json.hint", { "aria-label": "Metadata" }, lines)];
 }
 

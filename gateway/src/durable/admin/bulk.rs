@@ -52,7 +52,7 @@ impl Bulk {
         }
     }
 
-    async fn do_page(&self, search: &mut Search, counts: &mut CallCounts) -> Result<(), Status> {
+    async fn do_page(&self, search: &mut Search<'_>, counts: &mut CallCounts) -> Result<(), Status> {
         let found = search.next_page(MAX_PAGE).await?;
         let found: Vec<_> = found.into_iter().map(|(call, verdict)| (self.exception(&call, verdict), call)).collect();
         let numbers: Vec<_> = found.iter().filter(|(but, _)| but.is_none()).map(|(_, call)| call.number).collect();

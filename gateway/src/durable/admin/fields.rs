@@ -71,12 +71,17 @@ impl Fields {
         }
     }
 
-    pub(super) fn judge(&self, calls: &[FoundCall]) -> Vec<Verdict> {
+    /// `methods` has, for each call, that of its revision.
+    pub(super) fn judge(&self, calls: &[FoundCall], methods: &[Option<Arc<Method>>]) -> Vec<Verdict> {
         let mut types = HashMap::new();
-        let judge = |call: &FoundCall| {
+        let judge = |(call, method): (&FoundCall, &Option<Arc<Method>>)| {
             let info = call.info.as_ref().filter(|_| !call.is_damaged)?;
-            let find = || self.input(&info.backend, &info.method).map(|input| self.typed(input).ok());
-            let typed = types.entry((info.backend.clone(), info.method.clone())).or_insert_with(find).as_ref()?;
+            let input = || match call.revision {
+                0 => self.input(&info.backend, &info.method),
+                _ => method.as_ref()?.input().cloned(),
+            };
+            let key = (info.backend.clone(), info.method.clone(), call.revision);
+            let typed = types.entry(key).or_insert_with(|| input().map(|input| self.typed(input).ok())).as_ref()?;
             let Some(Typed { input, conditions }) = typed else { return Some(false) };
             let request = DynamicMessage::decode(input.clone(), call.body.clone()).ok()?;
             Some(conditions.iter().all(|(path, value)| path.text_or_default(&request) == *value))
@@ -86,7 +91,7 @@ impl Fields {
             Some(false) => Verdict::Unwanted,
             None => Verdict::Unreadable,
         };
-        calls.iter().map(judge).map(verdict).collect()
+        calls.iter().zip(methods).map(judge).map(verdict).collect()
     }
 
     /// By the schema of the call's own back end, or else of any.

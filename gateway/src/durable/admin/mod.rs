@@ -22,7 +22,7 @@ use tonic::{Request, Response, Status};
 
 use self::bulk::Bulk;
 use self::search::Search;
-use super::until_schemas_are_loaded;
+use super::{revisions, until_schemas_are_loaded};
 use crate::intake::as_outage;
 use crate::state::State;
 
@@ -44,21 +44,22 @@ impl CallAdminService for Admin {
 
     async fn inspect_call(&self, request: Request<InspectCallRequest>) -> Reply<InspectCallResponse> {
         let described = self.manager()?.describe_call(DescribeCallRequest { call: Some(request.into_inner()) }).await;
-        let DescribeCallResponse { call, request, attempts } = described.map_err(as_outage)?.into_inner();
-        let (transcoder, raw) = (self.0.transcoder.load_full(), request.unwrap_or_default());
+        let DescribeCallResponse { call, request, attempts, revision } = described.map_err(as_outage)?.into_inner();
+        let (state, raw) = (&*self.0, request.unwrap_or_default());
         let has_succeeded = call.as_ref().is_some_and(|call| call.state() == TaskState::Succeeded);
         let response = match attempts.last().and_then(|last| last.outcome.as_ref()?.end.as_ref()) {
-            Some(End::Reply(reply)) if has_succeeded => {
-                transcoder.reply_as_value(&raw.method, reply.body.clone()).await
-            }
+            Some(End::Reply(reply)) if has_succeeded => revisions::reply_as_value(state, &raw.method, reply).await?,
             _ => None,
         };
-        let request = match raw.json_body.clone() {
-            written if written.is_empty() => transcoder.request_as_value(&raw.method, raw.body.clone()).await,
-            written => gateway_transcode::convert(written.len(), move || template::as_written(&written)).await,
+        let method = revisions::method_of(state, &raw.method, revision).await?;
+        let request = match (raw.json_body.clone(), &method) {
+            (written, _) if !written.is_empty() => {
+                gateway_transcode::convert(written.len(), move || template::as_written(&written)).await
+            }
+            (_, Some(method)) => state.transcoder.load_full().request_as_value(method, raw.body.clone()).await,
+            (_, None) => None,
         };
-        let (schemas, body) = (self.0.schemas.when(|_| true).await, raw.body.clone());
-        let input = schemas.method(&raw.method).and_then(|method| method.input()).cloned();
+        let (input, body) = (method.and_then(|method| method.input().cloned()), raw.body.clone());
         let look = move || Some(fields::has_unknown_fields(&DynamicMessage::decode(input?, body).ok()?));
         let has_unknown_fields = gateway_transcode::convert(raw.body.len(), look).await.unwrap_or(false);
         let raw_request = Some(raw);

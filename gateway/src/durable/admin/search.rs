@@ -14,7 +14,7 @@ use tonic::Status;
 
 use super::fields::{Fields, Verdict};
 use super::names;
-use crate::durable::until_schemas_are_loaded;
+use crate::durable::{revisions, until_schemas_are_loaded};
 use crate::intake::as_outage;
 use crate::state::State;
 
@@ -23,7 +23,8 @@ const TIME_FOR_A_PAGE: Duration = Duration::from_secs(1);
 /// A scan shares connections and the scheduler with deliveries, which get their turn between its steps.
 const REQUESTS_AT_ONCE: u32 = 64;
 
-pub(super) struct Search {
+pub(super) struct Search<'a> {
+    state: &'a State,
     pub(super) manager: OperationsServiceClient<Channel>,
     /// Its `page_token` moves on with each page.
     pub(super) request: FindCallsRequest,
@@ -34,8 +35,8 @@ pub(super) struct Search {
     answer_by: Instant,
 }
 
-impl Search {
-    pub(super) async fn new(state: &State, filter: CallFilter, page_token: String) -> Result<Self, Status> {
+impl<'a> Search<'a> {
+    pub(super) async fn new(state: &'a State, filter: CallFilter, page_token: String) -> Result<Self, Status> {
         let CallFilter { backend, method, caller, idempotency_key, order_key, group, .. } = &filter;
         for text in [backend, method, caller, idempotency_key, order_key, group, &page_token] {
             names::check_length("a value of the filter", text)?;
@@ -49,6 +50,7 @@ impl Search {
         let fields = Fields::of(&filter, snapshot.clone())?.map(Arc::new);
         let (with_bodies, has_found_none) = (fields.is_some(), page_token.is_empty());
         Ok(Self {
+            state,
             manager: state.require_intake()?.operations(),
             request: FindCallsRequest { filter: Some(filter), page_token, with_bodies, ..FindCallsRequest::default() },
             snapshot,
@@ -99,8 +101,15 @@ impl Search {
         let Some(fields) = self.fields.clone() else {
             return Ok(page.calls.into_iter().map(|call| (call, Verdict::Wanted)).collect());
         };
+        let mut methods = Vec::new();
+        for FoundCall { info, revision, .. } in &page.calls {
+            methods.push(match info.as_ref().filter(|_| *revision != 0) {
+                Some(info) => revisions::method_of(self.state, &info.method, *revision).await?,
+                None => None,
+            });
+        }
         let judge = move || {
-            let verdicts = fields.judge(&page.calls);
+            let verdicts = fields.judge(&page.calls, &methods);
             page.calls.into_iter().zip(verdicts).filter(|(_, verdict)| *verdict != Verdict::Unwanted).collect()
         };
         Ok(off_the_runtime(judge).await)

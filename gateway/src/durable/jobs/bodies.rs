@@ -124,7 +124,8 @@ fn make_one(routed: &mut RoutedCall, call: &mut Call, sources: &Sources) -> Resu
         }
     }
     routed.destination.references = references.into_values().collect();
-    Ok(placement::read_keys(&routed.backend, &routed.route, call, &mut routed.destination)?)
+    let method = routed.schema.as_ref().and_then(|schema| schema.method(&call.method)).map(Arc::as_ref);
+    Ok(placement::read_keys(&routed.backend, &routed.route, method, call, &mut routed.destination)?)
 }
 
 impl Sources {

@@ -104,8 +104,13 @@ async fn route(
     let Storable { call: stored, destination, .. } = Storable::of(&routed, uri.path(), request.into_parts().0.headers)?;
     (call.method, call.metadata) = (stored.method, stored.metadata);
     let (backend, route) = (routed.forward.choice.backend.clone(), routed.forward.route.clone());
-    let destination = Destination { notice: placement::notice(&snapshot, &route), ..destination };
+    let mut destination = Destination { notice: placement::notice(&snapshot, &route), ..destination };
     let schema = schema_for(&backend, call)?;
+    if let Some((method, context)) =
+        schema.as_ref().and_then(|it| it.method(&call.method)).zip(destination.context.as_mut())
+    {
+        context.revision = state.require_intake()?.keep_revision(method).await?;
+    }
     Ok(RoutedCall { place, backend, route, schema, destination })
 }
 

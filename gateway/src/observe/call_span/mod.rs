@@ -31,7 +31,7 @@ use tonic::{Code, Status};
 
 use super::Observer;
 use super::access_log::{Entry, WebEntry, logged_path};
-use super::tap::{Side, Taps, Watch};
+use super::tap::{Taps, Watch};
 
 /// `delivery` logs what became of the call within.
 const DELIVER: &str = "/tidegate.internal.calls.v1.DeliveryService/Deliver";
@@ -184,10 +184,7 @@ impl CallSpan {
 
     /// The call has passed its guard, so its body is about to be read.
     pub(crate) fn admitted(&mut self, request: &mut Request<Body>) {
-        if let Some(watch) = self.watch() {
-            let body = std::mem::take(request.body_mut());
-            *request.body_mut() = watch.copy(Side::Request, request.headers(), body);
-        }
+        self.watch().inspect(|watch| watch.copy_request(request));
     }
 
     pub(crate) fn follow(&mut self, call: &mut Call) {
@@ -202,8 +199,7 @@ impl CallSpan {
             detail.job = response.headers().get(JOB).and_then(|id| id.to_str().ok()).map(logged_path);
             if let Some((watch, _)) = &detail.watch {
                 watch.note(|call| call.job_id = detail.job.clone().unwrap_or_default());
-                let body = std::mem::take(response.body_mut());
-                *response.body_mut() = watch.copy(Side::Reply, response.headers(), body);
+                watch.copy_reply(&mut response);
             }
         }
         if let Some(code) = status::code(response.headers()) {

@@ -23,8 +23,7 @@ use tidegate_rpc::call_filter::MethodGlob;
 use tonic::{Code, Status};
 
 pub(crate) use self::reader::Reader;
-use self::recording::Recording;
-pub(crate) use self::recording::Side;
+use self::recording::{Recording, Side};
 pub(crate) use self::watch::Watch;
 
 const MAX_TAPS: usize = 8;

@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use gateway_proxy::routing::Snapshot;
+use gateway_transcode::schema::Schema;
 use gateway_transport::quota::Share;
 use gateway_transport::workers::off_the_runtime;
 use parking_lot::Mutex;
@@ -52,10 +54,18 @@ impl Reader {
     }
 
     /// Decodes on another thread than those that carry calls.
-    pub(crate) async fn show(reports: Vec<Report>) -> Vec<TapResponse> {
+    pub(crate) async fn show(reports: Vec<Report>, snapshot: Arc<Snapshot>) -> Vec<TapResponse> {
+        // A caller's stubs may be those of any release that serves the method, so each one's secrets are hidden.
+        let serves = |schema: &Arc<Schema>| reports.iter().any(|report| schema.method(report.path()).is_some());
+        let backends = snapshot.backends().filter(|(backend, _)| backend.schemas().iter().any(serves));
+        let backends = Vec::from_iter(backends.map(|(backend, _)| backend));
+        join_all(backends.iter().map(|backend| backend.schemas_of_all_replicas())).await;
         let schemas = join_all(reports.iter().map(Report::schema)).await;
-        let response =
-            |(report, schema): (Report, _)| TapResponse { call: Some(report.decode(schema)), ..TapResponse::default() };
+        let all = Vec::from_iter(backends.iter().flat_map(|backend| backend.schemas()));
+        let response = move |(report, schema): (Report, _)| TapResponse {
+            call: Some(report.decode(schema, &all)),
+            ..TapResponse::default()
+        };
         off_the_runtime(move || reports.into_iter().zip(schemas).map(response).collect()).await
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gateway_proxy::upstream::{Backend, Progress};
 use gateway_transcode::compression::Encoding;
+use gateway_transcode::schema::Method;
 use gateway_transport::quota::{Quota, Share};
 use tidegate_proto::gateway::v1::TappedCall;
 use tokio::time::Instant;
@@ -36,6 +37,8 @@ pub(super) struct Recording {
     pub(super) started: Instant,
     pub(super) backend: Option<Arc<Backend>>,
     pub(super) progress: Progress,
+    /// For each side, the method by which it is known to be encoded.
+    pub(super) methods: [Option<Arc<Method>>; 2],
     pub(super) messages: Vec<Message>,
     splitters: [Splitter<Share>; 2],
     bytes: Arc<Quota>,
@@ -45,8 +48,8 @@ pub(super) struct Recording {
 
 impl Recording {
     pub(super) fn new(call: TappedCall, started: Instant, bytes: Arc<Quota>, shares: [Share; 2]) -> Self {
-        let (backend, progress, messages, splitters) = Default::default();
-        Self { call, started, backend, progress, messages, splitters, bytes, _shares: shares }
+        let (backend, progress, methods, messages, splitters) = Default::default();
+        Self { call, started, backend, progress, methods, messages, splitters, bytes, _shares: shares }
     }
 
     pub(super) fn has_ended(&self) -> bool {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use gateway_proxy::upstream::{Backend, Replica};
 use gateway_transcode::compression::Unreadable;
 use gateway_transcode::redacted;
-use gateway_transcode::schema::Schema;
+use gateway_transcode::schema::{Method, Schema};
+use gateway_transport::Link;
 use gateway_transport::envelope::Envelope;
 use parking_lot::Mutex;
 use prost::Message as _;
@@ -23,7 +24,8 @@ pub(crate) struct Report {
     call: TappedCall,
     messages: Vec<Message>,
     backend: Option<Arc<Backend>>,
-    replica: Option<Arc<Replica>>,
+    replica: Option<(Arc<Replica>, Link)>,
+    methods: [Option<Arc<Method>>; 2],
     _room: Arc<Mutex<Recording>>,
 }
 
@@ -32,7 +34,7 @@ impl Report {
         let replica = recording.progress.replica();
         let call = TappedCall {
             backend: recording.backend.as_ref().map(|it| it.name().to_owned()).unwrap_or_default(),
-            replica: replica.as_ref().map(|it| it.address.to_string()).unwrap_or_default(),
+            replica: replica.as_ref().map(|(it, _)| it.address.to_string()).unwrap_or_default(),
             metadata: take(&mut recording.call.metadata),
             dropped_messages: take(&mut recording.call.dropped_messages),
             ..recording.call.clone()
@@ -42,6 +44,7 @@ impl Report {
             messages: take(&mut recording.messages),
             backend: recording.backend.clone(),
             replica,
+            methods: recording.methods.clone(),
             _room: shared,
         }
     }
@@ -51,21 +54,30 @@ impl Report {
         self.messages.iter().map(|it| if it.piece.flags == 0 { it.piece.size } else { MAX_MESSAGE_BYTES }).sum()
     }
 
-    /// That of its own replica, since another's may have a secret field under another number, or not mark it.
-    pub(super) async fn schema(&self) -> Option<Arc<Schema>> {
-        self.backend.as_ref()?.schema_at(self.replica.as_ref()).await
+    pub(super) fn path(&self) -> &str {
+        &self.call.method
     }
 
-    pub(super) fn decode(self, schema: Option<Arc<Schema>>) -> TappedCall {
-        let types = schema.as_ref().and_then(|schema| schema.method(&self.call.method)?.types.as_ref().ok());
+    /// That of the process that it went to, since another may have a secret field under another number.
+    pub(super) async fn schema(&self) -> Option<Arc<Schema>> {
+        let backend = self.backend.as_ref()?;
+        let Some((replica, link)) = &self.replica else { return backend.schema() };
+        backend.schema_at(replica, link).await
+    }
+
+    /// It hides what is secret in any of `others` too.
+    pub(super) fn decode(self, schema: Option<Arc<Schema>>, others: &[Arc<Schema>]) -> TappedCall {
+        let own = schema.as_ref().and_then(|schema| schema.method(&self.call.method));
+        let others = Vec::from_iter(others.iter().filter(|it| it.method(&self.call.method).is_some()).cloned());
         let mut written = 0;
         let decode = |message: Message| {
             let (is_reply, size) = (message.side == Side::Reply, message.piece.size as u32);
             let mut shown =
                 TappedMessage { is_reply, size, offset: message.offset.try_into().ok(), ..Default::default() };
-            let content = match types {
+            let method = self.methods[message.side as usize].as_ref().or(own);
+            let content = match method.and_then(|method| method.types.as_ref().ok()) {
                 _ if written > MAX_CONTENT_BYTES => Err("its call has shown enough at once".to_owned()),
-                Some(types) => content(message, if is_reply { &types.output } else { &types.input }),
+                Some(types) => content(message, if is_reply { &types.output } else { &types.input }, &others),
                 // Without one, nobody can tell which of its bytes are secret.
                 None => Err("its method has no schema".to_owned()),
             };
@@ -80,12 +92,16 @@ impl Report {
     }
 }
 
-fn content(message: Message, descriptor: &MessageDescriptor) -> Result<prost_types::Value, String> {
+fn content(
+    message: Message,
+    descriptor: &MessageDescriptor,
+    others: &[Arc<Schema>],
+) -> Result<prost_types::Value, String> {
     let too_large = || format!("it is over {} KiB", MAX_MESSAGE_BYTES >> 10);
     let (bytes, _share) = message.piece.kept.ok_or_else(too_large)?;
     let envelope = Envelope { flags: message.piece.flags, payload: bytes.into() };
     match message.encoding.open_blocking(envelope, MAX_MESSAGE_BYTES) {
-        Ok(plain) => redacted::value(descriptor, plain),
+        Ok(plain) => redacted::value(descriptor, plain, others),
         Err(Unreadable::TooLarge) => Err(too_large()),
         Err(fault) => Err(format!("it {fault}")),
     }

@@ -1,6 +1,7 @@
 //! A call's side of the taps.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,10 +12,12 @@ use bytes::Bytes;
 use gateway_proxy::upstream::{Backend, Call};
 use gateway_transcode::compression::Encoding;
 use gateway_transcode::redacted::HIDDEN;
+use gateway_transcode::schema::Method;
+use gateway_transcode::{AnsweredBy, Converted};
 use gateway_transport::body::{Body, Relay};
 use gateway_transport::metadata;
 use gateway_transport::quota::Quota;
-use http::{HeaderMap, Request};
+use http::{HeaderMap, Request, Response};
 use http_body::{Body as _, Frame};
 use parking_lot::Mutex;
 use tidegate_proto::gateway::v1::TappedCall;
@@ -88,11 +91,22 @@ impl Watch {
         self.0.iter().for_each(|(_, recording)| recording.lock().progress = call.follow());
     }
 
-    /// Makes `body`, which came with `headers`, leave copies of its messages.
-    pub(crate) fn copy(&self, side: Side, headers: &HeaderMap, body: Body) -> Body {
+    /// Makes the body of `request` leave copies of its messages.
+    pub(crate) fn copy_request(&self, request: &mut Request<Body>) {
+        let (body, method) = (take(request.body_mut()), request.extensions().get().map(|Converted { by, .. }| by));
+        *request.body_mut() = self.copy(Side::Request, request.headers(), method, body);
+    }
+
+    pub(crate) fn copy_reply(&self, response: &mut Response<Body>) {
+        let (body, method) = (take(response.body_mut()), response.extensions().get().map(|AnsweredBy(it)| it));
+        *response.body_mut() = self.copy(Side::Reply, response.headers(), method, body);
+    }
+
+    fn copy(&self, side: Side, headers: &HeaderMap, method: Option<&Arc<Method>>, body: Body) -> Body {
         if body.is_end_stream() || self.0.is_empty() {
             return body;
         }
+        self.0.iter().for_each(|(_, recording)| recording.lock().methods[side as usize] = method.cloned());
         Body::relayed(Copying { body, side, encoding: Encoding::of(headers), watch: self.clone() })
     }
 

@@ -83,6 +83,14 @@ impl Target {
         })
     }
 
+    /// Makes the call. From then on it stands for the method as the replica that answered has it.
+    async fn call(&mut self, exchange: Exchange, path: &str, requests: Requests) -> (HeaderMap, Messages) {
+        let converted_by = self.method.as_ref().filter(|_| self.codec == Codec::Json);
+        let (headers, mut messages) = exchange.call(path, requests, converted_by).await;
+        self.method = messages.replier.take().or(self.method.take());
+        (headers, messages)
+    }
+
     fn pool(&self) -> Option<&DescriptorPool> {
         self.method.as_ref()?.input().map(|input| input.parent_pool())
     }
@@ -167,7 +175,7 @@ pub(super) async fn get(mut exchange: Exchange) -> Result<Response<Body>, Status
 
 async fn unary(
     exchange: Exchange,
-    target: Target,
+    mut target: Target,
     payload: impl Future<Output = Result<Bytes, Status>> + Send + 'static,
 ) -> Result<Response<Body>, Status> {
     let (uri, request) = (exchange.head.uri.clone(), &exchange.head.headers);
@@ -177,7 +185,7 @@ async fn unary(
     let accepts_gzip = media::accepts(request, ACCEPT_ENCODING, "gzip");
     let converter = target.clone();
     let requests = Requests::whole(async move { converter.request(payload.await?).await });
-    let (mut headers, messages) = exchange.call(uri.path(), requests).await;
+    let (mut headers, messages) = target.call(exchange, uri.path(), requests).await;
     let outcome = async {
         let (message, trailers) = messages.single().await?;
         Ok((target.reply(message).await?, trailers))
@@ -212,13 +220,13 @@ pub(super) fn stream_response(codec: Codec, opened: Result<(HeaderMap, Body), St
 }
 
 async fn open_stream(mut exchange: Exchange, codec: Codec) -> Result<(HeaderMap, Body), Status> {
-    let target = Target::find(&mut exchange, codec, false).await?;
+    let mut target = Target::find(&mut exchange, codec, false).await?;
     let uri = exchange.head.uri.clone();
     let sends_gzip = compression::is_gzip(&exchange.head.headers, STREAM_ENCODING)?;
     let accepts_gzip = media::accepts(&exchange.head.headers, STREAM_ACCEPT_ENCODING, "gzip");
     let (held, limit) = (Held::new(&exchange.buffered), exchange.size_limit(uri.path()));
     let requests = Requests::streamed(requests(exchange.take_upload(), held, target.clone(), sends_gzip, limit));
-    let (mut headers, messages) = exchange.call(uri.path(), requests).await;
+    let (mut headers, messages) = target.call(exchange, uri.path(), requests).await;
     headers.extend(accepts_gzip.then_some((STREAM_ENCODING, GZIP)));
     Ok((headers, records(replies(messages, target, accepts_gzip))))
 }

@@ -20,10 +20,11 @@ use tokio::sync::mpsc;
 use tonic::{Code, Status};
 
 use super::abandonment::Abandonment;
+use super::converted::{AnsweredBy, Converted};
 use super::upload::RequestBody;
 use super::{HttpConfig, Transcoder, compression, connect, headers, refusal, streamed};
 use crate::compression::{Encoding, Unreadable};
-use crate::schema::{self, Schemas};
+use crate::schema::{self, Method, Schemas};
 
 const OVER_LIMIT: &str = "use gRPC, or raise http.max_body_size";
 
@@ -118,22 +119,32 @@ impl Exchange {
             head.headers.insert(GRPC_TIMEOUT, deadline.header());
         }
 
-        let response = match fault.or(proxy(Request::from_parts(head, body))).await {
+        let mut response = match fault.or(proxy(Request::from_parts(head, body))).await {
             Ok(response) => response,
             Err(error) => return Answer::failed(error),
         };
+        let answered_by = response.extensions_mut().remove().map(|AnsweredBy(method)| method);
         let (mut headers, chunks) = replies::split(response);
         keep_metadata(&mut headers);
-        Answer { headers, chunks, fault }
+        Answer { headers, chunks, fault, answered_by }
     }
 
-    /// Makes the gRPC call with uncompressed protobuf messages, and reads the answer as messages too.
-    pub(super) async fn call(mut self, path: &str, requests: Requests) -> (HeaderMap, Messages) {
+    /// Makes the gRPC call with uncompressed protobuf messages, and reads the answer as messages too. `converted_by` is
+    /// the method by whose types the requests were made, unless they are the caller's own bytes.
+    pub(super) async fn call(
+        mut self,
+        path: &str,
+        requests: Requests,
+        converted_by: Option<&Arc<Method>>,
+    ) -> (HeaderMap, Messages) {
+        if let Some(method) = converted_by {
+            self.head.extensions.insert(Converted { by: method.clone(), whole: None });
+        }
         self.head.headers.remove(GRPC_ENCODING);
         self.head.headers.remove("grpc-accept-encoding");
         let (limit, held) = (self.config.max_body_size, Held::new(&self.buffered));
         let content_type = HeaderValue::from_static("application/grpc");
-        let Answer { mut headers, chunks, fault } = self.forward(path, content_type, requests).await;
+        let Answer { mut headers, chunks, fault, answered_by } = self.forward(path, content_type, requests).await;
         headers.remove("grpc-accept-encoding");
         let encoding = Encoding::of(&headers);
         headers.remove(GRPC_ENCODING);
@@ -144,6 +155,7 @@ impl Exchange {
                 fault,
                 encoding,
                 limit,
+                replier: answered_by.filter(|it| converted_by.is_some_and(|method| method.conflicts_with(it))),
             },
         )
     }
@@ -236,11 +248,12 @@ pub(super) struct Answer {
     pub(super) headers: HeaderMap,
     pub(super) chunks: Chunks,
     fault: Fault,
+    answered_by: Option<Arc<Method>>,
 }
 
 impl Answer {
     fn failed(error: Status) -> Self {
-        Self { headers: HeaderMap::new(), chunks: Chunks::ended(error), fault: Fault::default() }
+        Self { headers: HeaderMap::new(), chunks: Chunks::ended(error), fault: Fault::default(), answered_by: None }
     }
 
     pub(super) async fn next(&mut self) -> Next<Bytes> {
@@ -254,6 +267,8 @@ pub(super) struct Messages {
     fault: Fault,
     encoding: Encoding,
     limit: usize,
+    /// The method to read them by, if that which made the requests would misread them.
+    pub(super) replier: Option<Arc<Method>>,
 }
 
 impl Messages {

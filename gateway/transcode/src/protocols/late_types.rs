@@ -29,7 +29,7 @@ pub(super) async fn convert<T: Send + 'static>(
         let unknown = error.source().and_then(|cause| cause.downcast_ref()).filter(|_| asked < MAX_TYPES);
         let Some((UnknownType(name), schemas)) = unknown.zip(schemas) else { return Err(error) };
         let later = match Box::pin(schemas.learn_for(&method.path, name)).await {
-            Ok(Some(later)) => later,
+            Ok(Some(later)) if !method.conflicts_with(&later) => later,
             // A request may be right, and is worth repeating. A reply's call has run.
             Err(unanswered) if error.code() == Code::InvalidArgument => return Err(unanswered),
             _ => return Err(error),
@@ -43,7 +43,8 @@ pub(super) async fn knowing_details(schemas: &Schemas, method: &Arc<Method>, err
     let (mut method, status) = (method.clone(), tonic_types::pb::Status::decode(error.details()).unwrap_or_default());
     for name in status.details.iter().take(MAX_TYPES).filter_map(|detail| detail.type_url.rsplit('/').next()) {
         if method.input().is_some_and(|input| input.parent_pool().get_message_by_name(name).is_none()) {
-            method = schemas.learn_for(&method.path, name).await.ok().flatten().unwrap_or(method);
+            let later = schemas.learn_for(&method.path, name).await.ok().flatten();
+            method = later.filter(|later| !method.conflicts_with(later)).unwrap_or(method);
         }
     }
     method

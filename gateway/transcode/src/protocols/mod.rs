@@ -6,6 +6,7 @@
 mod abandonment;
 mod compression;
 mod connect;
+mod converted;
 mod cors;
 mod counted;
 mod dialect;
@@ -41,9 +42,10 @@ use tower::{Service, ServiceExt};
 
 pub use self::abandonment::Abandonment;
 use self::connect::Codec;
+pub use self::converted::{AnsweredBy, Converted};
 use self::dialect::Dialect;
 use self::exchange::Exchange;
-pub use self::json::{redacted, template};
+pub use self::json::{recode, redacted, template};
 use self::media::Media;
 pub use self::openapi::{Audience, PATH as OPENAPI_PATH, Scheme, Terms};
 use crate::convert::convert;
@@ -115,25 +117,24 @@ impl Transcoder {
         response
     }
 
-    /// A reply of the method at `path` as JSON, if its schema is known and it fits in a `Value`.
-    pub async fn reply_as_value(&self, path: &str, reply: Bytes) -> Option<prost_types::Value> {
-        self.as_value(path, reply, json::reply_as_value).await
+    /// A reply of `method` as JSON, if it fits in a `Value`.
+    pub async fn reply_as_value(&self, method: &Arc<Method>, reply: Bytes) -> Option<prost_types::Value> {
+        self.as_value(method, reply, json::reply_as_value).await
     }
 
     /// The same for a request.
-    pub async fn request_as_value(&self, path: &str, request: Bytes) -> Option<prost_types::Value> {
-        self.as_value(path, request, json::request_as_value).await
+    pub async fn request_as_value(&self, method: &Arc<Method>, request: Bytes) -> Option<prost_types::Value> {
+        self.as_value(method, request, json::request_as_value).await
     }
 
     async fn as_value(
         &self,
-        path: &str,
+        method: &Arc<Method>,
         message: Bytes,
         write: fn(&Method, Bytes, &HttpConfig) -> Result<Option<prost_types::Value>, Status>,
     ) -> Option<prost_types::Value> {
-        let method = self.schemas.when(|known| known.method(path).is_some()).await.method(path)?.clone();
         let (config, size) = (self.config.clone(), message.len());
-        late_types::convert(Some(&self.schemas), &method, size, move |method| write(&method, message, &config))
+        late_types::convert(Some(&self.schemas), method, size, move |method| write(&method, message, &config))
             .await
             .ok()?
     }

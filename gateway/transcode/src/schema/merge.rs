@@ -1,11 +1,11 @@
 //! Puts the files of every schema under one set of names, since reflection's clients cache files by name.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::closed::{definitions_only_of, needed_only_by};
+use super::closed::Concealed;
 use super::file::File;
 use super::{Schema, builtin};
 
@@ -18,15 +18,13 @@ pub(super) struct Merged {
 }
 
 impl Merged {
-    /// `owners` has the place in `schemas` of each service that is served. The `closed` ones are left out.
-    pub(super) fn new(schemas: &[Arc<Schema>], owners: &BTreeMap<String, usize>, closed: &BTreeSet<String>) -> Self {
+    /// `owners` has the place in `schemas` of each service that is served. What is `concealed` of each is left out.
+    pub(super) fn new(schemas: &[Arc<Schema>], owners: &BTreeMap<String, usize>, concealed: &[Concealed]) -> Self {
         let mut merged = Self::default();
-        for (place, schema) in schemas.iter().enumerate() {
+        for (place, (schema, concealed)) in schemas.iter().zip(concealed).enumerate() {
             let mut names: HashMap<&str, String> = HashMap::new();
-            let hidden = needed_only_by(closed, schema);
-            let dropped = definitions_only_of(closed, schema);
-            for original in schema.files.iter().filter(|file| !hidden.contains(file.name())) {
-                let file = original.without(&dropped);
+            for original in schema.files.iter().filter(|file| !concealed.files.contains(file.name())) {
+                let file = original.without(&concealed.definitions);
                 let imports = file.imports().iter().map(|import| names.get(import.as_str()).unwrap_or(import).clone());
                 let name = merged.add(file.renamed(file.name().to_owned(), imports.collect()));
                 // Another back end may carry an older copy of the file, so a service points at its owner's.

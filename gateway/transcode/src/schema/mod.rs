@@ -5,6 +5,7 @@
 
 mod builtin;
 mod closed;
+pub(crate) mod compatibility;
 mod fetch;
 mod file;
 #[cfg(any(test, fuzzing))]
@@ -16,6 +17,7 @@ mod merge;
 mod method;
 mod published;
 pub mod reflection;
+pub(crate) mod revision;
 mod router;
 mod saved;
 mod scalar;
@@ -31,9 +33,10 @@ use tidegate_rpc::catalog;
 
 pub use self::builtin::standard_types;
 pub(crate) use self::closed::HiddenTypes;
+pub use self::compatibility::Compatibility;
 pub use self::fetch::FetchError;
 use self::file::File;
-use self::link::Linked;
+use self::link::{Linked, Uses};
 pub(crate) use self::method::{Binding, BodyRule, field_named, field_path};
 pub use self::method::{Method, Types};
 pub(crate) use self::published::SchemaSnapshot;
@@ -50,6 +53,7 @@ pub struct Schema {
     types: DescriptorPool,
     /// The names that types which are used and not defined may have.
     missing: Arc<BTreeSet<String>>,
+    uses: Arc<Uses>,
     /// Each with the service that it is in.
     problems: Vec<(String, String)>,
     source: Option<Arc<dyn TypeSource>>,
@@ -94,7 +98,8 @@ impl Schema {
             None => file,
         });
         let files = file::with_imports_first(completed.collect()).into();
-        Self { files, services, types: linked.types, missing: linked.missing.into(), problems, source: None }
+        let Linked { types, missing, uses, .. } = linked;
+        Self { files, services, types, missing: missing.into(), uses: uses.into(), problems, source: None }
     }
 
     /// The same schema with only the services that `keep` accepts.
@@ -114,6 +119,15 @@ impl Schema {
         self.types.get_message_by_name(name).is_some()
     }
 
+    /// Whether the field of the message `of` that has this `number`, or that which has this `name`, is secret.
+    pub(crate) fn redacts(&self, of: &str, number: u32, name: &str) -> bool {
+        let Some(message) = self.types.get_message_by_name(of) else { return false };
+        let fields = [message.get_field(number), message.get_field_by_name(name)];
+        let extensions = [message.get_extension(number), message.get_extension_by_full_name(name)];
+        let of_fields = fields.into_iter().flatten().map(|it| it.options());
+        of_fields.chain(extensions.into_iter().flatten().map(|it| it.options())).any(|it| link::is_redacted(&it))
+    }
+
     pub fn services(&self) -> impl Iterator<Item = &str> {
         self.services.keys().map(String::as_str)
     }
@@ -128,8 +142,8 @@ impl Schema {
     }
 
     /// The method at a path such as `/package.Service/Method`.
-    pub fn method(&self, path: &str) -> Option<&Method> {
-        self.services.get(catalog::service_of(path))?.iter().map(Arc::as_ref).find(|method| method.path == path)
+    pub fn method(&self, path: &str) -> Option<&Arc<Method>> {
+        self.services.get(catalog::service_of(path))?.iter().find(|method| method.path == path)
     }
 
     /// Why JSON or an HTTP rule is unavailable, for each place where it is.

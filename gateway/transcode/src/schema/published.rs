@@ -12,7 +12,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 use tonic::Status;
 
-use super::closed::HiddenTypes;
+use super::closed::{Concealed, HiddenTypes};
 use super::merge::Merged;
 use super::router::{Routed, Router};
 use super::{Binding, Method, Schema};
@@ -131,7 +131,7 @@ pub struct SchemaSnapshot {
     router: Router<(Arc<Method>, usize)>,
     merged: OnceLock<Merged>,
     /// For each schema of the publication.
-    hidden_types: OnceLock<Vec<HiddenTypes>>,
+    concealed: OnceLock<Vec<Concealed>>,
     hidden_rules: Vec<String>,
     /// The method of each, and its place among that one's rules.
     left_out: BTreeSet<(String, usize)>,
@@ -210,12 +210,13 @@ impl SchemaSnapshot {
 
     /// What a request for the method at `path` must not find.
     pub(crate) fn hidden_types(&self, path: &str) -> HiddenTypes {
+        let place = self.owners.get(catalog::service_of(path));
+        place.map(|place| self.concealed()[*place].types.clone()).unwrap_or_default()
+    }
+
+    fn concealed(&self) -> &[Concealed] {
         let Publication { schemas, closed, .. } = &self.publication;
-        if closed.is_empty() {
-            return HiddenTypes::default();
-        }
-        let all = self.hidden_types.get_or_init(|| schemas.iter().map(|it| HiddenTypes::of(it, closed)).collect());
-        self.owners.get(catalog::service_of(path)).map(|place| all[*place].clone()).unwrap_or_default()
+        self.concealed.get_or_init(|| schemas.iter().map(|schema| Concealed::of(schema, closed)).collect())
     }
 
     pub(crate) fn silent_backends(&self) -> &[String] {
@@ -223,6 +224,6 @@ impl SchemaSnapshot {
     }
 
     pub(super) fn merged(&self) -> &Merged {
-        self.merged.get_or_init(|| Merged::new(&self.publication.schemas, &self.owners, &self.publication.closed))
+        self.merged.get_or_init(|| Merged::new(&self.publication.schemas, &self.owners, self.concealed()))
     }
 }

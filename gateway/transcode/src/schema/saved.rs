@@ -12,16 +12,23 @@ use super::Schema;
 use super::file::{File, RawSet};
 
 impl Schema {
-    /// Its files, as a gzipped `FileDescriptorSet`.
     pub fn packed_files(&self) -> Bytes {
-        let set = RawSet { file: self.files.iter().map(|file| file.bytes.clone()).collect() }.encode_to_vec();
-        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-        encoder.write_all(&set).and_then(|()| encoder.finish()).expect("writing to memory cannot fail").into()
+        pack(self.files.iter().map(|file| file.bytes.clone()).collect())
     }
 
     pub fn from_packed_files(packed: &[u8], services: Vec<String>) -> io::Result<Self> {
-        let mut set = Vec::new();
-        GzDecoder::new(packed).read_to_end(&mut set)?;
-        Ok(Self::of_backend(File::decode_set(set.into())?, services))
+        Ok(Self::of_backend(unpack(packed)?, services))
     }
+}
+
+/// Encoded files as a gzipped `FileDescriptorSet`.
+pub(super) fn pack(files: Vec<Bytes>) -> Bytes {
+    let (set, mut encoder) = (RawSet { file: files }.encode_to_vec(), GzEncoder::new(Vec::new(), Compression::fast()));
+    encoder.write_all(&set).and_then(|()| encoder.finish()).expect("writing to memory cannot fail").into()
+}
+
+pub(super) fn unpack(packed: &[u8]) -> io::Result<Vec<File>> {
+    let mut set = Vec::new();
+    GzDecoder::new(packed).read_to_end(&mut set)?;
+    Ok(File::decode_set(set.into())?)
 }

@@ -307,3 +307,54 @@ fn a_field_is_redacted_if_its_option_is_not_defined() {
         assert_eq!(Vec::from_iter(fields.map(|it| link::is_redacted(&it.options()))), [is_hidden, false], "{left_out}");
     }
 }
+
+#[test]
+fn a_closed_services_types_go_whatever_else_their_file_has() {
+    let api = "syntax = 'proto2'; package p; import 'google/protobuf/descriptor.proto'; import 'lost.proto';
+        message Secret { extensions 100; } message Extra {} message Rule {} message Broken { optional Lost lost = 1; }
+        message Ask { optional Broken broken = 1; }
+        extend Secret { optional Extra extra = 100; }
+        extend google.protobuf.FieldOptions { optional Rule rule = 50001; }
+        service Admin { rpc Do(Secret) returns (Broken); }
+        service Open { rpc Do(Ask) returns (Ask); }";
+    let whole =
+        compile(&[("lost.proto", "syntax = 'proto2'; package p; message Lost {}"), ("api.proto", api)]).unwrap();
+    let files = whole.files.iter().filter(|file| file.name() != "lost.proto").cloned().collect();
+    let schema = Arc::new(Schema::of_backend(files, whole.services().map(str::to_owned)));
+    assert!(schema.method("/p.Open/Do").unwrap().types.is_err());
+    let schemas = Schemas::default();
+    schemas.publish(Publication {
+        schemas: vec![schema],
+        closed: ["p.Admin".to_owned()].into(),
+        ..Publication::default()
+    });
+    let files = schemas.current().merged().with_imports("api.proto", &mut Default::default()).unwrap();
+    let file = FileDescriptorProto::decode(files[0].clone()).unwrap();
+    assert_eq!(Vec::from_iter(file.message_type.iter().map(|it| it.name())), ["Rule", "Broken", "Ask"]);
+    assert_eq!(Vec::from_iter(file.extension.iter().map(|it| it.name())), ["rule"]);
+}
+
+#[test]
+fn a_revision_changes_only_with_its_methods_types_and_is_the_same_once_stored() {
+    let method = |types: &str| {
+        let api = format!(
+            "syntax = 'proto2'; import 'google/protobuf/any.proto'; service S {{ rpc Do(M) returns (M); }} {types}"
+        );
+        compile(&[("api.proto", &api)]).unwrap().method("/S/Do").unwrap().clone()
+    };
+    let plain = "enum E { A = 1; } message M { optional E e = 1 [debug_redact = true]; extensions 9; }";
+    let open = "message M { optional google.protobuf.Any any = 1; }";
+    let revision = |types: &str, more: &str| method(&format!("{types} {more}")).revision();
+    assert_eq!(revision(plain, ""), revision("message Other {} // A comment.\n", plain));
+    assert_ne!(revision(plain, ""), revision(&plain.replace("A = 1", "A = 2"), ""));
+    assert_ne!(revision(plain, ""), revision(plain, "extend M { optional bool more = 9; }"));
+    assert_ne!(revision(open, ""), revision(open, "message Other {}"));
+
+    for own in [
+        method(&format!("{plain} extend M {{ optional bool more = 9; }}")),
+        method(&format!("{open} message Other {{}}")),
+    ] {
+        let stored = Schema::from_packed_revision(&own.packed_revision()).unwrap();
+        assert_eq!(stored.method("/S/Do").unwrap().revision(), own.revision());
+    }
+}

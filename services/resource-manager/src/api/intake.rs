@@ -53,9 +53,8 @@ impl IntakeService for Api {
         let FetchKeyedBodyRequest { caller, method, idempotency_key, key_scope } = request.into_inner();
         let (active, key) = (self.active()?, Key::new(&caller, &method, &idempotency_key, key_scope.as_ref()));
         let read = active.archive.find(stored::by_key(&key, JobKind::DurableCall)).await?;
-        let body =
-            active.transact(move |scheduler| scheduler.keyed_body(&key, key_scope.as_ref(), read.found())).await?;
-        Ok(Response::new(FetchKeyedBodyResponse { body }))
+        let find = move |scheduler: &mut Scheduler| scheduler.keyed_body(&key, key_scope.as_ref(), read.found());
+        active.transact(find).await.map(Response::new)
     }
 
     async fn set_limits(&self, request: Request<SetLimitsRequest>) -> Reply<SetLimitsResponse> {

@@ -9,8 +9,9 @@ use tidegate_proto::internal::scheduler::v1::{BackendSettings, Counters, RouteSe
 
 use super::Scheduler;
 
-/// Past either limit the oldest is forgotten. Most of those are of addresses that are no longer in use.
-const MAX_SCHEMAS: usize = 4096;
+/// Past either limit the oldest is forgotten: mostly that of an address, or a release, that is long gone. Revisions
+/// have as much again.
+const MAX_SCHEMAS: usize = 16_384;
 const MAX_SCHEMA_BYTES: usize = 32 << 20;
 
 impl Scheduler {
@@ -56,16 +57,20 @@ impl Scheduler {
         }
     }
 
+    /// Gateways save a revision again while they use it, which keeps it among the newest.
     pub(crate) fn save_schema(&mut self, schema: SavedSchema) {
-        if self.state.schema(&schema.source) == Some(&schema) {
+        let is_revision = schema.is_revision();
+        if !is_revision && self.state.schema(&schema.source) == Some(&schema) {
             return;
         }
         self.record(Kind::Schema(schema));
-        let mut bytes: usize = self.state.schemas.iter().map(Message::encoded_len).sum();
-        while self.state.schemas.len() > MAX_SCHEMAS || bytes > MAX_SCHEMA_BYTES {
-            let oldest = &self.state.schemas[0];
-            bytes -= oldest.encoded_len();
-            self.record(Kind::SchemaForgotten(oldest.source.clone()));
+        let (newest_first, mut bytes) = (self.state.schemas.iter().rev(), 0);
+        let excess = newest_first.filter(|it| it.is_revision() == is_revision).enumerate().filter(|(newer, it)| {
+            bytes += it.encoded_len();
+            *newer >= MAX_SCHEMAS || bytes > MAX_SCHEMA_BYTES
+        });
+        for source in Vec::from_iter(excess.map(|(_, it)| it.source.clone())) {
+            self.record(Kind::SchemaForgotten(source));
         }
     }
 }

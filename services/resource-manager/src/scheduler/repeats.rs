@@ -1,7 +1,6 @@
 //! Whether a submission repeats an earlier one, and may join it.
 
-use bytes::Bytes;
-use tidegate_proto::internal::calls::v1::KeyScope;
+use tidegate_proto::internal::calls::v1::{Destination, FetchKeyedBodyResponse, KeyScope};
 use tidegate_proto::tasks::v1::JobKind;
 use tidegate_rpc::{Reason, Refusal};
 
@@ -19,7 +18,10 @@ impl Scheduler {
         }
         let Some(key) = key else { return self.among(stored, |job| job.header.job_id == header.job_id) };
         let Some(earlier) = self.keyed(key, header.key_scope.as_ref(), stored)? else { return Ok(None) };
-        if self.job(&earlier).header.digest == header.digest {
+        // The same bytes may mean something else by other types, which only a gateway can tell.
+        let revisions = [self.job(&earlier).group(0).destination.as_ref(), submission.destinations.first()];
+        let is_other_revision = matches!(revisions.map(converted_by), [Some(first), Some(own)] if first != own);
+        if self.job(&earlier).header.digest == header.digest && !is_other_revision {
             return Ok(Some(earlier));
         }
         let key = &header.key;
@@ -42,9 +44,11 @@ impl Scheduler {
         key: &Key,
         scope: Option<&KeyScope>,
         stored: &[Stored],
-    ) -> Result<Option<Bytes>, Refusal> {
-        let earlier = self.keyed(key, scope, stored)?;
-        Ok(earlier.and_then(|earlier| Some(self.job(&earlier).group(0).call()?.body.clone())))
+    ) -> Result<FetchKeyedBodyResponse, Refusal> {
+        let Some(earlier) = self.keyed(key, scope, stored)? else { return Ok(FetchKeyedBodyResponse::default()) };
+        let group = self.job(&earlier).group(0);
+        let body = group.call().map(|call| call.body.clone());
+        Ok(FetchKeyedBodyResponse { body, converted_by: converted_by(group.destination.as_ref()).unwrap_or(0) })
     }
 
     /// The job that has `key`, for a caller who shows the credentials in `scope`.
@@ -68,4 +72,9 @@ impl Scheduler {
             _ => Ok(earlier),
         }
     }
+}
+
+/// The revision by which a gateway made a call's body from JSON, if one did.
+fn converted_by(destination: Option<&Destination>) -> Option<u64> {
+    destination?.context.as_ref().filter(|it| it.is_converted && it.revision != 0).map(|it| it.revision)
 }

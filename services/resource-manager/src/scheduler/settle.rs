@@ -128,6 +128,7 @@ impl Scheduler {
             };
         }
         (settled.request, settled.values) = (facts.request.clone(), facts.values.clone());
+        settled.request_revision = facts.request_revision;
         settled.attempt = Some(Attempt {
             number,
             executor_id: self.state.open[&(settled.job, settled.index)].executor_id.clone(),

@@ -295,6 +295,14 @@ impl Job {
         })
     }
 
+    /// The revision of its method by which [`Self::request`] is to be read.
+    pub(crate) fn request_revision(&self, index: u32) -> u64 {
+        let Some(destination) = &self.group(index).destination else { return 0 };
+        let history = (!destination.references.is_empty()).then(|| self.task(index).history());
+        let made = history.filter(|history| history.request.is_some()).map(|history| history.request_revision);
+        made.or(destination.context.as_ref().map(|context| context.revision)).unwrap_or(0)
+    }
+
     /// When a group's delay is over.
     pub(crate) fn starts_at(&self, group: &Group) -> u64 {
         self.header.submitted.unwrap_or_default().at + millis(group.spec.delay).unwrap_or(0)

@@ -174,7 +174,9 @@ impl<'a> Transition<'a> {
         let task = &mut self.job.tasks[settled.index as usize];
         let mut history = task.history();
         (history.not_sent, history.values) = (settled.not_sent, settled.values);
-        history.request = settled.request.or(history.request);
+        if settled.request.is_some() {
+            (history.request, history.request_revision) = (settled.request, settled.request_revision);
+        }
         history.attempts.extend(settled.attempt);
         history.attempts.drain(..history.attempts.len().saturating_sub(kept));
         let before = std::mem::replace(&mut task.history, history.encode_to_vec().into()).len() as u64;

@@ -105,7 +105,8 @@ impl View<'_> {
             return Err(Reason::NotACall.refusal(message));
         };
         let (info, attempts) = (self.call_info(job, index), self.attempts(job, index));
-        Ok(DescribeCallResponse { call: Some(info), request: Some(as_shown(&call)), attempts })
+        let revision = job.request_revision(index);
+        Ok(DescribeCallResponse { call: Some(info), request: Some(as_shown(&call)), attempts, revision })
     }
 
     pub(crate) fn call_info(self, job: &Job, index: u32) -> CallInfo {
@@ -135,7 +136,8 @@ pub(super) fn as_shown(call: &Call) -> Call {
 
 fn found(search: &Search, job: &Job, index: u32) -> FoundCall {
     let body = search.with_bodies.then(|| job.request(index)).flatten().unwrap_or_default().body;
-    FoundCall { number: job.number(), info: Some(call_info(job, index)), body, ..FoundCall::default() }
+    let revision = if search.with_bodies { job.request_revision(index) } else { 0 };
+    FoundCall { number: job.number(), info: Some(call_info(job, index)), body, revision, ..FoundCall::default() }
 }
 
 /// What the index knows of a durable call whose record cannot be read.

@@ -207,6 +207,8 @@ reasons! {
         ReplyTooLarge = ("REPLY_TOO_LARGE", ResourceExhausted),
         /// The request breaks its protocol, or is cut short.
         RequestMalformed = ("REQUEST_MALFORMED", InvalidArgument),
+        /// The gateway made the request from JSON, and the replicas in reach have a schema that would misread it.
+        SchemaDiffers = ("SCHEMA_DIFFERS", Unavailable),
         /// The path is unknown, and some back end has not answered yet.
         SchemaPending = ("SCHEMA_PENDING", Unavailable),
     }

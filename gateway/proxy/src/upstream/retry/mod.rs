@@ -15,9 +15,11 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
 use gateway_spec::RouteConfig;
+use gateway_transcode::schema::DISCOVERY_WAIT;
+use gateway_transcode::{AnsweredBy, Converted};
 use gateway_transport::body::Body;
 use gateway_transport::metadata::PREVIOUS_ATTEMPTS;
-use http::{HeaderMap, Response, Uri};
+use http::{Extensions, HeaderMap, Response, Uri};
 use smallvec::SmallVec;
 use tidegate_rpc::deadline::{Deadline, GRPC_TIMEOUT};
 use tidegate_rpc::stage::{Next, boxed, stage_over};
@@ -31,6 +33,7 @@ use super::attempt::{Attempt, Hold, NotSent, Outcome};
 use super::backend::{Backend, Permit};
 use super::call::{Call, Progress, Waiting};
 use super::lease::{Lease, LeaseRequest, Needs};
+use super::recoding::{self, Recoding};
 use super::replica::Replica;
 use super::reply::{self, ReplyOptions};
 use super::settings::BackendSettings;
@@ -47,8 +50,10 @@ pub(crate) fn layer<S: Balancer>() -> impl Layer<S, Service: Next<Box<Call>, Res
 }
 
 async fn repeat<S: Balancer>(call: Box<Call>, balancer: S) -> Result<Response<Body>, Status> {
-    let Call { request, backend, route, deadline, idempotent, reserved, single_reply, progress, permit, .. } = *call;
-    let ((head, body), config, policy) = (request.into_parts(), backend.config(), Policy::of(&route, idempotent));
+    let Call { request, backend, route, deadline, reserved, asks_schema, progress, permit, .. } = *call;
+    let (mut head, body) = request.into_parts();
+    let (config, policy) = (backend.config(), Policy::of(&route, call.idempotent));
+    let converted = head.extensions.remove::<Converted>();
     let mut driver = Driver {
         balancer,
         backend: &backend,
@@ -58,9 +63,11 @@ async fn repeat<S: Balancer>(call: Box<Call>, balancer: S) -> Result<Response<Bo
         uri: head.uri,
         headers: head.headers,
         upload: Upload::new(body),
+        asks_schema: asks_schema || converted.is_some(),
+        converted,
         hold: Hold {
             for_message: matches!(policy, Policy::Retry(retry) if retry.after_headers),
-            briefly: single_reply && !matches!(policy, Policy::Once),
+            briefly: call.single_reply && !matches!(policy, Policy::Once),
             route: Some(&route),
         },
         attempts: Attempts::new(policy),
@@ -96,6 +103,8 @@ struct Driver<'a, S: Balancer> {
     uri: Uri,
     headers: HeaderMap,
     upload: Upload,
+    asks_schema: bool,
+    converted: Option<Converted>,
     needs: Needs,
     hold: Hold<'a>,
     attempts: Attempts<'a>,
@@ -124,10 +133,11 @@ impl<S: Balancer> Driver<'_, S> {
                     return Poll::Ready(self.last_failure.take().map(|last| *last).ok_or(status));
                 }
                 Poll::Pending => match ready!(self.poll_running(cx))? {
-                    (attempt, Outcome::Answered(head, incoming)) => {
+                    (attempt, Outcome::Answered(mut head, incoming)) => {
                         if !self.running.is_empty() {
-                            self.note_waiting_for(&attempt.lease.replica);
+                            self.note_waiting_for(&attempt.lease);
                         }
+                        self.tell_who_answered(&attempt.lease, &mut head.extensions);
                         let reply_options = ReplyOptions {
                             uri: std::mem::take(&mut self.uri),
                             route: (!self.route.remove_response_metadata.is_empty()).then(|| self.route.clone()),
@@ -141,7 +151,7 @@ impl<S: Balancer> Driver<'_, S> {
                         if matches!(outcome, Outcome::Ended(_, Failure { never_ran: true, .. })) {
                             self.accepted -= 1;
                         }
-                        self.note_waiting_for(&self.running.first().unwrap_or(&attempt).lease.replica);
+                        self.note_waiting_for(&self.running.first().unwrap_or(&attempt).lease);
                         outcome
                     }
                 },
@@ -156,8 +166,19 @@ impl<S: Balancer> Driver<'_, S> {
         }
     }
 
-    fn note_waiting_for(&self, replica: &Arc<Replica>) {
-        self.progress.note(|| Waiting::ForReplica { replica: replica.clone(), may_have_run: self.accepted > 0 });
+    fn note_waiting_for(&self, Lease { replica, slot, .. }: &Lease) {
+        let may_have_run = self.accepted > 0;
+        self.progress.note(|| Waiting::ForReplica { replica: replica.clone(), link: slot.link(), may_have_run });
+    }
+
+    fn tell_who_answered(&self, lease: &Lease, response: &mut Extensions) {
+        if self.asks_schema
+            && let Ok(Some(method)) = recoding::reader(self.uri.path(), lease, self.backend)
+            // Most JSON calls are spared the extension.
+            && self.converted.as_ref().is_none_or(|converted| !Arc::ptr_eq(&converted.by, &method))
+        {
+            response.insert(AnsweredBy(method));
+        }
     }
 
     /// Stands in for a refusal, which would tell the caller that the call did not run, when another attempt may have.
@@ -194,6 +215,11 @@ impl<S: Balancer> Driver<'_, S> {
                 }
                 let mut needs = self.needs.clone();
                 needs.tried.extend(self.running.iter().map(|attempt| attempt.lease.replica.clone()));
+                if self.asks_schema {
+                    // Half of the time is left for the call.
+                    let patience = self.deadline.map_or(DISCOVERY_WAIT, |it| DISCOVERY_WAIT.min(it.remaining() / 2));
+                    needs.schema_by = Some(Instant::now() + patience);
+                }
                 let request = LeaseRequest { backend: self.backend.clone(), uri: self.uri.clone(), needs };
                 let mut asking = self.balancer.call(request);
                 let Poll::Ready(lease) = asking.poll_unpin(cx) else {
@@ -208,9 +234,11 @@ impl<S: Balancer> Driver<'_, S> {
         match self.start(lease?) {
             Ok(()) => Poll::Ready(Ok(None)),
             Err(NotSent::Failed(status)) => Poll::Ready(Ok(Some(Outcome::failed(&status, true)))),
-            Err(NotSent::TooLarge { refusal, .. }) if self.is_bound => Poll::Ready(Err(refusal)),
-            Err(NotSent::TooLarge { replica, size, refusal }) => {
-                self.needs.rule_out(replica, &self.backend.replicas(), size, refusal);
+            Err(NotSent::Unfit { refusal, .. }) if self.is_bound => Poll::Ready(Err(refusal)),
+            Err(NotSent::Unfit { replica, size, refusal }) => {
+                let is_alike =
+                    |it: &&Arc<Replica>| it.max_header_list_size().zip(size).is_some_and(|(most, size)| most < size);
+                self.needs.rule_out(self.backend.replicas().iter().filter(is_alike).cloned().chain([replica]), refusal);
                 self.then(Step::Choice)
             }
         }
@@ -233,13 +261,17 @@ impl<S: Balancer> Driver<'_, S> {
         if self.attempts.repeats() > 0 {
             headers.insert(PREVIOUS_ATTEMPTS, self.attempts.repeats().into());
         }
-        let attempt = Attempt::start(lease, &self.uri, headers, self.config)?;
+        let recoding = self.converted.as_ref().map_or(Ok(None), |it| Recoding::plan(it, &lease, self.backend));
+        let recoding =
+            recoding.map_err(|refusal| NotSent::Unfit { replica: lease.replica.clone(), size: None, refusal })?;
+        let mut attempt = Attempt::start(lease, &self.uri, headers, self.config)?;
+        attempt.feed.recoding = recoding;
         if !self.running.is_empty() || !self.needs.tried.is_empty() {
             self.backend.stats.retries.fetch_add(1, Relaxed);
         }
         self.running.push(attempt);
         self.accepted += 1;
-        self.note_waiting_for(&self.running[0].lease.replica);
+        self.note_waiting_for(&self.running[0].lease);
         if let Some(delay) = self.attempts.hedge_delay() {
             self.next = Step::HedgeDelay(Box::pin(sleep(delay)));
         }
@@ -252,7 +284,7 @@ impl<S: Balancer> Driver<'_, S> {
         if !self.upload.is_replayable() && self.running.len() > 1 {
             self.running.sort_by_key(|attempt| std::cmp::Reverse(attempt.feed.position));
             self.running.truncate(1);
-            self.note_waiting_for(&self.running[0].lease.replica);
+            self.note_waiting_for(&self.running[0].lease);
         }
         for index in 0..self.running.len() {
             if let Poll::Ready(outcome) = self.running[index].poll(cx, self.uri.path(), self.hold) {

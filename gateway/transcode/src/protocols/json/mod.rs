@@ -8,6 +8,7 @@ mod direct;
 mod fault;
 pub(super) mod numbers;
 mod read;
+mod recode;
 pub mod redacted;
 mod reference;
 mod salvage;
@@ -30,6 +31,7 @@ use tonic::Status;
 
 pub(super) use self::fault::UnknownType;
 use self::read::Reader;
+pub use self::recode::recode;
 pub(super) use self::survey::{MAX_DEPTH, survey};
 use self::tree::Json;
 pub(super) use self::well_known::lower_camel_case;

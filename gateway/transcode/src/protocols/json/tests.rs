@@ -54,7 +54,7 @@ pub(super) fn compile(syntax: &str, definitions: &str) -> Schema {
 }
 
 /// The bytes of a request, after checking that the short cut makes the same message of it or leaves it alone.
-fn encoded(schema: &Schema, text: &str) -> Result<Vec<u8>, String> {
+pub(super) fn encoded(schema: &Schema, text: &str) -> Result<Vec<u8>, String> {
     let (types, config) = (schema.method("/S/Do").unwrap().types.as_ref().unwrap(), HttpConfig::default());
     let general = read(&types.input, text.as_bytes(), &config, HiddenTypes::NONE).map(|message| wire::encode(&message));
     if let Some(bytes) = read_directly(types.input_layout(), text.as_bytes(), [].into_iter(), &config) {
@@ -65,7 +65,7 @@ fn encoded(schema: &Schema, text: &str) -> Result<Vec<u8>, String> {
 }
 
 /// The JSON of a reply, after checking that the short cut writes the same or leaves it alone.
-fn written(schema: &Schema, bytes: &[u8]) -> Result<String, String> {
+pub(super) fn written(schema: &Schema, bytes: &[u8]) -> Result<String, String> {
     let types = schema.method("/S/Do").unwrap().types.as_ref().unwrap();
     let general = write(&decode_reply(&types.output, bytes.to_vec().into()).unwrap(), &HttpConfig::default());
     if let Some(text) = direct::write(types.output_layout().unwrap(), bytes, false) {
@@ -397,7 +397,7 @@ fn a_redacted_field_is_hidden_at_any_depth() {
     };
     let (input, bytes) = (schema.method("/S/Do").unwrap().input().unwrap(), encoded(&schema, &text("\"1\"", "[1]")));
     let expected = super::template::as_written(&text("\"[hidden]\"", "\"[hidden]\"")).unwrap();
-    assert_eq!(super::redacted::value(input, bytes.unwrap().into()), Ok(expected));
+    assert_eq!(super::redacted::value(input, bytes.unwrap().into(), &[]), Ok(expected));
 }
 
 #[test]
@@ -417,5 +417,8 @@ fn a_field_is_hidden_by_an_option_whose_value_is_redacted() {
     );
     let bytes = encoded(&schema, r#"{"a":"1","b":"2","c":"3","d":"4"}"#).unwrap();
     let expected = super::template::as_written(r#"{"a":"[hidden]","b":"2","c":"[hidden]","d":"4"}"#).unwrap();
-    assert_eq!(super::redacted::value(schema.method("/S/Do").unwrap().input().unwrap(), bytes.into()), Ok(expected));
+    assert_eq!(
+        super::redacted::value(schema.method("/S/Do").unwrap().input().unwrap(), bytes.into(), &[]),
+        Ok(expected)
+    );
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -11,6 +12,7 @@ use serde::Serialize;
 use super::fault::Fault;
 use super::redacted::HIDDEN;
 use super::{MAX_DEPTH, numbers, salvage, well_known, wire};
+use crate::schema::Schema;
 use crate::schema::layout::{Form, is_null_value};
 use crate::schema::link::is_redacted;
 
@@ -23,15 +25,15 @@ pub(super) struct Writer<'t> {
     text: &'t mut Vec<u8>,
     use_proto_names: bool,
     emit_default_values: bool,
-    /// Hides the values of fields that have `debug_redact`.
-    pub(super) redacts: bool,
+    /// If set, it hides the values of fields that have `debug_redact`, in their own type or in one of these schemas.
+    pub(super) redacts: Option<&'t [Arc<Schema>]>,
     depth: usize,
     anys: usize,
 }
 
 impl<'t> Writer<'t> {
     pub(super) fn new(text: &'t mut Vec<u8>, use_proto_names: bool, emit_default_values: bool) -> Self {
-        Self { text, use_proto_names, emit_default_values, redacts: false, depth: 0, anys: 0 }
+        Self { text, use_proto_names, emit_default_values, redacts: None, depth: 0, anys: 0 }
     }
 
     pub(super) fn message(&mut self, message: &DynamicMessage) -> Result<(), Fault> {
@@ -71,26 +73,27 @@ impl<'t> Writer<'t> {
 
     /// Each is followed by a comma.
     fn fields(&mut self, message: &DynamicMessage) -> Result<(), Fault> {
-        for field in message.descriptor().fields() {
+        let (of, redacts) = (message.descriptor(), self.redacts);
+        let is_hidden = |number, name: &str, options: &dyn Fn() -> DynamicMessage| {
+            let marks = |schema: &Arc<Schema>| schema.redacts(of.full_name(), number, name);
+            redacts.is_some_and(|others| is_redacted(&options()) || others.iter().any(marks))
+        };
+        for field in of.fields() {
             if wire::is_set(message, &field) || (self.emit_default_values && !field.supports_presence()) {
                 let name = if self.use_proto_names { field.name() } else { field.json_name() };
-                self.field(name, &field.kind(), &message.get_field(&field), || field.options())?;
+                let is_hidden = is_hidden(field.number(), field.name(), &|| field.options());
+                self.field(name, &field.kind(), &message.get_field(&field), is_hidden)?;
             }
         }
         for (extension, value) in message.extensions() {
-            self.field(extension.json_name(), &extension.kind(), value, || extension.options())?;
+            let is_hidden = is_hidden(extension.number(), extension.full_name(), &|| extension.options());
+            self.field(extension.json_name(), &extension.kind(), value, is_hidden)?;
         }
         Ok(())
     }
 
-    fn field(
-        &mut self,
-        name: &str,
-        kind: &Kind,
-        value: &Value,
-        options: impl Fn() -> DynamicMessage,
-    ) -> Result<(), Fault> {
-        if self.redacts && is_redacted(&options()) {
+    fn field(&mut self, name: &str, kind: &Kind, value: &Value, is_hidden: bool) -> Result<(), Fault> {
+        if is_hidden {
             return self.member(name, &Kind::String, &Value::String(HIDDEN.to_owned()));
         }
         self.member(name, kind, value)

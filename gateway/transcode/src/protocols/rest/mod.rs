@@ -29,10 +29,12 @@ struct Target {
     config: Arc<HttpConfig>,
     schemas: Schemas,
     hidden: HiddenTypes,
+    /// The method as the replica that answered has it, if `method` would misread its replies.
+    replier: Option<Arc<Method>>,
 }
 
 impl Target {
-    /// The same, as another schema has its method.
+    /// The same, as a later schema has its method.
     fn with(mut self, method: Arc<Method>) -> Self {
         let other = self.binding.and_then(|place| method.bindings.get(place));
         if other.map(|it| &it.template) == self.binding().map(|it| &it.template) {
@@ -67,7 +69,8 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
         }
         Routed::Found((method, binding)) => {
             let hidden = snapshot.hidden_types(&method.path);
-            Target { method, binding, config: exchange.config.clone(), schemas: exchange.schemas.clone(), hidden }
+            let (config, schemas) = (exchange.config.clone(), exchange.schemas.clone());
+            Target { method, binding, config, schemas, hidden, replier: None }
         }
         Routed::OtherMethods(allowed) => return Err(refusal::http_method(head, &Vec::from_iter(allowed).join(", "))),
         Routed::Unknown => return Err(refusal::unknown_path(Code::NotFound, head, &snapshot)),
@@ -89,7 +92,9 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
         let (builder, body) = (builder?, body.await?);
         builder.build(body).await
     };
-    let (headers, messages) = exchange.call(&target.method.path, Requests::whole(framed)).await;
+    let (headers, mut messages) =
+        exchange.call(&target.method.path, Requests::whole(framed), Some(&target.method)).await;
+    let target = Target { replier: messages.replier.take(), ..target };
     Ok(if target.method.server_streaming {
         response::stream(target, dialect, headers, messages, events).await
     } else {

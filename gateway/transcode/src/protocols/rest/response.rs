@@ -1,6 +1,7 @@
 //! Writes replies as one body, as lines of JSON, or as server-sent events.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
@@ -9,15 +10,18 @@ use gateway_transport::metadata::{DURABLE, JOB};
 use gateway_transport::replies::Next;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, LOCATION};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
-use prost_reflect::{DescriptorPool, DynamicMessage, FieldDescriptor, ReflectMessage, Value};
+use prost_reflect::{DescriptorPool, DynamicMessage, FieldDescriptor, MessageDescriptor, ReflectMessage, Value};
 use serde_json::json;
 use serde_json::value::RawValue;
+use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 use super::{Target, is_http_body};
 use crate::protocols::dialect::{Content, Dialect, JSON};
 use crate::protocols::exchange::Messages;
 use crate::protocols::{HttpConfig, json, late_types, records, streamed};
+use crate::schema::Method;
+use crate::schema::compatibility::namesake;
 
 pub(super) const EVENT_STREAM: &str = "text/event-stream";
 /// The event id that a stream ends with, and that a browser sends back when it reconnects.
@@ -66,7 +70,7 @@ pub(super) async fn stream(
     messages: Messages,
     events: bool,
 ) -> Response<Body> {
-    let raw = target.gives_raw();
+    let raw = target.gives_raw(target.replier());
     let mut replies = Box::pin(rendered(target, messages).fuse());
     let first = match replies.next().await.transpose() {
         Ok(first) => first,
@@ -118,35 +122,43 @@ fn rendered(target: Target, mut messages: Messages) -> impl Stream<Item = Result
 }
 
 impl Target {
+    fn replier(&self) -> &Arc<Method> {
+        self.replier.as_ref().unwrap_or(&self.method)
+    }
+
     async fn knowing_details(self, error: &Status) -> Self {
-        let method = Box::pin(late_types::knowing_details(&self.schemas, &self.method, error)).await;
-        self.with(method)
+        let replier = Box::pin(late_types::knowing_details(&self.schemas, self.replier(), error)).await;
+        Self { replier: Some(replier), ..self }
     }
 
     fn pool(&self) -> Option<&DescriptorPool> {
-        self.method.types.as_ref().ok().map(|types| types.output.parent_pool())
+        self.replier().types.as_ref().ok().map(|types| types.output.parent_pool())
     }
 
-    fn response_field(&self) -> Option<&FieldDescriptor> {
-        self.binding()?.response_body.as_ref()
+    /// The field of `output` that is the response's body, unless all of it is.
+    fn response_field(&self, output: &MessageDescriptor) -> Result<Option<FieldDescriptor>, Status> {
+        let Some(field) = self.binding().and_then(|it| it.response_body.as_ref()) else { return Ok(None) };
+        let absent = || Reason::ReplyNotJson.error(format!("the replica that answered has no {}", field.full_name()));
+        namesake(field, output).map(Some).ok_or_else(absent)
     }
 
-    fn gives_raw(&self) -> bool {
-        self.binding.is_some() && self.types().is_ok_and(|types| is_http_body(&types.output, self.response_field()))
+    fn gives_raw(&self, replier: &Method) -> bool {
+        let is_raw = |output| self.response_field(output).is_ok_and(|field| is_http_body(output, field.as_ref()));
+        self.binding.is_some() && replier.types.as_ref().is_ok_and(|types| is_raw(&types.output))
     }
 
     async fn render(&self, message: Bytes) -> Result<Content, Status> {
         let target = self.clone();
-        late_types::convert(Some(&self.schemas), &self.method, message.len(), move |method| {
-            let target = target.with(method);
-            let (types, field) = (target.types()?, target.response_field());
-            if field.is_none() && !target.gives_raw() {
+        late_types::convert(Some(&self.schemas), self.replier(), message.len(), move |replier| {
+            let (types, is_raw) = (json::types(&replier)?, target.gives_raw(&replier));
+            let field = target.response_field(&types.output)?;
+            if field.is_none() && !is_raw {
                 return Ok(Content::new(JSON, json::write_reply(types, message, &target.config)?));
             }
             let reply = json::decode_reply(&types.output, message)?;
-            let value = field.map(|field| reply.get_field(field));
-            match (value.as_deref().map_or(Some(&reply), Value::as_message), field) {
-                (Some(part), _) if target.gives_raw() => Ok(raw_content(part)),
+            let value = field.as_ref().map(|field| reply.get_field(field));
+            match (value.as_deref().map_or(Some(&reply), Value::as_message), &field) {
+                (Some(part), _) if is_raw => Ok(raw_content(part)),
                 (None, Some(field)) => Ok(Content::new(JSON, field_json(&reply, field, &target.config)?)),
                 (part, _) => Ok(Content::new(JSON, json::write(part.unwrap_or(&reply), &target.config)?)),
             }

@@ -10,11 +10,14 @@ mod lower;
 mod pool;
 mod redaction;
 mod symbols;
+mod uses;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use prost_reflect::{DescriptorPool, MethodDescriptor};
+use bytes::Bytes;
+use prost::Message;
+use prost_reflect::{DescriptorPool, FileDescriptor, MethodDescriptor};
 
 use self::definition::Definition;
 use self::descriptors::FileProto;
@@ -23,8 +26,10 @@ use self::lower::Lowering;
 use self::pool::{Pool, Unit};
 use self::redaction::Marks;
 use self::symbols::{Sort, Symbols};
+pub(super) use self::uses::Uses;
 use super::builtin;
 use super::file::File;
+use super::revision::WholeRevision;
 
 /// Stands for the types of a method that has no JSON, so that its service keeps its other methods.
 const PLACEHOLDER: &str = ".google.protobuf.Empty";
@@ -38,6 +43,8 @@ pub(super) struct Linked {
     pub(super) missing: BTreeSet<String>,
     /// For each file, those that it uses and does not import.
     pub(super) unlisted_imports: BTreeMap<String, BTreeSet<String>>,
+    pub(super) uses: Uses,
+    pub(super) whole_revision: WholeRevision,
 }
 
 impl Linked {
@@ -47,6 +54,9 @@ impl Linked {
         let (mut types, services) = linker.choose(files);
         let symbols = std::mem::take(&mut linker.symbols);
         let marks = Marks::of(types.first.iter().chain(&types.options).map(|definition| &definition.proto), &symbols);
+        let all =
+            types.first.iter().chain(types.repeats.iter().map(|(_, it)| it)).chain(&types.options).chain(&services);
+        linker.linked.uses = Uses::of(all, &types.first, &symbols);
         let mut units: Vec<_> = types.first.iter_mut().map(|it| linker.lower(it, &symbols, &marks)).collect();
         for (place, mut repeat) in types.repeats {
             let unit = &mut units[place];
@@ -174,6 +184,16 @@ impl<'a> Linker<'a> {
         let missing = lowering.missing.first()?;
         Some(format!("{} uses the type {}, which no file of the schema defines", file.name(), missing.name))
     }
+}
+
+/// A linked definition as a file with no comments or imports, and of a service's methods only `method`, if given.
+pub(super) fn bare(definition: &FileDescriptor, method: Option<&str>) -> Bytes {
+    let proto = FileProto::decode(definition.encode_to_vec().as_slice()).unwrap_or_default();
+    let mut proto = FileProto { dependency: Vec::new(), comments: None, ..proto };
+    if let Some((service, method)) = proto.service.as_mut().zip(method) {
+        service.method.retain(|it| it.name == method);
+    }
+    proto.encode_to_vec().into()
 }
 
 fn same_meaning(one: &FileProto, other: &FileProto) -> bool {

@@ -54,7 +54,7 @@ pub(super) async fn run(args: Args, mut client: Calls) -> anyhow::Result<()> {
     let text = |json: Option<Value>| {
         json.map_or_else(|| "no schema at hand reads it; --json has its bytes".to_owned(), |it| format!("{it:#}"))
     };
-    let more = if has_unknown_fields { "\nand fields that the present schema lacks; --json has its bytes" } else { "" };
+    let more = if has_unknown_fields { "\nand fields that its schema lacks; --json has its bytes" } else { "" };
     section(
         if raw.json_body.is_empty() { "Request" } else { "Request, whose references have no values yet" },
         &(text(request) + more),

@@ -19,6 +19,7 @@ mod redelivery;
 mod rig;
 mod sagas;
 mod schedules;
+mod schemas;
 mod search;
 mod simulation;
 pub(crate) mod specs;

@@ -1,0 +1,53 @@
+//! Lets a call join the first with its key, though its bytes differ.
+
+use std::sync::Arc;
+
+use gateway_transcode::recode;
+use gateway_transcode::schema::Method;
+use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, FetchKeyedBodyResponse, SubmitCallRequest};
+use tonic::Status;
+
+use super::revisions;
+use super::same_message::same_message;
+use crate::intake::{Intake, as_outage};
+use crate::state::State;
+
+/// If the key was first used with the same message in other bytes, puts those bytes in `request`, so that it joins.
+pub(super) async fn adopt_first_encoding(
+    state: &State,
+    method: Option<Arc<Method>>,
+    request: &mut SubmitCallRequest,
+) -> Result<bool, Status> {
+    let Some(input) = method.and_then(|method| method.input().cloned()) else { return Ok(false) };
+    let FetchKeyedBodyResponse { body, converted_by } = first_body(state.require_intake()?, request).await?;
+    // A key that has just been forgotten is free again.
+    let (Some(first), Some(call)) = (body, &mut request.call) else { return Ok(true) };
+    let earlier =
+        if converted_by == 0 { None } else { revisions::method_of(state, &call.method, converted_by).await? };
+    let repeat = std::mem::replace(&mut call.body, first.clone());
+    if let Some(context) = request.destination.as_mut().and_then(|it| it.context.as_mut()).filter(|_| converted_by != 0)
+    {
+        (context.revision, context.is_converted) = (converted_by, true);
+    }
+    let size = first.len() + repeat.len();
+    let compare = move || match earlier.as_ref().and_then(|method| method.input()).filter(|it| **it != input) {
+        // Each way, since either may leave out a field that the other lacks.
+        Some(earlier) => {
+            recode(first.clone(), earlier, &input).is_ok_and(|first| same_message(&input, [first, repeat.clone()]))
+                && recode(repeat, &input, earlier).is_ok_and(|repeat| same_message(earlier, [first, repeat]))
+        }
+        None => same_message(&input, [first, repeat]),
+    };
+    Ok(gateway_transcode::convert(size, compare).await)
+}
+
+/// The request that the key of `request` was first used with, if it has been used.
+pub(super) async fn first_body(intake: &Intake, request: &SubmitCallRequest) -> Result<FetchKeyedBodyResponse, Status> {
+    let key = FetchKeyedBodyRequest {
+        caller: request.caller.clone(),
+        method: request.call.as_ref().map(|call| call.method.clone()).unwrap_or_default(),
+        idempotency_key: request.idempotency_key.clone(),
+        key_scope: request.key_scope.clone(),
+    };
+    Ok(intake.client().fetch_keyed_body(key).await.map_err(as_outage)?.into_inner())
+}

@@ -1,0 +1,35 @@
+//! What the proxy and the transcoder tell each other of a call's types, since a replica may have other ones.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gateway_transport::envelope::{self, Decoder};
+
+use super::json::{self, recode};
+use crate::schema::Method;
+
+/// An extension of a request whose messages the gateway has encoded. Each chunk of its body holds whole ones.
+#[derive(Clone)]
+pub struct Converted {
+    pub by: Arc<Method>,
+    /// The whole body, unless it is a stream.
+    pub whole: Option<Bytes>,
+}
+
+/// An extension of a response: the method as the process that answered has it.
+#[derive(Clone)]
+pub struct AnsweredBy(pub Arc<Method>);
+
+impl Converted {
+    /// A `chunk` of the body as `reader` must get it. The error names a field that it cannot be given.
+    pub fn recode(&self, chunk: &[u8], reader: &Method) -> Result<Bytes, String> {
+        let input = |method| json::types(method).map(|types| &types.input).map_err(|it| it.message().to_owned());
+        let (from, to, mut framed) = (input(&self.by)?, input(reader)?, Vec::new());
+        let mut decoder = Decoder::new(chunk.len());
+        decoder.push(chunk);
+        while let Ok(Some(message)) = decoder.pop() {
+            framed.extend_from_slice(&envelope::encode(0, &recode(message.payload, from, to)?));
+        }
+        Ok(framed.into())
+    }
+}

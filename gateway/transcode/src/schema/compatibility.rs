@@ -1,0 +1,167 @@
+//! Whether the messages of one revision of a method mean the same to another.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use prost_reflect::{EnumDescriptor, ExtensionDescriptor, FieldDescriptor, Kind, MessageDescriptor};
+
+use super::revision::ANY;
+use super::{Method, Schema, Types};
+
+/// How many other revisions a method keeps its verdict on.
+const MAX_VERDICTS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Compatibility {
+    /// The reader has every field and value, with the same name, number and type.
+    Full,
+    /// It lacks some, and passes over them.
+    Partial,
+    /// It would misread this one.
+    Conflict(Arc<str>),
+}
+
+impl Method {
+    /// How `reader` would take its messages. Where either has no types, nothing is known against it.
+    pub fn read_by(&self, reader: &Self) -> Compatibility {
+        let (Ok(own), Ok(other)) = (&self.types, &reader.types) else { return Compatibility::Partial };
+        if std::ptr::eq(self, reader) || self.revision() == reader.revision() {
+            return Compatibility::Full;
+        }
+        if let Some(known) = own.verdicts.lock().get(&reader.revision()) {
+            return known.clone();
+        }
+        let verdict = Comparison::default().run(own, other).unwrap_or_else(|name| Compatibility::Conflict(name.into()));
+        let mut verdicts = own.verdicts.lock();
+        if verdicts.len() == MAX_VERDICTS {
+            verdicts.clear();
+        }
+        verdicts.insert(reader.revision(), verdict.clone());
+        verdict
+    }
+
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        matches!(self.read_by(other), Compatibility::Conflict(_))
+    }
+}
+
+impl Schema {
+    /// A field or value that `other` would misread.
+    pub fn conflict_with(&self, other: &Self) -> Option<Arc<str>> {
+        self.methods().find_map(|method| match method.read_by(other.method(&method.path)?) {
+            Compatibility::Conflict(name) => Some(name),
+            Compatibility::Full | Compatibility::Partial => None,
+        })
+    }
+}
+
+/// The field of `other` that JSON would take `field` for.
+pub(crate) fn namesake(field: &FieldDescriptor, other: &MessageDescriptor) -> Option<FieldDescriptor> {
+    other.get_field_by_name(field.name()).or_else(|| other.get_field_by_json_name(field.json_name()))
+}
+
+pub(crate) fn extension_namesake(own: &ExtensionDescriptor, other: &MessageDescriptor) -> Option<ExtensionDescriptor> {
+    other.get_extension_by_full_name(own.full_name())
+}
+
+pub(crate) fn has_number(message: &MessageDescriptor, number: u32) -> bool {
+    message.get_field(number).is_some() || message.get_extension(number).is_some()
+}
+
+/// A type may be renamed, unless its name gives it its meaning, as with `Timestamp` and `Duration`.
+pub(crate) fn may_be_alike(own: &MessageDescriptor, other: &MessageDescriptor) -> bool {
+    own.full_name() == other.full_name() || [own, other].iter().all(|it| it.package_name() != "google.protobuf")
+}
+
+/// What the wire format of a field or an extension depends on.
+struct Shape {
+    number: u32,
+    kind: Kind,
+    /// Whether it is a list, a map and a group.
+    form: [bool; 3],
+}
+
+impl From<FieldDescriptor> for Shape {
+    fn from(it: FieldDescriptor) -> Self {
+        Self { number: it.number(), kind: it.kind(), form: [it.is_list(), it.is_map(), it.is_group()] }
+    }
+}
+
+impl From<ExtensionDescriptor> for Shape {
+    fn from(it: ExtensionDescriptor) -> Self {
+        Self { number: it.number(), kind: it.kind(), form: [it.is_list(), it.is_map(), it.is_group()] }
+    }
+}
+
+/// Its errors name the conflict.
+#[derive(Default)]
+struct Comparison {
+    waiting: Vec<(MessageDescriptor, MessageDescriptor)>,
+    is_partial: bool,
+}
+
+impl Comparison {
+    fn run(mut self, own: &Types, other: &Types) -> Result<Compatibility, String> {
+        self.waiting = vec![(own.output.clone(), other.output.clone()), (own.input.clone(), other.input.clone())];
+        let mut seen = HashSet::new();
+        while let Some((own, other)) = self.waiting.pop() {
+            if seen.insert((own.full_name().to_owned(), other.full_name().to_owned())) {
+                self.messages(&own, &other)?;
+            }
+        }
+        Ok(if self.is_partial { Compatibility::Partial } else { Compatibility::Full })
+    }
+
+    fn messages(&mut self, own: &MessageDescriptor, other: &MessageDescriptor) -> Result<(), String> {
+        if !may_be_alike(own, other) {
+            return Err(own.full_name().to_owned());
+        }
+        if own.full_name() == ANY {
+            for held in own.parent_pool().all_messages() {
+                match other.parent_pool().get_message_by_name(held.full_name()) {
+                    Some(namesake) => self.waiting.push((held, namesake)),
+                    None => self.is_partial = true,
+                }
+            }
+        }
+        for field in own.fields() {
+            self.fields(field.full_name(), field.clone().into(), namesake(&field, other).map(Shape::from), other)?;
+        }
+        for it in own.extensions() {
+            self.fields(it.full_name(), it.clone().into(), extension_namesake(&it, other).map(Shape::from), other)?;
+        }
+        Ok(())
+    }
+
+    fn fields(
+        &mut self,
+        name: &str,
+        own: Shape,
+        namesake: Option<Shape>,
+        of: &MessageDescriptor,
+    ) -> Result<(), String> {
+        let Some(other) = namesake else {
+            self.is_partial = true;
+            return if has_number(of, own.number) { Err(name.to_owned()) } else { Ok(()) };
+        };
+        match (own.kind, other.kind) {
+            _ if (own.number, own.form) != (other.number, other.form) => return Err(name.to_owned()),
+            (Kind::Message(own), Kind::Message(other)) => self.waiting.push((own, other)),
+            (Kind::Enum(own), Kind::Enum(other)) => self.enums(&own, &other)?,
+            (own, other) if own != other => return Err(name.to_owned()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn enums(&mut self, own: &EnumDescriptor, other: &EnumDescriptor) -> Result<(), String> {
+        for value in own.values() {
+            match other.get_value_by_name(value.name()) {
+                Some(namesake) if namesake.number() == value.number() => {}
+                None if other.get_value(value.number()).is_none() => self.is_partial = true,
+                _ => return Err(value.full_name().to_owned()),
+            }
+        }
+        Ok(())
+    }
+}

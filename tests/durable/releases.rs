@@ -1,0 +1,302 @@
+//! Steps, stored calls and stored replies while a back end's schema changes.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use http_body_util::{BodyExt, Full};
+use prost::Message;
+use prost_types::field_descriptor_proto::Type;
+use prost_types::{
+    DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet, MethodDescriptorProto,
+    ServiceDescriptorProto,
+};
+use serde_json::{Value, json};
+use tidegate_test_backend::{Backend, Options, Reflection};
+use tidegate_test_harness::{eventually, raw};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use crate::steps::{assert_has, step, texts};
+use crate::{ASYNC, Metadata, Scene, WAIT};
+
+/// A back end whose methods `First`, `Second` and `Undo` say back a message with these fields, numbered from 1.
+fn mirror_of(fields: &[(&str, Type)]) -> Options {
+    let field = |((name, kind), number): (&(&str, Type), i32)| FieldDescriptorProto {
+        name: Some((*name).to_owned()),
+        number: Some(number),
+        r#type: Some((*kind).into()),
+        label: Some(1),
+        ..Default::default()
+    };
+    let method = |name: &str| MethodDescriptorProto {
+        name: Some(name.to_owned()),
+        input_type: Some(".test.M".into()),
+        output_type: Some(".test.M".into()),
+        ..Default::default()
+    };
+    let (field, method) = (fields.iter().zip(1..).map(field).collect(), ["First", "Second", "Undo"].map(method).into());
+    let file = FileDescriptorProto {
+        name: Some("test.proto".into()),
+        package: Some("test".into()),
+        syntax: Some("proto3".into()),
+        message_type: vec![DescriptorProto { name: Some("M".into()), field, ..Default::default() }],
+        service: vec![ServiceDescriptorProto { name: Some("S".into()), method, options: None }],
+        ..Default::default()
+    };
+    Options { descriptors: FileDescriptorSet { file: vec![file] }.encode_to_vec().into(), ..Options::default() }
+}
+
+#[tokio::test]
+async fn each_replica_gets_steps_by_its_own_schema_and_none_that_it_would_misread() {
+    // The second release has moved `text` to a number that the test back end does not record, and dropped `payload`.
+    let next = Options::default().describing("EchoRequest", |request| {
+        request.field.retain(|field| field.name() != "payload");
+        request.field[0].number = Some(999);
+    });
+
+    let scene = Scene::configured("[backends.echo]\naddresses = ['$0', '$1']\nbalance = 'round_robin'").await;
+    let first = scene.backend_at(0, Options { max_streams: Some(1), ..Options::default() }).await;
+    scene.status_shows("reflection").await;
+    scene.command(&["call", "pause", "--method", "Echo"]).await;
+    let steps = |body| Vec::from_iter((0..20).map(|number| step(&format!("s{number}"), body, "")));
+    let jobs = [
+        scene.submit_job(&steps("text = 'any'")).await,
+        scene.submit_job(&steps("text = 'old', payload = 'AP8='")).await,
+    ];
+    let second = scene.backend_at(1, next).await;
+    eventually("the second schema", async || {
+        (scene.up.log().matches("learnt a schema").count() > 1).then_some(()).ok_or(())
+    })
+    .await;
+
+    scene.command(&["call", "resume", "--method", "Echo"]).await;
+    for job in jobs {
+        assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
+    }
+    let (old, new) = (texts(&first), texts(&second));
+    assert!(old.iter().all(|text| !text.is_empty()) && new.iter().all(String::is_empty), "{old:?} {new:?}");
+    assert_eq!((old.iter().filter(|text| *text == "old").count(), old.len() + new.len()), (20, 40));
+    assert!(!new.is_empty());
+}
+
+/// A paused job whose one step needs `cents`, which the back end has by now.
+async fn job_of_cents(scene: &Scene) -> String {
+    scene.status_shows("reflection").await;
+    scene.command(&["call", "pause", "--method", "First"]).await;
+    scene.submit_job(&["[[tasks]]\ncall = { method = '/test.S/First', body = { cents = 5 } }".to_owned()]).await
+}
+
+async fn until_status_has(scene: &Scene, job: &str, words: &str) {
+    eventually(words, async || {
+        let status = scene.command(&["job", "status", job]).await;
+        if status.contains(words) { Ok(()) } else { Err(status) }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_step_waits_for_the_only_replica_that_it_may_fit() {
+    let (id, cents) = (("id", Type::String), ("cents", Type::Int64));
+    let scene = Scene::configured("[backends.s]\naddresses = ['$0', '$1']").await;
+    let fitting = scene.backend_at(0, mirror_of(&[id, cents])).await;
+    let job = job_of_cents(&scene).await;
+    fitting.kill().await;
+    let other = scene.backend_at(1, mirror_of(&[id])).await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    until_status_has(&scene, &job, "fits no replica").await;
+    let _fitting = scene.backend_at(0, mirror_of(&[id, cents])).await;
+    assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
+    assert!(other.calls().is_empty());
+}
+
+#[tokio::test]
+async fn a_step_finds_the_process_that_it_fits_behind_a_balancer() {
+    let (id, cents) = (("id", Type::String), ("cents", Type::Int64));
+    let scene = Scene::configured(ONE_REPLICA).await;
+    let (fitting, other) = (mirror_of(&[id, cents]).start().await, mirror_of(&[id]).start().await);
+    // The first connection is the one for health checks.
+    let turns = [&fitting, &other, &other].map(|backend| backend.address().to_string());
+    let listener = TcpListener::bind(&scene.addresses[0]).await.unwrap();
+    tokio::spawn(async move {
+        for target in turns.into_iter().cycle() {
+            let (mut near, mut far) = (listener.accept().await.unwrap().0, TcpStream::connect(target).await.unwrap());
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+    let job = job_of_cents(&scene).await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
+    assert_eq!((fitting.calls().len(), other.calls().len()), (1, 0));
+}
+
+#[tokio::test]
+async fn a_schema_that_takes_longer_than_a_delivery_may_is_learnt_all_the_same() {
+    let scene = Scene::configured(ONE_REPLICA).await;
+    let backend = mirror_of(&[("cents", Type::Int64)]).start().await;
+    let (listener, target) = (TcpListener::bind(&scene.addresses[0]).await.unwrap(), backend.address().to_string());
+    tokio::spawn(async move {
+        loop {
+            let (near, far) = (listener.accept().await.unwrap().0, TcpStream::connect(&target).await.unwrap());
+            let ((mut from_near, mut to_near), (from_far, mut to_far)) = (near.into_split(), far.into_split());
+            // Every answer that holds the descriptors comes late.
+            let late = ReaderStream::new(from_far).and_then(async |chunk| {
+                if chunk.windows(10).any(|bytes| bytes == b"test.proto") {
+                    tokio::time::sleep(Duration::from_millis(1500)).await;
+                }
+                Ok(chunk)
+            });
+            tokio::spawn(async move { tokio::io::copy(&mut from_near, &mut to_far).await });
+            tokio::spawn(async move { tokio::io::copy(&mut StreamReader::new(Box::pin(late)), &mut to_near).await });
+        }
+    });
+    scene.status_shows("reflection").await;
+    let step = "[[tasks]]\ntimeout = '2s'\ncall = { method = '/test.S/First', body = { cents = 5 } }";
+    let job = scene.submit_job(&[step.to_owned()]).await;
+    assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
+}
+
+#[tokio::test]
+async fn replicas_without_reflection_hide_no_schema() {
+    let mut scene = Scene::configured("").await;
+    let mut replicas = vec![Backend::start().await];
+    for _ in 0..11 {
+        replicas.push(Options { reflection: Reflection::None, ..Options::default() }.start().await);
+    }
+    let addresses = Vec::from_iter(replicas.iter().map(|replica| replica.address().to_string()));
+    // Which one is asked first is chance. Each back end has its own draw.
+    let config = String::from_iter((0..8).map(|number| format!("[backends.b{number}]\naddresses = {addresses:?}\n")));
+    scene.restart_as(&config, &[]).await;
+    eventually("every schema", async || {
+        (scene.up.log().matches("learnt a schema").count() == 8).then_some(()).ok_or(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_schema_that_changes_between_steps_is_followed_by_name_or_fails_the_step_unsent() {
+    let (id, cents, fee) = (("id", Type::String), ("cents", Type::Int64), ("fee", Type::Int64));
+    let job = "[[tasks]]\nname = 'a'\ncall = { method = '/test.S/First', body = { id = 'p-1', cents = 5 } }
+        undo = { method = '/test.S/Undo', body = { id = '${a.id}' } }
+        [[tasks]]\nname = 'b'\ncall = { method = '/test.S/Second', body = { cents = '${a.cents}' } }";
+    let scene = Scene::new("").await;
+    for (changed, shown, sent) in [
+        (&[id, fee, cents][..], &["state succeeded", r#"reply {"cents":"5"}"#][..], "/test.S/Second"),
+        (&[id, fee], &["undone", "was not sent", "cents"], "/test.S/Undo"),
+        (&[id, ("cents", Type::String)], &["undone", "of type int64, and the field is of type string"], "/test.S/Undo"),
+    ] {
+        let backend = scene.backend_at(0, mirror_of(&[id, cents])).await;
+        scene.write_job(&[job.to_owned()]);
+        eventually("the first schema", async || {
+            let checked = scene.site.run(&scene.up, &["job", "submit", "job.toml", "--dry-run"]).await;
+            if checked.status.success() { Ok(()) } else { Err(checked) }
+        })
+        .await;
+        scene.command(&["call", "pause", "--method", "Second"]).await;
+        let job = scene.submit_job(&[job.to_owned()]).await;
+        scene.command(&["job", "logs", &job, "--task", "0", "--follow"]).await;
+        backend.kill().await;
+        let backend = scene.backend_at(0, mirror_of(changed)).await;
+        scene.command(&["call", "resume", "--method", "Second"]).await;
+        assert_has(&scene.status_at_end(&job).await, shown);
+        assert_eq!(Vec::from_iter(backend.calls().into_iter().map(|call| call.path)), [sent]);
+        backend.kill().await;
+    }
+}
+
+const ONE_REPLICA: &str = "[backends.s]\naddresses = ['$0']";
+const PAYER: (&str, Type) = ("payer", Type::String);
+const PAYEE: (&str, Type) = ("payee", Type::String);
+
+impl Scene {
+    /// Replaces the back end `old` by one with these fields, and waits until the gateway knows.
+    async fn release(&self, old: Option<Backend>, fields: &[(&str, Type)]) -> Backend {
+        let learnt = || self.up.log().matches("learnt a schema").count();
+        let before = learnt();
+        if let Some(old) = old {
+            old.kill().await;
+        }
+        let new = self.backend_at(0, mirror_of(fields)).await;
+        eventually("the schema", async || (learnt() > before).then_some(()).ok_or(())).await;
+        self.status_shows("test.S").await;
+        new
+    }
+
+    /// The job id and the body of the answer to JSON for `First`.
+    async fn post(&self, body: &Value, metadata: Metadata<'_>) -> (String, Value) {
+        let request =
+            metadata.iter().fold(http::Request::post("/test.S/First"), |it, (name, value)| it.header(*name, *value));
+        let request = request.body(Full::new(Bytes::from(body.to_string()))).expect("a request");
+        let stream = TcpStream::connect(&self.up.address).await.expect("a connection");
+        let (head, body) = raw::send(stream, false, &self.up.address, request).await.expect("an answer").into_parts();
+        let body = serde_json::from_slice(&body.collect().await.expect("a body").to_bytes()).expect("JSON");
+        (head.headers.get("tidegate-job").and_then(|id| id.to_str().ok()).unwrap_or_default().to_owned(), body)
+    }
+}
+
+#[tokio::test]
+async fn a_job_is_shown_under_the_names_that_its_messages_had() {
+    let mut scene = Scene::configured(ONE_REPLICA).await;
+    let backend = scene.release(None, &[PAYER, PAYEE]).await;
+    let job = "[[tasks]]\nname = 'a'\ncall = { method = '/test.S/First', body = { payer = 'ann' } }
+        [[tasks]]\nname = 'b'\ncall = { method = '/test.S/Second', body = { payee = '${a.payer}' } }";
+    let job = scene.submit_job(&[job.to_owned()]).await;
+    let shown =
+        [r#"request {"payer":"ann"} │ reply {"payer":"ann"}"#, r#"request {"payee":"ann"} reply {"payee":"ann"}"#];
+    assert_has(&scene.status_at_end(&job).await, &shown);
+
+    let _backend = scene.release(Some(backend), &[PAYEE, ("iban", Type::String)]).await;
+    scene.up.restart().await;
+    assert_has(&scene.command(&["job", "status", &job]).await, &shown);
+    assert_has(&scene.command(&["job", "logs", &job, "--task", "0"]).await, &[r#"{"payer":"ann"}"#]);
+}
+
+#[tokio::test]
+async fn a_stored_call_is_delivered_found_shown_and_repeated_by_its_names() {
+    let (mut scene, paid) = (Scene::configured(ONE_REPLICA).await, json!({"payer": "ann", "payee": "bob"}));
+    let backend = scene.release(None, &[PAYER, PAYEE]).await;
+    let keyed = [WAIT, ("idempotency-key", "k")];
+    let first = scene.post(&paid, &keyed).await;
+    assert_eq!(first.1, paid);
+    scene.command(&["call", "pause", "--method", "First"]).await;
+    let (waiting, _) = scene.post(&paid, &[ASYNC]).await;
+
+    let _backend = scene.release(Some(backend), &[PAYEE, PAYER]).await;
+    scene.up.restart().await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    // The back end says back what it got.
+    assert_eq!(scene.ended(&waiting).await.reply.unwrap().body, b"\n\x03bob\x12\x03ann"[..]);
+    for id in [&first.0, &waiting] {
+        let shown: Value = serde_json::from_str(&scene.command(&["call", "show", id, "--json"]).await).unwrap();
+        assert_eq!((&shown["request"], &shown["response"]), (&paid, &paid));
+        assert!(
+            format!("{:?}", scene.ended(id).await.response)
+                .contains(r#""payer": Value { kind: Some(StringValue("ann"))"#)
+        );
+    }
+    let found = async |condition| scene.command(&["call", "list", "--where", condition, "--ids"]).await.lines().count();
+    assert_eq!((found("payer=ann").await, found("payer=bob").await), (2, 0));
+    assert_eq!(scene.post(&paid, &keyed).await, first);
+    // These are the very bytes of the first, and another payment.
+    let (_, refusal) = scene.post(&json!({"payer": "bob", "payee": "ann"}), &keyed).await;
+    assert!(refusal.to_string().contains("was used with another request"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_stored_call_waits_while_one_of_its_numbers_is_reused_and_holds_up_no_other() {
+    let scene = Scene::configured(ONE_REPLICA).await;
+    let backend = scene.release(None, &[PAYER, PAYEE]).await;
+    scene.command(&["call", "pause", "--method", "First"]).await;
+    let (stuck, _) = scene.post(&json!({"payee": "bob"}), &[ASYNC]).await;
+    let (other, _) = scene.post(&json!({"payer": "ann"}), &[ASYNC]).await;
+
+    let backend = scene.release(Some(backend), &[PAYER, ("iban", Type::String)]).await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    scene.waits_for(&stuck, "the number of test.M.payee is another field's").await;
+    scene.status_shows("durable calls wait").await;
+    scene.ended(&other).await;
+    assert_eq!(backend.calls().len(), 1);
+
+    let _backend = scene.release(Some(backend), &[PAYER, ("iban", Type::String), PAYEE]).await;
+    assert_eq!(scene.ended(&stuck).await.reply.unwrap().body, b"\x1a\x03bob"[..]);
+}

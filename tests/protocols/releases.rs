@@ -1,0 +1,138 @@
+//! JSON for replicas and back ends whose schemas disagree.
+
+use serde_json::{Value, json};
+use tidegate_test_backend::{Backend, Options};
+use tidegate_test_harness::{TOKEN, eventually};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::client::{ECHO, Gateway, envelope, envelopes};
+
+/// A release that has moved the request's `text` to a number that the test back end does not read, and swapped the
+/// reply's `text` and `backend`. So its replies have their server's name as their text.
+async fn renumbered() -> Backend {
+    let options = Options { name: "new".into(), ..Options::default() };
+    let options = options.describing("EchoRequest", |request| request.field[0].number = Some(999));
+    options.describing("EchoResponse", |it| (it.field[0].number, it.field[2].number) = (Some(3), Some(1))).start().await
+}
+
+/// A release that has given the number of the request's `text` to another field.
+async fn reused() -> Backend {
+    let rename =
+        |it: &mut prost_types::DescriptorProto| (it.field[0].name, it.field[0].json_name) = (Some("iban".into()), None);
+    Options::default().describing("EchoRequest", rename).start().await
+}
+
+/// JSON is read by the usual schema, which is that of the back end `main`, and every echo goes to `replicas`.
+async fn routed_to(replicas: &[String], route: &str) -> Gateway {
+    let backend = format!("[backends.other]\naddresses = {replicas:?}\nbalance = 'round_robin'");
+    let routes = "[[routes]]\nmethod = 'ListCalls'\nbackend = 'main'\n[[routes]]\nbackend = 'other'";
+    let config = format!("{backend}\n{routes}\n{route}");
+    Gateway::with(Backend::start().await, &config).await
+}
+
+fn addresses<const N: usize>(backends: [&Backend; N]) -> [String; N] {
+    backends.map(|backend| backend.address().to_string())
+}
+
+fn texts(backend: &Backend) -> Vec<String> {
+    backend.calls().into_iter().flat_map(|call| call.texts).collect()
+}
+
+/// The replies to `{"text": "hi"}` by each way of sending JSON.
+async fn replies(gateway: &Gateway) -> Vec<Value> {
+    let hi = json!({"text": "hi"});
+    let connect = gateway.json(&format!("{ECHO}/Echo"), &hi).header("connect-protocol-version", "1");
+    let stream = gateway.post(&format!("{ECHO}/Chat"), "application/connect+json", envelope(0, hi.to_string()));
+    vec![
+        gateway.json(&format!("{ECHO}/Echo"), &hi).ok().await,
+        gateway.get("/v1/echo/hi").ok().await,
+        gateway.get("/v1/echo/hi:expand?script.replies=1").send().await.lines().remove(0),
+        connect.ok().await,
+        serde_json::from_slice(&envelopes(&stream.send().await.body)[0].1).unwrap(),
+    ]
+}
+
+async fn assert_each_gets_its_own(gateway: &Gateway, old: &Backend, new: &Backend) {
+    let expected = [json!({"text": "hi", "backend": "old"}), json!({"text": "new"})];
+    for _ in 0..2 {
+        replies(gateway).await.iter().for_each(|reply| assert!(expected.contains(reply), "{reply}"));
+    }
+    assert!(texts(old).iter().all(|text| text == "hi") && texts(new).iter().all(String::is_empty));
+}
+
+#[tokio::test]
+async fn each_replica_gets_json_and_answers_it_by_its_own_numbers() {
+    let (old, new) = (Backend::named("old").await, renumbered().await);
+    let gateway = routed_to(&addresses([&old, &new]), "").await;
+    let status = || gateway.get("/tidegate/v1/gateway").header("authorization", &format!("Bearer {TOKEN}"));
+    eventually("the status to say that they differ", async || {
+        let problems = status().ok().await["problems"].to_string();
+        problems.contains("back end other: its replicas disagree about test.echo.v1.").then_some(()).ok_or(problems)
+    })
+    .await;
+    assert_each_gets_its_own(&gateway, &old, &new).await;
+    assert_eq!((texts(&old).len(), texts(&new).len()), (5, 5));
+}
+
+#[tokio::test]
+async fn so_does_each_process_behind_one_address() {
+    let (old, new) = (Backend::named("old").await, renumbered().await);
+    // The first connection is the one for health checks.
+    for turns in [addresses([&old, &new]), addresses([&new, &old])] {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        tokio::spawn(async move {
+            for target in turns.into_iter().cycle() {
+                let (mut near, mut far) =
+                    (listener.accept().await.unwrap().0, TcpStream::connect(target).await.unwrap());
+                tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+            }
+        });
+        assert_each_gets_its_own(&routed_to(&[address], "").await, &old, &new).await;
+    }
+    assert_eq!((texts(&old).len(), texts(&new).len()), (10, 10));
+}
+
+#[tokio::test]
+async fn a_mirror_gets_its_copy_by_its_own_numbers() {
+    let (old, new) = (Backend::start().await, renumbered().await);
+    let mirror = format!("mirror.backend = 'copy'\n[backends.copy]\naddresses = {:?}", addresses([&new]));
+    let gateway = routed_to(&addresses([&old]), &mirror).await;
+    gateway.get("/v1/echo/hi").ok().await;
+    let calls = new.wait_for_calls(|calls| calls.iter().any(|call| call.finished)).await;
+    assert_eq!(calls[0].texts, [""]);
+}
+
+#[tokio::test]
+async fn a_request_passes_over_a_replica_that_has_reused_one_of_its_numbers() {
+    let (old, new) = (Backend::start().await, reused().await);
+    let gateway = routed_to(&addresses([&old, &new]), "").await;
+    for _ in 0..10 {
+        assert_eq!(gateway.get("/v1/echo/hi").ok().await["text"], "hi");
+    }
+    assert!(new.calls().is_empty());
+    eventually("a request without that field to reach it", async || {
+        gateway.json("/v1/echo", json!({"payload": "AP8="})).ok().await;
+        new.calls().pop().ok_or(())
+    })
+    .await;
+
+    let (alone, before) = (routed_to(&addresses([&new]), "").await, texts(&new));
+    let cause = "the number of test.echo.v1.EchoRequest.text is another field's there";
+    assert_eq!(alone.get("/v1/echo/hi").refused(503, cause).await.header("tidegate-error"), "SCHEMA_DIFFERS");
+    let stream = alone.post(&format!("{ECHO}/Chat"), "application/connect+json", envelope(0, r#"{"text":"hi"}"#));
+    assert!(String::from_utf8_lossy(&stream.send().await.body).contains(cause));
+    assert_eq!(texts(&new), before);
+}
+
+#[tokio::test]
+async fn a_connection_is_asked_for_its_schema_once() {
+    let replica = Options { max_streams: Some(1), ..Options::default() }.start().await;
+    let gateway = routed_to(&addresses([&replica]), "").await;
+    gateway.get("/v1/echo/hi").ok().await;
+    let asked = (replica.reflected().len(), replica.connections());
+    for _ in 0..20 {
+        gateway.get("/v1/echo/hi").ok().await;
+    }
+    assert_eq!((replica.reflected().len(), replica.connections()), asked);
+}
