@@ -7,6 +7,9 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::client::{ECHO, Gateway, envelope, envelopes};
 
+/// JSON is read by the schema of the back end `main`, and every echo goes to `other`.
+const ROUTES: &str = "[[routes]]\nmethod = 'ListCalls'\nbackend = 'main'\n[[routes]]\nbackend = 'other'";
+
 /// A release that has moved the request's `text` to a number that the test back end does not read, and swapped the
 /// reply's `text` and `backend`. So its replies have their server's name as their text.
 async fn renumbered() -> Backend {
@@ -22,11 +25,9 @@ async fn reused() -> Backend {
     Options::default().describing("EchoRequest", rename).start().await
 }
 
-/// JSON is read by the usual schema, which is that of the back end `main`, and every echo goes to `replicas`.
 async fn routed_to(replicas: &[String], route: &str) -> Gateway {
     let backend = format!("[backends.other]\naddresses = {replicas:?}\nbalance = 'round_robin'");
-    let routes = "[[routes]]\nmethod = 'ListCalls'\nbackend = 'main'\n[[routes]]\nbackend = 'other'";
-    let config = format!("{backend}\n{routes}\n{route}");
+    let config = format!("{backend}\n{ROUTES}\n{route}");
     Gateway::with(Backend::start().await, &config).await
 }
 
@@ -91,6 +92,15 @@ async fn so_does_each_process_behind_one_address() {
         assert_each_gets_its_own(&routed_to(&[address], "").await, &old, &new).await;
     }
     assert_eq!((texts(&old).len(), texts(&new).len()), (10, 10));
+}
+
+#[tokio::test]
+async fn a_reply_keeps_a_field_that_only_its_own_replica_has() {
+    let old = Backend::named("old").await;
+    let newest = Options::default().describing("EchoResponse", |reply| drop(reply.field.remove(2))).start().await;
+    let config = format!("[backends.other]\naddresses = {:?}\n{ROUTES}", addresses([&old]));
+    let reply = Gateway::with(newest, &config).await.json(&format!("{ECHO}/Echo"), json!({"text": "hi"})).ok().await;
+    assert_eq!(reply, json!({"text": "hi", "backend": "old"}));
 }
 
 #[tokio::test]

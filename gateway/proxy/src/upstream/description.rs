@@ -28,6 +28,7 @@ struct Memo {
     last: Option<Description>,
     /// The question that is under way, and when it was put.
     asking: Option<(Answer, Instant)>,
+    failures_in_a_row: u32,
 }
 
 struct Description {
@@ -91,7 +92,9 @@ impl Backend {
         let known = memo.lock();
         match &known.last {
             Some(Description { outcome: Err(_), at, .. }) => {
-                let is_due = at.elapsed() >= config.schema.interval.get();
+                // It may only have had no stream to spare.
+                let pause = RECENT.saturating_mul(known.failures_in_a_row.saturating_pow(2));
+                let is_due = at.elapsed() >= pause.min(config.schema.interval.get());
                 drop(known);
                 drop(is_due.then(|| self.ask(replica, link)));
                 Glance::Unknown
@@ -160,7 +163,9 @@ impl Backend {
                 let fetched = fetch_within_limit(reflection, &backend.late_types.wanted()).await;
                 let outcome = fetched.map(|it| backend.share(it, &published)).map_err(|error| error.to_string());
                 let last = Some(Description { outcome: outcome.clone(), at: Instant::now(), published });
-                *memo.lock() = Memo { last, asking: None };
+                let mut memo = memo.lock();
+                let failures_in_a_row = if outcome.is_ok() { 0 } else { memo.failures_in_a_row.saturating_add(1) };
+                *memo = Memo { last, asking: None, failures_in_a_row };
                 outcome
             });
             (task.map(|ended| ended.map_err(|error| error.to_string())?).boxed().shared(), Instant::now())

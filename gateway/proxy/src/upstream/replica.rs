@@ -210,7 +210,11 @@ impl Replica {
     async fn connect(&self, config: &BackendSettings, settings: ClientSettings) -> io::Result<Connection> {
         let stream = self.open_socket(config).await?;
         let Some((name, connector)) = self.tls(config) else {
-            let advise = |error| io::Error::other(format!("{error}; if it speaks TLS, write https:// in its address"));
+            let advise = |error| match self.max_header_list_size() {
+                // It has spoken plaintext before.
+                Some(_) => error,
+                None => io::Error::other(format!("{error}; if it speaks TLS, write https:// in its address")),
+            };
             return Connection::open(stream, settings).await.map_err(advise);
         };
         let (stream, welcome) = connector.connect(name, stream, Protocol::Http2).await?;

@@ -24,7 +24,7 @@ use super::converted::{AnsweredBy, Converted};
 use super::upload::RequestBody;
 use super::{HttpConfig, Transcoder, compression, connect, headers, refusal, streamed};
 use crate::compression::{Encoding, Unreadable};
-use crate::schema::{self, Method, Schemas};
+use crate::schema::{self, Compatibility, Method, Schemas};
 
 const OVER_LIMIT: &str = "use gRPC, or raise http.max_body_size";
 
@@ -155,7 +155,8 @@ impl Exchange {
                 fault,
                 encoding,
                 limit,
-                replier: answered_by.filter(|it| converted_by.is_some_and(|method| method.conflicts_with(it))),
+                replier: answered_by
+                    .filter(|it| converted_by.is_some_and(|method| it.read_by(method) != Compatibility::Full)),
             },
         )
     }
@@ -267,7 +268,7 @@ pub(super) struct Messages {
     fault: Fault,
     encoding: Encoding,
     limit: usize,
-    /// The method to read them by, if that which made the requests would misread them.
+    /// The method to read them by, if that which made the requests would misread them, or miss a field.
     pub(super) replier: Option<Arc<Method>>,
 }
 

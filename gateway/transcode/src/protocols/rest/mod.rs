@@ -29,7 +29,7 @@ struct Target {
     config: Arc<HttpConfig>,
     schemas: Schemas,
     hidden: HiddenTypes,
-    /// The method as the replica that answered has it, if `method` would misread its replies.
+    /// The method as the replica that answered has it, if `method` cannot read all of its replies.
     replier: Option<Arc<Method>>,
 }
 
