@@ -9,6 +9,9 @@
 //! `format-2-order` has other calls, under `ORDER_SETTINGS`. The method `Plain` is paused, and so is the back end. The
 //! notice of the call `paid` is pending. Then come `hung`, which is never answered, and `a-0`, `b-0` and so on to `b-11`,
 //! whose text is their letter. Those from `a-2` on are only in the archive.
+//!
+//! `format-2-revisions` has messages with their types: the JSON calls `answered` and `pending`, the second behind a pause
+//! of `Echo`, and a job whose second step sent "after first".
 
 use std::fs;
 use std::path::Path;
@@ -18,7 +21,7 @@ use tidegate_client::Client;
 use tidegate_proto::calls::v1::call_admin_service_client::CallAdminServiceClient;
 use tidegate_proto::calls::v1::{DurableCall, InspectCallRequest, call_admin_service_server};
 use tidegate_proto::tasks::v1::TaskState;
-use tidegate_test_backend::Call;
+use tidegate_test_backend::{Call, Options};
 use tidegate_test_harness::{Site, TOKEN};
 use tonic::Code;
 
@@ -112,4 +115,20 @@ async fn pauses_still_hold_and_an_ordered_backlog_and_a_notice_are_delivered() {
     let shown = admin.inspect_call(InspectCallRequest { job_id: notice, index: 0 }).await.unwrap().into_inner();
     let told = DurableCall::decode(shown.raw_request.unwrap().body).unwrap();
     assert_eq!((told.state(), told.idempotency_key.as_str()), (TaskState::Succeeded, "paid"));
+}
+
+#[tokio::test]
+async fn stored_types_still_read_their_messages() {
+    let scene = opened("format-2-revisions", "").await;
+    // The test back end goes on recording field 1 as the text.
+    let moved = |message: &mut prost_types::DescriptorProto| message.field[0].number = Some(999);
+    let options = Options::default().describing("EchoRequest", moved).describing("EchoResponse", moved);
+    let backend = scene.backend_at(0, options).await;
+    scene.status_shows("reflection").await;
+    let answered = scene.command(&["call", "show", "31cf6d6e1b"]).await;
+    assert_eq!(answered.matches(r#""text": "answered""#).count(), 2, "{answered}");
+    let job = scene.command(&["job", "status", "7ca3ae8e07"]).await;
+    assert_eq!(job.matches(r#""text":"after first""#).count(), 2, "{job}");
+    scene.command(&["call", "resume", "--method", "Echo"]).await;
+    assert_eq!(backend.wait_for_calls(|calls| calls.iter().any(|call| call.finished)).await[0].texts, [""]);
 }
