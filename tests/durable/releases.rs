@@ -300,3 +300,40 @@ async fn a_stored_call_waits_while_one_of_its_numbers_is_reused_and_holds_up_no_
     let _backend = scene.release(Some(backend), &[PAYER, ("iban", Type::String), PAYEE]).await;
     assert_eq!(scene.ended(&stuck).await.reply.unwrap().body, b"\x1a\x03bob"[..]);
 }
+
+/// A mirror whose message holds an `Any`. The type `held.M` has these fields, and no service imports it.
+fn holding(fields: &[(&str, Type)]) -> Options {
+    let file_of = |options: Options| FileDescriptorSet::decode(options.descriptors).expect("a set").file.remove(0);
+    let holder = mirror_of(&[("any", Type::Message)]);
+    let holder = file_of(holder.describing("M", |it| it.field[0].type_name = Some(".google.protobuf.Any".into())));
+    let (name, package) = (Some("held.proto".into()), Some("held".into()));
+    let held = FileDescriptorProto { name, package, service: Vec::new(), ..file_of(mirror_of(fields)) };
+    Options { descriptors: FileDescriptorSet { file: vec![holder, held] }.encode_to_vec().into(), ..Options::default() }
+}
+
+#[tokio::test]
+async fn a_type_that_only_an_any_names_is_stored_and_followed_too() {
+    let (mut scene, paid) =
+        (Scene::configured(ONE_REPLICA).await, json!({"any": {"@type": "t/held.M", "payer": "ann"}}));
+    let backend = scene.backend_at(0, holding(&[PAYER, PAYEE])).await;
+    scene.status_shows("test.S").await;
+    scene.command(&["call", "pause", "--method", "First"]).await;
+    let (waiting, _) = scene.post(&paid, &[ASYNC]).await;
+
+    backend.kill().await;
+    let _backend = scene.backend_at(0, holding(&[PAYEE, PAYER])).await;
+    scene.up.restart().await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    assert!(scene.ended(&waiting).await.reply.unwrap().body.ends_with(b"\x12\x03ann"));
+    let shown: Value = serde_json::from_str(&scene.command(&["call", "show", &waiting, "--json"]).await).unwrap();
+    assert_eq!((&shown["request"], &shown["response"]), (&paid, &paid));
+}
+
+#[tokio::test]
+async fn a_repeat_joins_its_first_call_after_a_field_has_gone_or_become_text() {
+    let (scene, keyed) = (Scene::configured(ONE_REPLICA).await, [WAIT, ("idempotency-key", "k")]);
+    let backend = scene.release(None, &[("cents", Type::Int64), PAYER]).await;
+    let first = scene.post(&json!({"cents": "5", "payer": "ann"}), &keyed).await;
+    let _backend = scene.release(Some(backend), &[("cents", Type::String)]).await;
+    assert_eq!(scene.post(&json!({"cents": "5"}), &keyed).await, first);
+}

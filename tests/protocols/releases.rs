@@ -1,7 +1,7 @@
 //! JSON for replicas and back ends whose schemas disagree.
 
 use serde_json::{Value, json};
-use tidegate_test_backend::{Backend, Options};
+use tidegate_test_backend::{Backend, Options, Reflection};
 use tidegate_test_harness::{TOKEN, eventually};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -12,10 +12,10 @@ const ROUTES: &str = "[[routes]]\nmethod = 'ListCalls'\nbackend = 'main'\n[[rout
 
 /// A release that has moved the request's `text` to a number that the test back end does not read, and swapped the
 /// reply's `text` and `backend`. So its replies have their server's name as their text.
-async fn renumbered() -> Backend {
+fn renumbered() -> Options {
     let options = Options { name: "new".into(), ..Options::default() };
     let options = options.describing("EchoRequest", |request| request.field[0].number = Some(999));
-    options.describing("EchoResponse", |it| (it.field[0].number, it.field[2].number) = (Some(3), Some(1))).start().await
+    options.describing("EchoResponse", |it| (it.field[0].number, it.field[2].number) = (Some(3), Some(1)))
 }
 
 /// A release that has given the number of the request's `text` to another field.
@@ -37,6 +37,15 @@ fn addresses<const N: usize>(backends: [&Backend; N]) -> [String; N] {
 
 fn texts(backend: &Backend) -> Vec<String> {
     backend.calls().into_iter().flat_map(|call| call.texts).collect()
+}
+
+async fn until_problem(gateway: &Gateway, words: &str) {
+    eventually(words, async || {
+        let status = gateway.get("/tidegate/v1/gateway").header("authorization", &format!("Bearer {TOKEN}"));
+        let problems = status.ok().await["problems"].to_string();
+        problems.contains(words).then_some(()).ok_or(problems)
+    })
+    .await;
 }
 
 /// The replies to `{"text": "hi"}` by each way of sending JSON.
@@ -63,24 +72,19 @@ async fn assert_each_gets_its_own(gateway: &Gateway, old: &Backend, new: &Backen
 
 #[tokio::test]
 async fn each_replica_gets_json_and_answers_it_by_its_own_numbers() {
-    let (old, new) = (Backend::named("old").await, renumbered().await);
+    let (old, new) = (Backend::named("old").await, renumbered().start().await);
     let gateway = routed_to(&addresses([&old, &new]), "").await;
-    let status = || gateway.get("/tidegate/v1/gateway").header("authorization", &format!("Bearer {TOKEN}"));
-    eventually("the status to say that they differ", async || {
-        let problems = status().ok().await["problems"].to_string();
-        problems.contains("back end other: its replicas disagree about test.echo.v1.").then_some(()).ok_or(problems)
-    })
-    .await;
+    until_problem(&gateway, "back end other: its replicas disagree about test.echo.v1.").await;
     assert_each_gets_its_own(&gateway, &old, &new).await;
     assert_eq!((texts(&old).len(), texts(&new).len()), (5, 5));
 }
 
 #[tokio::test]
 async fn so_does_each_process_behind_one_address() {
-    let (old, new) = (Backend::named("old").await, renumbered().await);
+    let (old, new) = (Backend::named("old").await, renumbered().start().await);
     // The first connection is the one for health checks.
-    for turns in [addresses([&old, &new]), addresses([&new, &old])] {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    for (first, second) in [(&old, &new), (&new, &old)] {
+        let (turns, listener) = (addresses([first, second]), TcpListener::bind("127.0.0.1:0").await.unwrap());
         let address = listener.local_addr().unwrap().to_string();
         tokio::spawn(async move {
             for target in turns.into_iter().cycle() {
@@ -89,9 +93,14 @@ async fn so_does_each_process_behind_one_address() {
                 tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
             }
         });
-        assert_each_gets_its_own(&routed_to(&[address], "").await, &old, &new).await;
+        let (gateway, before) = (routed_to(&[address], "").await, second.calls().len());
+        // The first calls may borrow that one.
+        eventually("a call over the second connection", async || {
+            assert_each_gets_its_own(&gateway, &old, &new).await;
+            (second.calls().len() > before).then_some(()).ok_or(())
+        })
+        .await;
     }
-    assert_eq!((texts(&old).len(), texts(&new).len()), (10, 10));
 }
 
 #[tokio::test]
@@ -105,7 +114,7 @@ async fn a_reply_keeps_a_field_that_only_its_own_replica_has() {
 
 #[tokio::test]
 async fn a_mirror_gets_its_copy_by_its_own_numbers() {
-    let (old, new) = (Backend::start().await, renumbered().await);
+    let (old, new) = (Backend::start().await, renumbered().start().await);
     let mirror = format!("mirror.backend = 'copy'\n[backends.copy]\naddresses = {:?}", addresses([&new]));
     let gateway = routed_to(&addresses([&old]), &mirror).await;
     gateway.get("/v1/echo/hi").ok().await;
@@ -145,4 +154,51 @@ async fn a_connection_is_asked_for_its_schema_once() {
         gateway.get("/v1/echo/hi").ok().await;
     }
     assert_eq!((replica.reflected().len(), replica.connections()), asked);
+}
+
+#[tokio::test]
+async fn a_replica_gets_no_json_until_it_has_given_its_schema() {
+    let (old, new) = (Backend::named("old").await, Options { reflects_on: Some(0), ..renumbered() }.start().await);
+    let gateway = routed_to(&addresses([&old, &new]), "").await;
+    until_problem(&gateway, "gets no JSON until it gives its schema").await;
+    assert_each_gets_its_own(&gateway, &old, &new).await;
+    assert!(new.calls().is_empty());
+
+    new.resume_reflection();
+    eventually("a call at the new one", async || {
+        assert_each_gets_its_own(&gateway, &old, &new).await;
+        new.calls().pop().ok_or(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_call_borrows_the_connection_that_has_given_its_schema() {
+    let (old, new) = (Backend::named("old").await, Options { reflects_on: Some(1), ..renumbered() }.start().await);
+    let gateway = routed_to(&addresses([&new]), "").await;
+    assert_each_gets_its_own(&gateway, &old, &new).await;
+    assert_eq!(Vec::from_iter(new.calls().iter().map(|call| call.connection)), [0; 10]);
+}
+
+#[tokio::test]
+async fn json_is_refused_unsent_if_no_connection_that_has_given_its_schema_has_room() {
+    let replica = Options { reflects_on: Some(1), max_streams: Some(1), ..Options::default() }.start().await;
+    let gateway = routed_to(&addresses([&replica]), "").await;
+    gateway.get("/v1/echo/hi").header("grpc-timeout", "8S").refused(503, "has not said which schema").await;
+    assert!(replica.calls().is_empty());
+}
+
+#[tokio::test]
+async fn a_replica_with_no_reflection_gets_json_only_while_the_others_agree() {
+    let (old, new) = (Backend::named("old").await, renumbered().start().await);
+    let mute = Options { name: "old".into(), reflection: Reflection::None, ..Options::default() }.start().await;
+    let gateway = routed_to(&addresses([&old, &new, &mute]), "").await;
+    until_problem(&gateway, "its replicas disagree").await;
+    assert_each_gets_its_own(&gateway, &old, &new).await;
+    assert!(mute.calls().is_empty());
+
+    let gateway = routed_to(&addresses([&old, &mute]), "").await;
+    until_problem(&gateway, "has no reflection, and is taken to have the others' schema").await;
+    assert_each_gets_its_own(&gateway, &old, &new).await;
+    assert!(!mute.calls().is_empty());
 }

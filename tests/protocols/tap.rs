@@ -200,7 +200,7 @@ async fn what_is_over_a_limit_is_counted_and_every_call_goes_on() {
 }
 
 #[tokio::test]
-async fn a_field_is_hidden_if_any_replica_marks_it_even_one_that_gets_no_call() {
+async fn a_field_is_hidden_if_any_replica_has_marked_it_even_one_that_gets_no_call() {
     // prost-types cannot write the mark, so it is patched in.
     let marked = Options::default().describing("EchoRequest", |request| {
         let stand_in = prost_types::UninterpretedOption::default();
@@ -218,7 +218,20 @@ async fn a_field_is_hidden_if_any_replica_marks_it_even_one_that_gets_no_call() 
     let gateway = Gateway::with(Backend::start().await, &config).await;
     gateway.process.logged("replica is not serving").await;
     let mut tap = Tap::open(&gateway, "").await;
+    for next_to_go in [Some(marking), None] {
+        gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
+        let call = tap.call().await;
+        assert_eq!((&call["replica"], contents(&call)[0]), (&json!(addresses[0]), &json!({"text": "[hidden]"})));
+        if let Some(marking) = next_to_go {
+            marking.kill().await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_message_is_shown_of_a_connection_that_has_not_given_its_schema() {
+    let gateway = Gateway::with(Options { reflects_on: Some(1), ..Options::default() }.start().await, "").await;
+    let mut tap = Tap::open(&gateway, "").await;
     gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
-    let call = tap.call().await;
-    assert_eq!((&call["replica"], contents(&call)[0]), (&json!(addresses[0]), &json!({"text": "[hidden]"})));
+    assert_eq!(contents(&tap.call().await), ["its replica has not said which fields are secret"; 2]);
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use gateway_proxy::routing::Snapshot;
-use gateway_proxy::upstream::{Backend, DiscoveredSchema, Health, Replica, SchemaSource};
+use gateway_proxy::upstream::{Backend, Description, DiscoveredSchema, Health, Replica, SchemaSource};
 use gateway_spec::RouteConfig;
 use tidegate_proto::gateway::v1::gateway_service_server::GatewayService;
 use tidegate_proto::gateway::v1::{
@@ -16,6 +16,8 @@ use tonic::{Request, Response, Status};
 use super::tap;
 use crate::state::State;
 
+const MOST_SILENT_SHOWN: usize = 5;
+
 pub(super) struct Gateway(pub(super) Arc<State>);
 
 #[tonic::async_trait]
@@ -23,7 +25,7 @@ impl GatewayService for Gateway {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
         let state = &*self.0;
         let snapshot = state.until_discovered(|_| true).await;
-        let conflicts = join_all(Vec::from_iter(snapshot.backends().map(|(backend, _)| conflict(backend)))).await;
+        let conflicts = join_all(Vec::from_iter(snapshot.backends().map(|(backend, _)| disagreements(backend)))).await;
         let (report, limits) = (state.report.lock(), &state.environment.limits);
         let listeners = report.listeners.iter().map(|port| api::Listener {
             address: port.address.to_string(),
@@ -74,16 +76,24 @@ fn problems(backend: &Backend, discovered: &DiscoveredSchema) -> Vec<String> {
     all.map(|problem| format!("back end {}: {problem}", backend.name())).collect()
 }
 
-/// Replicas that would misread each other's messages.
-async fn conflict(backend: &Arc<Backend>) -> Option<String> {
-    let schemas = backend.schemas_of_all_replicas().await;
-    let (newest, others) = schemas.split_first()?;
-    let name = others.iter().find_map(|other| other.conflict_with(newest))?;
-    Some(format!(
-        "back end {}: its replicas disagree about {name}, so some may misread binary messages; finish or undo its \
-         release",
-        backend.name()
-    ))
+/// Replicas that would misread each other's messages, or of which nobody can tell.
+async fn disagreements(backend: &Arc<Backend>) -> Vec<String> {
+    let described = if backend.replicas().len() > 1 { backend.describe_each_replica().await } else { Vec::new() };
+    let schemas = backend.schemas();
+    let Some((newest, others)) = schemas.split_first() else { return Vec::new() };
+    let conflict = others.iter().find_map(|other| other.conflict_with(newest)).map(|name| {
+        let backend = backend.name();
+        format!(
+            "back end {backend}: its replicas disagree about {name}, so some may misread binary messages; finish or \
+             undo its release"
+        )
+    });
+    let silent = described.iter().filter_map(|(replica, description)| match description {
+        Description::Known(_) => None,
+        Description::None => Some(format!("{replica} has no reflection, and is taken to have the others' schema")),
+        Description::Pending(cause) => Some(format!("{replica} gets no JSON until it gives its schema: {cause}")),
+    });
+    conflict.into_iter().chain(silent.take(MOST_SILENT_SHOWN)).collect()
 }
 
 fn backend(snapshot: &Snapshot, backend: &Backend, discovered: &DiscoveredSchema) -> api::Backend {

@@ -165,7 +165,9 @@ impl Dispatcher {
         let decision = decide(&snapshot, &plan, request, head, call_span).await?;
         if request.body().is_deferred() {
             let whole = request.body_mut().resolve().await?;
-            request.extensions_mut().get_mut().into_iter().for_each(|it: &mut Converted| it.whole = whole.clone());
+            if let Some(converted) = request.extensions_mut().get_mut::<Converted>() {
+                converted.complete(whole, &self.state.schemas);
+            }
         }
         call_span.admitted(request);
         match decision {

@@ -9,7 +9,6 @@ use gateway_proxy::forward;
 use gateway_proxy::routing::{Snapshot, plan_of_stored, rule_of_stored, stored_uri, unfit_for_notices};
 use gateway_proxy::upstream::{self, Backend, Cancellation, Lease, Offers};
 use gateway_spec::RouteConfig;
-use gateway_transcode::schema::Method;
 use gateway_transcode::{AnsweredBy, Converted};
 use gateway_transport::abandoned_connections;
 use gateway_transport::body::Body;
@@ -38,8 +37,6 @@ use crate::state::State;
 const TIMER_SLACK: Duration = Duration::from_millis(20);
 /// Longer than the pauses between the tries of calls that are held back.
 const STRANDED_SHOWN_FOR: Duration = Duration::from_secs(15);
-/// An answer is worth more than the types to show it by, so it waits only so long for those to be saved.
-const REVISION_WAIT: Duration = Duration::from_millis(500);
 const UNAUTHENTICATED_SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Deliveries(pub(crate) Arc<State>);
@@ -207,7 +204,7 @@ impl Delivery {
         let facts = response.facts.get_or_insert_default();
         if made.has_references {
             (facts.request, facts.request_revision) =
-                (Some(made.body.clone()), revision_of(intake, &made.method).await);
+                (Some(made.body.clone()), revisions::keep_soon(intake, &made.method).await);
         }
         if let Some(Answer::Reply(reply @ Reply { code: 0, .. })) = &response.result {
             facts.values = made.values_in(reply.body.clone()).await;
@@ -278,9 +275,12 @@ impl Delivery {
         }
         let facts = Some(&ending).filter(|ending| ending.code() != Code::Ok).map(|ending| self.facts(ending));
         let mut reply = stored::reply(&headers, body, &ending, &self.hidden_metadata);
-        if let Some(method) = replier.filter(|_| ending.code() == Code::Ok) {
-            reply.revision = revision_of(intake, &method).await;
-        }
+        reply.revision = match replier {
+            _ if ending.code() != Code::Ok => 0,
+            Some(method) => revisions::of_reply(state, intake, method, &reply.body).await,
+            None if self.context.described => revisions::UNKNOWN,
+            None => 0,
+        };
         answered(reply, facts)
     }
 
@@ -306,11 +306,6 @@ impl Delivery {
              calls have failed; give it its own `credential`, or write durable.store_credentials = {names:?}"
         )
     }
-}
-
-async fn revision_of(intake: &Intake, method: &Arc<Method>) -> u64 {
-    let kept = tokio::time::timeout(REVISION_WAIT, intake.keep_revision(method)).await;
-    kept.ok().and_then(Result::ok).unwrap_or_else(|| method.revision())
 }
 
 /// The call as its back end is to get it, before its route's edits.

@@ -5,7 +5,7 @@
 //! by the configuration that is in force then. `results` gives the reply to a caller who asks later. `upkeep` keeps the
 //! resource manager's copy of limits and schemas fresh, and `admin` lets operators find, replay and pause calls.
 //! `steps` makes the requests of calls whose bodies are JSON, and `schedules` submits a job at each tick.
-//! `revisions` finds the types that a stored message was encoded by.
+//! `revisions` keeps track of the types that a stored message was encoded by.
 
 mod accept;
 mod admin;

@@ -30,13 +30,12 @@ pub(super) async fn adopt_first_encoding(
         (context.revision, context.is_converted) = (converted_by, true);
     }
     let size = first.len() + repeat.len();
-    let compare = move || match earlier.as_ref().and_then(|method| method.input()).filter(|it| **it != input) {
-        // Each way, since either may leave out a field that the other lacks.
-        Some(earlier) => {
-            recode(first.clone(), earlier, &input).is_ok_and(|first| same_message(&input, [first, repeat.clone()]))
-                && recode(repeat, &input, earlier).is_ok_and(|repeat| same_message(earlier, [first, repeat]))
-        }
-        None => same_message(&input, [first, repeat]),
+    let compare = move || {
+        let first = match earlier.as_ref().and_then(|method| method.input()).filter(|it| **it != input) {
+            Some(earlier) => recode(first, earlier, &input, &|_| true),
+            None => Ok(first),
+        };
+        first.is_ok_and(|first| same_message(&input, [first, repeat]))
     };
     Ok(gateway_transcode::convert(size, compare).await)
 }

@@ -1,12 +1,36 @@
-//! Finds the types to read a stored message by.
+//! The types that a stored message was encoded by: which to store with it, and which to read it by.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use bytes::Bytes;
 use gateway_transcode::schema::{Compatibility, Method};
 use tidegate_proto::tasks::v1::Reply;
+use tokio::time::timeout;
 use tonic::{Code, Status};
 
+use crate::intake::Intake;
 use crate::state::State;
+
+/// For a reply from a process that did not say its schema. No types are saved under it, so none misreads the reply.
+pub(super) const UNKNOWN: u64 = u64::MAX;
+/// An answer is worth more than the types to show it by, so it waits only so long to have those learnt, and saved.
+const ANSWER_WAIT: Duration = Duration::from_millis(400);
+
+/// The revision to store with a `reply` that `method` has given.
+pub(super) async fn of_reply(state: &State, intake: &Intake, mut method: Arc<Method>, reply: &Bytes) -> u64 {
+    if method.holds_any() {
+        let transcoder = state.transcoder.load_full();
+        let learnt = timeout(ANSWER_WAIT, Box::pin(transcoder.knowing_types_in(&method, reply.clone()))).await;
+        method = learnt.unwrap_or(method);
+    }
+    keep_soon(intake, &method).await
+}
+
+pub(super) async fn keep_soon(intake: &Intake, method: &Arc<Method>) -> u64 {
+    let kept = timeout(ANSWER_WAIT, intake.keep_revision(method)).await;
+    kept.ok().and_then(Result::ok).unwrap_or_else(|| method.revision())
+}
 
 /// The method at `path`, with types that have every field of `revision`. `None` if no such types are known.
 ///

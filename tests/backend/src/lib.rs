@@ -57,6 +57,8 @@ pub struct Options {
     pub name: String,
     /// The versions of reflection to offer.
     pub reflection: Reflection,
+    /// Reflection answers on only so many connections, and on later ones after [`Backend::resume_reflection`].
+    pub reflects_on: Option<u32>,
     /// Whether to serve `grpc.health.v1.Health`.
     pub health: bool,
     /// Whether to keep a record of calls.
@@ -75,6 +77,7 @@ impl Default for Options {
             listen: ([127, 0, 0, 1], 0).into(),
             name: String::new(),
             reflection: Reflection::Both,
+            reflects_on: None,
             health: true,
             record: true,
             max_streams: None,
@@ -121,6 +124,7 @@ struct State {
     faults: Mutex<Faults>,
     connections: AtomicU32,
     reflected: Mutex<Vec<String>>,
+    reflection_resumed: CancellationToken,
     draining: CancellationToken,
 }
 
@@ -170,6 +174,11 @@ impl Backend {
     /// The number of connections accepted so far.
     pub fn connections(&self) -> u32 {
         self.state.connections.load(Ordering::Relaxed)
+    }
+
+    /// See [`Options::reflects_on`].
+    pub fn resume_reflection(&self) {
+        self.state.reflection_resumed.cancel();
     }
 
     /// Fails the next `count` echo calls with `code`, as Trailers-Only.

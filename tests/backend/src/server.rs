@@ -100,6 +100,11 @@ impl Router {
             if state.options.record && service.starts_with("grpc.reflection.") {
                 state.reflected.lock().extend(uri.authority().map(ToString::to_string));
             }
+            if service.starts_with("grpc.reflection.")
+                && state.options.reflects_on.is_some_and(|most| connection >= most)
+            {
+                state.reflection_resumed.cancelled().await;
+            }
             let draining = state.draining.clone().cancelled_owned();
             let response = standard.clone().oneshot(request).await?;
             // A health watch would hold a draining server for ever.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use arc_swap::{ArcSwap, Guard};
 use gateway_spec::BackendConfig;
-use gateway_transcode::schema::Schema;
+use gateway_transcode::schema::{Schema, Secrets};
 use gateway_transport::quota::Share;
 use parking_lot::Mutex;
 use tidegate_rpc::Reason;
@@ -47,8 +47,10 @@ pub struct Backend {
     pub(super) replicas: ArcSwap<Vec<Arc<Replica>>>,
     pub(super) endpoints: Mutex<EndpointSet>,
     pub(super) discovered: Mutex<DiscoveredSchema>,
-    /// The schemas that some connections have in place of that one.
-    pub(super) other_schemas: Mutex<Vec<Weak<Schema>>>,
+    /// The schemas that its connections have.
+    pub(super) live_schemas: Mutex<Vec<Weak<Schema>>>,
+    /// What those have marked since the gateway started. Callers and stored calls outlast a release.
+    pub(super) seen_secrets: Mutex<Secrets>,
     pub(super) late_types: LateTypes,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
@@ -158,7 +160,8 @@ impl Supervised {
             replicas: ArcSwap::default(),
             endpoints: Mutex::default(),
             discovered: Mutex::default(),
-            other_schemas: Mutex::default(),
+            live_schemas: Mutex::default(),
+            seen_secrets: Mutex::default(),
             late_types: LateTypes::default(),
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),

@@ -7,52 +7,66 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt, stream};
-use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
+use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Schema, Secrets};
 use gateway_transport::Link;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::backend::Backend;
-use super::discovery::{REPLICAS_ASKED_AT_ONCE, fetch_within_limit};
+use super::discovery::{REPLICAS_ASKED_AT_ONCE, SchemaSource, fetch_within_limit};
 use super::replica::Replica;
 
-/// For so long a failure stands, and a connection is not given up for its schema. Otherwise each call would ask again.
+/// For so long a connection is not given up for its schema. Otherwise each call would open another.
 const RECENT: Duration = Duration::from_secs(1);
+/// Before a connection that failed to answer is asked again. It grows with the square of the failures.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// The error says why there is none.
-pub(super) type Described = Result<Arc<Schema>, String>;
-type Answer = Shared<BoxFuture<'static, Described>>;
+/// What a connection has said of its schema.
+#[derive(Clone, Default)]
+pub enum Description {
+    Known(Arc<Schema>),
+    /// It has no reflection, or was not asked.
+    #[default]
+    None,
+    /// It has not answered, for this reason. It may be busy, and a new release.
+    Pending(Arc<str>),
+}
+
+/// A question that is under way.
+#[derive(Clone)]
+pub(super) struct Question {
+    pub(super) answered: Shared<BoxFuture<'static, ()>>,
+    pub(super) since: Instant,
+}
 
 #[derive(Default)]
 struct Memo {
-    last: Option<Description>,
-    /// The question that is under way, and when it was put.
-    asking: Option<(Answer, Instant)>,
-    failures_in_a_row: u32,
+    /// It stands until there is a better one, since a connection seldom changes its process.
+    answer: Option<Answer>,
+    /// Since that answer.
+    failure: Option<Failure>,
+    question: Option<Question>,
 }
 
-struct Description {
-    outcome: Described,
+struct Answer {
+    schema: Arc<Schema>,
     at: Instant,
     /// The back end's schema at the time. A proxy can change its servers and keep its connections, which shows there.
     published: Option<Arc<Schema>>,
 }
 
-impl Description {
-    /// `None` if it is out of date.
-    fn beside(&self, published: &Option<Arc<Schema>>) -> Option<Described> {
-        let is_current = self.published.as_ref().map(Arc::as_ptr) == published.as_ref().map(Arc::as_ptr);
-        (is_current && (self.outcome.is_ok() || self.at.elapsed() < RECENT)).then(|| self.outcome.clone())
-    }
+struct Failure {
+    description: Description,
+    in_a_row: u32,
+    until: Instant,
 }
 
-/// What a call can know of a connection's schema.
-pub(super) enum Glance {
-    Known(Arc<Schema>),
-    /// It does not say, or has taken too long.
-    Unknown,
-    /// It is worth waiting for until then.
-    Coming(Instant),
+impl Answer {
+    fn is_current(&self, published: Option<&Arc<Schema>>) -> bool {
+        let published = published.map(Arc::as_ptr);
+        published == self.published.as_ref().map(Arc::as_ptr) || published == Some(Arc::as_ptr(&self.schema))
+    }
 }
 
 fn memo(link: &Link) -> Arc<Mutex<Memo>> {
@@ -61,128 +75,121 @@ fn memo(link: &Link) -> Arc<Mutex<Memo>> {
 
 /// Has a connection with the wrong schema replaced, since a balancer may give a new one to another process.
 pub(super) fn redial(link: &Link) {
-    let is_old = |memo: &Memo| memo.asking.is_none() && memo.last.as_ref().is_some_and(|it| it.at.elapsed() >= RECENT);
+    let is_old =
+        |memo: &Memo| memo.question.is_none() && memo.answer.as_ref().is_some_and(|it| it.at.elapsed() >= RECENT);
     if is_old(&memo(link).lock()) {
         link.retire();
     }
 }
 
 impl Backend {
-    /// What `link` has said already.
-    pub(super) fn described(&self, link: &Link) -> Option<Described> {
-        let published = self.schema();
-        memo(link).lock().last.as_ref()?.beside(&published)
-    }
-
-    /// Asks `link`, which leads to `replica`, unless it has said.
-    pub(super) async fn describe(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Described {
-        match self.described(link) {
-            Some(outcome) => outcome,
-            None => self.ask(replica, link).await,
-        }
-    }
-
-    /// A connection that has once failed to say holds up no more calls, and is asked again beside them.
-    pub(super) fn glance(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Glance {
-        let (published, config) = (self.schema(), self.context.config.load());
-        if published.is_none() || !config.schema.is_by_reflection() {
-            return published.map_or(Glance::Unknown, Glance::Known);
+    /// What `link`, which leads to `replica`, has said. It is asked if need be, and the question comes along if its
+    /// answer is worth waiting for. A connection that has once failed to give one holds up no more calls.
+    pub(super) fn glance(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> (Description, Option<Question>) {
+        let (published, source) = {
+            let discovered = self.discovered.lock();
+            (discovered.schema.clone(), discovered.source)
+        };
+        if source == SchemaSource::None || !self.context.config.load().schema.is_by_reflection() {
+            return (published.map_or(Description::None, Description::Known), None);
         }
         let memo = memo(link);
-        let known = memo.lock();
-        match &known.last {
-            Some(Description { outcome: Err(_), at, .. }) => {
-                // It may only have had no stream to spare.
-                let pause = RECENT.saturating_mul(known.failures_in_a_row.saturating_pow(2));
-                let is_due = at.elapsed() >= pause.min(config.schema.interval.get());
-                drop(known);
-                drop(is_due.then(|| self.ask(replica, link)));
-                Glance::Unknown
+        let mut known = memo.lock();
+        let answered = known.answer.as_ref().map(|answer| Description::Known(answer.schema.clone()));
+        if known.answer.as_ref().is_some_and(|answer| answer.is_current(published.as_ref())) {
+            return (answered.unwrap_or_default(), None);
+        }
+        if known.question.is_none() && known.failure.as_ref().is_none_or(|failure| failure.until <= Instant::now()) {
+            known.question = Some(self.ask(replica.clone(), link.clone()));
+        }
+        match &known.failure {
+            Some(failure) => (answered.unwrap_or_else(|| failure.description.clone()), None),
+            None => (answered.unwrap_or_else(|| Description::Pending("it is slow".into())), known.question.clone()),
+        }
+    }
+
+    /// What `link`, which leads to `replica`, says within a short time.
+    pub async fn describe(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Description {
+        if let (_, Some(Question { answered, since })) = self.glance(replica, link) {
+            let _ = timeout_at(since + DISCOVERY_WAIT, answered).await;
+        }
+        self.glance(replica, link).0
+    }
+
+    /// What the connected replicas say within a short time, whether or not they have had calls.
+    pub async fn describe_each_replica(self: &Arc<Self>) -> Vec<(Arc<Replica>, Description)> {
+        let connected =
+            |replica: &Arc<Replica>| Some((replica.clone(), replica.control.load_full()?.connection.link()));
+        let describe = |(replica, link)| async move {
+            let description = self.describe(&replica, &link).await;
+            (replica, description)
+        };
+        let links = Vec::from_iter(self.replicas().iter().filter_map(connected));
+        let (mut answers, mut all) =
+            (stream::iter(links).map(describe).buffer_unordered(REPLICAS_ASKED_AT_ONCE), vec![]);
+        let gathering = async {
+            while let Some(answer) = answers.next().await {
+                all.push(answer);
             }
-            Some(last) if let Some(Ok(schema)) = last.beside(&published) => Glance::Known(schema),
-            _ => match known.asking.as_ref().map_or_else(Instant::now, |(_, since)| *since) + DISCOVERY_WAIT {
-                until if until > Instant::now() => Glance::Coming(until),
-                _ => Glance::Unknown,
-            },
-        }
-    }
-
-    /// The schema to read a call by, which went to `replica` over `link`. There is none if neither says.
-    pub async fn schema_at(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Option<Arc<Schema>> {
-        match self.schema_of(replica, link).await {
-            Some(schema) => Some(schema),
-            // The connection may have closed since, or have no stream to spare.
-            None if self.replicas().len() == 1 => self.schema().filter(|_| self.schemas().len() == 1),
-            None => self.schema_of(replica, &replica.control.load_full()?.connection.link()).await,
-        }
-    }
-
-    /// `None` if it does not say soon.
-    async fn schema_of(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Option<Arc<Schema>> {
-        match self.glance(replica, link) {
-            Glance::Known(schema) => Some(schema),
-            Glance::Unknown => None,
-            Glance::Coming(until) => timeout_at(until, self.ask(replica, link)).await.ok()?.ok(),
-        }
+        };
+        let _ = timeout(DISCOVERY_WAIT + RECENT, gathering).await;
+        all
     }
 
     /// Its own schema, and every other that a connection has at present.
     pub fn schemas(&self) -> Vec<Arc<Schema>> {
         let published = self.schema();
         let is_other = |other: &Arc<Schema>| published.as_ref().is_none_or(|it| !Arc::ptr_eq(it, other));
-        let others = Vec::from_iter(self.other_schemas.lock().iter().filter_map(|it| it.upgrade()).filter(is_other));
+        let others = Vec::from_iter(self.live_schemas.lock().iter().filter_map(|it| it.upgrade()).filter(is_other));
         published.into_iter().chain(others).collect()
     }
 
-    /// The same, once each of several replicas has been asked, including those that have had no call.
-    pub async fn schemas_of_all_replicas(self: &Arc<Self>) -> Vec<Arc<Schema>> {
-        let replicas = self.replicas().to_vec();
-        if replicas.len() > 1 {
-            let asking = stream::iter(replicas).for_each_concurrent(REPLICAS_ASKED_AT_ONCE, async |replica| {
-                if let Some(control) = replica.control.load_full() {
-                    self.schema_of(&replica, &control.connection.link()).await;
-                }
-            });
-            let _ = timeout(DISCOVERY_WAIT, asking).await;
-        }
-        self.schemas()
+    /// The fields that its schema marks as secret, and those that any replica's has marked.
+    pub fn secrets(&self) -> Vec<Secrets> {
+        self.schema().map(|schema| schema.secrets()).into_iter().chain([self.seen_secrets.lock().clone()]).collect()
     }
 
     /// It is asked by a task, so that a schema that takes longer than one call may wait is there for the next.
-    pub(super) fn ask(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Answer {
-        let memo = memo(link);
-        let mut known = memo.lock();
-        let begin = || {
-            let (backend, replica, link, memo) = (self.clone(), replica.clone(), link.clone(), memo.clone());
-            let reflection = tower::service_fn(move |request| {
-                let (replica, slot) = (replica.clone(), link.slot());
-                async move { replica.ask_over(slot, request).await }
-            });
-            let task = tokio::spawn(async move {
-                let published = backend.schema();
-                let fetched = fetch_within_limit(reflection, &backend.late_types.wanted()).await;
-                let outcome = fetched.map(|it| backend.share(it, &published)).map_err(|error| error.to_string());
-                let last = Some(Description { outcome: outcome.clone(), at: Instant::now(), published });
-                let mut memo = memo.lock();
-                let failures_in_a_row = if outcome.is_ok() { 0 } else { memo.failures_in_a_row.saturating_add(1) };
-                *memo = Memo { last, asking: None, failures_in_a_row };
-                outcome
-            });
-            (task.map(|ended| ended.map_err(|error| error.to_string())?).boxed().shared(), Instant::now())
-        };
-        known.asking.get_or_insert_with(begin).0.clone()
+    fn ask(self: &Arc<Self>, replica: Arc<Replica>, link: Link) -> Question {
+        let backend = self.clone();
+        let task = tokio::spawn(async move {
+            let (published, reflection) = (backend.schema(), replica.reflection(link.clone()));
+            match fetch_within_limit(reflection, &backend.late_types.wanted()).await {
+                Ok(schema) => drop(backend.note_answer(&link, schema, published)),
+                Err(error) => backend.note_failure(&link, &error),
+            }
+            memo(&link).lock().question = None;
+        });
+        Question { answered: task.map(drop).boxed().shared(), since: Instant::now() }
     }
 
-    /// Connections that say the same keep one copy.
-    fn share(&self, schema: Schema, published: &Option<Arc<Schema>>) -> Arc<Schema> {
-        let mut others = self.other_schemas.lock();
-        others.retain(|other| other.strong_count() > 0);
-        let same =
-            published.iter().cloned().chain(others.iter().filter_map(|it| it.upgrade())).find(|it| **it == schema);
-        same.unwrap_or_else(|| {
-            let schema = Arc::new(schema);
-            others.push(Arc::downgrade(&schema));
-            schema
-        })
+    /// Returns the one copy that all connections keep which say the same.
+    pub(super) fn note_answer(&self, link: &Link, schema: Schema, published: Option<Arc<Schema>>) -> Arc<Schema> {
+        self.seen_secrets.lock().extend(&schema.secrets());
+        let same = self.schemas().into_iter().find(|known| **known == schema);
+        let schema = same.unwrap_or_else(|| Arc::new(schema));
+        {
+            let mut live = self.live_schemas.lock();
+            live.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(&schema));
+            live.push(Arc::downgrade(&schema));
+        }
+        let memo = memo(link);
+        let mut known = memo.lock();
+        (known.answer, known.failure) = (Some(Answer { schema: schema.clone(), at: Instant::now(), published }), None);
+        schema
+    }
+
+    fn note_failure(&self, link: &Link, error: &FetchError) {
+        let memo = memo(link);
+        let mut known = memo.lock();
+        let in_a_row = known.failure.as_ref().map_or(1, |failure| failure.in_a_row.saturating_add(1));
+        let (description, pause) = match error {
+            FetchError::NoReflection(_) => (Description::None, self.config().schema.interval.get()),
+            FetchError::Down(_) | FetchError::Invalid(_) => {
+                let pause = FIRST_PAUSE.saturating_mul(in_a_row.saturating_pow(2)).min(LONGEST_PAUSE);
+                (Description::Pending(error.to_string().into()), pause)
+            }
+        };
+        known.failure = Some(Failure { description, in_a_row, until: Instant::now() + pause });
     }
 }

@@ -5,26 +5,27 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::future::select;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use gateway_spec::SchemaConfig;
 use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Schema};
-use gateway_transport::body::Body;
-use http::{Request, Response};
+use gateway_transport::Link;
 use tidegate_proto::internal::calls::v1::SavedSchema;
 use tidegate_rpc::Backoff;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use tonic::Status;
-use tower::Service;
-use tower::util::BoxService;
 
 use super::backend::Backend;
 use super::condition::Health;
+use super::monitor::Reflection;
 use super::replica::Replica;
 
 /// How long the first discovery waits for the first health checks, so that the first calls can follow them.
 const FIRST_CHECKS: Duration = Duration::from_millis(250);
-const FETCH_LIMIT: Duration = Duration::from_secs(10);
+pub(super) const FETCH_LIMIT: Duration = Duration::from_secs(10);
 const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+/// While there is no schema at all, one replica that is slow to give it gets so long before the others are asked.
+const HEAD_START: Duration = Duration::from_millis(300);
 /// Spaces the fetches when many replicas connect.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 pub(super) const REPLICAS_ASKED_AT_ONCE: usize = 8;
@@ -100,14 +101,14 @@ impl DiscoveredSchema {
         self.former_methods = Arc::new(gone.take(MAX_FORMER_METHODS).cloned().collect());
     }
 
-    fn take_in(&mut self, outcome: Result<Schema, FetchError>) {
+    fn take_in(&mut self, outcome: Result<Arc<Schema>, FetchError>) {
         self.tried = true;
         self.error = outcome.as_ref().err().map(ToString::to_string);
         match outcome {
             Ok(schema) => {
                 self.is_loaded = false;
-                if self.schema.as_deref() != Some(&schema) {
-                    self.replace_schema(Some(Arc::new(schema)));
+                if self.schema.as_ref() != Some(&schema) {
+                    self.replace_schema(Some(schema));
                 }
                 if matches!(self.source, SchemaSource::Unknown | SchemaSource::None) {
                     self.source = SchemaSource::Reflection;
@@ -125,10 +126,10 @@ impl DiscoveredSchema {
     }
 }
 
-pub(super) async fn fetch_within_limit<S>(reflection: S, wanted: &BTreeSet<String>) -> Result<Schema, FetchError>
-where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Status>,
-{
+pub(super) async fn fetch_within_limit(
+    reflection: Reflection,
+    wanted: &BTreeSet<String>,
+) -> Result<Schema, FetchError> {
     let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, wanted)).await;
     fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())))
 }
@@ -217,14 +218,14 @@ impl Backend {
             let config = config.clone();
             if let Ok(Some(loaded)) = tokio::task::spawn_blocking(move || Schema::from_files(&config)).await {
                 self.learn(|discovered| match loaded {
-                    Ok(schema) => discovered.take_in(Ok(schema)),
+                    Ok(schema) => discovered.take_in(Ok(Arc::new(schema))),
                     Err(cause) => discovered.error = Some(cause),
                 });
             }
         }
     }
 
-    async fn follow_reflection(&self, config: &SchemaConfig) {
+    async fn follow_reflection(self: &Arc<Self>, config: &SchemaConfig) {
         let mut backoff = AFTER_FAILURE;
         loop {
             // Whatever has connected so far is covered by this fetch.
@@ -246,34 +247,43 @@ impl Backend {
                 sleep(MIN_INTERVAL).await;
                 self.context.connected.notified().await;
             };
-            let _ = timeout(pause, connected).await;
+            // Replicas are asked before calls make them busy. One that is slow must not delay the next fetch.
+            let describing = async {
+                self.describe_each_replica().await;
+                std::future::pending::<()>().await;
+            };
+            let _ = timeout(pause, select(pin!(connected), pin!(describing))).await;
         }
     }
 
-    /// The replicas that are connected. The one that connected last comes first, since it runs the newest release.
-    pub(super) fn reflecting_replicas(
-        &self,
-    ) -> impl Iterator<Item = BoxService<Request<Body>, Response<Body>, Status>> + use<> {
-        let replicas = self.replicas().to_vec();
-        let opened = |replica: Arc<Replica>| Some((replica.control.load_full()?.opened, replica));
-        let mut connected: Vec<_> = replicas.into_iter().filter_map(opened).collect();
-        connected.sort_by_key(|(opened, _)| std::cmp::Reverse(*opened));
-        connected.into_iter().map(|(_, replica)| {
-            BoxService::new(tower::service_fn(move |request| {
-                let replica = replica.clone();
-                async move { replica.ask(request).await }
-            }))
-        })
+    /// The connections for health checks, each with its reflection. The one that was opened last comes first, since it
+    /// leads to the newest release.
+    pub(super) fn reflecting_replicas(&self) -> impl Iterator<Item = (Link, Reflection)> + use<> {
+        let control = |replica: &Arc<Replica>| Some((replica.control.load_full()?, replica.clone()));
+        let mut connected: Vec<_> = self.replicas().iter().filter_map(control).collect();
+        connected.sort_by_key(|(control, _)| std::cmp::Reverse(control.opened));
+        let links =
+            Vec::from_iter(connected.into_iter().map(|(control, replica)| (control.connection.link(), replica)));
+        links.into_iter().map(|(link, replica)| (link.clone(), replica.reflection(link)))
     }
 
     /// `None` if no replica is connected.
-    async fn fetch(&self) -> Option<Result<Schema, FetchError>> {
-        let (mut outcome, wanted) = (None, self.late_types.wanted());
-        let mut asks = self.reflecting_replicas().map(|replica| fetch_within_limit(replica, &wanted).boxed());
-        // Replicas without reflection must not hide the schema of another. Mostly, though, the first has it.
-        let (first, rest) = (asks.next(), Vec::from_iter(asks));
-        let mut answers = stream::iter(first).buffered(1).chain(stream::iter(rest).buffered(REPLICAS_ASKED_AT_ONCE));
-        while let Some(fetched) = answers.next().await {
+    async fn fetch(self: &Arc<Self>) -> Option<Result<Arc<Schema>, FetchError>> {
+        let (mut outcome, wanted, published) = (None, Arc::new(self.late_types.wanted()), self.schema());
+        let ask = |(link, reflection): (Link, Reflection)| {
+            let (backend, wanted, published) = (self.clone(), wanted.clone(), published.clone());
+            async move { Ok(backend.note_answer(&link, fetch_within_limit(reflection, &wanted).await?, published)) }
+        };
+        // Replicas with no reflection, or one that hangs, must not hide another's schema. Mostly the first has it.
+        let mut asks = Vec::from_iter(self.reflecting_replicas().map(ask)).into_iter();
+        let mut running = FuturesUnordered::from_iter([asks.next()?]);
+        let head_start = if published.is_some() { FETCH_LIMIT } else { HEAD_START };
+        let mut early = timeout(head_start, running.next()).await.ok().flatten();
+        loop {
+            if !matches!(early, Some(Ok(_))) {
+                running.extend(asks.by_ref().take(REPLICAS_ASKED_AT_ONCE - running.len()));
+            }
+            let Some(fetched) = (if early.is_some() { early.take() } else { running.next().await }) else { break };
             if fetched.is_ok() || matches!(outcome, None | Some(Err(FetchError::Down(_)))) {
                 outcome = Some(fetched);
             }
@@ -281,9 +291,8 @@ impl Backend {
                 break;
             }
         }
-        drop(answers);
         if let Some(Ok(schema)) = &outcome {
-            self.late_types.fetched(wanted, schema);
+            self.late_types.fetched(&wanted, schema);
         }
         outcome
     }

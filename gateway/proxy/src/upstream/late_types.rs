@@ -20,6 +20,8 @@ const QUESTION_LIMIT: Duration = Duration::from_secs(2);
 pub(super) struct LateTypes {
     /// Every fetch asks for these too.
     wanted: Mutex<BTreeSet<String>>,
+    /// And for these, which stored or recoded requests hold, even while the back end does not know them.
+    sought: Mutex<BTreeSet<String>>,
     /// What the back end has not known since the last fetch.
     unknown: Mutex<HashSet<String>>,
     /// Callers choose the names, so they are asked one at a time.
@@ -28,15 +30,16 @@ pub(super) struct LateTypes {
 
 impl LateTypes {
     pub(super) fn wanted(&self) -> BTreeSet<String> {
-        self.wanted.lock().clone()
+        let wanted = self.wanted.lock().clone();
+        wanted.union(&self.sought.lock()).cloned().collect()
     }
 
     /// A fetch that asked for `wanted` has given `schema`.
-    pub(super) fn fetched(&self, wanted: BTreeSet<String>, schema: &Schema) {
+    pub(super) fn fetched(&self, wanted: &BTreeSet<String>, schema: &Schema) {
         // A name may be known as something other than a message, or have been dropped by a new release.
-        let absent: HashSet<_> = wanted.into_iter().filter(|name| !schema.has_message(name)).collect();
+        let absent: HashSet<_> = wanted.iter().filter(|name| !schema.has_message(name)).cloned().collect();
+        *self.unknown.lock() = absent.clone();
         self.wanted.lock().retain(|name| !absent.contains(name));
-        *self.unknown.lock() = absent;
     }
 }
 
@@ -54,8 +57,20 @@ impl Backend {
         self.config().schema.is_by_reflection().then(|| Arc::new(Reflection(Arc::downgrade(self))) as _)
     }
 
+    /// Whether it is settled that no replica describes the message `name`. If nobody has asked yet, this has it asked.
+    pub(super) fn has_no_type(self: &Arc<Self>, name: &str) -> bool {
+        if !self.config().schema.is_by_reflection() || self.late_types.unknown.lock().contains(name) {
+            return true;
+        }
+        let mut sought = self.late_types.sought.lock();
+        if sought.len() < MAX_WANTED && sought.insert(name.to_owned()) {
+            self.context.connected.notify_one();
+        }
+        false
+    }
+
     async fn ask_for(&self, name: &str) -> Option<bool> {
-        let LateTypes { wanted, unknown, turn } = &self.late_types;
+        let LateTypes { wanted, unknown, turn, .. } = &self.late_types;
         let settled =
             || if wanted.lock().contains(name) { Some(true) } else { unknown.lock().contains(name).then_some(false) };
         if let Some(answer) = settled() {
@@ -65,7 +80,7 @@ impl Backend {
         if let Some(answer) = settled() {
             return Some(answer);
         }
-        let question = Schema::is_known_to(self.reflecting_replicas().next()?, name);
+        let question = Schema::is_known_to(self.reflecting_replicas().next()?.1, name);
         let is_coming = timeout(QUESTION_LIMIT, question).await.ok()?.ok()? && wanted.lock().len() < MAX_WANTED;
         if is_coming {
             wanted.lock().insert(name.to_owned());

@@ -9,11 +9,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::Either;
 use gateway_spec::{BackendConfig, Balance};
-use gateway_transcode::schema::Schema;
-use gateway_transport::{Fault, Link, StreamPermit};
+use gateway_transport::{Fault, StreamPermit};
 use http::{HeaderMap, Uri};
 use tidegate_rpc::Reason;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 use xxhash_rust::xxh64::xxh64;
 
@@ -21,7 +20,7 @@ use super::backend::Backend;
 use super::balance::{self, Strategy};
 use super::class::ConnectionClass;
 use super::condition::{MAX_REDIAL_PAUSE, Standing};
-use super::description::Glance;
+use super::description::Description;
 use super::load::Load;
 use super::pool::NoSlot;
 use super::replica::Replica;
@@ -41,10 +40,10 @@ pub(super) struct Needs {
     pub(super) tried: Vec<Arc<Replica>>,
     /// Set once a replica has proved unable to take the call.
     unfit: Option<Box<Unfit>>,
-    /// If the lease is to come with its connection's schema, how long that may be waited for.
-    pub(super) schema_by: Option<Instant>,
+    /// If the lease is to come with its connection's schema, how long after the question that is waited for.
+    pub(super) patience_for_schema: Option<Duration>,
     key: Option<u64>,
-    class: ConnectionClass,
+    pub(super) class: ConnectionClass,
     wait_for_ready: bool,
 }
 
@@ -61,7 +60,7 @@ impl Needs {
         Self {
             tried: Vec::new(),
             unfit: None,
-            schema_by: None,
+            patience_for_schema: None,
             key,
             class: ConnectionClass::of(headers),
             wait_for_ready,
@@ -94,18 +93,17 @@ pub struct Lease {
     pub(super) replica: Arc<Replica>,
     /// `None` for the gateway's own calls, which count for nothing.
     pub(super) load: Option<Load>,
-    /// That of the process at its other end, if it was asked for and is known.
-    pub(super) schema: Option<Arc<Schema>>,
-    class: ConnectionClass,
+    pub(super) description: Description,
+    pub(super) class: ConnectionClass,
 }
 
 impl Lease {
     pub(super) fn uncounted(slot: StreamPermit, replica: Arc<Replica>) -> Self {
-        Self { slot, replica, load: None, schema: None, class: ConnectionClass::Usual }
+        Self { slot, replica, load: None, description: Description::None, class: ConnectionClass::Usual }
     }
 
     fn new(slot: StreamPermit, load: Load, class: ConnectionClass) -> Self {
-        Self { slot, replica: load.replica.clone(), load: Some(load), schema: None, class }
+        Self { slot, replica: load.replica.clone(), load: Some(load), description: Description::None, class }
     }
 
     pub(super) fn limits(&self) -> &Limits {
@@ -155,56 +153,23 @@ pub fn balance(request: LeaseRequest) -> impl Future<Output = Result<Lease, Stat
     let LeaseRequest { backend, uri, needs } = request;
     let chosen = backend.choose(&backend.context.config.load(), &needs, &[]);
     let chosen = match (chosen.as_ref().and_then(|load| load.replica.try_slot(needs.class)), chosen) {
-        (Some(slot), Some(load)) => match backend.with_schema(Lease::new(slot, load, needs.class), &needs) {
+        (Some(slot), Some(load)) => match backend.with_description(Lease::new(slot, load, needs.class), &needs) {
             Ok(lease) => return Either::Left(ready(Ok(lease))),
-            Err(undescribed) => Some(backend.load_on(&undescribed.replica)),
+            Err(wait) => Some(backend.load_on(&wait.replica)),
         },
         (_, chosen) => chosen,
     };
     Either::Right(backend.described_lease(chosen, needs, uri).boxed())
 }
 
-/// A connection whose schema is worth waiting for.
-struct Undescribed {
-    replica: Arc<Replica>,
-    link: Link,
-    until: Instant,
-}
-
 impl Backend {
-    /// Gives up the stream if it must wait, since reflection needs one, and the replica may allow no second.
-    fn with_schema(self: &Arc<Self>, mut lease: Lease, needs: &Needs) -> Result<Lease, Undescribed> {
-        let Some(latest) = needs.schema_by else { return Ok(lease) };
-        let link = lease.slot.link();
-        match self.glance(&lease.replica, &link) {
-            Glance::Known(schema) => lease.schema = Some(schema),
-            Glance::Coming(until) if Instant::now() < latest => {
-                return Err(Undescribed { replica: lease.replica.clone(), link, until: until.min(latest) });
-            }
-            Glance::Coming(_) | Glance::Unknown => {}
-        }
-        Ok(lease)
-    }
-
-    async fn described_lease(
-        self: Arc<Self>,
-        mut chosen: Option<Load>,
-        needs: Needs,
-        uri: Uri,
-    ) -> Result<Lease, Status> {
-        loop {
-            let Undescribed { replica, link, until } =
-                match self.with_schema(self.lease(chosen, &needs, &uri).await?, &needs) {
-                    Ok(lease) => return Ok(lease),
-                    Err(undescribed) => undescribed,
-                };
-            chosen = Some(self.load_on(&replica));
-            let _ = timeout_at(until, self.ask(&replica, &link)).await;
-        }
-    }
-
     /// Tries one replica after another. Nothing has been sent yet, so this is free for any call.
-    async fn lease(self: &Arc<Self>, mut chosen: Option<Load>, needs: &Needs, uri: &Uri) -> Result<Lease, Status> {
+    pub(super) async fn lease(
+        self: &Arc<Self>,
+        mut chosen: Option<Load>,
+        needs: &Needs,
+        uri: &Uri,
+    ) -> Result<Lease, Status> {
         let (started, mut failed, mut full) = (Instant::now(), Vec::new(), false);
         loop {
             let mut changed = pin!(self.context.changed.notified());
@@ -258,7 +223,7 @@ impl Backend {
         Lease::new(slot, self.load_on(replica), needs.class)
     }
 
-    fn load_on(self: &Arc<Self>, replica: &Arc<Replica>) -> Load {
+    pub(super) fn load_on(self: &Arc<Self>, replica: &Arc<Replica>) -> Load {
         Load::new(self.clone(), replica.clone(), self.replicas().len() > 1)
     }
 

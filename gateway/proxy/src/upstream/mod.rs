@@ -2,7 +2,8 @@
 //!
 //! A [`Call`] passes `admission`, `retry` and `lease`, which are the last of the layers in `forward`. `balance`,
 //! `budget`, `condition`, `class`, `lookups` and `outliers` decide. `resolve`, `monitor` and `discovery` keep what is
-//! known about a back end fresh. `description`, `offers` and `recoding` deal with replicas whose schemas differ.
+//! known about a back end fresh. `description`, `described_lease`, `offers` and `recoding` deal with replicas whose
+//! schemas differ.
 
 mod admission;
 mod attempt;
@@ -13,6 +14,7 @@ mod call;
 mod cancellation;
 mod class;
 mod condition;
+mod described_lease;
 mod description;
 mod discovery;
 mod ejection;
@@ -46,6 +48,7 @@ pub(crate) use self::call::begin_deadline;
 pub use self::call::{Call, Progress};
 pub use self::cancellation::Cancellation;
 pub use self::condition::Health;
+pub use self::description::Description;
 pub use self::discovery::{DiscoveredSchema, SchemaSource};
 pub use self::lease::{Lease, balance};
 pub use self::offers::Offers;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use gateway_transcode::compression::Encoding;
 use gateway_transport::body::Body;
 use gateway_transport::replies::{self, Next, Replies};
-use gateway_transport::{Connection, StreamPermit, envelope};
+use gateway_transport::{Connection, Link, StreamPermit, envelope};
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response, Uri};
 use prost::Message;
@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
+use tower::util::BoxService;
 
 use super::attempt::{Attempt, Hold, Outcome};
 use super::condition::{Health, MAX_REDIAL_PAUSE};
@@ -34,6 +35,9 @@ const SOUND: Duration = Duration::from_millis(500);
 const NEVER_IDLE: Duration = Duration::from_secs(365 * 24 * 3600);
 const MISSES_IN_A_ROW: u32 = 2;
 const MAX_ANSWER_BYTES: usize = 4 << 10;
+
+/// Makes the calls of reflection over one connection.
+pub(super) type Reflection = BoxService<Request<Body>, Response<Body>, Status>;
 
 pub(super) struct Control {
     pub(super) connection: Connection,
@@ -127,13 +131,20 @@ impl Replica {
         timeout(limit, ask).await.unwrap_or_else(|_| Err(Status::deadline_exceeded("it timed out")))
     }
 
+    pub(super) fn reflection(self: Arc<Self>, link: Link) -> Reflection {
+        BoxService::new(tower::service_fn(move |request| {
+            let (replica, slot) = (self.clone(), link.slot());
+            async move { replica.ask_over(slot, request).await }
+        }))
+    }
+
     /// Makes a call of the gateway's own, once, over the control connection.
-    pub(super) async fn ask(self: &Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Status> {
+    async fn ask(self: &Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Status> {
         let slot = self.control.load().as_ref().and_then(|control| control.connection.slot());
         self.ask_over(slot, request).await
     }
 
-    pub(super) async fn ask_over(
+    async fn ask_over(
         self: &Arc<Self>,
         slot: Option<StreamPermit>,
         request: Request<Body>,

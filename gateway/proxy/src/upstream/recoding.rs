@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gateway_transcode::Converted;
-use gateway_transcode::schema::{Compatibility, Method};
+use gateway_transcode::schema::Method;
 use tidegate_rpc::{Reason, retry};
 use tonic::Status;
 
 use super::backend::Backend;
-use super::description;
+use super::description::{self, Description};
 use super::lease::Lease;
 use super::replica::Replica;
 
@@ -17,6 +17,7 @@ use super::replica::Replica;
 pub(super) struct Recoding {
     converted: Converted,
     reader: Arc<Method>,
+    backend: Arc<Backend>,
     replica: Arc<Replica>,
     /// The chunk that is to be sent next.
     ready: Option<Bytes>,
@@ -24,13 +25,19 @@ pub(super) struct Recoding {
 
 impl Recoding {
     /// `None` if the request can go by `lease` as it is. After an error nothing may be sent there.
-    pub(super) fn plan(converted: &Converted, lease: &Lease, backend: &Backend) -> Result<Option<Box<Self>>, Status> {
-        let reader = reader(&converted.by.path, lease, backend).map_err(retry::mark_unsent)?;
-        let Some(reader) = reader.filter(|it| converted.by.conflicts_with(it)) else { return Ok(None) };
-        let mut recoding = Self { converted: converted.clone(), reader, replica: lease.replica.clone(), ready: None };
-        if let Some(whole) = &converted.whole {
+    pub(super) fn plan(
+        converted: &Converted,
+        lease: &Lease,
+        backend: &Arc<Backend>,
+    ) -> Result<Option<Box<Self>>, Status> {
+        let reader =
+            reader(&converted.by.path, &lease.description, &lease.replica, backend).map_err(retry::mark_unsent)?;
+        let Some(reader) = reader.filter(|reader| converted.by.may_be_misread_by(reader)) else { return Ok(None) };
+        let (converted, backend, replica) = (converted.clone(), backend.clone(), lease.replica.clone());
+        let mut recoding = Self { converted, reader, backend, replica, ready: None };
+        if let Some(whole) = recoding.converted.whole.clone() {
             recoding
-                .chunk(whole)
+                .chunk(&whole)
                 .inspect_err(|_| description::redial(&lease.slot.link()))
                 .map_err(retry::mark_unsent)?;
         }
@@ -39,7 +46,8 @@ impl Recoding {
 
     /// What to send in place of `original`, until it is `sent`.
     pub(super) fn chunk(&mut self, original: &Bytes) -> Result<&Bytes, Status> {
-        let recoded = self.ready.take().map_or_else(|| self.converted.recode(original, &self.reader), Ok);
+        let recode = || self.converted.recode(original, &self.reader, &|name| self.backend.has_no_type(name));
+        let recoded = self.ready.take().map_or_else(recode, Ok);
         let (replica, path) = (&self.replica, &self.reader.path);
         Ok(self.ready.insert(recoded.map_err(|fault| {
             Reason::SchemaDiffers.error(format!(
@@ -54,19 +62,27 @@ impl Recoding {
     }
 }
 
-/// The method at `path` as the other end of `lease` has it. One that does not say is taken to be like the rest of its
+/// The method at `path` as a connection to `replica` has it. One with no reflection is taken to be like the rest of its
 /// back end, if those agree.
-pub(super) fn reader(path: &str, lease: &Lease, backend: &Backend) -> Result<Option<Arc<Method>>, Status> {
-    if let Some(schema) = &lease.schema {
-        return Ok(schema.method(path).cloned());
-    }
-    let mut known = backend.schemas().into_iter().filter_map(|schema| schema.method(path).cloned());
-    let Some(first) = known.next() else { return Ok(None) };
-    match known.map(|other| first.read_by(&other)).find(|it| matches!(it, Compatibility::Conflict(_))) {
-        Some(Compatibility::Conflict(name)) => Err(Reason::SchemaDiffers.error(format!(
-            "{} has not said which schema it has, and the replicas disagree about {name}; check its reflection",
-            lease.replica
-        ))),
-        _ => Ok(Some(first)),
+pub(super) fn reader(
+    path: &str,
+    description: &Description,
+    replica: &Replica,
+    backend: &Backend,
+) -> Result<Option<Arc<Method>>, Status> {
+    match description {
+        Description::Known(schema) => Ok(schema.method(path).cloned()),
+        Description::Pending(cause) => {
+            Err(Reason::SchemaPending.error(format!("{replica} has not said which schema it has: {cause}; try again")))
+        }
+        Description::None => {
+            let mut known = backend.schemas().into_iter().filter_map(|schema| schema.method(path).cloned());
+            let first = known.next();
+            if first.as_ref().is_some_and(|first| known.any(|other| first.conflicts_with(&other))) {
+                let message = format!("{replica} has no reflection, and the others disagree about {path}; turn it on");
+                return Err(Reason::SchemaDiffers.error(message));
+            }
+            Ok(first)
+        }
     }
 }

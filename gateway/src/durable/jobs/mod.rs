@@ -102,8 +102,11 @@ pub(super) async fn hand_in(state: &State, job: SubmitCheckedJobRequest) -> Resu
 pub(super) fn submitter(state: &State, headers: &HeaderMap) -> Result<Arc<Holder>, Status> {
     let holder = state.node.tokens.as_ref().and_then(|tokens| tokens.holder(headers.get(AUTHORIZATION)?));
     let holder = holder.ok_or_else(|| Reason::TokenWrong.error("the token is withdrawn"))?;
-    // The refusal names the narrower scope.
-    holder.require(Scope::SubmitCommands).or_else(|_| holder.require(Scope::SubmitCalls))?;
+    // The job has not been read yet, so the refusal names both scopes.
+    holder.require(Scope::SubmitCommands).or_else(|_| holder.require(Scope::SubmitCalls)).map_err(|_| {
+        let lack = "lacks the scope submit-calls, and for commands submit-commands";
+        Reason::ScopeMissing.error(format!("the token {:?} {lack}; use a token that has it", holder.name()))
+    })?;
     Ok(holder)
 }
 

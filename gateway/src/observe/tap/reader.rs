@@ -1,5 +1,6 @@
 //! A tap's own side: it collects what calls have left.
 
+use std::collections::BTreeMap;
 use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use gateway_proxy::routing::Snapshot;
-use gateway_transcode::schema::Schema;
+use gateway_proxy::upstream::Backend;
 use gateway_transport::quota::Share;
 use gateway_transport::workers::off_the_runtime;
 use parking_lot::Mutex;
@@ -55,13 +56,11 @@ impl Reader {
 
     /// Decodes on another thread than those that carry calls.
     pub(crate) async fn show(reports: Vec<Report>, snapshot: Arc<Snapshot>) -> Vec<TapResponse> {
-        // A caller's stubs may be those of any release that serves the method, so each one's secrets are hidden.
-        let serves = |schema: &Arc<Schema>| reports.iter().any(|report| schema.method(report.path()).is_some());
-        let backends = snapshot.backends().filter(|(backend, _)| backend.schemas().iter().any(serves));
-        let backends = Vec::from_iter(backends.map(|(backend, _)| backend));
-        join_all(backends.iter().map(|backend| backend.schemas_of_all_replicas())).await;
-        let schemas = join_all(reports.iter().map(Report::schema)).await;
-        let all = Vec::from_iter(backends.iter().flat_map(|backend| backend.schemas()));
+        let called = BTreeMap::from_iter(reports.iter().filter_map(Report::backend).map(|it| (it.name(), it)));
+        let replicas = join_all(Vec::from_iter(called.into_values().map(Backend::describe_each_replica)));
+        let (schemas, _) = tokio::join!(join_all(reports.iter().map(Report::schema)), replicas);
+        // A caller's stubs may be those of any release of any back end, so each one's secrets are hidden.
+        let all = Vec::from_iter(snapshot.backends().flat_map(|(backend, _)| backend.secrets()));
         let response = move |(report, schema): (Report, _)| TapResponse {
             call: Some(report.decode(schema, &all)),
             ..TapResponse::default()

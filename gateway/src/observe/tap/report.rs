@@ -3,10 +3,10 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use gateway_proxy::upstream::{Backend, Replica};
+use gateway_proxy::upstream::{Backend, Description, Replica};
 use gateway_transcode::compression::Unreadable;
 use gateway_transcode::redacted;
-use gateway_transcode::schema::{Method, Schema};
+use gateway_transcode::schema::{Method, Schema, Secrets};
 use gateway_transport::Link;
 use gateway_transport::envelope::Envelope;
 use parking_lot::Mutex;
@@ -19,6 +19,8 @@ use super::recording::{Message, Recording, Side};
 
 /// The contents in one response, which clients' usual limit of 4 MiB must hold.
 const MAX_CONTENT_BYTES: usize = 2 << 20;
+/// Without one, nobody can tell which of its bytes are secret.
+const NO_SCHEMA: &str = "its method has no schema";
 
 pub(crate) struct Report {
     call: TappedCall,
@@ -54,32 +56,36 @@ impl Report {
         self.messages.iter().map(|it| if it.piece.flags == 0 { it.piece.size } else { MAX_MESSAGE_BYTES }).sum()
     }
 
-    pub(super) fn path(&self) -> &str {
-        &self.call.method
+    pub(super) fn backend(&self) -> Option<&Arc<Backend>> {
+        self.backend.as_ref()
     }
 
-    /// That of the process that it went to, since another may have a secret field under another number.
-    pub(super) async fn schema(&self) -> Option<Arc<Schema>> {
-        let backend = self.backend.as_ref()?;
-        let Some((replica, link)) = &self.replica else { return backend.schema() };
-        backend.schema_at(replica, link).await
+    /// That of the process that it went to, since another may have a secret field under another number, or not mark it.
+    pub(super) async fn schema(&self) -> Result<Arc<Schema>, &'static str> {
+        let backend = self.backend.as_ref().ok_or(NO_SCHEMA)?;
+        let Some((replica, link)) = &self.replica else { return backend.schema().ok_or(NO_SCHEMA) };
+        match backend.describe(replica, link).await {
+            Description::Known(schema) => Ok(schema),
+            Description::None => Err(NO_SCHEMA),
+            Description::Pending(_) => Err("its replica has not said which fields are secret"),
+        }
     }
 
-    /// It hides what is secret in any of `others` too.
-    pub(super) fn decode(self, schema: Option<Arc<Schema>>, others: &[Arc<Schema>]) -> TappedCall {
-        let own = schema.as_ref().and_then(|schema| schema.method(&self.call.method));
-        let others = Vec::from_iter(others.iter().filter(|it| it.method(&self.call.method).is_some()).cloned());
+    /// It hides the `others` that are secret, too.
+    pub(super) fn decode(self, schema: Result<Arc<Schema>, &str>, others: &[Secrets]) -> TappedCall {
         let mut written = 0;
         let decode = |message: Message| {
             let (is_reply, size) = (message.side == Side::Reply, message.piece.size as u32);
             let mut shown =
                 TappedMessage { is_reply, size, offset: message.offset.try_into().ok(), ..Default::default() };
-            let method = self.methods[message.side as usize].as_ref().or(own);
-            let content = match method.and_then(|method| method.types.as_ref().ok()) {
+            let types = schema.as_ref().map_err(|why| *why).and_then(|schema| {
+                let method = self.methods[message.side as usize].as_ref().or(schema.method(&self.call.method));
+                method.and_then(|method| method.types.as_ref().ok()).ok_or(NO_SCHEMA)
+            });
+            let content = match types {
                 _ if written > MAX_CONTENT_BYTES => Err("its call has shown enough at once".to_owned()),
-                Some(types) => content(message, if is_reply { &types.output } else { &types.input }, &others),
-                // Without one, nobody can tell which of its bytes are secret.
-                None => Err("its method has no schema".to_owned()),
+                Ok(types) => content(message, if is_reply { &types.output } else { &types.input }, others),
+                Err(why) => Err(why.to_owned()),
             };
             written += content.as_ref().map_or(0, |content| content.encoded_len());
             match content {
@@ -92,11 +98,7 @@ impl Report {
     }
 }
 
-fn content(
-    message: Message,
-    descriptor: &MessageDescriptor,
-    others: &[Arc<Schema>],
-) -> Result<prost_types::Value, String> {
+fn content(message: Message, descriptor: &MessageDescriptor, others: &[Secrets]) -> Result<prost_types::Value, String> {
     let too_large = || format!("it is over {} KiB", MAX_MESSAGE_BYTES >> 10);
     let (bytes, _share) = message.piece.kept.ok_or_else(too_large)?;
     let envelope = Envelope { flags: message.piece.flags, payload: bytes.into() };

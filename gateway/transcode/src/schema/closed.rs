@@ -17,7 +17,7 @@ pub(super) struct Concealed {
     pub(super) types: HiddenTypes,
 }
 
-/// The types that an `Any` in a request cannot name, since its errors would confirm a guess at them. There is a set,
+/// The types and extensions that JSON cannot name, since its errors would confirm a guess at them. There is a set,
 /// perhaps empty, for each back end that has a closed service.
 #[derive(Clone, Default)]
 pub(crate) struct HiddenTypes(Option<Arc<HashSet<String>>>);
@@ -53,7 +53,7 @@ impl Concealed {
 
         // Each definition is a file of its own among the types, with its full name.
         let messages = schema.types.all_messages().filter(|it| definitions.contains(it.parent_file().name()));
-        names.extend(messages.map(|message| message.full_name().to_owned()));
+        names.extend(messages.map(|message| message.full_name().to_owned()).chain(definitions.iter().cloned()));
         Self { files, definitions, types: HiddenTypes(Some(Arc::new(names))) }
     }
 }

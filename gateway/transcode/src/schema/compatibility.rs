@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use prost_reflect::{EnumDescriptor, ExtensionDescriptor, FieldDescriptor, Kind, MessageDescriptor};
 
+use super::link::is_redacted;
 use super::revision::ANY;
 use super::{Method, Schema, Types};
 
@@ -13,9 +14,9 @@ const MAX_VERDICTS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Compatibility {
-    /// The reader has every field and value, with the same name, number and type.
+    /// The reader has every field and value, with the same name, number and type, and as secret.
     Full,
-    /// It lacks some, and passes over them.
+    /// It lacks some, and passes over them, or lacks their marks.
     Partial,
     /// It would misread this one.
     Conflict(Arc<str>),
@@ -38,6 +39,15 @@ impl Method {
         }
         verdicts.insert(reader.revision(), verdict.clone());
         verdict
+    }
+
+    /// A type in an `Any` that `reader` does not describe may be another there too.
+    pub fn may_be_misread_by(&self, reader: &Self) -> bool {
+        match self.read_by(reader) {
+            Compatibility::Full => false,
+            Compatibility::Partial => self.holds_any() && reader.types.is_ok(),
+            Compatibility::Conflict(_) => true,
+        }
     }
 
     pub fn conflicts_with(&self, other: &Self) -> bool {
@@ -125,7 +135,9 @@ impl Comparison {
             }
         }
         for field in own.fields() {
-            self.fields(field.full_name(), field.clone().into(), namesake(&field, other).map(Shape::from), other)?;
+            let namesake = namesake(&field, other);
+            self.is_partial |= is_redacted(&field.options()) && namesake.iter().any(|it| !is_redacted(&it.options()));
+            self.fields(field.full_name(), field.clone().into(), namesake.map(Shape::from), other)?;
         }
         for it in own.extensions() {
             self.fields(it.full_name(), it.clone().into(), extension_namesake(&it, other).map(Shape::from), other)?;

@@ -21,6 +21,7 @@ pub(crate) mod revision;
 mod router;
 mod saved;
 mod scalar;
+mod secrets;
 pub(crate) mod template;
 #[cfg(test)]
 mod tests;
@@ -43,6 +44,7 @@ pub(crate) use self::published::SchemaSnapshot;
 pub use self::published::{DISCOVERY_WAIT, Publication, Schemas, TypeSource};
 pub use self::router::Routed;
 pub use self::scalar::ScalarPath;
+pub use self::secrets::Secrets;
 
 /// The API of one back end, or Tidegate's own.
 #[derive(Clone)]
@@ -54,6 +56,7 @@ pub struct Schema {
     /// The names that types which are used and not defined may have.
     missing: Arc<BTreeSet<String>>,
     uses: Arc<Uses>,
+    secrets: Secrets,
     /// Each with the service that it is in.
     problems: Vec<(String, String)>,
     source: Option<Arc<dyn TypeSource>>,
@@ -98,8 +101,8 @@ impl Schema {
             None => file,
         });
         let files = file::with_imports_first(completed.collect()).into();
-        let Linked { types, missing, uses, .. } = linked;
-        Self { files, services, types, missing: missing.into(), uses: uses.into(), problems, source: None }
+        let Linked { types, missing, uses, secrets, .. } = linked;
+        Self { files, services, types, missing: missing.into(), uses: uses.into(), secrets, problems, source: None }
     }
 
     /// The same schema with only the services that `keep` accepts.
@@ -119,13 +122,8 @@ impl Schema {
         self.types.get_message_by_name(name).is_some()
     }
 
-    /// Whether the field of the message `of` that has this `number`, or that which has this `name`, is secret.
-    pub(crate) fn redacts(&self, of: &str, number: u32, name: &str) -> bool {
-        let Some(message) = self.types.get_message_by_name(of) else { return false };
-        let fields = [message.get_field(number), message.get_field_by_name(name)];
-        let extensions = [message.get_extension(number), message.get_extension_by_full_name(name)];
-        let of_fields = fields.into_iter().flatten().map(|it| it.options());
-        of_fields.chain(extensions.into_iter().flatten().map(|it| it.options())).any(|it| link::is_redacted(&it))
+    pub fn secrets(&self) -> Secrets {
+        self.secrets.clone()
     }
 
     pub fn services(&self) -> impl Iterator<Item = &str> {

@@ -26,6 +26,12 @@ impl Method {
         })
     }
 
+    /// Whether its messages can hold an `Any`, and so any type at all.
+    pub fn holds_any(&self) -> bool {
+        let revision = self.revision();
+        self.types.as_ref().is_ok_and(|types| types.whole_revision.get() == Some(&revision))
+    }
+
     /// The types of its revision, for [`Schema::from_packed_revision`].
     pub fn packed_revision(&self) -> Bytes {
         let definitions = |types: &Types| types.own_definitions().unwrap_or_else(|| types.all_definitions());

@@ -332,6 +332,8 @@ fn a_closed_services_types_go_whatever_else_their_file_has() {
     let file = FileDescriptorProto::decode(files[0].clone()).unwrap();
     assert_eq!(Vec::from_iter(file.message_type.iter().map(|it| it.name())), ["Rule", "Broken", "Ask"]);
     assert_eq!(Vec::from_iter(file.extension.iter().map(|it| it.name())), ["rule"]);
+    let hidden = schemas.current().hidden_types("/p.Open/Do");
+    assert_eq!(["p.extra", "p.Extra", "p.Rule"].map(|name| hidden.contains(name)), [true, true, false]);
 }
 
 #[test]

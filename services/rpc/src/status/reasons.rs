@@ -209,7 +209,7 @@ reasons! {
         RequestMalformed = ("REQUEST_MALFORMED", InvalidArgument),
         /// The gateway made the request from JSON, and the replicas in reach have a schema that would misread it.
         SchemaDiffers = ("SCHEMA_DIFFERS", Unavailable),
-        /// The path is unknown, and some back end has not answered yet.
+        /// A back end that may have the path, or the replica that was to get JSON, has not given its schema yet.
         SchemaPending = ("SCHEMA_PENDING", Unavailable),
     }
     "Durable calls" {

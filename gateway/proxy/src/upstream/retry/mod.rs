@@ -12,6 +12,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use gateway_spec::RouteConfig;
@@ -32,6 +33,8 @@ use self::policy::{Attempts, Failure, Policy, Pushback, Verdict};
 use super::attempt::{Attempt, Hold, NotSent, Outcome};
 use super::backend::{Backend, Permit};
 use super::call::{Call, Progress, Waiting};
+use super::description::Description;
+use super::discovery::FETCH_LIMIT;
 use super::lease::{Lease, LeaseRequest, Needs};
 use super::recoding::{self, Recoding};
 use super::replica::Replica;
@@ -171,9 +174,21 @@ impl<S: Balancer> Driver<'_, S> {
         self.progress.note(|| Waiting::ForReplica { replica: replica.clone(), link: slot.link(), may_have_run });
     }
 
+    /// Half of the call's time at most. It is longer where the call cannot go without the schema, and has nowhere else.
+    fn patience_for_schema(&self) -> Duration {
+        let has_no_choice = self.converted.is_some() && self.backend.replicas().len() == 1;
+        let longest = if has_no_choice { FETCH_LIMIT } else { DISCOVERY_WAIT };
+        self.deadline.map_or(longest, |deadline| longest.min(deadline.remaining() / 2))
+    }
+
     fn tell_who_answered(&self, lease: &Lease, response: &mut Extensions) {
+        // The answer to a question that was put before the call has mostly come by now.
+        let description = || match &lease.description {
+            Description::Pending(_) => self.backend.glance(&lease.replica, &lease.slot.link()).0,
+            settled => settled.clone(),
+        };
         if self.asks_schema
-            && let Ok(Some(method)) = recoding::reader(self.uri.path(), lease, self.backend)
+            && let Ok(Some(method)) = recoding::reader(self.uri.path(), &description(), &lease.replica, self.backend)
             // Most JSON calls are spared the extension.
             && self.converted.as_ref().is_none_or(|converted| !Arc::ptr_eq(&converted.by, &method))
         {
@@ -215,11 +230,7 @@ impl<S: Balancer> Driver<'_, S> {
                 }
                 let mut needs = self.needs.clone();
                 needs.tried.extend(self.running.iter().map(|attempt| attempt.lease.replica.clone()));
-                if self.asks_schema {
-                    // Half of the time is left for the call.
-                    let patience = self.deadline.map_or(DISCOVERY_WAIT, |it| DISCOVERY_WAIT.min(it.remaining() / 2));
-                    needs.schema_by = Some(Instant::now() + patience);
-                }
+                needs.patience_for_schema = self.asks_schema.then(|| self.patience_for_schema());
                 let request = LeaseRequest { backend: self.backend.clone(), uri: self.uri.clone(), needs };
                 let mut asking = self.balancer.call(request);
                 let Poll::Ready(lease) = asking.poll_unpin(cx) else {

@@ -115,7 +115,9 @@ impl Reader<'_> {
                     return Err(Fault::from(cause).in_member(name));
                 }
                 message.try_set_field(&field, value).map_err(|_| Fault::unusual_type())?;
-            } else if let Some(extension) = descriptor.get_extension_by_json_name(name) {
+            } else if let Some(extension) =
+                descriptor.get_extension_by_json_name(name).filter(|it| !self.hidden.contains(it.full_name()))
+            {
                 if let Some(value) = read(extension.number(), extension.kind(), extension.is_list())? {
                     *message.get_extension_mut(&extension) = value;
                 }

@@ -11,18 +11,24 @@ use crate::schema::revision::ANY;
 const MAX_DEPTH: u32 = 128;
 
 /// A field that `to` knows by neither name nor number is left out, as its server would pass over it. The error names
-/// a field that cannot be given.
-pub fn recode(encoded: Bytes, from: &MessageDescriptor, to: &MessageDescriptor) -> Result<Bytes, String> {
-    Recoder { depth: 0 }.encoded(encoded, from, to)
+/// a field that cannot be given. What an `Any` holds must be of a type that `to` knows, or else of one that `is_opaque`.
+pub fn recode(
+    encoded: Bytes,
+    from: &MessageDescriptor,
+    to: &MessageDescriptor,
+    is_opaque: &dyn Fn(&str) -> bool,
+) -> Result<Bytes, String> {
+    Recoder { depth: 0, is_opaque }.encoded(encoded, from, to)
 }
 
 #[derive(Clone, Copy)]
-struct Recoder {
+struct Recoder<'a> {
     /// In messages, through any `Any`.
     depth: u32,
+    is_opaque: &'a dyn Fn(&str) -> bool,
 }
 
-impl Recoder {
+impl Recoder<'_> {
     fn encoded(self, encoded: Bytes, from: &MessageDescriptor, to: &MessageDescriptor) -> Result<Bytes, String> {
         let message = DynamicMessage::decode(from.clone(), encoded).map_err(|error| error.to_string())?;
         Ok(wire::encode(&self.message(&message, to)?).into())
@@ -66,16 +72,18 @@ impl Recoder {
     }
 
     fn deeper(self) -> Result<Self, String> {
-        (self.depth < MAX_DEPTH).then(|| Self { depth: self.depth + 1 }).ok_or("it is nested too deeply".into())
+        (self.depth < MAX_DEPTH).then(|| Self { depth: self.depth + 1, ..self }).ok_or("it is nested too deeply".into())
     }
 
-    /// Recodes what `any` holds, if both revisions know its type.
+    /// Recodes what `any` holds.
     fn held(self, from: &MessageDescriptor, any: &mut DynamicMessage) -> Result<(), String> {
         let url = any.get_field_by_number(1).and_then(|url| url.as_str().map(str::to_owned)).unwrap_or_default();
         let name = url.rsplit('/').next().unwrap_or_default();
         let types = [from, &any.descriptor()].map(|it| it.parent_pool().get_message_by_name(name));
-        if let ([Some(from), Some(to)], Some(Value::Bytes(held))) = (types, any.get_field_by_number_mut(2)) {
-            *held = self.encoded(held.clone(), &from, &to)?;
+        match (types, any.get_field_by_number_mut(2)) {
+            ([Some(from), Some(to)], Some(Value::Bytes(held))) => *held = self.encoded(held.clone(), &from, &to)?,
+            ([Some(_), None], _) if !(self.is_opaque)(name) => return Err(format!("it has not described {name}")),
+            _ => {}
         }
         Ok(())
     }
@@ -124,16 +132,18 @@ fn enum_number(number: i32, from: &EnumDescriptor, to: &EnumDescriptor) -> Resul
     }
 }
 
-/// `value` as an integer of another kind, if it is one and fits.
+/// An integer in another kind, if it fits. JSON takes one as a string, too.
 fn integer(value: &Value, to: &Kind) -> Option<Value> {
     let number: i128 = match *value {
         Value::I32(number) => number.into(),
         Value::I64(number) => number.into(),
         Value::U32(number) => number.into(),
         Value::U64(number) => number.into(),
+        Value::String(ref text) => text.parse().ok().filter(|number: &i128| number.to_string() == *text)?,
         _ => return None,
     };
     match to {
+        Kind::String => Some(Value::String(number.to_string())),
         Kind::Int32 | Kind::Sint32 | Kind::Sfixed32 => number.try_into().ok().map(Value::I32),
         Kind::Int64 | Kind::Sint64 | Kind::Sfixed64 => number.try_into().ok().map(Value::I64),
         Kind::Uint32 | Kind::Fixed32 => number.try_into().ok().map(Value::U32),
@@ -155,7 +165,7 @@ mod tests {
     /// The JSON that `to` reads, when `from` has encoded `text`.
     fn recoded(from: &Schema, text: &str, to: &Schema) -> Result<String, String> {
         let [own, other] = [from, to].map(|schema| schema.method("/S/Do").unwrap().input().unwrap());
-        written(to, &recode(encoded(from, text)?.into(), own, other)?)
+        written(to, &recode(encoded(from, text)?.into(), own, other, &|_| false)?)
     }
 
     #[test]
@@ -187,7 +197,7 @@ mod tests {
             ("UNO = 1;", "int64 big = 1; E e = 2;", conflict("ONE"), Err("ONE is another value's")),
             ("ONE = 1;", "int64 large = 1; E e = 2;", conflict("M.big"), Err("M.big is another field's")),
             ("ONE = 1;", "int32 big = 1; E e = 2;", conflict("M.big"), Err("M.big has another type")),
-            ("ONE = 1;", "string big = 1; E e = 2;", conflict("M.big"), Err("M.big has another type")),
+            ("ONE = 1;", "string big = 1; E e = 2;", conflict("M.big"), Ok(text)),
             (
                 "ONE = 1;",
                 "repeated int64 big = 1; E e = 2;",

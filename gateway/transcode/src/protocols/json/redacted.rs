@@ -1,24 +1,18 @@
 //! A message as a bystander may see it.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use prost_reflect::MessageDescriptor;
 
 use super::write::Writer;
 use super::{HttpConfig, as_value, salvage};
-use crate::schema::Schema;
+use crate::schema::Secrets;
 
 /// Stands for a value that is not shown.
 pub const HIDDEN: &str = "[hidden]";
 
-/// Its JSON, without the values of fields that have `debug_redact`, in its own type or in one of the `others` that its
-/// sender may have gone by. The error says why there is none.
-pub fn value(
-    descriptor: &MessageDescriptor,
-    message: Bytes,
-    others: &[Arc<Schema>],
-) -> Result<prost_types::Value, String> {
+/// Its JSON, without the values of fields that have `debug_redact`, or of the `others` that are secret. The error says
+/// why there is none.
+pub fn value(descriptor: &MessageDescriptor, message: Bytes, others: &[Secrets]) -> Result<prost_types::Value, String> {
     let message = salvage::decode(descriptor, message).map_err(|_| format!("it is no {}", descriptor.full_name()))?;
     let mut text = Vec::new();
     let mut writer = Writer::new(&mut text, false, false);

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -12,7 +11,7 @@ use serde::Serialize;
 use super::fault::Fault;
 use super::redacted::HIDDEN;
 use super::{MAX_DEPTH, numbers, salvage, well_known, wire};
-use crate::schema::Schema;
+use crate::schema::Secrets;
 use crate::schema::layout::{Form, is_null_value};
 use crate::schema::link::is_redacted;
 
@@ -25,8 +24,8 @@ pub(super) struct Writer<'t> {
     text: &'t mut Vec<u8>,
     use_proto_names: bool,
     emit_default_values: bool,
-    /// If set, it hides the values of fields that have `debug_redact`, in their own type or in one of these schemas.
-    pub(super) redacts: Option<&'t [Arc<Schema>]>,
+    /// If set, it hides the values of fields that have `debug_redact`, and of these.
+    pub(super) redacts: Option<&'t [Secrets]>,
     depth: usize,
     anys: usize,
 }
@@ -75,7 +74,7 @@ impl<'t> Writer<'t> {
     fn fields(&mut self, message: &DynamicMessage) -> Result<(), Fault> {
         let (of, redacts) = (message.descriptor(), self.redacts);
         let is_hidden = |number, name: &str, options: &dyn Fn() -> DynamicMessage| {
-            let marks = |schema: &Arc<Schema>| schema.redacts(of.full_name(), number, name);
+            let marks = |secrets: &Secrets| secrets.has(of.full_name(), number, name);
             redacts.is_some_and(|others| is_redacted(&options()) || others.iter().any(marks))
         };
         for field in of.fields() {
@@ -86,7 +85,7 @@ impl<'t> Writer<'t> {
             }
         }
         for (extension, value) in message.extensions() {
-            let is_hidden = is_hidden(extension.number(), extension.full_name(), &|| extension.options());
+            let is_hidden = is_hidden(extension.number(), extension.name(), &|| extension.options());
             self.field(extension.json_name(), &extension.kind(), value, is_hidden)?;
         }
         Ok(())

@@ -27,6 +27,8 @@ pub(super) struct Lowering<'a> {
     pub(super) needs: BTreeSet<usize>,
     pub(super) missing: Vec<Missing>,
     pub(super) fault: Option<String>,
+    /// The message, number and name of each field that is to be redacted.
+    pub(super) secrets: Vec<(String, u32, String)>,
     has_implicit_fields: bool,
     /// prost-reflect takes no enum in proto3 that starts above zero, and no two names such as `a_b` and `ab`.
     fits_proto3: bool,
@@ -34,8 +36,18 @@ pub(super) struct Lowering<'a> {
 
 impl<'a> Lowering<'a> {
     pub(super) fn new(symbols: &'a Symbols, marks: &'a Marks, features: Features) -> Self {
-        let (needs, missing) = Default::default();
-        Self { symbols, marks, features, needs, missing, fault: None, has_implicit_fields: false, fits_proto3: true }
+        let (needs, missing, secrets) = Default::default();
+        Self {
+            symbols,
+            marks,
+            features,
+            needs,
+            missing,
+            secrets,
+            fault: None,
+            has_implicit_fields: false,
+            fits_proto3: true,
+        }
     }
 
     /// For anything but a service.
@@ -97,6 +109,10 @@ impl<'a> Lowering<'a> {
         let is_extension = !field.extendee.is_empty();
         if is_extension {
             self.refer(scope, &mut field.extendee);
+        }
+        if options.debug_redact {
+            let message = if is_extension { field.extendee.trim_start_matches('.') } else { scope };
+            self.secrets.push((message.to_owned(), field.number as u32, field.name.clone()));
         }
         if sort == Some(Sort::Message) && features.message_encoding == DELIMITED && !in_map_entry {
             field.kind = Type::Group.into();

@@ -27,9 +27,9 @@ use self::pool::{Pool, Unit};
 use self::redaction::Marks;
 use self::symbols::{Sort, Symbols};
 pub(super) use self::uses::Uses;
-use super::builtin;
 use super::file::File;
 use super::revision::WholeRevision;
+use super::{Secrets, builtin};
 
 /// Stands for the types of a method that has no JSON, so that its service keeps its other methods.
 const PLACEHOLDER: &str = ".google.protobuf.Empty";
@@ -44,6 +44,7 @@ pub(super) struct Linked {
     /// For each file, those that it uses and does not import.
     pub(super) unlisted_imports: BTreeMap<String, BTreeSet<String>>,
     pub(super) uses: Uses,
+    pub(super) secrets: Secrets,
     pub(super) whole_revision: WholeRevision,
 }
 
@@ -144,6 +145,7 @@ impl<'a> Linker<'a> {
 
     fn lower(&mut self, definition: &mut Definition<'_>, symbols: &Symbols, marks: &Marks) -> Unit {
         let lowering = Lowering::of(definition, symbols, marks);
+        lowering.secrets.iter().for_each(|(message, number, name)| self.linked.secrets.add(message, *number, name));
         let fault = self.note(definition.file, &lowering).or(lowering.fault);
         let (proto, needs) = (std::mem::take(&mut definition.proto), lowering.needs.into_iter().collect());
         Unit { proto, needs, fault: definition.features.clone().err().or(fault) }
