@@ -44,6 +44,7 @@ async fn main() -> std::io::Result<()> {
     }
     let mut terminate = signal(SignalKind::terminate())?;
     let options = Options {
+        reflects_on: None,
         listen: args.listen,
         name: args.name,
         reflection: args.reflection,

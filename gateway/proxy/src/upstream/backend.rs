@@ -17,7 +17,7 @@ use tonic::Status;
 use super::Environment;
 use super::admission::{Admission, NoPlace};
 use super::budget::Budget;
-use super::discovery::DiscoveredSchema;
+use super::discovered::DiscoveredSchema;
 use super::ejection::Ejector;
 use super::late_types::LateTypes;
 use super::replica::Replica;

@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::backend::Backend;
-use super::discovery::{REPLICAS_ASKED_AT_ONCE, SchemaSource, fetch_within_limit};
+use super::discovered::SchemaSource;
+use super::discovery::{REPLICAS_ASKED_AT_ONCE, fetch_within_limit};
 use super::replica::Replica;
 
 /// For so long a connection is not given up for its schema. Otherwise each call would open another.

@@ -17,6 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::backend::Backend;
 use super::condition::Health;
+use super::discovered::{DiscoveredSchema, SchemaSource};
 use super::monitor::Reflection;
 use super::replica::Replica;
 
@@ -29,102 +30,6 @@ const HEAD_START: Duration = Duration::from_millis(300);
 /// Spaces the fetches when many replicas connect.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 pub(super) const REPLICAS_ASKED_AT_ONCE: usize = 8;
-const MAX_FORMER_METHODS: usize = 4096;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum SchemaSource {
-    /// The back end has never answered.
-    #[default]
-    Unknown,
-    /// It has answered that it has no reflection, or it is not asked.
-    None,
-    Reflection,
-    DescriptorSet,
-    ProtoFiles,
-}
-
-/// What is known about a back end's API.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct DiscoveredSchema {
-    pub source: SchemaSource,
-    /// The last good one.
-    pub schema: Option<Arc<Schema>>,
-    /// The paths of methods that an earlier schema had, and this one has not.
-    pub former_methods: Arc<BTreeSet<String>>,
-    /// It comes from before this process started, and the back end has not answered since.
-    pub is_loaded: bool,
-    /// Why the last try gave no schema.
-    pub error: Option<String>,
-    /// The first try is over, however it went.
-    pub tried: bool,
-    /// The back end was added more than [`DISCOVERY_WAIT`] ago.
-    pub overdue: bool,
-}
-
-impl DiscoveredSchema {
-    /// Takes in where the configuration says that the schema comes from.
-    pub(super) fn configure(&mut self, config: &SchemaConfig, loaded: Option<Arc<Schema>>) {
-        let source = match &loaded {
-            Some(_) if config.descriptor_set.is_some() => SchemaSource::DescriptorSet,
-            Some(_) => SchemaSource::ProtoFiles,
-            None if !config.reflection => SchemaSource::None,
-            // What files said stands until reflection says otherwise, so that a reload drops no route.
-            None if self.schema.is_some() => return self.source = SchemaSource::Reflection,
-            None => return,
-        };
-        // What has been worked out from the schema stays valid for as long as it is the same one.
-        if self.schema != loaded {
-            self.replace_schema(loaded);
-        }
-        (self.source, self.error, self.is_loaded) = (source, None, false);
-    }
-
-    /// Whether both would be saved alike.
-    pub fn says_the_same(&self, other: &Self) -> bool {
-        let schema = |discovered: &Self| discovered.schema.as_ref().map(Arc::as_ptr);
-        (self.source, schema(self)) == (other.source, schema(other))
-    }
-
-    pub fn to_saved(&self, source: String) -> SavedSchema {
-        SavedSchema {
-            source,
-            files: self.schema.as_ref().map(|schema| schema.packed_files()).unwrap_or_default(),
-            services: self.schema.iter().flat_map(|schema| schema.services()).map(str::to_owned).collect(),
-            former_methods: self.former_methods.iter().cloned().collect(),
-        }
-    }
-
-    fn replace_schema(&mut self, new: Option<Arc<Schema>>) {
-        let old = std::mem::replace(&mut self.schema, new);
-        let newest_first = old.iter().flat_map(|old| old.methods()).map(|it| &it.path).chain(&*self.former_methods);
-        let gone = newest_first.filter(|path| self.schema.as_ref().is_none_or(|new| new.method(path).is_none()));
-        self.former_methods = Arc::new(gone.take(MAX_FORMER_METHODS).cloned().collect());
-    }
-
-    fn take_in(&mut self, outcome: Result<Arc<Schema>, FetchError>) {
-        self.tried = true;
-        self.error = outcome.as_ref().err().map(ToString::to_string);
-        match outcome {
-            Ok(schema) => {
-                self.is_loaded = false;
-                if self.schema.as_ref() != Some(&schema) {
-                    self.replace_schema(Some(schema));
-                }
-                if matches!(self.source, SchemaSource::Unknown | SchemaSource::None) {
-                    self.source = SchemaSource::Reflection;
-                }
-            }
-            // What was loaded may be of another server that had this address.
-            Err(FetchError::NoReflection(_) | FetchError::Invalid(_))
-                if self.source == SchemaSource::Unknown || self.is_loaded =>
-            {
-                self.replace_schema(None);
-                (self.source, self.is_loaded) = (SchemaSource::None, false);
-            }
-            Err(_) => {}
-        }
-    }
-}
 
 pub(super) async fn fetch_within_limit(
     reflection: Reflection,

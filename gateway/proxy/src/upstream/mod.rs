@@ -16,6 +16,7 @@ mod class;
 mod condition;
 mod described_lease;
 mod description;
+mod discovered;
 mod discovery;
 mod ejection;
 #[cfg(test)]
@@ -49,7 +50,7 @@ pub use self::call::{Call, Progress};
 pub use self::cancellation::Cancellation;
 pub use self::condition::Health;
 pub use self::description::Description;
-pub use self::discovery::{DiscoveredSchema, SchemaSource};
+pub use self::discovered::{DiscoveredSchema, SchemaSource};
 pub use self::lease::{Lease, balance};
 pub use self::offers::Offers;
 pub use self::replica::Replica;
