@@ -337,3 +337,39 @@ async fn a_repeat_joins_its_first_call_after_a_field_has_gone_or_become_text() {
     let _backend = scene.release(Some(backend), &[("cents", Type::String)]).await;
     assert_eq!(scene.post(&json!({"cents": "5"}), &keyed).await, first);
 }
+
+#[tokio::test]
+async fn steps_pass_on_a_type_that_only_an_any_names() {
+    let mut scene = Scene::configured(ONE_REPLICA).await;
+    let _backend = scene.backend_at(0, holding(&[PAYER])).await;
+    scene.status_shows("test.S").await;
+    scene.command(&["call", "pause", "--method", "Second"]).await;
+    let job = "[[tasks]]\nname = 'a'
+        call = { method = '/test.S/First', body = { any = { '@type' = 't/held.M', payer = 'ann' } } }
+        [[tasks]]\ncall = { method = '/test.S/Second', body = { any = '${a.any}' } }";
+    let job = scene.submit_job(&[job.to_owned()]).await;
+    scene.command(&["job", "logs", &job, "--task", "0", "--follow"]).await;
+    // The gateway forgets what it has asked for.
+    scene.up.restart().await;
+    scene.command(&["call", "resume", "--method", "Second"]).await;
+    let status = scene.status_at_end(&job).await;
+    assert_eq!(status.matches(r#"{"any":{"@type":"t/held.M","payer":"ann"}}"#).count(), 4, "{status}");
+}
+
+#[tokio::test]
+async fn each_back_end_of_a_split_is_asked_for_such_a_type() {
+    let backends = "[backends.a]\naddresses = ['$0']\n[backends.b]\naddresses = ['$1']";
+    let scene = Scene::configured(&format!("{backends}\n[[routes]]\nsplit = {{ a = 1, b = 1 }}")).await;
+    let (_a, b) = (scene.backend_at(0, holding(&[PAYER])).await, scene.backend_at(1, holding(&[PAYEE, PAYER])).await);
+    eventually("both schemas", async || {
+        (scene.up.log().matches("learnt a schema").count() > 1).then_some(()).ok_or(())
+    })
+    .await;
+    scene.status_shows("test.S").await;
+    let paid = json!({"any": {"@type": "t/held.M", "payer": "ann"}});
+    eventually("a call at the second", async || {
+        assert_eq!(scene.post(&paid, &[]).await.1, paid);
+        b.calls().pop().ok_or(())
+    })
+    .await;
+}

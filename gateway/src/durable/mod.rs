@@ -12,6 +12,7 @@ mod admin;
 mod answers;
 mod credentials;
 mod delivery;
+mod held_types;
 mod jobs;
 mod message;
 mod placement;

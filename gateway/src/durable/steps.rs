@@ -7,14 +7,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gateway_proxy::upstream::{Backend, Lease, Offers};
 use gateway_spec::RouteConfig;
-use gateway_transcode::convert;
 use gateway_transcode::schema::{Method, Schema};
 use gateway_transcode::template::{self, Referred};
-use prost_reflect::MessageDescriptor;
+use gateway_transcode::{Transcoder, convert};
 use tidegate_proto::internal::calls::v1::{Destination, ReplyValue};
 use tidegate_proto::tasks::v1::Call;
 
-use super::placement;
+use super::{held_types, placement};
 
 /// A call in a job that needs the schema of its method.
 pub(super) struct Step {
@@ -32,7 +31,6 @@ pub(super) struct Made {
     /// The stream that it was made for. There is none if the schema is the operator's word.
     pub(super) lease: Option<Box<Lease>>,
     pub(super) method: Arc<Method>,
-    output: MessageDescriptor,
     wanted: Vec<String>,
 }
 
@@ -56,6 +54,8 @@ impl Step {
         if !backend.config().schema.is_by_reflection() {
             return step.make_by(backend.schema(), backend, route).await;
         }
+        let texts = Vec::from_iter([&*step.call.json_body].into_iter().chain(step.values.iter().map(|it| &*it.json)));
+        held_types::learn(backend, texts).await.map_err(Unmade::Unsure)?;
         let mut misfit = None;
         while let Some((schema, lease)) = offers.next().await {
             match step.make_by(Some(schema), backend, route).await {
@@ -119,16 +119,18 @@ impl Step {
                 return Err(Unmade::Misplaced(Box::new(Destination { wanted: Vec::new(), ..placed })));
             }
         }
-        let (body, output, wanted) = (call.body, types.output.clone(), self.destination.wanted.clone());
-        Ok(Made { body, has_references, lease: None, method: method.clone(), output, wanted })
+        let (body, wanted) = (call.body, self.destination.wanted.clone());
+        Ok(Made { body, has_references, lease: None, method: method.clone(), wanted })
     }
 }
 
 impl Made {
-    pub(super) async fn values_in(self, reply: Bytes) -> Vec<ReplyValue> {
+    pub(super) async fn values_in(self, reply: Bytes, transcoder: &Transcoder) -> Vec<ReplyValue> {
         if self.wanted.is_empty() {
             return Vec::new();
         }
-        convert(reply.len(), move || template::values_in(&self.output, reply, &self.wanted)).await
+        let method = transcoder.knowing_types_in(&self.method, reply.clone()).await;
+        let Ok(output) = method.types.as_ref().map(|types| types.output.clone()) else { return Vec::new() };
+        convert(reply.len(), move || template::values_in(&output, reply, &self.wanted)).await
     }
 }

@@ -69,12 +69,14 @@ pub(super) enum NotSent {
         size: Option<usize>,
         refusal: Status,
     },
+    /// It can be sent once its back end has described a type that it holds.
+    Early(Status),
     Failed(Status),
 }
 
 impl From<NotSent> for Status {
     fn from(not_sent: NotSent) -> Self {
-        let (NotSent::Unfit { refusal: status, .. } | NotSent::Failed(status)) = not_sent;
+        let (NotSent::Unfit { refusal: status, .. } | NotSent::Early(status) | NotSent::Failed(status)) = not_sent;
         status
     }
 }

@@ -32,7 +32,7 @@ pub(super) struct Context {
     pub(super) name: String,
     pub(super) config: ArcSwap<BackendSettings>,
     pub(super) environment: Arc<Environment>,
-    /// The replicas, or the health of one, have changed.
+    /// The replicas, the health of one, or the schema have changed.
     pub(super) changed: Notify,
     /// A monitor has connected, perhaps to a new release.
     pub(super) connected: Notify,

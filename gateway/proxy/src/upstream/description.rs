@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::backend::Backend;
 use super::discovered::SchemaSource;
-use super::discovery::{REPLICAS_ASKED_AT_ONCE, fetch_within_limit};
+use super::discovery::REPLICAS_ASKED_AT_ONCE;
 use super::replica::Replica;
 
 /// For so long a connection is not given up for its schema. Otherwise each call would open another.
@@ -155,7 +155,7 @@ impl Backend {
         let backend = self.clone();
         let task = tokio::spawn(async move {
             let (published, reflection) = (backend.schema(), replica.reflection(link.clone()));
-            match fetch_within_limit(reflection, &backend.late_types.wanted()).await {
+            match backend.fetch_by(reflection, &backend.late_types.wanted()).await {
                 Ok(schema) => drop(backend.note_answer(&link, schema, published)),
                 Err(error) => backend.note_failure(&link, &error),
             }

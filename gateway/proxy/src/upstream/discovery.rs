@@ -31,14 +31,6 @@ const HEAD_START: Duration = Duration::from_millis(300);
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 pub(super) const REPLICAS_ASKED_AT_ONCE: usize = 8;
 
-pub(super) async fn fetch_within_limit(
-    reflection: Reflection,
-    wanted: &BTreeSet<String>,
-) -> Result<Schema, FetchError> {
-    let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, wanted)).await;
-    fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())))
-}
-
 impl Backend {
     pub fn discovered(&self) -> DiscoveredSchema {
         self.discovered.lock().clone()
@@ -84,6 +76,7 @@ impl Backend {
             _ => {}
         }
         self.context.environment.learnt.notify_one();
+        self.context.changed.notify_waiters();
     }
 
     pub(super) async fn discover(self: Arc<Self>) {
@@ -106,7 +99,7 @@ impl Backend {
         tokio::join!(ageing, learning);
     }
 
-    async fn until(&self, condition: impl Fn() -> bool) {
+    pub(super) async fn until(&self, condition: impl Fn() -> bool) {
         loop {
             let mut changed = pin!(self.context.changed.notified());
             changed.as_mut().enable();
@@ -172,12 +165,21 @@ impl Backend {
         links.into_iter().map(|(link, replica)| (link.clone(), replica.reflection(link)))
     }
 
+    pub(super) async fn fetch_by(
+        &self,
+        reflection: Reflection,
+        wanted: &BTreeSet<String>,
+    ) -> Result<Schema, FetchError> {
+        let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, wanted, &self.schemas())).await;
+        fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())))
+    }
+
     /// `None` if no replica is connected.
     async fn fetch(self: &Arc<Self>) -> Option<Result<Arc<Schema>, FetchError>> {
         let (mut outcome, wanted, published) = (None, Arc::new(self.late_types.wanted()), self.schema());
         let ask = |(link, reflection): (Link, Reflection)| {
             let (backend, wanted, published) = (self.clone(), wanted.clone(), published.clone());
-            async move { Ok(backend.note_answer(&link, fetch_within_limit(reflection, &wanted).await?, published)) }
+            async move { Ok(backend.note_answer(&link, backend.fetch_by(reflection, &wanted).await?, published)) }
         };
         // Replicas with no reflection, or one that hangs, must not hide another's schema. Mostly the first has it.
         let mut asks = Vec::from_iter(self.reflecting_replicas().map(ask)).into_iter();

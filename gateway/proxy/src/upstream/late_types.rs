@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use gateway_transcode::schema::{Schema, TypeSource};
+use gateway_transcode::schema::{Schema, TYPE_WAIT, TypeSource};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
@@ -67,6 +67,20 @@ impl Backend {
             self.context.connected.notify_one();
         }
         false
+    }
+
+    /// Has its schema take in those of the messages `names` that it knows. False if it has not said in time.
+    pub async fn learn_types(&self, names: &BTreeSet<String>) -> bool {
+        let is_known = |name: &str| self.schema().is_some_and(|schema| schema.has_message(name));
+        let learning = async {
+            for name in names.iter().filter(|name| self.config().schema.is_by_reflection() && !is_known(name)) {
+                if self.ask_for(name).await? {
+                    self.until(|| is_known(name)).await;
+                }
+            }
+            Some(())
+        };
+        timeout(TYPE_WAIT, learning).await.is_ok_and(|learnt| learnt.is_some())
     }
 
     async fn ask_for(&self, name: &str) -> Option<bool> {

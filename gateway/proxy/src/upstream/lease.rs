@@ -78,6 +78,10 @@ impl Needs {
         is_among(replica, &self.tried)
     }
 
+    pub(super) fn ruled_out(&self) -> usize {
+        self.unfit.as_ref().map_or(0, |unfit| unfit.replicas.len())
+    }
+
     fn rules_out(&self, replica: &Arc<Replica>) -> bool {
         self.unfit.as_ref().is_some_and(|unfit| is_among(replica, &unfit.replicas))
     }

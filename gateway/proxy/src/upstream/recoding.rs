@@ -1,5 +1,6 @@
 //! A request that the gateway has encoded is encoded anew for a replica that would misread it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,6 +9,7 @@ use gateway_transcode::schema::Method;
 use tidegate_rpc::{Reason, retry};
 use tonic::Status;
 
+use super::attempt::NotSent;
 use super::backend::Backend;
 use super::description::{self, Description};
 use super::lease::Lease;
@@ -21,6 +23,8 @@ pub(super) struct Recoding {
     replica: Arc<Replica>,
     /// The chunk that is to be sent next.
     ready: Option<Bytes>,
+    /// The back end is being asked for a type that the last chunk holds.
+    awaits_type: bool,
 }
 
 impl Recoding {
@@ -29,25 +33,36 @@ impl Recoding {
         converted: &Converted,
         lease: &Lease,
         backend: &Arc<Backend>,
-    ) -> Result<Option<Box<Self>>, Status> {
-        let reader =
-            reader(&converted.by.path, &lease.description, &lease.replica, backend).map_err(retry::mark_unsent)?;
+    ) -> Result<Option<Box<Self>>, NotSent> {
+        let unfit = |refusal| NotSent::Unfit {
+            replica: lease.replica.clone(),
+            size: None,
+            refusal: retry::mark_unsent(refusal),
+        };
+        let reader = reader(&converted.by.path, &lease.description, &lease.replica, backend).map_err(unfit)?;
         let Some(reader) = reader.filter(|reader| converted.by.may_be_misread_by(reader)) else { return Ok(None) };
         let (converted, backend, replica) = (converted.clone(), backend.clone(), lease.replica.clone());
-        let mut recoding = Self { converted, reader, backend, replica, ready: None };
-        if let Some(whole) = recoding.converted.whole.clone() {
-            recoding
-                .chunk(&whole)
-                .inspect_err(|_| description::redial(&lease.slot.link()))
-                .map_err(retry::mark_unsent)?;
+        let mut recoding = Self { converted, reader, backend, replica, ready: None, awaits_type: false };
+        if let Some(Err(refusal)) = recoding.converted.whole.clone().map(|whole| recoding.chunk(&whole).map(drop)) {
+            if recoding.awaits_type {
+                return Err(NotSent::Early(retry::mark_unsent(refusal)));
+            }
+            description::redial(&lease.slot.link());
+            return Err(unfit(refusal));
         }
         Ok(Some(Box::new(recoding)))
     }
 
     /// What to send in place of `original`, until it is `sent`.
     pub(super) fn chunk(&mut self, original: &Bytes) -> Result<&Bytes, Status> {
-        let recode = || self.converted.recode(original, &self.reader, &|name| self.backend.has_no_type(name));
-        let recoded = self.ready.take().map_or_else(recode, Ok);
+        let awaits_type = Cell::new(false);
+        let is_opaque = |name: &str| {
+            let is_opaque = self.backend.has_no_type(name);
+            awaits_type.set(!is_opaque && self.backend.schema().is_none_or(|schema| !schema.has_message(name)));
+            is_opaque
+        };
+        let recoded = self.ready.take().map_or_else(|| self.converted.recode(original, &self.reader, &is_opaque), Ok);
+        self.awaits_type = awaits_type.get();
         let (replica, path) = (&self.replica, &self.reader.path);
         Ok(self.ready.insert(recoded.map_err(|fault| {
             Reason::SchemaDiffers.error(format!(

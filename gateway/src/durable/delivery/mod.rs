@@ -116,7 +116,7 @@ impl Delivery {
                 (Some(made.body.clone()), revisions::keep_soon(intake, &made.method).await);
         }
         if let Some(Answer::Reply(reply @ Reply { code: 0, .. })) = &response.result {
-            facts.values = made.values_in(reply.body.clone()).await;
+            facts.values = made.values_in(reply.body.clone(), &state.transcoder.load_full()).await;
         }
         response
     }

@@ -20,7 +20,7 @@ use tonic::Status;
 
 use super::bodies::{self, Place, RoutedCall};
 use crate::durable::storable::Storable;
-use crate::durable::{placement, until_schemas_are_loaded};
+use crate::durable::{held_types, placement, until_schemas_are_loaded};
 use crate::state::State;
 
 /// Makes `job` fit for the resource manager, as `token` has submitted it by the request `submitter`.
@@ -105,6 +105,9 @@ async fn route(
     (call.method, call.metadata) = (stored.method, stored.metadata);
     let (backend, route) = (routed.forward.choice.backend.clone(), routed.forward.route.clone());
     let mut destination = Destination { notice: placement::notice(&snapshot, &route), ..destination };
+    if backend.schema().is_some() {
+        held_types::learn(&backend, [&*call.json_body]).await.map_err(|why| Reason::SchemaPending.error(why))?;
+    }
     let schema = schema_for(&backend, call)?;
     if let Some((method, context)) =
         schema.as_ref().and_then(|it| it.method(&call.method)).zip(destination.context.as_mut())

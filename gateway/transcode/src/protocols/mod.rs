@@ -129,6 +129,9 @@ impl Transcoder {
 
     /// `method` in a schema that has the type of each `Any` in `reply`, as far as its back end knows them.
     pub async fn knowing_types_in(&self, method: &Arc<Method>, reply: Bytes) -> Arc<Method> {
+        if !method.holds_any() {
+            return method.clone();
+        }
         let (config, size) = (self.config.clone(), reply.len());
         let read = move |method: Arc<Method>| json::write_reply(json::types(&method)?, reply, &config).map(|_| method);
         late_types::convert(Some(&self.schemas), method, size, read).await.unwrap_or_else(|_| method.clone())

@@ -1,6 +1,7 @@
 //! Learns a back end's schema by reflection.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,7 +23,7 @@ use tonic_reflection::pb::v1::{ServerReflectionRequest, ServerReflectionResponse
 use tower::{Service, ServiceExt};
 
 use super::Schema;
-use super::file::File;
+use super::file::{self, File};
 use super::reflection::PATHS;
 use crate::compression::Encoding;
 
@@ -61,15 +62,17 @@ impl From<Status> for FetchError {
 
 impl Schema {
     /// Asks `service` by reflection v1, then v1alpha, for its services and for the types that are `wanted` beside them.
-    /// The caller sets the time limit.
-    pub async fn fetch<S>(mut service: S, wanted: &BTreeSet<String>) -> Result<Self, FetchError>
+    /// One of the `known` schemas is not linked again. The caller sets the time limit.
+    pub async fn fetch<S>(mut service: S, wanted: &BTreeSet<String>, known: &[Arc<Self>]) -> Result<Self, FetchError>
     where
         S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
     {
         let [v1, v1alpha] = PATHS;
-        match download(&mut service, v1, wanted).await {
-            Err(FetchError::NoReflection(_)) => download(&mut service, v1alpha, wanted).await,
-            Err(invalid @ FetchError::Invalid(_)) => download(&mut service, v1alpha, wanted).await.map_err(|_| invalid),
+        match download(&mut service, v1, wanted, known).await {
+            Err(FetchError::NoReflection(_)) => download(&mut service, v1alpha, wanted, known).await,
+            Err(invalid @ FetchError::Invalid(_)) => {
+                download(&mut service, v1alpha, wanted, known).await.map_err(|_| invalid)
+            }
             other => other,
         }
     }
@@ -91,7 +94,12 @@ impl Schema {
     }
 }
 
-async fn download<S>(service: &mut S, path: &'static str, wanted: &BTreeSet<String>) -> Result<Schema, FetchError>
+async fn download<S>(
+    service: &mut S,
+    path: &'static str,
+    wanted: &BTreeSet<String>,
+    known: &[Arc<Schema>],
+) -> Result<Schema, FetchError>
 where
     S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
 {
@@ -108,7 +116,7 @@ where
         }
     }
     client.complete(&mut received, wanted.iter().cloned().collect()).await?;
-    let (mut schema, mut asked) = (received.link(&services).await?, HashSet::new());
+    let (mut schema, mut asked) = (received.link(&services, known).await?, HashSet::new());
     // What a file lacks shows only once it is linked, and what is sent for that may lack more.
     for _ in 0..MAX_ROUNDS {
         let unasked = schema.missing.iter().filter(|name| asked.insert((*name).clone()));
@@ -117,7 +125,7 @@ where
         if received.files.len() == files {
             break;
         }
-        schema = received.link(&services).await?;
+        schema = received.link(&services, known).await?;
     }
     client.close().await;
     Ok(schema)
@@ -216,10 +224,15 @@ struct Received {
 }
 
 impl Received {
-    async fn link(&self, services: &BTreeSet<String>) -> Result<Schema, FetchError> {
-        let (files, services) = (self.files.values().cloned().collect(), services.clone());
+    async fn link(&self, services: &BTreeSet<String>, known: &[Arc<Schema>]) -> Result<Schema, FetchError> {
+        let (files, services, known) = (self.files.values().cloned().collect(), services.clone(), known.to_vec());
         // A large schema takes long enough to decode that it would stall calls.
-        let linking = tokio::task::spawn_blocking(|| Schema::of_backend(files, services));
+        let linking = tokio::task::spawn_blocking(move || {
+            let (files, served) =
+                (file::with_imports_first(files), services.iter().filter(|it| !catalog::is_reserved(it)));
+            let same = known.iter().find(|it| *it.files == *files && it.services().eq(served.clone()));
+            same.map_or_else(|| Schema::of_backend(files, services.clone()), |same| Schema::clone(same))
+        });
         linking.await.map_err(|error| FetchError::Invalid(error.to_string()))
     }
 

@@ -41,7 +41,7 @@ use self::link::{Linked, Uses};
 pub(crate) use self::method::{Binding, BodyRule, field_named, field_path};
 pub use self::method::{Method, Types};
 pub(crate) use self::published::SchemaSnapshot;
-pub use self::published::{DISCOVERY_WAIT, Publication, Schemas, TypeSource};
+pub use self::published::{DISCOVERY_WAIT, Publication, Schemas, TYPE_WAIT, TypeSource};
 pub use self::router::Routed;
 pub use self::scalar::ScalarPath;
 pub use self::secrets::Secrets;
@@ -152,7 +152,7 @@ impl Schema {
 
 impl PartialEq for Schema {
     fn eq(&self, other: &Self) -> bool {
-        self.services().eq(other.services()) && self.files == other.files
+        self.services().eq(other.services()) && (Arc::ptr_eq(&self.files, &other.files) || self.files == other.files)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use tidegate_rpc::{Reason, catalog};
 use tokio::sync::{Mutex, watch};
@@ -21,7 +21,7 @@ use super::{Binding, Method, Schema};
 pub const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
 
 /// How long a call waits for a type that its back end is asked for.
-const TYPE_WAIT: Duration = Duration::from_secs(3);
+pub const TYPE_WAIT: Duration = Duration::from_secs(3);
 const MAX_TYPE_NAME: usize = 512;
 
 /// A back end that can be asked for a type which none of its services imports.
@@ -72,15 +72,19 @@ impl Schemas {
         self.current.borrow().clone()
     }
 
-    /// The method at `path` once its schema has the message `name`, which its back end is asked for if need be.
+    /// The method at `path` once its schema has the message `name`, which its back ends are asked for if need be.
     pub(crate) async fn learn_for(&self, path: &str, name: &str) -> Result<Option<Arc<Method>>, Status> {
         let service = catalog::service_of(path);
         let knows = |snapshot: &Arc<SchemaSnapshot>| snapshot.owner(service).is_some_and(|it| it.has_message(name));
         let learning = async {
             let snapshot = self.current();
-            let Some(owner) = snapshot.owner(service) else { return Some(None) };
-            if !knows(&snapshot) && !owner.ask_for(name).await? {
-                return Some(None);
+            if !knows(&snapshot) {
+                // Another back end with the service may define the type otherwise. Its owner comes first.
+                let serving = snapshot.publication.schemas.iter().filter(|it| it.services.contains_key(service));
+                let answers = join_all(Vec::from_iter(serving.map(|schema| schema.ask_for(name)))).await;
+                if !answers.first().copied().unwrap_or(Some(false))? {
+                    return Some(None);
+                }
             }
             Some(self.current.subscribe().wait_for(knows).await.ok()?.method(path).cloned())
         };

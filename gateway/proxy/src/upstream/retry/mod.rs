@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use gateway_spec::RouteConfig;
-use gateway_transcode::schema::DISCOVERY_WAIT;
+use gateway_transcode::schema::{DISCOVERY_WAIT, TYPE_WAIT};
 use gateway_transcode::{AnsweredBy, Converted};
 use gateway_transport::body::Body;
 use gateway_transport::metadata::PREVIOUS_ATTEMPTS;
@@ -41,6 +41,9 @@ use super::replica::Replica;
 use super::reply::{self, ReplyOptions};
 use super::settings::BackendSettings;
 use super::upload::Upload;
+
+/// How often a call looks whether its back end has described a type that it holds.
+const TYPE_POLL: Duration = Duration::from_millis(50);
 
 /// The layers below this one.
 pub(crate) trait Balancer: Next<LeaseRequest, Lease, Future: Unpin> {}
@@ -68,6 +71,7 @@ async fn repeat<S: Balancer>(call: Box<Call>, balancer: S) -> Result<Response<Bo
         upload: Upload::new(body),
         asks_schema: asks_schema || converted.is_some(),
         converted,
+        first_early: None,
         hold: Hold {
             for_message: matches!(policy, Policy::Retry(retry) if retry.after_headers),
             briefly: call.single_reply && !matches!(policy, Policy::Once),
@@ -108,6 +112,8 @@ struct Driver<'a, S: Balancer> {
     upload: Upload,
     asks_schema: bool,
     converted: Option<Converted>,
+    /// Since when it has waited for a type to be described.
+    first_early: Option<Instant>,
     needs: Needs,
     hold: Hold<'a>,
     attempts: Attempts<'a>,
@@ -176,7 +182,7 @@ impl<S: Balancer> Driver<'_, S> {
 
     /// Half of the call's time at most. It is longer where the call cannot go without the schema, and has nowhere else.
     fn patience_for_schema(&self) -> Duration {
-        let has_no_choice = self.converted.is_some() && self.backend.replicas().len() == 1;
+        let has_no_choice = self.converted.is_some() && self.backend.replicas().len() <= self.needs.ruled_out() + 1;
         let longest = if has_no_choice { FETCH_LIMIT } else { DISCOVERY_WAIT };
         self.deadline.map_or(longest, |deadline| longest.min(deadline.remaining() / 2))
     }
@@ -245,6 +251,10 @@ impl<S: Balancer> Driver<'_, S> {
         match self.start(lease?) {
             Ok(()) => Poll::Ready(Ok(None)),
             Err(NotSent::Failed(status)) => Poll::Ready(Ok(Some(Outcome::failed(&status, true)))),
+            Err(NotSent::Early(_)) if self.first_early.get_or_insert_with(Instant::now).elapsed() < TYPE_WAIT => {
+                self.then(Step::Backoff(Box::pin(sleep(TYPE_POLL))))
+            }
+            Err(NotSent::Early(refusal)) => Poll::Ready(Err(refusal)),
             Err(NotSent::Unfit { refusal, .. }) if self.is_bound => Poll::Ready(Err(refusal)),
             Err(NotSent::Unfit { replica, size, refusal }) => {
                 let is_alike =
@@ -272,9 +282,7 @@ impl<S: Balancer> Driver<'_, S> {
         if self.attempts.repeats() > 0 {
             headers.insert(PREVIOUS_ATTEMPTS, self.attempts.repeats().into());
         }
-        let recoding = self.converted.as_ref().map_or(Ok(None), |it| Recoding::plan(it, &lease, self.backend));
-        let recoding =
-            recoding.map_err(|refusal| NotSent::Unfit { replica: lease.replica.clone(), size: None, refusal })?;
+        let recoding = self.converted.as_ref().map_or(Ok(None), |it| Recoding::plan(it, &lease, self.backend))?;
         let mut attempt = Attempt::start(lease, &self.uri, headers, self.config)?;
         attempt.feed.recoding = recoding;
         if !self.running.is_empty() || !self.needs.tried.is_empty() {
