@@ -51,14 +51,14 @@ fn write_config(site: &Site, backend: &Backend, routes: &str) -> String {
 }
 
 /// Three journal nodes, two managers, three executors and two gateways.
-async fn start(site: &Site, config: &str) -> [Vec<Process>; 4] {
+async fn start(site: &Site, config: &str, job_memory: &str) -> [Vec<Process>; 4] {
     let addresses = [3, 2, 3, 2].map(|count| (0..count).map(|_| site.address()).collect::<Vec<_>>());
     let [journals, managers, _, gateways] = addresses.each_ref().map(|addresses| addresses.join(","));
     let roles: [(_, &[&str]); 4] = [
         ("journal", &["--peers", &journals]),
         (
             "resource-manager",
-            &["--journal", &journals, "--executor-timeout", EXECUTOR_TIMEOUT, "--job-memory", JOB_MEMORY],
+            &["--journal", &journals, "--executor-timeout", EXECUTOR_TIMEOUT, "--job-memory", job_memory],
         ),
         ("task-executor", &["--resource-manager", &managers, "--gateway", &gateways, "--slots", SLOTS]),
         ("gateway", &["--resource-manager", &managers, "--config", config]),
@@ -127,7 +127,7 @@ async fn everything_acknowledged_ends_with_one_result() {
     let mut random = Rng::with_seed(seed);
     let (site, backend) = (site(), Backend::start().await);
     let _turn = ONE_AT_A_TIME.lock().await;
-    let mut cluster = start(&site, &write_config(&site, &backend, order::ROUTE)).await;
+    let mut cluster = start(&site, &write_config(&site, &backend, order::ROUTE), JOB_MEMORY).await;
     let (gateways, done) = (client(&cluster[3]), CancellationToken::new());
     let jobs = (0..USERS).map(|user| load::submit_jobs(&gateways, user, site.directory(), random.fork(), &done));
     let jobs = join_all(jobs);

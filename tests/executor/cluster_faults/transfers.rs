@@ -23,6 +23,8 @@ use crate::support::{client, site};
 
 const BANKS: [&str; 2] = ["east", "west"];
 const USERS: usize = 32;
+/// Room for every user's transfer, and for the ticks and ended jobs that pile up during an outage.
+const JOB_MEMORY: &str = "16MiB";
 /// The name of each transfer that the schedule makes.
 const SCHEDULED: &str = "standing order";
 
@@ -85,7 +87,7 @@ async fn every_transfer_is_wholly_done_or_undone_and_the_money_adds_up() {
         )
     });
     std::fs::write(site.path("gateway.toml"), config.collect::<String>()).unwrap();
-    let mut cluster = start(&site, &site.path("gateway.toml")).await;
+    let mut cluster = start(&site, &site.path("gateway.toml"), JOB_MEMORY).await;
     let (gateways, done, name) = (client(&cluster[3]), CancellationToken::new(), || "s".to_owned());
     let schedule = SetScheduleRequest {
         name: name(),
