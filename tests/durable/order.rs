@@ -95,9 +95,10 @@ async fn a_call_whose_key_cannot_be_read_is_refused_and_the_cause_is_a_problem()
 
 #[tokio::test]
 async fn a_back_end_that_hangs_up_holds_up_no_key_and_one_that_falls_silent_does() {
-    for falls_silent in [false, true] {
+    // With slow reflection the first delivery borrows a connection, so an idle one falls silent beside it.
+    for (falls_silent, reflects_on) in [(false, None), (true, None), (true, Some(1))] {
         let scene = Scene::new("keepalive_interval = '500ms'\nkeepalive_timeout = '2s'").await;
-        let backend = scene.backend_at(1, Options::default()).await;
+        let backend = scene.backend_at(1, Options { reflects_on, ..Options::default() }).await;
         let (listener, (broken, _)) = (TcpListener::bind(&scene.addresses[0]).await.unwrap(), broadcast::channel(1));
         let (address, breaker) = (backend.address(), broken.clone());
         let _relay = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -118,6 +119,8 @@ async fn a_back_end_that_hangs_up_holds_up_no_key_and_one_that_falls_silent_does
         let (first, second) = (scene.submit(text("first"), &key).await, scene.submit(text("second"), &key).await);
         backend.wait_for_calls(|calls| calls.len() == 1).await;
         backend.set_delay(Duration::ZERO);
+        backend.resume_reflection();
+        scene.status_shows("reflection").await;
         breaker.send(falls_silent).unwrap();
         assert_eq!(scene.ended(&first).await.attempt_count, 2);
         if falls_silent {

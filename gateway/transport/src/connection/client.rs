@@ -64,6 +64,8 @@ pub struct Connection(Arc<Shared>);
 
 struct Shared {
     settings: ClientSettings,
+    /// See [`Complaints::silences`].
+    silences: u32,
     state: Mutex<State>,
     retired: CancellationToken,
     /// The requests that wait for the back end to read.
@@ -135,8 +137,8 @@ impl Connection {
         };
         let idle = Box::pin(sleep(settings.idle_period));
         let (retired, blocked) = (CancellationToken::new(), Quota::new(usize::MAX));
-        let (state, memos) = (Mutex::new(state), Mutex::default());
-        let shared = Arc::new(Shared { settings, state, retired, blocked, max_header_list_size, memos });
+        let (state, memos, silences) = (Mutex::new(state), Mutex::default(), settings.complaints.silences());
+        let shared = Arc::new(Shared { settings, silences, state, retired, blocked, max_header_list_size, memos });
         let keepalive = Keepalive::new(pings, connection.ping_pong());
         tokio::spawn(Driver { shared: shared.clone(), connection, wire, keepalive, idle }.run());
         Ok(Self(shared))
@@ -201,6 +203,9 @@ impl Link {
 impl Shared {
     fn slot(self: &Arc<Self>) -> Option<StreamPermit> {
         let mut state = self.state.lock();
+        if self.silences != self.settings.complaints.silences() {
+            self.retire(&mut state);
+        }
         if state.retired || state.is_full() {
             return None;
         }
@@ -375,6 +380,7 @@ impl Driver {
         let may_ping = state.slots > 0 || state.retired;
         self.keepalive.poll_dead(cx, &self.wire, may_ping).map(|()| {
             ABANDONED.fetch_add(1, Relaxed);
+            self.shared.settings.complaints.note_silence(self.shared.silences);
             Err("a ping went unanswered".to_owned())
         })
     }

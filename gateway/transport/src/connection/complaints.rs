@@ -16,12 +16,13 @@ const MAX_PING_DOUBLINGS: u32 = 8;
 pub(super) const CAREFUL_STREAMS: usize = 64;
 const CANCEL_WINDOW: Duration = Duration::from_secs(30);
 
-/// What one replica has closed connections over.
+/// What connections to one replica have been lost over.
 #[derive(Default)]
 pub struct Complaints {
     pings: AtomicU32,
     cancels: AtomicBool,
     small_frames: AtomicBool,
+    silences: AtomicU32,
 }
 
 impl Complaints {
@@ -40,6 +41,17 @@ impl Complaints {
         } else {
             tracing::debug!(%replica, cause, "a connection ended");
         }
+    }
+
+    /// How often it has fallen silent. What cut off one connection has mostly cut off the idle ones too, which are not
+    /// pinged and would each lose a call. So a connection takes calls only while this is as it was at its opening.
+    pub(super) fn silences(&self) -> u32 {
+        self.silences.load(Relaxed)
+    }
+
+    /// A connection has fallen silent that was opened after so many `silences`.
+    pub(super) fn note_silence(&self, silences: u32) {
+        self.silences.fetch_max(silences.saturating_add(1), Relaxed);
     }
 
     pub(super) fn ping_interval(&self, configured: Duration) -> Duration {
