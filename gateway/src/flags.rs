@@ -16,6 +16,8 @@ pub struct Config {
     pub default_listen: Option<Address>,
     /// Back ends beside those of the file, each as its replicas.
     pub backends: Vec<Vec<Address>>,
+    /// `--tls-client-ca` is given.
+    pub has_client_ca: bool,
     /// The configuration file.
     pub file: Option<PathBuf>,
     /// The journal's nodes, if there are any.

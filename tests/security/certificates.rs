@@ -88,6 +88,33 @@ async fn an_optional_certificate_is_needed_only_by_the_routes_that_ask() {
 }
 
 #[tokio::test]
+async fn a_listeners_own_tls_drops_no_client_ca_unless_it_says_so() {
+    let scene = Scene::with_certificates().await;
+    let (address, mutual) = (scene.site.address(), format!("tls = {{ {SERVED}, client_ca = 'tls/ca.pem' }}"));
+    let listener = |more: &str| format!("[[listeners]]\naddress = '{address}'\ntls = {{ {SERVED}{more} }}");
+    let defaults = format!("[listener_defaults]\n{mutual}\n");
+    for (settings, flags, words) in [
+        (format!("{defaults}{}", listener("")), &[][..], "listeners[0].tls: this replaces listener_defaults.tls"),
+        (listener(""), &MUTUAL, "listeners[0].tls: this replaces --tls-client-ca"),
+        (format!("[listener_defaults]\ntls = {{ {SERVED} }}"), &MUTUAL, "listener_defaults.tls: this replaces --tls"),
+        (listener(", any_client = true, client_ca = 'tls/ca.pem'"), &[], "give this or client_ca, not both"),
+    ] {
+        scene.configure(&settings);
+        for command in
+            [&["check", "gateway.toml"][..], &[&["serve", "gateway", "--config", "gateway.toml"], &FLAGS[..]].concat()]
+        {
+            let said = scene.complaint(scene.site.command(&[command, flags].concat())).await;
+            assert!(said.contains(words), "{said}");
+        }
+    }
+
+    let gateway = scene.gateway(&format!("{defaults}{}", listener(", any_client = true"))).await;
+    let nameless = |address| Caller::at(address).by_tls(&scene.trusting("tls/ca", None));
+    scene.assert_known_as(&nameless(&address), GET, None).await;
+    assert_no_connection(&nameless(&gateway.address)).await;
+}
+
+#[tokio::test]
 async fn a_certificate_is_replaced_under_load_with_no_failed_call() {
     let scene = Scene::with_certificates().await;
     let read = |name: &str| std::fs::read(scene.site.path(name)).expect("a file");

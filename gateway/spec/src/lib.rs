@@ -131,6 +131,7 @@ pub struct Flags<'a> {
     pub listen: Option<&'a Address>,
     pub default_listen: Option<&'a Address>,
     pub backends: &'a [Vec<Address>],
+    pub has_client_ca: bool,
 }
 
 /// The file and the flags together, checked. Its paths no longer depend on where the file is.
@@ -250,7 +251,7 @@ impl File {
             backend.schema.anchor(directory);
         }
         let default_transport =
-            self.listener_defaults.transport(&Key::of("listener_defaults"), directory, &Transport::AsFlagged)?;
+            self.listener_defaults.transport(&Key::of("listener_defaults"), directory, &Transport::AsFlagged, flags)?;
         let listeners = self.listeners(flags, directory, &default_transport)?;
         if let Some(index) = self.routes.iter().position(RouteConfig::is_web) {
             let is_served = listeners.is_empty() || listeners.iter().any(|(_, it)| it.serves.has(Offer::Backends));
@@ -308,7 +309,7 @@ impl File {
                 Some(Text(address)) => address.clone(),
             };
             listener.check(&Key::of("listeners").index(index), defaults)?;
-            let transport = listener.transport(&Key::of("listeners").index(index), directory, inherited)?;
+            let transport = listener.transport(&Key::of("listeners").index(index), directory, inherited, flags)?;
             listeners.push((address, listener.profile(defaults, transport)));
         }
         let flagged = flags.listen.or(flags.default_listen.filter(|_| listeners.is_empty()));

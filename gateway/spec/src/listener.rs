@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tidegate_rpc::Address;
 
+use crate::Flags;
 use crate::error::{Key, Problem};
 use crate::network::{Proxy, TrustedProxies};
 use crate::tls::{ListenerTls, Transport};
@@ -121,10 +122,16 @@ impl ListenerConfig {
         key.require(plain, "hosts", "write host names in lower case with no scheme, such as \"app.example.com\"")
     }
 
-    pub(crate) fn transport(&self, key: &Key, directory: &Path, inherited: &Transport) -> Result<Transport, Problem> {
+    pub(crate) fn transport(
+        &self,
+        key: &Key,
+        directory: &Path,
+        inherited: &Transport,
+        flags: Flags,
+    ) -> Result<Transport, Problem> {
         match (&self.tls, self.plaintext) {
             (Some(_), true) => Err(key.name("plaintext").problem("give this or tls, not both")),
-            (Some(tls), false) => tls.transport(key.name("tls"), directory),
+            (Some(tls), false) => tls.transport(key.name("tls"), directory, inherited.mutual_by(flags)),
             (None, true) => Ok(Transport::Plaintext),
             (None, false) => Ok(inherited.clone()),
         }

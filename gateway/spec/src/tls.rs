@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tidegate_rpc::tls::{ClientFiles, KeyPairFiles, ServerFiles};
 
+use crate::Flags;
 use crate::error::{Key, Problem};
 use crate::values::{EditableName, Text};
 
@@ -28,6 +29,9 @@ pub(crate) struct ListenerTls {
     /// Also lets in callers that have no certificate. Default: false.
     #[serde(default)]
     client_optional: bool,
+    /// Asks for no client certificate, in spite of `--tls-client-ca` and `listener_defaults`. Default: false.
+    #[serde(default)]
+    any_client: bool,
 }
 
 /// A certificate and its key.
@@ -53,8 +57,27 @@ pub enum Transport {
     },
 }
 
+impl Transport {
+    /// The setting by which it checks clients' certificates, for a default that a listener may replace.
+    pub(crate) fn mutual_by(&self, flags: Flags) -> Option<&'static str> {
+        match self {
+            Self::AsFlagged => flags.has_client_ca.then_some("--tls-client-ca"),
+            Self::Plaintext => None,
+            Self::Tls { files, .. } => files.client_ca.as_ref().map(|_| "listener_defaults.tls.client_ca"),
+        }
+    }
+}
+
 impl ListenerTls {
-    pub(crate) fn transport(&self, key: Key, directory: &Path) -> Result<Transport, Problem> {
+    /// `mutual` names the setting, if any, by which the TLS that this replaces would check clients' certificates.
+    pub(crate) fn transport(&self, key: Key, directory: &Path, mutual: Option<&str>) -> Result<Transport, Problem> {
+        key.require(!self.any_client || self.client_ca.is_none(), "any_client", "give this or client_ca, not both")?;
+        if let Some(setting) = mutual.filter(|_| self.client_ca.is_none() && !self.any_client) {
+            return Err(key.problem(format!(
+                "this replaces {setting}, and would let in callers with no certificate; add client_ca, or write \
+                 any_client = true"
+            )));
+        }
         let has_effect = !self.client_optional || self.client_ca.is_some();
         key.require(has_effect, "client_optional", "this has no effect; add client_ca")?;
         let pair = |cert, key| KeyPairFiles { certificate: directory.join(cert), key: directory.join(key) };

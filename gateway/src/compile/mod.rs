@@ -22,7 +22,8 @@ use crate::flags::Config;
 /// Parses and compiles `text`, which came from `flags.file`. It blocks.
 pub(crate) fn load(text: &str, flags: &Config, previous: Option<&Settings>) -> Result<Settings, ConfigError> {
     let (file, listen, default_listen) = (flags.file.as_deref(), flags.listen.as_ref(), flags.default_listen.as_ref());
-    let spec = Spec::parse(text, Flags { file, listen, default_listen, backends: &flags.backends })?;
+    let (backends, has_client_ca) = (&flags.backends, flags.has_client_ca);
+    let spec = Spec::parse(text, Flags { file, listen, default_listen, backends, has_client_ca })?;
     let settings = compile(spec, previous).map_err(|problem| problem.locate(file, text))?;
     if let (Some(check), Some(path)) = (&flags.secret_file_check, file) {
         check.apply(text, path).map_err(|problem| problem.locate(file, text))?;

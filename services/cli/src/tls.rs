@@ -62,6 +62,10 @@ impl RoleTls {
         self.tls.tls_ca.clone()
     }
 
+    pub(crate) fn has_client_ca(&self) -> bool {
+        self.tls_client_ca.is_some()
+    }
+
     pub(crate) fn key_file(&self) -> Option<PathBuf> {
         self.tls.tls_key.clone()
     }

@@ -54,6 +54,7 @@ impl Options {
             listen: process.listen.clone(),
             default_listen: Some(process.default_listen.clone()),
             backends: self.backend.into_iter().map(|replicas| replicas.0).filter(|all| !all.is_empty()).collect(),
+            has_client_ca: process.tls.has_client_ca(),
             file: self.config,
             journal,
             resource_manager,
