@@ -12,7 +12,7 @@ const PUBLIC_PACKAGES: [&str; 3] = ["google.protobuf.", "google.api.", "google.r
 #[derive(Default)]
 pub(super) struct Concealed {
     pub(super) files: HashSet<String>,
-    /// Those services, and top-level definitions in any file.
+    /// Those services, and definitions at any depth in any file.
     pub(super) definitions: BTreeSet<String>,
     pub(super) types: HiddenTypes,
 }
@@ -45,15 +45,14 @@ impl Concealed {
         let whole = schema.files.iter().filter(|file| files.contains(file.name()) && !is_ambient(file.name()));
         let mut names: HashSet<_> = whole.flat_map(|file| file.symbols().names).collect();
 
-        let of_closed = schema.uses.with_needs(closed.iter().map(String::as_str));
+        let with_needs = |come_along| schema.uses.with_needs(closed.iter().map(String::as_str), move |_| come_along);
+        let (used_by_closed, of_closed) = (with_needs(false), with_needs(true));
+        // A type that nothing uses may be for an `Any`. It is as public as the message that it is nested in.
         let others = schema.uses.names().filter(|name| !of_closed.contains(name) && !names.contains(*name));
-        let needed = schema.uses.with_needs(others);
+        let needed = schema.uses.with_needs(others, |relative| !used_by_closed.contains(relative));
         let only = of_closed.difference(&needed).filter(|name| !PUBLIC_PACKAGES.iter().any(|it| name.starts_with(it)));
         let definitions: BTreeSet<_> = only.map(|name| (*name).to_owned()).collect();
-
-        // Each definition is a file of its own among the types, with its full name.
-        let messages = schema.types.all_messages().filter(|it| definitions.contains(it.parent_file().name()));
-        names.extend(messages.map(|message| message.full_name().to_owned()).chain(definitions.iter().cloned()));
+        names.extend(definitions.iter().cloned());
         Self { files, definitions, types: HiddenTypes(Some(Arc::new(names))) }
     }
 }

@@ -294,6 +294,46 @@ fn a_closed_service_takes_its_own_types_out_of_a_file_that_it_shares() {
 }
 
 #[test]
+fn a_closed_services_types_go_at_any_depth() {
+    let api = "syntax = 'proto2'; package p;
+        message Order {
+            // Hush.
+            message Fraud { optional Score score = 1; enum Score { HIGH = 1; } }
+            // Stays.
+            message Line { message Margin {} message Unused {} }
+            extend Ledger { optional int32 bribe = 100; }
+            repeated Line lines = 1; map<string, Ledger.Currency> paid = 2;
+        }
+        // Hush.
+        message Ledger {
+            // Hush.
+            optional Order.Fraud fraud = 1;
+            map<string, Order.Line.Margin> margins = 2; extensions 100;
+            // Stays.
+            enum Currency { EUR = 0; }
+        }
+        service Admin { rpc Do(Ledger) returns (Order); }
+        service Open { rpc Do(Order) returns (Order); }";
+    let schemas = Schemas::default();
+    let (schema, closed) = (Arc::new(compile(&[("api.proto", api)]).unwrap()), ["p.Admin".to_owned()].into());
+    schemas.publish(Publication { schemas: vec![schema], closed, ..Publication::default() });
+    let served = schemas.current().merged().with_imports("api.proto", &mut Default::default()).unwrap().remove(0);
+    let text = String::from_utf8_lossy(&served).to_lowercase();
+    assert!(["hush", "fraud", "score", "margin", "bribe"].iter().all(|word| !text.contains(word)), "{text}");
+
+    let mut pool = prost_reflect::DescriptorPool::new();
+    pool.decode_file_descriptor_proto(served).unwrap();
+    let mut left = Vec::from_iter(pool.all_messages().map(|it| it.full_name().to_owned()));
+    left.sort();
+    assert_eq!(left, ["p.Ledger", "p.Order", "p.Order.Line", "p.Order.Line.Unused", "p.Order.PaidEntry"]);
+    let source = pool.file_descriptor_protos().next().unwrap().source_code_info.clone().unwrap();
+    let commented = source.location.into_iter().filter(|it| it.leading_comments.is_some()).map(|it| it.path);
+    assert_eq!(Vec::from_iter(commented), [[4, 0, 3, 0], [4, 1, 4, 0]]);
+    let hidden = schemas.current().hidden_types("/p.Open/Do");
+    assert_eq!(["p.Order.Fraud", "p.Ledger", "p.Order.Line"].map(|name| hidden.contains(name)), [true, true, false]);
+}
+
+#[test]
 fn a_field_is_redacted_if_its_option_is_not_defined() {
     let levels = "syntax = 'proto3'; enum Level { OPEN = 0; }";
     let options = "syntax = 'proto3'; import 'levels.proto'; import 'google/protobuf/descriptor.proto';

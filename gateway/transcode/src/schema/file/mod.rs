@@ -1,7 +1,8 @@
 //! One file of a schema, kept as the bytes that it came in, since prost-types would drop options that it does not know.
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+mod pruning;
+
+use std::collections::{BTreeMap, HashSet};
 
 use bytes::Bytes;
 use prost::{DecodeError, Message};
@@ -49,13 +50,6 @@ struct Outline {
     edition: Option<i32>,
     #[prost(string, repeated, tag = "15")]
     option_dependency: Vec<String>,
-}
-
-/// Any definition.
-#[derive(Message)]
-struct Named {
-    #[prost(string, tag = "1")]
-    name: String,
 }
 
 /// A `FileDescriptorSet` whose files stay encoded.
@@ -147,38 +141,6 @@ impl File {
         }
         let outline = Outline { name, dependency: imports, ..self.outline.clone() };
         Self { bytes: outline.encode_to_vec().into(), outline, services: self.services.clone() }
-    }
-
-    /// The same file without the definitions that have these full `names`, or their comments.
-    pub(super) fn without(&self, names: &BTreeSet<String>) -> Cow<'_, Self> {
-        /// The number of the field `message_type`. The other parts follow. A comment's path starts with one of them.
-        const FIRST_PART: i32 = 4;
-        if names.is_empty() {
-            return Cow::Borrowed(self);
-        }
-        let is_kept = |bytes: &Bytes| {
-            !Named::decode(bytes.clone()).is_ok_and(|it| names.contains(&join(self.package(), &it.name)))
-        };
-        let parts = self.definitions();
-        let kept = parts.map(|part| Vec::from_iter((0..part.len()).filter(|place| is_kept(&part[*place]))));
-        if kept.iter().zip(parts).all(|(kept, part)| kept.len() == part.len()) {
-            return Cow::Borrowed(self);
-        }
-        let comments = self.outline.source_code_info.iter().filter_map(|encoded| {
-            let mut source = SourceCodeInfo::decode(encoded.clone()).ok()?;
-            source.location.retain_mut(|location| {
-                let [part @ FIRST_PART..=7, place, ..] = &mut location.path[..] else { return true };
-                let found = kept[(*part - FIRST_PART) as usize].binary_search(&(*place as usize));
-                found.map(|new_place| *place = new_place as i32).is_ok()
-            });
-            Some(source.encode_to_vec().into())
-        });
-        let [message_type, enum_type, service, extension] =
-            [0, 1, 2, 3].map(|part| kept[part].iter().map(|place| parts[part][*place].clone()).collect());
-        let source_code_info = comments.collect();
-        let outline = Outline { message_type, enum_type, service, extension, source_code_info, ..self.outline.clone() };
-        let services = kept[2].iter().map(|place| self.services[*place].clone()).collect();
-        Cow::Owned(Self { bytes: outline.encode_to_vec().into(), outline, services })
     }
 
     /// Whether two files differ in no more than their names and comments.

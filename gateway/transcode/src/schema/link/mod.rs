@@ -57,7 +57,7 @@ impl Linked {
         let marks = Marks::of(types.first.iter().chain(&types.options).map(|definition| &definition.proto), &symbols);
         let all =
             types.first.iter().chain(types.repeats.iter().map(|(_, it)| it)).chain(&types.options).chain(&services);
-        linker.linked.uses = Uses::of(all, &types.first, &symbols);
+        linker.linked.uses = Uses::of(all, &symbols);
         let mut units: Vec<_> = types.first.iter_mut().map(|it| linker.lower(it, &symbols, &marks)).collect();
         for (place, mut repeat) in types.repeats {
             let unit = &mut units[place];
