@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gateway_proxy::routing::guard_problems;
+use gateway_proxy::routing::{guard_problems, service_problems};
 use gateway_spec::{MAX_FILE_BYTES, Offer, read};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -122,6 +122,17 @@ fn a_guard_is_no_problem_while_a_back_end_with_no_schema_may_serve_it() {
     assert_eq!(problems("services = ['p.S']", "service = 'p.T'"), 1);
     assert_eq!(problems("", "service = 'p.S'\nbackend = 'a'"), 1);
     assert_eq!(problems("", "service = '.p.S'"), 1);
+}
+
+#[test]
+fn a_misspelt_service_is_a_problem_and_one_that_the_schema_only_lacks_is_not() {
+    let own = Schema::own();
+    let problems = |services: &str| {
+        service_problems(&parse(&format!("{BACKEND}services = [{services}]"), &flags()).unwrap(), |_| Some(&own))
+    };
+    let expected = "backends.a.services: its schema has no grpc.health.v1.Helth; did you mean `grpc.health.v1.Health`?";
+    assert_eq!(problems("'grpc.health.v1.Helth'"), [expected]);
+    assert_eq!(problems("'grpc.health.v2.Health', 'p.S'"), [""; 0]);
 }
 
 #[test]

@@ -101,7 +101,7 @@ fn may_serve(spec: &Spec, backend: &str, route: &RouteConfig, described: bool) -
 }
 
 /// Whether `written` is `known` with a letter or two wrong. Another version number is another service.
-fn is_slip(written: &str, known: &str) -> bool {
+pub(super) fn is_slip(written: &str, known: &str) -> bool {
     let digits = |name: &str| name.chars().filter(char::is_ascii_digit).collect::<String>();
     strsim::damerau_levenshtein(written, known) <= 2 && digits(written) == digits(known)
 }

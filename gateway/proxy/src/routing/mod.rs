@@ -8,6 +8,7 @@ mod matched;
 mod options;
 mod path;
 mod plan;
+mod service_problems;
 mod web;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -29,6 +30,7 @@ pub use self::options::{Delay, DurableOptions, MAX_KEY_BYTES, order_key};
 pub use self::path::split_path;
 pub(crate) use self::plan::Plan;
 pub use self::plan::{Choice, Rule, Selection};
+pub use self::service_problems::service_problems;
 pub use self::web::WebRoute;
 use crate::settings::{Route, Settings};
 use crate::upstream::{Backend, DiscoveredSchema};
@@ -176,6 +178,7 @@ impl Snapshot {
             .claims
             .problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(&route.config)));
         let schema_of = |name: &str| self.claims.named(name)?.discovered.schema.as_deref();
+        problems.extend(service_problems(&self.settings.spec, schema_of));
         problems.extend(guard_problems(&self.settings.spec, schema_of));
         problems.extend(durable_problems(&self.settings.spec, schema_of));
         problems
