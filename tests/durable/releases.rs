@@ -224,13 +224,18 @@ impl Scene {
 
     /// The job id and the body of the answer to JSON for `First`.
     async fn post(&self, body: &Value, metadata: Metadata<'_>) -> (String, Value) {
+        let (id, answer) = self.post_bytes(body.to_string().into(), metadata).await;
+        (id, serde_json::from_slice(&answer).expect("JSON"))
+    }
+
+    async fn post_bytes(&self, body: Bytes, metadata: Metadata<'_>) -> (String, Bytes) {
         let request =
             metadata.iter().fold(http::Request::post("/test.S/First"), |it, (name, value)| it.header(*name, *value));
-        let request = request.body(Full::new(Bytes::from(body.to_string()))).expect("a request");
+        let request = request.body(Full::new(body)).expect("a request");
         let stream = TcpStream::connect(&self.up.address).await.expect("a connection");
         let (head, body) = raw::send(stream, false, &self.up.address, request).await.expect("an answer").into_parts();
-        let body = serde_json::from_slice(&body.collect().await.expect("a body").to_bytes()).expect("JSON");
-        (head.headers.get("tidegate-job").and_then(|id| id.to_str().ok()).unwrap_or_default().to_owned(), body)
+        let id = head.headers.get("tidegate-job").and_then(|id| id.to_str().ok()).unwrap_or_default().to_owned();
+        (id, body.collect().await.expect("a body").to_bytes())
     }
 }
 
@@ -372,4 +377,61 @@ async fn each_back_end_of_a_split_is_asked_for_such_a_type() {
         b.calls().pop().ok_or(())
     })
     .await;
+}
+
+/// `First` goes to a back end whose `held.M` has its payer second, and JSON is read by one that has it first.
+async fn with_two_meanings() -> (Scene, [Backend; 2]) {
+    let backends = "[backends.a]\naddresses = ['$0']\n[backends.b]\naddresses = ['$1']";
+    let routes = "[[routes]]\nmethod = 'Undo'\nbackend = 'a'\n[[routes]]\nbackend = 'b'";
+    let scene = Scene::configured(&format!("{backends}\n{routes}")).await;
+    let both =
+        [scene.backend_at(0, holding(&[PAYER, PAYEE])).await, scene.backend_at(1, holding(&[PAYEE, PAYER])).await];
+    eventually("both schemas", async || {
+        (scene.up.log().matches("learnt a schema").count() > 1).then_some(()).ok_or(())
+    })
+    .await;
+    scene.status_shows("test.S").await;
+    (scene, both)
+}
+
+#[tokio::test]
+async fn a_stream_that_is_the_first_to_bring_such_a_type_is_encoded_for_its_own_replica() {
+    let (scene, _backends) = with_two_meanings().await;
+    let paid = json!({"any": {"@type": "t/held.M", "payer": "ann"}}).to_string();
+    let framed = [&[0, 0, 0, 0, paid.len() as u8], paid.as_bytes()].concat();
+    let (_, answer) = scene.post_bytes(framed.clone().into(), &[("content-type", "application/connect+json")]).await;
+    assert!(answer.starts_with(&framed), "{answer:?}");
+}
+
+#[tokio::test]
+async fn a_reply_that_is_the_first_to_bring_such_a_type_is_read_as_its_own_replica_means_it() {
+    let (scene, _backends) = with_two_meanings().await;
+    let held = Bytes::from_static(b"\n\x11\n\x08t/held.M\x12\x05\x12\x03ann");
+    let (id, _) = scene.post_bytes(held, &[WAIT, ("content-type", "application/proto")]).await;
+    let shown: Value = serde_json::from_str(&scene.command(&["call", "show", &id, "--json"]).await).unwrap();
+    assert_eq!(shown["response"], json!({"any": {"@type": "t/held.M", "payer": "ann"}}));
+}
+
+#[tokio::test]
+async fn a_message_whose_types_are_not_stored_is_neither_sent_nor_read_by_others() {
+    let (scene, paid) = (Scene::configured(ONE_REPLICA).await, json!({"payer": "ann"}));
+    // Types that are too large to store are like those that have been forgotten.
+    let mut random = fastrand::Rng::with_seed(1);
+    let noise = String::from_iter((0..12 << 20).map(|_| random.alphanumeric()));
+    let vast = [PAYER, PAYEE, (&noise, Type::Bool)];
+    let backend = scene.release(None, &vast).await;
+    let keyed = [WAIT, ("idempotency-key", "k")];
+    let (first, _) = scene.post(&json!({}), &keyed).await;
+    scene.command(&["call", "pause", "--method", "First"]).await;
+    let (waiting, _) = scene.post(&paid, &[ASYNC]).await;
+
+    let backend = scene.release(Some(backend), &[PAYEE, PAYER]).await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    scene.waits_for(&waiting, "by types that are no longer known").await;
+    let (id, refusal) = scene.post(&json!({}), &keyed).await;
+    assert!(id == first && refusal.to_string().contains("the types of its reply are not known"), "{refusal}");
+    assert!(backend.calls().is_empty());
+
+    let _backend = scene.release(Some(backend), &vast).await;
+    assert_eq!(scene.ended(&waiting).await.reply.unwrap().body, b"\n\x03ann"[..]);
 }

@@ -1,5 +1,7 @@
 //! JSON for replicas and back ends whose schemas disagree.
 
+use prost::Message;
+use prost_types::FileDescriptorSet;
 use serde_json::{Value, json};
 use tidegate_test_backend::{Backend, Options, Reflection};
 use tidegate_test_harness::{TOKEN, eventually};
@@ -189,16 +191,35 @@ async fn json_is_refused_unsent_if_no_connection_that_has_given_its_schema_has_r
 }
 
 #[tokio::test]
-async fn a_replica_with_no_reflection_gets_json_only_while_the_others_agree() {
-    let (old, new) = (Backend::named("old").await, renumbered().start().await);
-    let mute = Options { name: "old".into(), reflection: Reflection::None, ..Options::default() }.start().await;
-    let gateway = routed_to(&addresses([&old, &new, &mute]), "").await;
-    until_problem(&gateway, "its replicas disagree").await;
-    assert_each_gets_its_own(&gateway, &old, &new).await;
+async fn a_replica_with_no_reflection_gets_no_json_unless_the_operator_vouches_for_it() {
+    let old = Backend::named("old").await;
+    let mute = Options { reflection: Reflection::None, ..Options::default() }.start().await;
+    let gateway = routed_to(&addresses([&old, &mute]), "").await;
+    until_problem(&gateway, "gets no JSON until it gives its schema: no reflection").await;
+    assert_each_gets_its_own(&gateway, &old, &mute).await;
+    old.kill().await;
+    let alone = routed_to(&addresses([&mute]), "").await;
+    let refusal = alone.get("/v1/echo/hi").refused(503, "give its back end a schema.descriptor_set").await;
+    assert_eq!(refusal.header("tidegate-error"), "SCHEMA_DIFFERS");
+    gateway.get("/v1/echo/hi").refused(503, "back end other").await;
     assert!(mute.calls().is_empty());
 
-    let gateway = routed_to(&addresses([&old, &mute]), "").await;
-    until_problem(&gateway, "has no reflection, and is taken to have the others' schema").await;
-    assert_each_gets_its_own(&gateway, &old, &new).await;
-    assert!(!mute.calls().is_empty());
+    let config = format!("[backends.other]\naddresses = {:?}\nschema.reflection = false\n{ROUTES}", addresses([&mute]));
+    assert_eq!(Gateway::with(Backend::start().await, &config).await.get("/v1/echo/hi").ok().await["text"], "hi");
+}
+
+#[tokio::test]
+async fn a_request_passes_over_a_replica_that_does_not_describe_its_method() {
+    let mut set = FileDescriptorSet::decode(Options::default().descriptors).unwrap();
+    set.file.iter_mut().flat_map(|file| &mut file.service).for_each(|it| it.method.retain(|it| it.name() != "Echo"));
+    let lacking = Options { descriptors: set.encode_to_vec().into(), ..Options::default() }.start().await;
+    let whole = Backend::start().await;
+    let gateway = routed_to(&addresses([&whole, &lacking]), "").await;
+    let (echo, hi) = (format!("{ECHO}/Echo"), json!({"text": "hi"}));
+    for _ in 0..4 {
+        gateway.json(&echo, &hi).ok().await;
+    }
+    let alone = routed_to(&addresses([&lacking]), "").await;
+    alone.json(&echo, &hi).refused(501, "does not describe /test.echo.v1.EchoService/Echo").await;
+    assert!(lacking.calls().is_empty());
 }

@@ -89,9 +89,10 @@ async fn disagreements(backend: &Arc<Backend>) -> Vec<String> {
         )
     });
     let silent = described.iter().filter_map(|(replica, description)| match description {
-        Description::Known(_) => None,
-        Description::None => Some(format!("{replica} has no reflection, and is taken to have the others' schema")),
-        Description::Pending(cause) => Some(format!("{replica} gets no JSON until it gives its schema: {cause}")),
+        Description::Known(_) | Description::None => None,
+        Description::Pending(cause) | Description::Withheld(cause) => {
+            Some(format!("{replica} gets no JSON until it gives its schema: {cause}"))
+        }
     });
     conflict.into_iter().chain(silent.take(MOST_SILENT_SHOWN)).collect()
 }

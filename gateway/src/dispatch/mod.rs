@@ -166,7 +166,8 @@ impl Dispatcher {
         if request.body().is_deferred() {
             let whole = request.body_mut().resolve().await?;
             if let Some(converted) = request.extensions_mut().get_mut::<Converted>() {
-                converted.complete(whole, &self.state.schemas);
+                converted.whole = whole;
+                converted.catch_up();
             }
         }
         call_span.admitted(request);

@@ -28,6 +28,10 @@ const FIRST_WAIT: Duration = Duration::from_millis(250);
 /// Time enough for an answer to reach a caller.
 const WAY_BACK: Duration = Duration::from_millis(250);
 
+/// An extension of a response: the types of its stored reply are not known, and the present ones might misread it.
+#[derive(Clone)]
+pub(crate) struct UntypedReply;
+
 /// A call that the journal has.
 struct Accepted {
     call: DurableCall,
@@ -45,8 +49,7 @@ pub(crate) async fn call(
 ) -> Result<Response<Body>, Status> {
     let intake = state.require_intake()?;
     let (uri, waits, has_key) = (request.uri().clone(), options.waits, !options.key.is_empty());
-    // Otherwise the reply's bytes are passed on unread.
-    let reads_reply = request.extensions().get::<Converted>().is_some() || state.observer.taps.any();
+    let wants_json = request.extensions().get::<Converted>().is_some();
     let answer_by = deadline.map(|deadline| deadline.at() - head_start(deadline.remaining()));
     // A call that comes while the gateway lingers for its load balancer is served as usual.
     let stopping = if state.node.shutdown.is_cancelled() { &state.draining } else { &state.node.shutdown };
@@ -82,15 +85,19 @@ pub(crate) async fn call(
     }
     let mut response = match call.reply.take() {
         _ if !waits => acknowledgement(),
+        // Its bytes are passed on unread.
+        Some(reply) if reply.revision == 0 || !(wants_json || state.observer.taps.any()) => {
+            stored::response(stored::without_retry_advice(reply))
+        }
         Some(reply) => {
-            let method = match reply.revision {
-                revision @ 1.. if reads_reply => {
-                    revisions::method_of(state, uri.path(), revision).await.map_err(marked)?
-                }
-                _ => None,
-            };
+            let method = revisions::method_of(state, uri.path(), reply.revision).await;
             let mut response = stored::response(stored::without_retry_advice(reply));
-            method.into_iter().for_each(|method| _ = response.extensions_mut().insert(AnsweredBy(method)));
+            match method {
+                Ok(Some(method)) => _ = response.extensions_mut().insert(AnsweredBy { method, process: None }),
+                Ok(None) if wants_json => return Err(marked(untyped(&job_id))),
+                Err(outage) if wants_json => return Err(marked(outage)),
+                _ => _ = response.extensions_mut().insert(UntypedReply),
+            }
             response
         }
         None => return Err(marked(unanswered(&call))),
@@ -176,6 +183,13 @@ fn acknowledgement() -> Response<Body> {
     let mut response = stored::response(Reply::default());
     response.headers_mut().insert(metadata::DURABLE, HeaderValue::from_static("accepted"));
     response
+}
+
+fn untyped(job_id: &str) -> Status {
+    Reason::ReplyNotJson.error(format!(
+        "the call succeeded as job {job_id}, but the types of its reply are not known; get its bytes by that id, or by a \
+         repeat in binary"
+    ))
 }
 
 fn stopped(job_id: &str) -> Status {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use gateway_transcode::AnsweredBy;
 use gateway_transcode::schema::{Compatibility, Method};
 use tidegate_proto::tasks::v1::Reply;
 use tokio::time::timeout;
@@ -14,17 +15,21 @@ use crate::state::State;
 
 /// For a reply from a process that did not say its schema. No types are saved under it, so none misreads the reply.
 pub(super) const UNKNOWN: u64 = u64::MAX;
-/// An answer is worth more than the types to show it by, so it waits only so long to have those learnt, and saved.
+/// An answer is worth more than the types to show it by, so it waits only so long to have those saved.
 const ANSWER_WAIT: Duration = Duration::from_millis(400);
 
-/// The revision to store with a `reply` that `method` has given.
-pub(super) async fn of_reply(state: &State, intake: &Intake, mut method: Arc<Method>, reply: &Bytes) -> u64 {
-    if method.holds_any() {
-        let transcoder = state.transcoder.load_full();
-        let learnt = timeout(ANSWER_WAIT, Box::pin(transcoder.knowing_types_in(&method, reply.clone()))).await;
-        method = learnt.unwrap_or(method);
+/// The method that reads all of a `reply`, unless its replier is slow to describe a type that it holds.
+pub(super) async fn method_of_reply(
+    state: &State,
+    replier: &AnsweredBy,
+    reply: &Bytes,
+    patience: Duration,
+) -> Option<Arc<Method>> {
+    if !replier.method.holds_any() {
+        return Some(replier.method.clone());
     }
-    keep_soon(intake, &method).await
+    let transcoder = state.transcoder.load_full();
+    timeout(patience.max(ANSWER_WAIT), Box::pin(transcoder.knowing_types_in(replier, reply.clone()))).await.ok()?
 }
 
 pub(super) async fn keep_soon(intake: &Intake, method: &Arc<Method>) -> u64 {
@@ -37,6 +42,9 @@ pub(super) async fn keep_soon(intake: &Intake, method: &Arc<Method>) -> u64 {
 /// The present ones are preferred, since a caller may have been ahead of its back end. They also serve for a message
 /// that was stored with no revision.
 pub(super) async fn method_of(state: &State, path: &str, revision: u64) -> Result<Option<Arc<Method>>, Status> {
+    if revision == UNKNOWN {
+        return Ok(None);
+    }
     let schemas = state.schemas.when(|known| revision != 0 || known.method(path).is_some()).await;
     let present = schemas.method(path).cloned();
     if revision == 0 || present.as_ref().is_some_and(|present| present.revision() == revision) {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gateway_proxy::upstream::{Backend, Lease, Offers};
 use gateway_spec::RouteConfig;
+use gateway_transcode::convert;
 use gateway_transcode::schema::{Method, Schema};
 use gateway_transcode::template::{self, Referred};
-use gateway_transcode::{Transcoder, convert};
 use tidegate_proto::internal::calls::v1::{Destination, ReplyValue};
 use tidegate_proto::tasks::v1::Call;
 
@@ -31,7 +31,7 @@ pub(super) struct Made {
     /// The stream that it was made for. There is none if the schema is the operator's word.
     pub(super) lease: Option<Box<Lease>>,
     pub(super) method: Arc<Method>,
-    wanted: Vec<String>,
+    pub(super) wanted: Vec<String>,
 }
 
 pub(super) enum Unmade {
@@ -124,13 +124,9 @@ impl Step {
     }
 }
 
-impl Made {
-    pub(super) async fn values_in(self, reply: Bytes, transcoder: &Transcoder) -> Vec<ReplyValue> {
-        if self.wanted.is_empty() {
-            return Vec::new();
-        }
-        let method = transcoder.knowing_types_in(&self.method, reply.clone()).await;
-        let Ok(output) = method.types.as_ref().map(|types| types.output.clone()) else { return Vec::new() };
-        convert(reply.len(), move || template::values_in(&output, reply, &self.wanted)).await
-    }
+/// What is at the `wanted` paths in a `reply` of `method`.
+pub(super) async fn values_in(method: Arc<Method>, reply: &Bytes, wanted: &[String]) -> Vec<ReplyValue> {
+    let Some(types) = method.types.as_ref().ok().filter(|_| !wanted.is_empty()) else { return Vec::new() };
+    let (output, reply, wanted) = (types.output.clone(), reply.clone(), wanted.to_vec());
+    convert(reply.len(), move || template::values_in(&output, reply, &wanted)).await
 }

@@ -20,7 +20,7 @@ use super::{Intake, MAX_SCHEMA_BYTES, as_outage};
 const SAVED_FOR: Duration = Duration::from_secs(3600);
 const MAX_LOADED: usize = 64;
 
-/// Whether the resource manager has it. It has not if it is too large, or if that manager is too old.
+/// False if the resource manager is too old to keep revisions.
 type Saving = Shared<BoxFuture<'static, Result<bool, Status>>>;
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub(super) struct Revisions {
 }
 
 impl Intake {
-    /// The number to store beside a message of `method`, once its types are stored too. 0 if they cannot be.
+    /// The number to store beside a message of `method`, once its types are stored too. 0 if the manager is too old.
     pub(crate) async fn keep_revision(&self, method: &Arc<Method>) -> Result<u64, Status> {
         let revision = method.revision();
         let saving = {
@@ -57,7 +57,8 @@ impl Intake {
             let source = SavedSchema::source_of_revision(method.revision());
             let files = off_the_runtime(move || method.packed_revision()).await;
             if files.len() > MAX_SCHEMA_BYTES {
-                return Ok(false);
+                // Its messages are then read only while the back end has these very types.
+                return Ok(true);
             }
             let schema = Some(SavedSchema { source, files, ..SavedSchema::default() });
             match client.save_schema(SaveSchemaRequest { schema }).await {

@@ -39,7 +39,7 @@ impl Backend {
             _ => Ok(()),
         };
         wait(BRIEF_WAIT.min(patience))?;
-        if matches!(description, Description::Pending(_))
+        if matches!(description, Description::Pending(_) | Description::Withheld(_))
             && let Some(lease) = self.control_lease(&replica, needs)
         {
             return Ok(lease);

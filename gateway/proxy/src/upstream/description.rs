@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::backend::Backend;
-use super::discovered::SchemaSource;
+use super::discovered::{DiscoveredSchema, SchemaSource};
 use super::discovery::REPLICAS_ASKED_AT_ONCE;
 use super::replica::Replica;
 
@@ -27,9 +27,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 #[derive(Clone, Default)]
 pub enum Description {
     Known(Arc<Schema>),
-    /// It has no reflection, or was not asked.
+    /// It was not asked.
     #[default]
     None,
+    /// It has no reflection, or refuses it, in these words.
+    Withheld(Arc<str>),
     /// It has not answered, for this reason. It may be busy, and a new release.
     Pending(Arc<str>),
 }
@@ -87,12 +89,14 @@ impl Backend {
     /// What `link`, which leads to `replica`, has said. It is asked if need be, and the question comes along if its
     /// answer is worth waiting for. A connection that has once failed to give one holds up no more calls.
     pub(super) fn glance(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> (Description, Option<Question>) {
-        let (published, source) = {
-            let discovered = self.discovered.lock();
-            (discovered.schema.clone(), discovered.source)
-        };
-        if source == SchemaSource::None || !self.context.config.load().schema.is_by_reflection() {
+        let published = self.schema();
+        if !self.context.config.load().schema.is_by_reflection() {
             return (published.map_or(Description::None, Description::Known), None);
+        }
+        if published.is_none()
+            && let DiscoveredSchema { source: SchemaSource::None, error, .. } = self.discovered()
+        {
+            return (Description::Withheld(error.as_deref().unwrap_or("it has no reflection").into()), None);
         }
         let memo = memo(link);
         let mut known = memo.lock();
@@ -115,6 +119,23 @@ impl Backend {
             let _ = timeout_at(since + DISCOVERY_WAIT, answered).await;
         }
         self.glance(replica, link).0
+    }
+
+    /// The same, but `None` unless it has answered since the back end's schema last changed.
+    pub(super) async fn describe_afresh(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Option<Description> {
+        let is_current = || {
+            let published = self.schema();
+            !self.config().schema.is_by_reflection()
+                || memo(link).lock().answer.as_ref().is_some_and(|answer| answer.is_current(published.as_ref()))
+        };
+        // The first question may have been under way already.
+        for _ in 0..2 {
+            let description = self.describe(replica, link).await;
+            if is_current() {
+                return Some(description);
+            }
+        }
+        None
     }
 
     /// What the connected replicas say within a short time, whether or not they have had calls.
@@ -185,7 +206,9 @@ impl Backend {
         let mut known = memo.lock();
         let in_a_row = known.failure.as_ref().map_or(1, |failure| failure.in_a_row.saturating_add(1));
         let (description, pause) = match error {
-            FetchError::NoReflection(_) => (Description::None, self.config().schema.interval.get()),
+            FetchError::NoReflection(_) => {
+                (Description::Withheld(error.to_string().into()), self.config().schema.interval.get())
+            }
             FetchError::Down(_) | FetchError::Invalid(_) => {
                 let pause = FIRST_PAUSE.saturating_mul(in_a_row.saturating_pow(2)).min(LONGEST_PAUSE);
                 (Description::Pending(error.to_string().into()), pause)

@@ -2,8 +2,8 @@
 //!
 //! A [`Call`] passes `admission`, `retry` and `lease`, which are the last of the layers in `forward`. `balance`,
 //! `budget`, `condition`, `class`, `lookups` and `outliers` decide. `resolve`, `monitor` and `discovery` keep what is
-//! known about a back end fresh. `description`, `described_lease`, `offers` and `recoding` deal with replicas whose
-//! schemas differ.
+//! known about a back end fresh. `description`, `described_lease`, `offers`, `process` and `recoding` deal with
+//! replicas whose schemas differ.
 
 mod admission;
 mod attempt;
@@ -29,6 +29,7 @@ mod monitor;
 mod offers;
 mod outliers;
 mod pool;
+mod process;
 mod recoding;
 mod replica;
 mod reply;

@@ -43,8 +43,8 @@ impl Offers {
                     self.offered.push(lease.slot.link());
                     return Some((schema.clone(), lease));
                 }
-                Description::None => "it has no reflection",
-                Description::Pending(cause) => cause,
+                Description::None => "it was not asked",
+                Description::Pending(cause) | Description::Withheld(cause) => cause,
             };
             let message = format!("{} has not said which schema it has: {cause}", lease.replica);
             self.failure = Some(Reason::NoReplica.error(message));

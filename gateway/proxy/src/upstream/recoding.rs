@@ -2,29 +2,40 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use gateway_transcode::Converted;
 use gateway_transcode::schema::Method;
 use tidegate_rpc::{Reason, retry};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::attempt::NotSent;
 use super::backend::Backend;
 use super::description::{self, Description};
 use super::lease::Lease;
-use super::replica::Replica;
+use super::process::Process;
 
 /// For one attempt.
 pub(super) struct Recoding {
     converted: Converted,
     reader: Arc<Method>,
-    backend: Arc<Backend>,
-    replica: Arc<Replica>,
+    process: Process,
     /// The chunk that is to be sent next.
     ready: Option<Bytes>,
-    /// The back end is being asked for a type that the last chunk holds.
-    awaits_type: bool,
+    /// The question for a type that this chunk holds.
+    learning: Option<BoxFuture<'static, Result<Option<Arc<Method>>, Status>>>,
+    /// The last type that was asked for.
+    asked: Option<String>,
+}
+
+/// Why a chunk cannot be sent.
+struct Misfit {
+    refusal: Status,
+    /// A type that it holds and the reader has not described, if that is the cause.
+    missing: Option<String>,
 }
 
 impl Recoding {
@@ -34,70 +45,93 @@ impl Recoding {
         lease: &Lease,
         backend: &Arc<Backend>,
     ) -> Result<Option<Box<Self>>, NotSent> {
-        let unfit = |refusal| NotSent::Unfit {
-            replica: lease.replica.clone(),
-            size: None,
-            refusal: retry::mark_unsent(refusal),
+        let unfit = |refusal| {
+            description::redial(&lease.slot.link());
+            NotSent::Unfit { replica: lease.replica.clone(), size: None, refusal: retry::mark_unsent(refusal) }
         };
-        let reader = reader(&converted.by.path, &lease.description, &lease.replica, backend).map_err(unfit)?;
-        let Some(reader) = reader.filter(|reader| converted.by.may_be_misread_by(reader)) else { return Ok(None) };
-        let (converted, backend, replica) = (converted.clone(), backend.clone(), lease.replica.clone());
-        let mut recoding = Self { converted, reader, backend, replica, ready: None, awaits_type: false };
-        if let Some(Err(refusal)) = recoding.converted.whole.clone().map(|whole| recoding.chunk(&whole).map(drop)) {
-            if recoding.awaits_type {
+        let reader = reader(&converted.by.path, lease, backend).map_err(unfit)?;
+        let Some(reader) = reader.filter(|it| converted.may_grow() || converted.by.may_be_misread_by(it)) else {
+            return Ok(None);
+        };
+        let (converted, process) = (converted.clone(), Process::behind(lease, backend));
+        let mut recoding = Self { converted, reader, process, ready: None, learning: None, asked: None };
+        let is_unlearnt = |name: &str| backend.schema().is_none_or(|schema| !schema.has_message(name));
+        match recoding.converted.whole.as_ref().map(|whole| recoding.recode(whole)).transpose() {
+            Ok(whole) => recoding.ready = whole,
+            Err(Misfit { refusal, missing: Some(name) }) if is_unlearnt(&name) => {
                 return Err(NotSent::Early(retry::mark_unsent(refusal)));
             }
-            description::redial(&lease.slot.link());
-            return Err(unfit(refusal));
+            Err(misfit) => return Err(unfit(misfit.refusal)),
         }
         Ok(Some(Box::new(recoding)))
     }
 
     /// What to send in place of `original`, until it is `sent`.
-    pub(super) fn chunk(&mut self, original: &Bytes) -> Result<&Bytes, Status> {
-        let awaits_type = Cell::new(false);
-        let is_opaque = |name: &str| {
-            let is_opaque = self.backend.has_no_type(name);
-            awaits_type.set(!is_opaque && self.backend.schema().is_none_or(|schema| !schema.has_message(name)));
-            is_opaque
-        };
-        let recoded = self.ready.take().map_or_else(|| self.converted.recode(original, &self.reader, &is_opaque), Ok);
-        self.awaits_type = awaits_type.get();
-        let (replica, path) = (&self.replica, &self.reader.path);
-        Ok(self.ready.insert(recoded.map_err(|fault| {
-            Reason::SchemaDiffers.error(format!(
-                "{replica} has another schema, and would misread this request to {path}: {fault}; finish or undo its \
-                 release, or give a renamed field its old json_name"
-            ))
-        })?))
+    pub(super) fn poll_chunk(&mut self, cx: &mut Context<'_>, original: &Bytes) -> Poll<Result<Bytes, Status>> {
+        loop {
+            if let Some(chunk) = &self.ready {
+                return Poll::Ready(Ok(chunk.clone()));
+            }
+            if let Some(learning) = &mut self.learning {
+                let learnt = ready!(learning.poll_unpin(cx));
+                self.learning = None;
+                self.reader = learnt?.unwrap_or_else(|| self.reader.clone());
+            }
+            self.converted.catch_up();
+            match self.recode(original) {
+                Ok(chunk) => self.ready = Some(chunk),
+                Err(Misfit { missing: Some(name), .. }) if self.asked.as_ref() != Some(&name) => {
+                    let (process, path) = (self.process.clone(), self.reader.path.clone());
+                    self.asked = Some(name.clone());
+                    self.learning = Some(async move { process.learn(&path, &name).await }.boxed());
+                }
+                Err(misfit) => return Poll::Ready(Err(misfit.refusal)),
+            }
+        }
     }
 
     pub(super) fn sent(&mut self) {
         self.ready = None;
     }
+
+    fn recode(&self, original: &Bytes) -> Result<Bytes, Misfit> {
+        if !self.converted.by.may_be_misread_by(&self.reader) {
+            return Ok(original.clone());
+        }
+        let (Process { backend, replica, .. }, path, missing) = (&self.process, &self.reader.path, Cell::new(None));
+        let is_opaque = |name: &str| {
+            let is_opaque = backend.has_no_type(name);
+            missing.set((!is_opaque).then(|| name.to_owned()));
+            is_opaque
+        };
+        self.converted.recode(original, &self.reader, &is_opaque).map_err(|fault| Misfit {
+            refusal: Reason::SchemaDiffers.error(format!(
+                "{replica} has another schema, and would misread this request to {path}: {fault}; finish or undo its \
+                 release, or give a renamed field its old json_name"
+            )),
+            missing: missing.take(),
+        })
+    }
 }
 
-/// The method at `path` as a connection to `replica` has it. One with no reflection is taken to be like the rest of its
-/// back end, if those agree.
-pub(super) fn reader(
-    path: &str,
-    description: &Description,
-    replica: &Replica,
-    backend: &Backend,
-) -> Result<Option<Arc<Method>>, Status> {
-    match description {
-        Description::Known(schema) => Ok(schema.method(path).cloned()),
+/// The method at `path` as the connection of `lease` has it. `None` if the operator has said not to ask.
+fn reader(path: &str, lease: &Lease, backend: &Backend) -> Result<Option<Arc<Method>>, Status> {
+    let (replica, advice) = (&lease.replica, "mend its reflection, or give its back end a schema.descriptor_set");
+    let method = match &lease.description {
+        Description::Known(schema) => schema.method(path),
+        Description::None => return Ok(None),
         Description::Pending(cause) => {
-            Err(Reason::SchemaPending.error(format!("{replica} has not said which schema it has: {cause}; try again")))
+            let message = format!("{replica} has not said which schema it has: {cause}; try again");
+            return Err(Reason::SchemaPending.error(message));
         }
-        Description::None => {
-            let mut known = backend.schemas().into_iter().filter_map(|schema| schema.method(path).cloned());
-            let first = known.next();
-            if first.as_ref().is_some_and(|first| known.any(|other| first.conflicts_with(&other))) {
-                let message = format!("{replica} has no reflection, and the others disagree about {path}; turn it on");
-                return Err(Reason::SchemaDiffers.error(message));
-            }
-            Ok(first)
+        Description::Withheld(cause) => {
+            let message = format!("{replica} gives no schema, and might misread JSON for {path}: {cause}; {advice}");
+            return Err(Reason::SchemaDiffers.error(message));
         }
+    };
+    if method.is_none_or(|method| method.types.is_err()) && backend.config().schema.is_by_reflection() {
+        let message = format!("{replica} does not describe {path}; if it has that method, {advice}");
+        return Err(Reason::SchemaDiffers.error_with_code(Code::Unimplemented, message));
     }
+    Ok(method.cloned())
 }

@@ -120,8 +120,12 @@ impl Upload {
                 break;
             };
             let last = self.source.is_none() && index + 1 == self.kept.len();
-            let data = feed.recoding.as_mut().map_or(Ok(data), |recoding| recoding.chunk(data))?;
-            let Poll::Ready(sent) = feed.outgoing.poll_send(cx, data, last) else { break };
+            let recoded = match feed.recoding.as_mut().map(|recoding| recoding.poll_chunk(cx, data)) {
+                Some(Poll::Ready(chunk)) => Some(chunk?),
+                Some(Poll::Pending) => break,
+                None => None,
+            };
+            let Poll::Ready(sent) = feed.outgoing.poll_send(cx, recoded.as_ref().unwrap_or(data), last) else { break };
             feed.recoding.iter_mut().for_each(|recoding| recoding.sent());
             feed.position += 1;
             feed.done = last || sent.is_err();

@@ -13,17 +13,15 @@ use gateway_transcode::{AnsweredBy, Converted};
 use gateway_transport::body::Body;
 use gateway_transport::replies::{self, Next};
 use gateway_transport::{abandoned_connections, envelope, metadata};
-use tidegate_proto::internal::calls::v1::deliver_response::Result as Answer;
 use tidegate_proto::internal::calls::v1::delivery_service_server::DeliveryService;
 use tidegate_proto::internal::calls::v1::{CallContext, DeliverRequest, DeliverResponse, DeliveryFacts};
-use tidegate_proto::tasks::v1::Reply;
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason, status};
 use tonic::{Code, Request, Response, Status};
 
 use super::answers::{answered, broken_off, final_error, held, own_error, unanswered, unsent};
 use super::message::Unary;
-use super::steps::{Step, Unmade};
+use super::steps::{self, Step, Unmade};
 use super::{revisions, stored, upkeep};
 use crate::intake::Intake;
 use crate::state::State;
@@ -42,15 +40,14 @@ impl DeliveryService for Deliveries {
         let (state, intake, order) = (&*self.0, self.0.require_intake()?, request.into_inner());
         upkeep::until_schemas_are_loaded(state).await;
         let snapshot = state.until_discovered(|_| true).await;
-        let body = order.call.as_ref().map(|call| call.body.clone()).unwrap_or_default();
         let prepared = Delivery::prepare(&snapshot, intake, order);
         // A long call must not keep an old snapshot alive.
         drop(snapshot);
         Ok(Response::new(match prepared {
             Ok((delivery, request, None)) if delivery.context.is_converted => {
-                Box::pin(delivery.send_converted(state, intake, request, &body)).await
+                Box::pin(delivery.send_converted(state, intake, request)).await
             }
-            Ok((delivery, request, None)) => delivery.send(state, intake, request, None).await,
+            Ok((delivery, request, None)) => delivery.send(state, intake, request.map(Body::full), None, &[]).await,
             Ok((delivery, request, Some(step))) => Box::pin(delivery.send_step(state, intake, request, *step)).await,
             Err(held) => held,
         }))
@@ -70,27 +67,28 @@ struct Delivery {
 
 impl Delivery {
     /// A request that was made from JSON goes by the names of its fields, whatever their numbers are by now.
-    async fn send_converted(
-        &self,
-        state: &State,
-        intake: &Intake,
-        mut request: http::Request<Body>,
-        body: &[u8],
-    ) -> DeliverResponse {
+    async fn send_converted(&self, state: &State, intake: &Intake, request: http::Request<Bytes>) -> DeliverResponse {
         let loading = revisions::method_of(state, &self.path, self.context.revision);
-        match tokio::time::timeout(self.patience(), loading).await {
-            Ok(Ok(Some(by))) => {
-                let whole = envelope::encode(0, body);
-                *request.body_mut() = Body::full(whole.clone());
-                request.extensions_mut().insert(Converted { by, whole: Some(whole) });
+        let by = match tokio::time::timeout(self.patience(), loading).await {
+            Ok(Ok(Some(by))) => by,
+            Ok(Ok(None)) => {
+                let why = format!(
+                    "a request to {} was made from JSON by types that are no longer known, and might be misread; bring \
+                     back that release, or cancel the call and send it anew",
+                    self.path
+                );
+                intake.problems.report(format!("durable calls wait: {why}"), STRANDED_SHOWN_FOR);
+                return held(why, None);
             }
-            Ok(Ok(None)) => {}
             _ => return held("the resource manager has not said which types its request has", None),
-        }
-        self.send(state, intake, request, None).await
+        };
+        let converted = Converted::stored(by, request.body().clone());
+        let mut request = request.map(Body::full);
+        request.extensions_mut().insert(converted);
+        self.send(state, intake, request, None, &[]).await
     }
 
-    /// For what comes before the call. Half of the time is left, and the executor hears in time that nothing was sent.
+    /// For what comes before the call, or after it. Half of the time is left, so the executor hears in time.
     fn patience(&self) -> Duration {
         self.deadline.map_or(Duration::MAX, |deadline| deadline.remaining() / 2)
     }
@@ -99,7 +97,7 @@ impl Delivery {
         &self,
         state: &State,
         intake: &Intake,
-        request: http::Request<Body>,
+        request: http::Request<Bytes>,
         step: Step,
     ) -> DeliverResponse {
         let making = step.make(&self.backend, &self.route, Offers::new(&self.backend, &request));
@@ -109,29 +107,29 @@ impl Delivery {
             Err(unmade) => return unsent(unmade),
         };
         let request = request.map(|_| Body::full(envelope::encode(0, &made.body)));
-        let mut response = self.send(state, intake, request, made.lease.take()).await;
-        let facts = response.facts.get_or_insert_default();
+        let mut response = self.send(state, intake, request, made.lease.take(), &made.wanted).await;
         if made.has_references {
+            let facts = response.facts.get_or_insert_default();
             (facts.request, facts.request_revision) =
                 (Some(made.body.clone()), revisions::keep_soon(intake, &made.method).await);
-        }
-        if let Some(Answer::Reply(reply @ Reply { code: 0, .. })) = &response.result {
-            facts.values = made.values_in(reply.body.clone(), &state.transcoder.load_full()).await;
         }
         response
     }
 
+    /// `wanted` are the paths in its reply that other tasks read.
     async fn send(
         &self,
         state: &State,
         intake: &Intake,
         request: http::Request<Body>,
         lease: Option<Box<Lease>>,
+        wanted: &[String],
     ) -> DeliverResponse {
         let mut span = state.observer.begin_delivery(&self.backend, (&self.path, self.context.described), &request);
         let (deadline, abandoned) = (self.deadline, abandoned_connections());
         // Only the resource manager repeats a delivery, since only it can count the attempts.
-        let converted_by = request.extensions().get().map(|Converted { by, .. }| by.clone());
+        let converted_by =
+            request.extensions().get().map(|it: &Converted| AnsweredBy { method: it.by.clone(), process: None });
         let mut call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
         (call.reserved, call.asks_schema) = (lease, true);
         span.follow(&mut call);
@@ -150,7 +148,7 @@ impl Delivery {
             }
             Err(failure) => return end(&failure, own_error),
         };
-        let replier = response.extensions_mut().remove().map(|AnsweredBy(method)| method).or(converted_by);
+        let replier = response.extensions_mut().remove().or(converted_by);
         if let Some(cancellation) = response.extensions_mut().remove::<Cancellation>()
             && cancellation.came_from_shutdown().await
         {
@@ -182,15 +180,21 @@ impl Delivery {
         if ending.code() == Code::Unauthenticated && !self.context.dropped_credentials.is_empty() {
             intake.problems.report(self.missing_credentials(), UNAUTHENTICATED_SHOWN_FOR);
         }
-        let facts = Some(&ending).filter(|ending| ending.code() != Code::Ok).map(|ending| self.facts(ending));
         let mut reply = stored::reply(&headers, body, &ending, &self.hidden_metadata);
-        reply.revision = match replier {
-            _ if ending.code() != Code::Ok => 0,
-            Some(method) => revisions::of_reply(state, intake, method, &reply.body).await,
-            None if self.context.described => revisions::UNKNOWN,
-            None => 0,
+        if ending.code() != Code::Ok {
+            return answered(reply, Some(self.facts(&ending)));
+        }
+        let Some(replier) = replier else {
+            reply.revision = if self.context.described { revisions::UNKNOWN } else { 0 };
+            return answered(reply, None);
         };
-        answered(reply, facts)
+        let method = revisions::method_of_reply(state, &replier, &reply.body, self.patience()).await;
+        reply.revision = match &method {
+            Some(method) => revisions::keep_soon(intake, method).await,
+            None => revisions::UNKNOWN,
+        };
+        let values = steps::values_in(method.unwrap_or(replier.method), &reply.body, wanted).await;
+        answered(reply, (!values.is_empty()).then(|| DeliveryFacts { values, ..DeliveryFacts::default() }))
     }
 
     /// What the resource manager needs to know of the back end's error.

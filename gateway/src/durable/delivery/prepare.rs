@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use gateway_proxy::edits::edit_request;
 use gateway_proxy::routing::{Snapshot, plan_of_stored, rule_of_stored, stored_uri, unfit_for_notices};
-use gateway_transport::body::Body;
 use gateway_transport::{envelope, metadata};
 use http::HeaderValue;
 use tidegate_proto::internal::calls::v1::{CallContext, DeliverRequest, DeliverResponse, Destination};
@@ -22,7 +22,7 @@ use crate::durable::{placement, storable, stored};
 use crate::intake::Intake;
 
 /// A step has yet to make its request's body.
-type Prepared = (Delivery, http::Request<Body>, Option<Box<Step>>);
+type Prepared = (Delivery, http::Request<Bytes>, Option<Box<Step>>);
 
 impl Delivery {
     /// The error is the answer for a call that is not to be sent now.
@@ -114,7 +114,7 @@ impl Delivery {
 }
 
 /// The call as its back end is to get it, before its route's edits.
-fn request(order: &DeliverRequest, call: &Call, context: Option<&CallContext>) -> Result<http::Request<Body>, String> {
+fn request(order: &DeliverRequest, call: &Call, context: Option<&CallContext>) -> Result<http::Request<Bytes>, String> {
     let DeliverRequest { job_id, index, attempt, caller, restarts, .. } = order;
     let value = |text: &str| HeaderValue::try_from(text).map_err(|_| format!("{text:?} is not fit for metadata"));
     let mut headers = stored::with_content_type(metadata::from_stored(&call.metadata)?);
@@ -136,7 +136,7 @@ fn request(order: &DeliverRequest, call: &Call, context: Option<&CallContext>) -
     if !caller.is_empty() {
         headers.insert(metadata::CALLER, value(caller)?);
     }
-    let mut request = http::Request::new(Body::full(envelope::encode(0, &call.body)));
+    let mut request = http::Request::new(envelope::encode(0, &call.body));
     *request.uri_mut() = stored_uri(context.map_or("", |context| &context.authority), &call.method)
         .map_err(|error| format!("its method or authority is malformed: {error}"))?;
     *request.headers_mut() = headers;

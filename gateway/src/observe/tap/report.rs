@@ -28,6 +28,7 @@ pub(crate) struct Report {
     backend: Option<Arc<Backend>>,
     replica: Option<(Arc<Replica>, Link)>,
     methods: [Option<Arc<Method>>; 2],
+    is_reply_untyped: bool,
     _room: Arc<Mutex<Recording>>,
 }
 
@@ -47,6 +48,7 @@ impl Report {
             backend: recording.backend.clone(),
             replica,
             methods: recording.methods.clone(),
+            is_reply_untyped: recording.is_reply_untyped,
             _room: shared,
         }
     }
@@ -66,7 +68,7 @@ impl Report {
         let Some((replica, link)) = &self.replica else { return backend.schema().ok_or(NO_SCHEMA) };
         match backend.describe(replica, link).await {
             Description::Known(schema) => Ok(schema),
-            Description::None => Err(NO_SCHEMA),
+            Description::None | Description::Withheld(_) => Err(NO_SCHEMA),
             Description::Pending(_) => Err("its replica has not said which fields are secret"),
         }
     }
@@ -84,6 +86,7 @@ impl Report {
             });
             let content = match types {
                 _ if written > MAX_CONTENT_BYTES => Err("its call has shown enough at once".to_owned()),
+                _ if is_reply && self.is_reply_untyped => Err("the types that it was stored with are not known".into()),
                 Ok(types) => content(message, if is_reply { &types.output } else { &types.input }, others),
                 Err(why) => Err(why.to_owned()),
             };

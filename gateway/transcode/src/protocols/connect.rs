@@ -20,8 +20,9 @@ use tonic::{Code, Status};
 use super::compression::{self, GZIP, WORTH_COMPRESSING};
 use super::dialect::{Content, Dialect, JSON};
 use super::exchange::{self, Exchange, Messages, Requests};
+use super::late_types::{self, Latest};
 use super::upload::RequestBody;
-use super::{HttpConfig, json, late_types, media, records, refusal, response, rest};
+use super::{AnsweredBy, HttpConfig, json, media, records, refusal, response, rest};
 use crate::schema::{HiddenTypes, Method, Schemas};
 
 pub(super) const VERSION: HeaderName = HeaderName::from_static("connect-protocol-version");
@@ -52,6 +53,8 @@ struct Target {
     config: Arc<HttpConfig>,
     schemas: Schemas,
     hidden: HiddenTypes,
+    latest: Latest,
+    answered_by: Option<AnsweredBy>,
     /// Nobody may call it, so it is taken for a method with no schema, of which no refusal can tell anything.
     is_closed: bool,
 }
@@ -74,6 +77,8 @@ impl Target {
             _ => {}
         }
         Ok(Self {
+            latest: method.as_ref().filter(|_| codec == Codec::Json).map(Latest::starting_at).unwrap_or_default(),
+            answered_by: None,
             method,
             codec,
             config: exchange.config.clone(),
@@ -85,14 +90,17 @@ impl Target {
 
     /// Makes the call. From then on it stands for the method as the replica that answered has it.
     async fn call(&mut self, exchange: Exchange, path: &str, requests: Requests) -> (HeaderMap, Messages) {
-        let converted_by = self.method.as_ref().filter(|_| self.codec == Codec::Json);
-        let (headers, mut messages) = exchange.call(path, requests, converted_by).await;
+        let converted = self.method.as_ref().filter(|_| self.codec == Codec::Json).map(|it| (it, &self.latest));
+        let (headers, mut messages) = exchange.call(path, requests, converted).await;
+        self.answered_by = messages.answered_by.take();
         self.method = messages.replier.take().or(self.method.take());
         (headers, messages)
     }
 
+    /// The types for the details of an error.
     fn pool(&self) -> Option<&DescriptorPool> {
-        self.method.as_ref()?.input().map(|input| input.parent_pool())
+        let method = self.answered_by.as_ref().map(|it| &it.method).or(self.method.as_ref())?;
+        method.input().map(|input| input.parent_pool())
     }
 
     /// The method, if its messages are to be converted.
@@ -107,21 +115,23 @@ impl Target {
             return Err(refusal::closed("this method"));
         }
         let Some((method, config)) = self.converted() else { return Ok(envelope::encode(0, &payload)) };
-        let hidden = self.hidden.clone();
-        late_types::convert(hidden.allows_questions().then_some(&self.schemas), &method, payload.len(), move |method| {
+        let (hidden, size) = (self.hidden.clone(), payload.len());
+        let asked = hidden.allows_questions().then_some(&self.schemas);
+        let encode = move |method: Arc<Method>| {
             let types = json::types(&method)?;
             let message = match json::read_directly(types.input_layout(), &payload, std::iter::empty(), &config) {
                 Some(message) => message,
                 None => json::wire::encode(&json::read(&types.input, &payload, &config, &hidden)?),
             };
             Ok(envelope::encode(0, &message))
-        })
-        .await
+        };
+        self.latest.encode(asked, &method, size, encode).await
     }
 
     async fn reply(&self, message: Bytes) -> Result<Bytes, Status> {
         let Some((method, config)) = self.converted() else { return Ok(message) };
-        late_types::convert(Some(&self.schemas), &method, message.len(), move |method| {
+        let process = self.answered_by.as_ref().and_then(|it| it.process.as_deref());
+        late_types::convert(process.or(Some(&self.schemas)), &method, message.len(), move |method| {
             Ok(json::write_reply(json::types(&method)?, message, &config)?.into())
         })
         .await

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use gateway_transport::envelope::{self, Decoder};
 
 use super::json::{self, recode};
-use crate::schema::{Compatibility, Method, Schemas};
+use super::late_types::{Describer, Latest};
+use crate::schema::Method;
 
 /// An extension of a request whose messages the gateway has encoded. Each chunk of its body holds whole ones.
 #[derive(Clone)]
@@ -14,20 +15,32 @@ pub struct Converted {
     pub by: Arc<Method>,
     /// The whole body, unless it is a stream.
     pub whole: Option<Bytes>,
+    pub(super) latest: Latest,
 }
 
-/// An extension of a response: the method as the process that answered has it.
+/// An extension of a response.
 #[derive(Clone)]
-pub struct AnsweredBy(pub Arc<Method>);
+pub struct AnsweredBy {
+    /// As the process that answered has it.
+    pub method: Arc<Method>,
+    /// That process, to be asked for other types. A stored reply has none.
+    pub process: Option<Arc<dyn Describer>>,
+}
 
 impl Converted {
-    /// The `whole` body has been made. That may have brought the types of its `Any`s into the `schemas`.
-    pub fn complete(&mut self, whole: Option<Bytes>, schemas: &Schemas) {
-        self.whole = whole;
-        if let Some(later) = schemas.current().method(&self.by.path)
-            && self.by.read_by(later) == Compatibility::Full
-        {
-            self.by = later.clone();
+    pub fn stored(by: Arc<Method>, whole: Bytes) -> Self {
+        Self { by, whole: Some(whole), latest: Latest::default() }
+    }
+
+    /// Whether messages that are still to be encoded may hold types that `by` lacks.
+    pub fn may_grow(&self) -> bool {
+        self.whole.is_none() && self.latest.get().is_some()
+    }
+
+    /// Takes in the types that were learnt for the messages so far.
+    pub fn catch_up(&mut self) {
+        if let Some(latest) = self.latest.get() {
+            self.by = latest;
         }
     }
 

@@ -21,6 +21,7 @@ use tonic::{Code, Status};
 
 use super::abandonment::Abandonment;
 use super::converted::{AnsweredBy, Converted};
+use super::late_types::Latest;
 use super::upload::RequestBody;
 use super::{HttpConfig, Transcoder, compression, connect, headers, refusal, streamed};
 use crate::compression::{Encoding, Unreadable};
@@ -123,22 +124,22 @@ impl Exchange {
             Ok(response) => response,
             Err(error) => return Answer::failed(error),
         };
-        let answered_by = response.extensions_mut().remove().map(|AnsweredBy(method)| method);
+        let answered_by = response.extensions_mut().remove();
         let (mut headers, chunks) = replies::split(response);
         keep_metadata(&mut headers);
         Answer { headers, chunks, fault, answered_by }
     }
 
-    /// Makes the gRPC call with uncompressed protobuf messages, and reads the answer as messages too. `converted_by` is
-    /// the method by whose types the requests were made, unless they are the caller's own bytes.
+    /// Makes the gRPC call with uncompressed protobuf messages, and reads the answer as messages too. `converted` says
+    /// by whose types the requests are made, unless they are the caller's own bytes.
     pub(super) async fn call(
         mut self,
         path: &str,
         requests: Requests,
-        converted_by: Option<&Arc<Method>>,
+        converted: Option<(&Arc<Method>, &Latest)>,
     ) -> (HeaderMap, Messages) {
-        if let Some(method) = converted_by {
-            self.head.extensions.insert(Converted { by: method.clone(), whole: None });
+        if let Some((method, latest)) = converted {
+            self.head.extensions.insert(Converted { by: method.clone(), whole: None, latest: latest.clone() });
         }
         self.head.headers.remove(GRPC_ENCODING);
         self.head.headers.remove("grpc-accept-encoding");
@@ -148,17 +149,12 @@ impl Exchange {
         headers.remove("grpc-accept-encoding");
         let encoding = Encoding::of(&headers);
         headers.remove(GRPC_ENCODING);
-        (
-            headers,
-            Messages {
-                replies: Replies::new(chunks, limit).advising(OVER_LIMIT).holding(held),
-                fault,
-                encoding,
-                limit,
-                replier: answered_by
-                    .filter(|it| converted_by.is_some_and(|method| it.read_by(method) != Compatibility::Full)),
-            },
-        )
+        let replies = Replies::new(chunks, limit).advising(OVER_LIMIT).holding(held);
+        let differs = |replier: &&Arc<Method>| {
+            converted.is_some_and(|(own, _)| replier.holds_any() || replier.read_by(own) != Compatibility::Full)
+        };
+        let replier = answered_by.as_ref().map(|it| &it.method).filter(differs).cloned();
+        (headers, Messages { replies, fault, encoding, limit, replier, answered_by })
     }
 }
 
@@ -249,7 +245,7 @@ pub(super) struct Answer {
     pub(super) headers: HeaderMap,
     pub(super) chunks: Chunks,
     fault: Fault,
-    answered_by: Option<Arc<Method>>,
+    answered_by: Option<AnsweredBy>,
 }
 
 impl Answer {
@@ -268,8 +264,9 @@ pub(super) struct Messages {
     fault: Fault,
     encoding: Encoding,
     limit: usize,
-    /// The method to read them by, if that which made the requests would misread them, or miss a field.
+    /// The method to read them by, if that which made the requests might misread them, or miss a field.
     pub(super) replier: Option<Arc<Method>>,
+    pub(super) answered_by: Option<AnsweredBy>,
 }
 
 impl Messages {

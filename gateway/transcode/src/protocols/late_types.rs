@@ -3,18 +3,69 @@
 use std::error::Error;
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use prost::Message;
+use tidegate_rpc::Reason;
 use tonic::{Code, Status};
 
 use super::json::UnknownType;
-use crate::schema::{Method, Schemas};
+use crate::schema::{Compatibility, Method, Schemas};
 
 /// The most types that are asked for on behalf of one message.
 const MAX_TYPES: usize = 16;
 
-/// Runs `work`, which converts about `bytes` bytes, with `method` and then with later `schemas`, if given.
+/// Whatever can be asked for a type: a service's back ends, or one process of theirs.
+pub trait Describer: Send + Sync {
+    /// The method at `path` in a schema that has the message `name`. `None` if it knows no such message, and an error
+    /// if it has not said.
+    fn describe<'a>(&'a self, path: &'a str, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Method>>, Status>>;
+}
+
+impl Describer for Schemas {
+    fn describe<'a>(&'a self, path: &'a str, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Method>>, Status>> {
+        self.learn_for(path, name).boxed()
+    }
+}
+
+/// The method by which a call's last request was encoded. It is empty if there can be no other than the first.
+#[derive(Clone, Default)]
+pub(super) struct Latest(Option<Arc<Mutex<Arc<Method>>>>);
+
+impl Latest {
+    pub(super) fn starting_at(method: &Arc<Method>) -> Self {
+        Self(method.holds_any().then(|| Arc::new(Mutex::new(method.clone()))))
+    }
+
+    pub(super) fn get(&self) -> Option<Arc<Method>> {
+        self.0.as_ref().map(|latest| latest.lock().clone())
+    }
+
+    /// Like [`convert`], for the next request of a call that began with the method `first`.
+    pub(super) async fn encode(
+        &self,
+        schemas: Option<&Schemas>,
+        first: &Arc<Method>,
+        bytes: usize,
+        work: impl FnOnce(Arc<Method>) -> Result<Bytes, Status> + Clone + Send + 'static,
+    ) -> Result<Bytes, Status> {
+        let Some(latest) = &self.0 else { return convert(None, first, bytes, work).await };
+        let (before, work) = (latest.lock().clone(), move |method: Arc<Method>| Ok((work(method.clone())?, method)));
+        let (encoded, by) = convert(schemas.map(|it| it as _), &before, bytes, work).await?;
+        // Earlier messages may be sent again, and are then read by these types too.
+        if before.read_by(&by) != Compatibility::Full {
+            return Err(Reason::SchemaPending.error(format!("the schema of {} has just changed; try again", by.path)));
+        }
+        *latest.lock() = by;
+        Ok(encoded)
+    }
+}
+
+/// Runs `work`, which converts about `bytes` bytes, with `method` and then with what `describer` gives.
 pub(super) async fn convert<T: Send + 'static>(
-    schemas: Option<&Schemas>,
+    describer: Option<&dyn Describer>,
     method: &Arc<Method>,
     bytes: usize,
     work: impl FnOnce(Arc<Method>) -> Result<T, Status> + Clone + Send + 'static,
@@ -27,8 +78,8 @@ pub(super) async fn convert<T: Send + 'static>(
             Err(error) => error,
         };
         let unknown = error.source().and_then(|cause| cause.downcast_ref()).filter(|_| asked < MAX_TYPES);
-        let Some((UnknownType(name), schemas)) = unknown.zip(schemas) else { return Err(error) };
-        let later = match Box::pin(schemas.learn_for(&method.path, name)).await {
+        let Some((UnknownType(name), describer)) = unknown.zip(describer) else { return Err(error) };
+        let later = match describer.describe(&method.path, name).await {
             Ok(Some(later)) if !method.conflicts_with(&later) => later,
             // A request may be right, and is worth repeating. A reply's call has run.
             Err(unanswered) if error.code() == Code::InvalidArgument => return Err(unanswered),
@@ -39,13 +90,33 @@ pub(super) async fn convert<T: Send + 'static>(
 }
 
 /// `method` in a schema that has the types of the details of `error`, as far as its back end knows them.
-pub(super) async fn knowing_details(schemas: &Schemas, method: &Arc<Method>, error: &Status) -> Arc<Method> {
+pub(super) async fn knowing_details(describer: &dyn Describer, method: &Arc<Method>, error: &Status) -> Arc<Method> {
     let (mut method, status) = (method.clone(), tonic_types::pb::Status::decode(error.details()).unwrap_or_default());
     for name in status.details.iter().take(MAX_TYPES).filter_map(|detail| detail.type_url.rsplit('/').next()) {
         if method.input().is_some_and(|input| input.parent_pool().get_message_by_name(name).is_none()) {
-            let later = schemas.learn_for(&method.path, name).await.ok().flatten();
+            let later = describer.describe(&method.path, name).await.ok().flatten();
             method = later.filter(|later| !method.conflicts_with(later)).unwrap_or(method);
         }
     }
     method
+}
+
+/// `method` in a schema that has every type that `read` meets, as far as `describer` knows them. `None` if it has not
+/// said whether it knows one.
+pub(super) async fn knowing_types(
+    describer: &dyn Describer,
+    method: &Arc<Method>,
+    bytes: usize,
+    read: impl FnOnce(&Method) -> Result<(), Status> + Clone + Send + 'static,
+) -> Option<Arc<Method>> {
+    let mut method = method.clone();
+    for _ in 0..MAX_TYPES {
+        let (read, known) = (read.clone(), method.clone());
+        let Err(error) = super::convert(bytes, move || read(&known)).await else { break };
+        let Some(UnknownType(name)) = error.source().and_then(|cause| cause.downcast_ref()) else { break };
+        let later = describer.describe(&method.path, name).await.ok()?;
+        let Some(later) = later.filter(|later| !method.conflicts_with(later)) else { break };
+        method = later;
+    }
+    Some(method)
 }

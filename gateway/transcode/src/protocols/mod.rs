@@ -46,6 +46,7 @@ pub use self::converted::{AnsweredBy, Converted};
 use self::dialect::Dialect;
 use self::exchange::Exchange;
 pub use self::json::{recode, redacted, template};
+pub use self::late_types::Describer;
 use self::media::Media;
 pub use self::openapi::{Audience, PATH as OPENAPI_PATH, Scheme, Terms};
 use crate::convert::convert;
@@ -127,14 +128,13 @@ impl Transcoder {
         self.as_value(method, request, json::request_as_value).await
     }
 
-    /// `method` in a schema that has the type of each `Any` in `reply`, as far as its back end knows them.
-    pub async fn knowing_types_in(&self, method: &Arc<Method>, reply: Bytes) -> Arc<Method> {
-        if !method.holds_any() {
-            return method.clone();
-        }
+    /// The replier's method in a schema that has the type of each `Any` in `reply`, as far as it knows them. `None` if
+    /// it has not said whether it knows one.
+    pub async fn knowing_types_in(&self, replier: &AnsweredBy, reply: Bytes) -> Option<Arc<Method>> {
         let (config, size) = (self.config.clone(), reply.len());
-        let read = move |method: Arc<Method>| json::write_reply(json::types(&method)?, reply, &config).map(|_| method);
-        late_types::convert(Some(&self.schemas), method, size, read).await.unwrap_or_else(|_| method.clone())
+        let read = move |method: &Method| json::write_reply(json::types(method)?, reply, &config).map(drop);
+        late_types::knowing_types(replier.process.as_deref().unwrap_or(&self.schemas), &replier.method, size, read)
+            .await
     }
 
     async fn as_value(

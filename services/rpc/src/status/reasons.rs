@@ -201,13 +201,13 @@ reasons! {
         PathUnknown = ("PATH_UNKNOWN", NotFound),
         /// A call that expects one reply got none, or several.
         ReplyCountWrong = ("REPLY_COUNT_WRONG", Unimplemented),
-        /// The call ran, but a value of its reply has no JSON.
+        /// The call ran, but a value of its reply has no JSON, or the types of its stored reply are not known.
         ReplyNotJson = ("REPLY_NOT_JSON", Internal),
         /// The reply is larger than the gateway will read.
         ReplyTooLarge = ("REPLY_TOO_LARGE", ResourceExhausted),
         /// The request breaks its protocol, or is cut short.
         RequestMalformed = ("REQUEST_MALFORMED", InvalidArgument),
-        /// The gateway made the request from JSON, and the replicas in reach have a schema that would misread it.
+        /// The gateway made the request from JSON, and the replicas in reach would misread it, or give no schema for it.
         SchemaDiffers = ("SCHEMA_DIFFERS", Unavailable),
         /// A back end that may have the path, or the replica that was to get JSON, has not given its schema yet.
         SchemaPending = ("SCHEMA_PENDING", Unavailable),

@@ -36,7 +36,8 @@ use super::call::{Call, Progress, Waiting};
 use super::description::Description;
 use super::discovery::FETCH_LIMIT;
 use super::lease::{Lease, LeaseRequest, Needs};
-use super::recoding::{self, Recoding};
+use super::process::Process;
+use super::recoding::Recoding;
 use super::replica::Replica;
 use super::reply::{self, ReplyOptions};
 use super::settings::BackendSettings;
@@ -155,7 +156,10 @@ impl<S: Balancer> Driver<'_, S> {
                         let body = reply::body(attempt, incoming, std::mem::take(&mut self.upload), reply_options);
                         return Poll::Ready(Ok(Response::from_parts(head, body)));
                     }
-                    (attempt, outcome) => {
+                    (attempt, mut outcome) => {
+                        if let Outcome::Ended(response, _) = &mut outcome {
+                            self.tell_who_answered(&attempt.lease, response.extensions_mut());
+                        }
                         self.needs.tried.push(attempt.lease.replica.clone());
                         if matches!(outcome, Outcome::Ended(_, Failure { never_ran: true, .. })) {
                             self.accepted -= 1;
@@ -188,17 +192,18 @@ impl<S: Balancer> Driver<'_, S> {
     }
 
     fn tell_who_answered(&self, lease: &Lease, response: &mut Extensions) {
-        // The answer to a question that was put before the call has mostly come by now.
-        let description = || match &lease.description {
-            Description::Pending(_) => self.backend.glance(&lease.replica, &lease.slot.link()).0,
-            settled => settled.clone(),
+        if !self.asks_schema {
+            return;
+        }
+        let description = match &lease.description {
+            // The answer to a question that was put before the call has mostly come by now.
+            Description::Pending(_) => &self.backend.glance(&lease.replica, &lease.slot.link()).0,
+            settled => settled,
         };
-        if self.asks_schema
-            && let Ok(Some(method)) = recoding::reader(self.uri.path(), &description(), &lease.replica, self.backend)
-            // Most JSON calls are spared the extension.
-            && self.converted.as_ref().is_none_or(|converted| !Arc::ptr_eq(&converted.by, &method))
+        if let Description::Known(schema) = description
+            && let Some(method) = schema.method(self.uri.path()).cloned()
         {
-            response.insert(AnsweredBy(method));
+            response.insert(AnsweredBy { method, process: Some(Arc::new(Process::behind(lease, self.backend))) });
         }
     }
 

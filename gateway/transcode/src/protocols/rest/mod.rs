@@ -15,8 +15,10 @@ use tonic::{Code, Status};
 
 pub(super) use self::parameters::{is_parameter, query_pairs};
 use self::response::{END_OF_EVENTS, EVENT_STREAM};
+use super::converted::AnsweredBy;
 use super::dialect::Dialect;
 use super::exchange::{Exchange, Requests};
+use super::late_types::Latest;
 use super::{HttpConfig, cors, json, media, refusal};
 use crate::schema::{Binding, BodyRule, HiddenTypes, Method, Routed, SchemaSnapshot, Schemas, Types};
 
@@ -31,6 +33,7 @@ struct Target {
     hidden: HiddenTypes,
     /// The method as the replica that answered has it, if `method` cannot read all of its replies.
     replier: Option<Arc<Method>>,
+    answered_by: Option<AnsweredBy>,
 }
 
 impl Target {
@@ -70,7 +73,7 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
         Routed::Found((method, binding)) => {
             let hidden = snapshot.hidden_types(&method.path);
             let (config, schemas) = (exchange.config.clone(), exchange.schemas.clone());
-            Target { method, binding, config, schemas, hidden, replier: None }
+            Target { method, binding, config, schemas, hidden, replier: None, answered_by: None }
         }
         Routed::OtherMethods(allowed) => return Err(refusal::http_method(head, &Vec::from_iter(allowed).join(", "))),
         Routed::Unknown => return Err(refusal::unknown_path(Code::NotFound, head, &snapshot)),
@@ -88,13 +91,12 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     let accepts_gzip = media::accepts(&head.headers, ACCEPT_ENCODING, "gzip");
 
     let (builder, body) = (request::Builder::new(target.clone(), head), exchange.read_body(&target.method.path));
-    let framed = async move {
-        let (builder, body) = (builder?, body.await?);
-        builder.build(body).await
-    };
+    let latest = Latest::starting_at(&target.method);
+    let encoder = latest.clone();
+    let framed = async move { builder?.build(body.await?, &encoder).await };
     let (headers, mut messages) =
-        exchange.call(&target.method.path, Requests::whole(framed), Some(&target.method)).await;
-    let target = Target { replier: messages.replier.take(), ..target };
+        exchange.call(&target.method.path, Requests::whole(framed), Some((&target.method, &latest))).await;
+    let target = Target { replier: messages.replier.take(), answered_by: messages.answered_by.take(), ..target };
     Ok(if target.method.server_streaming {
         response::stream(target, dialect, headers, messages, events).await
     } else {

@@ -14,8 +14,9 @@ use tonic::Status;
 
 use super::parameters::{self, Parameter};
 use super::{Target, is_http_body, update_mask};
+use crate::protocols::late_types::Latest;
 use crate::protocols::media::Media;
-use crate::protocols::{json, late_types, refusal};
+use crate::protocols::{json, refusal};
 use crate::schema::BodyRule;
 use crate::schema::layout::Form;
 
@@ -60,17 +61,18 @@ impl Builder {
     }
 
     /// The framed messages of the call.
-    pub(super) async fn build(mut self, body: Bytes) -> Result<Bytes, Status> {
+    pub(super) async fn build(mut self, body: Bytes, latest: &Latest) -> Result<Bytes, Status> {
         let (schemas, first) = (self.target.schemas.clone(), self.target.method.clone());
         let asked = self.target.hidden.allows_questions().then_some(&schemas);
-        late_types::convert(asked, &first, body.len(), move |method| {
+        let size = body.len();
+        let encode = move |method| {
             if !Arc::ptr_eq(&method, &self.target.method) {
                 self.target = self.target.with(method);
                 self.parameters = parameters::read(&self.target, &self.uri)?;
             }
             self.frame(body)
-        })
-        .await
+        };
+        latest.encode(asked, &first, size, encode).await
     }
 
     fn frame(&self, body: Bytes) -> Result<Bytes, Status> {

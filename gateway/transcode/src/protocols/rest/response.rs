@@ -19,7 +19,7 @@ use tonic::{Code, Status};
 use super::{Target, is_http_body};
 use crate::protocols::dialect::{Content, Dialect, JSON};
 use crate::protocols::exchange::Messages;
-use crate::protocols::{HttpConfig, json, late_types, records, streamed};
+use crate::protocols::{Describer, HttpConfig, json, late_types, records, streamed};
 use crate::schema::Method;
 use crate::schema::compatibility::namesake;
 
@@ -126,8 +126,13 @@ impl Target {
         self.replier.as_ref().unwrap_or(&self.method)
     }
 
+    fn describer(&self) -> &dyn Describer {
+        self.answered_by.as_ref().and_then(|it| it.process.as_deref()).unwrap_or(&self.schemas)
+    }
+
     async fn knowing_details(self, error: &Status) -> Self {
-        let replier = Box::pin(late_types::knowing_details(&self.schemas, self.replier(), error)).await;
+        let method = self.answered_by.as_ref().map_or(&self.method, |it| &it.method);
+        let replier = Box::pin(late_types::knowing_details(self.describer(), method, error)).await;
         Self { replier: Some(replier), ..self }
     }
 
@@ -149,7 +154,7 @@ impl Target {
 
     async fn render(&self, message: Bytes) -> Result<Content, Status> {
         let target = self.clone();
-        late_types::convert(Some(&self.schemas), self.replier(), message.len(), move |replier| {
+        late_types::convert(Some(self.describer()), self.replier(), message.len(), move |replier| {
             let (types, is_raw) = (json::types(&replier)?, target.gives_raw(&replier));
             let field = target.response_field(&types.output)?;
             if field.is_none() && !is_raw {
