@@ -130,9 +130,9 @@ fn a_misspelt_service_is_a_problem_and_one_that_the_schema_only_lacks_is_not() {
     let problems = |services: &str| {
         service_problems(&parse(&format!("{BACKEND}services = [{services}]"), &flags()).unwrap(), |_| Some(&own))
     };
-    let expected = "backends.a.services: its schema has no grpc.health.v1.Helth; did you mean `grpc.health.v1.Health`?";
-    assert_eq!(problems("'grpc.health.v1.Helth'"), [expected]);
-    assert_eq!(problems("'grpc.health.v2.Health', 'p.S'"), [""; 0]);
+    let expected = "backends.a.services: its schema has no grpc.helth.v1.Health; did you mean `grpc.health.v1.Health`?";
+    assert_eq!(problems("'grpc.helth.v1.Health'"), [expected]);
+    assert_eq!(problems("'grpc.helth.v2.Health', 'p.S'"), [""; 0]);
 }
 
 #[test]
