@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use base64::Engine;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use http_body_util::{BodyExt, Full};
@@ -12,8 +13,9 @@ use prost_types::{
     ServiceDescriptorProto,
 };
 use serde_json::{Value, json};
+use tidegate_rpc::status;
 use tidegate_test_backend::{Backend, Options, Reflection};
-use tidegate_test_harness::{eventually, raw};
+use tidegate_test_harness::{eventually, raw, within_patience};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -229,11 +231,15 @@ impl Scene {
     }
 
     async fn post_bytes(&self, body: Bytes, metadata: Metadata<'_>) -> (String, Bytes) {
-        let request =
-            metadata.iter().fold(http::Request::post("/test.S/First"), |it, (name, value)| it.header(*name, *value));
+        self.post_to("/test.S/First", body, metadata).await
+    }
+
+    async fn post_to(&self, path: &str, body: Bytes, metadata: Metadata<'_>) -> (String, Bytes) {
+        let request = metadata.iter().fold(http::Request::post(path), |it, (name, value)| it.header(*name, *value));
         let request = request.body(Full::new(body)).expect("a request");
         let stream = TcpStream::connect(&self.up.address).await.expect("a connection");
-        let (head, body) = raw::send(stream, false, &self.up.address, request).await.expect("an answer").into_parts();
+        let answer = within_patience("an answer", raw::send(stream, false, &self.up.address, request)).await;
+        let (head, body) = answer.expect("an answer").into_parts();
         let id = head.headers.get("tidegate-job").and_then(|id| id.to_str().ok()).unwrap_or_default().to_owned();
         (id, body.collect().await.expect("a body").to_bytes())
     }
@@ -421,7 +427,9 @@ async fn a_message_whose_types_are_not_stored_is_neither_sent_nor_read_by_others
     let vast = [PAYER, PAYEE, (&noise, Type::Bool)];
     let backend = scene.release(None, &vast).await;
     let keyed = [WAIT, ("idempotency-key", "k")];
-    let (first, _) = scene.post(&json!({}), &keyed).await;
+    let (first, _) = scene.post_bytes(Bytes::new(), &[keyed[0], keyed[1], ("content-type", "application/proto")]).await;
+    let of_json = [WAIT, ("idempotency-key", "j")];
+    assert_eq!(scene.post(&paid, &of_json).await.1, paid);
     scene.command(&["call", "pause", "--method", "First"]).await;
     let (waiting, _) = scene.post(&paid, &[ASYNC]).await;
 
@@ -430,8 +438,35 @@ async fn a_message_whose_types_are_not_stored_is_neither_sent_nor_read_by_others
     scene.waits_for(&waiting, "by types that are no longer known").await;
     let (id, refusal) = scene.post(&json!({}), &keyed).await;
     assert!(id == first && refusal.to_string().contains("the types of its reply are not known"), "{refusal}");
+    // These are the very bytes of that call, and another payment.
+    let (_, refusal) = scene.post(&json!({"payee": "ann"}), &of_json).await;
+    assert!(refusal.to_string().contains("cannot be compared"), "{refusal}");
     assert!(backend.calls().is_empty());
 
     let _backend = scene.release(Some(backend), &vast).await;
     assert_eq!(scene.ended(&waiting).await.reply.unwrap().body, b"\n\x03ann"[..]);
+}
+
+#[tokio::test]
+async fn the_details_of_a_stored_error_keep_their_names() {
+    let mut scene = Scene::new("").await;
+    let backend = scene.backend().await;
+    scene.status_shows("reflection").await;
+    // A `google.rpc.Status` whose one detail has "ann" in its first field.
+    let details = status::BASE64.encode("\x1a\x24\n\x1bt/test.echo.v1.EchoResponse\x12\x05\n\x03ann");
+    let failing = json!({"script": {"code": 9, "trailers": {"grpc-status-details-bin": details}}}).to_string();
+    let details_of = async |scene: &Scene| {
+        let keyed = [WAIT, ("idempotency-key", "k")];
+        let (_, error) = scene.post_to("/test.echo.v1.EchoService/Echo", failing.clone().into(), &keyed).await;
+        serde_json::from_slice::<Value>(&error).unwrap()["details"].take()
+    };
+    let expected = json!([{"@type": "t/test.echo.v1.EchoResponse", "text": "ann"}]);
+    assert_eq!(details_of(&scene).await, expected);
+
+    backend.kill().await;
+    let swap = |it: &mut DescriptorProto| (it.field[0].number, it.field[2].number) = (Some(3), Some(1));
+    let _backend = scene.backend_at(0, Options::default().describing("EchoResponse", swap)).await;
+    scene.up.restart().await;
+    scene.echo(crate::text("to have the new schema"), &[WAIT]).await.unwrap();
+    assert_eq!(details_of(&scene).await, expected);
 }

@@ -1,10 +1,12 @@
 //! Journals a durable call, and answers its caller.
 
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::time::Duration;
 
 use gateway_proxy::routing::{Delay, DurableOptions, Routed};
 use gateway_proxy::security::Caller;
+use gateway_transcode::schema::Method;
 use gateway_transcode::{AnsweredBy, Converted};
 use gateway_transport::body::Body;
 use gateway_transport::metadata;
@@ -15,7 +17,7 @@ use tidegate_proto::tasks::v1::{Reply, TaskState};
 use tidegate_rpc::deadline::Deadline;
 use tidegate_rpc::{MAX_CALL_BODY_BYTES, Reason};
 use tokio::time::{Instant, timeout_at};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::repeats::{adopt_first_encoding, first_body};
 use super::storable::Storable;
@@ -27,10 +29,6 @@ use crate::state::State;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 /// Time enough for an answer to reach a caller.
 const WAY_BACK: Duration = Duration::from_millis(250);
-
-/// An extension of a response: the types of its stored reply are not known, and the present ones might misread it.
-#[derive(Clone)]
-pub(crate) struct UntypedReply;
 
 /// A call that the journal has.
 struct Accepted {
@@ -90,14 +88,9 @@ pub(crate) async fn call(
             stored::response(stored::without_retry_advice(reply))
         }
         Some(reply) => {
-            let method = revisions::method_of(state, uri.path(), reply.revision).await;
+            let method = Box::pin(reader_of(state, uri.path(), &reply, wants_json, &job_id)).await.map_err(marked)?;
             let mut response = stored::response(stored::without_retry_advice(reply));
-            match method {
-                Ok(Some(method)) => _ = response.extensions_mut().insert(AnsweredBy { method, process: None }),
-                Ok(None) if wants_json => return Err(marked(untyped(&job_id))),
-                Err(outage) if wants_json => return Err(marked(outage)),
-                _ => _ = response.extensions_mut().insert(UntypedReply),
-            }
+            response.extensions_mut().insert(AnsweredBy { method, process: None });
             response
         }
         None => return Err(marked(unanswered(&call))),
@@ -185,11 +178,29 @@ fn acknowledgement() -> Response<Body> {
     response
 }
 
-fn untyped(job_id: &str) -> Status {
-    Reason::ReplyNotJson.error(format!(
-        "the call succeeded as job {job_id}, but the types of its reply are not known; get its bytes by that id, or by a \
-         repeat in binary"
-    ))
+/// The method to read a stored `reply` by. Only a successful one that is wanted as JSON cannot do without its types.
+async fn reader_of(
+    state: &State,
+    path: &str,
+    reply: &Reply,
+    wants_json: bool,
+    job_id: &str,
+) -> Result<Arc<Method>, Status> {
+    let has_succeeded = reply.code == i32::from(Code::Ok);
+    let found = if has_succeeded {
+        revisions::method_of(state, path, reply.revision).await
+    } else {
+        revisions::stored_method(state, path, reply.revision).await
+    };
+    match found {
+        Ok(Some(method)) => Ok(method),
+        _ if !(has_succeeded && wants_json) => Ok(Arc::new(Method::untyped(path))),
+        Ok(None) => Err(Reason::ReplyNotJson.error(format!(
+            "the call succeeded as job {job_id}, but the types of its reply are not known; get its bytes by that id, or \
+             by a repeat in binary"
+        ))),
+        Err(outage) => Err(outage),
+    }
 }
 
 fn stopped(job_id: &str) -> Status {

@@ -27,7 +27,7 @@ mod stored;
 mod target;
 mod upkeep;
 
-pub(crate) use self::accept::{UntypedReply, call};
+pub(crate) use self::accept::call;
 pub(crate) use self::admin::Admin;
 pub(crate) use self::delivery::Deliveries;
 pub(crate) use self::jobs::{CHECK_JOB, SUBMIT_JOB, submit_job};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gateway_transcode::recode;
 use gateway_transcode::schema::Method;
 use tidegate_proto::internal::calls::v1::{FetchKeyedBodyRequest, FetchKeyedBodyResponse, SubmitCallRequest};
+use tidegate_rpc::Reason;
 use tonic::Status;
 
 use super::revisions;
@@ -22,8 +23,16 @@ pub(super) async fn adopt_first_encoding(
     let FetchKeyedBodyResponse { body, converted_by } = first_body(state.require_intake()?, request).await?;
     // A key that has just been forgotten is free again.
     let (Some(first), Some(call)) = (body, &mut request.call) else { return Ok(true) };
-    let earlier =
-        if converted_by == 0 { None } else { revisions::method_of(state, &call.method, converted_by).await? };
+    let unknown = || {
+        Reason::KeyReused.error(
+            "this idempotency-key has a call, whose request cannot be compared with this one since its types are no \
+             longer known; look that call up before you use another key",
+        )
+    };
+    let earlier = match converted_by {
+        0 => None,
+        revision => Some(revisions::method_of(state, &call.method, revision).await?.ok_or_else(unknown)?),
+    };
     let repeat = std::mem::replace(&mut call.body, first.clone());
     if let Some(context) = request.destination.as_mut().and_then(|it| it.context.as_mut()).filter(|_| converted_by != 0)
     {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use gateway_transcode::AnsweredBy;
 use gateway_transcode::schema::{Compatibility, Method};
+use gateway_transcode::{AnsweredBy, knowing_details, own_details};
 use tidegate_proto::tasks::v1::Reply;
 use tokio::time::timeout;
 use tonic::{Code, Status};
@@ -32,6 +32,16 @@ pub(super) async fn method_of_reply(
     timeout(patience.max(ANSWER_WAIT), Box::pin(transcoder.knowing_types_in(replier, reply.clone()))).await.ok()?
 }
 
+/// The revision to store with an `error`. It is 0 unless that has details of the back end's own types.
+pub(super) async fn of_error(intake: &Intake, replier: Option<&AnsweredBy>, error: &Status, patience: Duration) -> u64 {
+    if own_details(error).is_empty() {
+        return 0;
+    }
+    let Some(AnsweredBy { method, process: Some(process) }) = replier else { return UNKNOWN };
+    let learnt = timeout(patience.max(ANSWER_WAIT), Box::pin(knowing_details(&**process, method, error))).await;
+    keep_soon(intake, &Arc::new(learnt.as_ref().unwrap_or(method).for_errors())).await
+}
+
 pub(super) async fn keep_soon(intake: &Intake, method: &Arc<Method>) -> u64 {
     let kept = timeout(ANSWER_WAIT, intake.keep_revision(method)).await;
     kept.ok().and_then(Result::ok).unwrap_or_else(|| method.revision())
@@ -42,17 +52,22 @@ pub(super) async fn keep_soon(intake: &Intake, method: &Arc<Method>) -> u64 {
 /// The present ones are preferred, since a caller may have been ahead of its back end. They also serve for a message
 /// that was stored with no revision.
 pub(super) async fn method_of(state: &State, path: &str, revision: u64) -> Result<Option<Arc<Method>>, Status> {
-    if revision == UNKNOWN {
-        return Ok(None);
-    }
     let schemas = state.schemas.when(|known| revision != 0 || known.method(path).is_some()).await;
     let present = schemas.method(path).cloned();
     if revision == 0 || present.as_ref().is_some_and(|present| present.revision() == revision) {
         return Ok(present);
     }
-    let stored = Box::pin(state.require_intake()?.load_revision(revision)).await?;
-    let Some(own) = stored.and_then(|schema| schema.method(path).cloned()) else { return Ok(None) };
+    let Some(own) = stored_method(state, path, revision).await? else { return Ok(None) };
     Ok(present.filter(|present| own.read_by(present) == Compatibility::Full).or(Some(own)))
+}
+
+/// The method at `path` with the very types of `revision`, if those are kept.
+pub(super) async fn stored_method(state: &State, path: &str, revision: u64) -> Result<Option<Arc<Method>>, Status> {
+    if revision == UNKNOWN {
+        return Ok(None);
+    }
+    let stored = Box::pin(state.require_intake()?.load_revision(revision)).await?;
+    Ok(stored.and_then(|schema| schema.method(path).cloned()))
 }
 
 /// The JSON of a successful `reply` from the method at `path`, if it has any.

@@ -14,6 +14,6 @@ pub mod schema;
 
 pub use self::convert::convert;
 pub use self::protocols::{
-    Abandonment, AnsweredBy, Audience, Converted, Describer, OPENAPI_PATH, Scheme, Terms, Transcoder, protocol_name,
-    recode, redacted, template,
+    Abandonment, AnsweredBy, Audience, Converted, Describer, OPENAPI_PATH, Scheme, Terms, Transcoder, knowing_details,
+    own_details, protocol_name, recode, redacted, template,
 };

@@ -1,5 +1,7 @@
 //! Goes through the resource manager's pages of calls, and applies a filter's conditions on fields.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -101,12 +103,15 @@ impl<'a> Search<'a> {
         let Some(fields) = self.fields.clone() else {
             return Ok(page.calls.into_iter().map(|call| (call, Verdict::Wanted)).collect());
         };
-        let mut methods = Vec::new();
+        let (mut methods, mut known) = (Vec::new(), HashMap::new());
         for FoundCall { info, revision, .. } in &page.calls {
-            methods.push(match info.as_ref().filter(|_| *revision != 0) {
-                Some(info) => revisions::method_of(self.state, &info.method, *revision).await?,
-                None => None,
-            });
+            let path = info.as_ref().filter(|_| *revision != 0).map(|info| &info.method);
+            if let Some(path) = path
+                && let Entry::Vacant(entry) = known.entry((path, revision))
+            {
+                entry.insert(revisions::method_of(self.state, path, *revision).await?);
+            }
+            methods.push(path.and_then(|path| known[&(path, revision)].clone()));
         }
         let judge = move || {
             let verdicts = fields.judge(&page.calls, &methods);

@@ -182,6 +182,7 @@ impl Delivery {
         }
         let mut reply = stored::reply(&headers, body, &ending, &self.hidden_metadata);
         if ending.code() != Code::Ok {
+            reply.revision = revisions::of_error(intake, replier.as_ref(), &ending, self.patience()).await;
             return answered(reply, Some(self.facts(&ending)));
         }
         let Some(replier) = replier else {

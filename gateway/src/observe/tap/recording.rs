@@ -39,7 +39,6 @@ pub(super) struct Recording {
     pub(super) progress: Progress,
     /// For each side, the method by which it is known to be encoded.
     pub(super) methods: [Option<Arc<Method>>; 2],
-    pub(super) is_reply_untyped: bool,
     pub(super) messages: Vec<Message>,
     splitters: [Splitter<Share>; 2],
     bytes: Arc<Quota>,
@@ -49,19 +48,8 @@ pub(super) struct Recording {
 
 impl Recording {
     pub(super) fn new(call: TappedCall, started: Instant, bytes: Arc<Quota>, shares: [Share; 2]) -> Self {
-        let (backend, progress, methods, is_reply_untyped, messages, splitters) = Default::default();
-        Self {
-            call,
-            started,
-            backend,
-            progress,
-            methods,
-            is_reply_untyped,
-            messages,
-            splitters,
-            bytes,
-            _shares: shares,
-        }
+        let (backend, progress, methods, messages, splitters) = Default::default();
+        Self { call, started, backend, progress, methods, messages, splitters, bytes, _shares: shares }
     }
 
     pub(super) fn has_ended(&self) -> bool {

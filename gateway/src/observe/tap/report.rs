@@ -28,7 +28,6 @@ pub(crate) struct Report {
     backend: Option<Arc<Backend>>,
     replica: Option<(Arc<Replica>, Link)>,
     methods: [Option<Arc<Method>>; 2],
-    is_reply_untyped: bool,
     _room: Arc<Mutex<Recording>>,
 }
 
@@ -48,7 +47,6 @@ impl Report {
             backend: recording.backend.clone(),
             replica,
             methods: recording.methods.clone(),
-            is_reply_untyped: recording.is_reply_untyped,
             _room: shared,
         }
     }
@@ -86,7 +84,6 @@ impl Report {
             });
             let content = match types {
                 _ if written > MAX_CONTENT_BYTES => Err("its call has shown enough at once".to_owned()),
-                _ if is_reply && self.is_reply_untyped => Err("the types that it was stored with are not known".into()),
                 Ok(types) => content(message, if is_reply { &types.output } else { &types.input }, others),
                 Err(why) => Err(why.to_owned()),
             };

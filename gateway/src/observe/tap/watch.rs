@@ -26,7 +26,6 @@ use tokio::time::Instant;
 use tonic::Status;
 
 use super::{Recording, Side, Tap, Taps};
-use crate::durable::UntypedReply;
 use crate::observe::access_log::logged_path;
 
 const MAX_ERROR_CHARACTERS: usize = 1000;
@@ -99,8 +98,6 @@ impl Watch {
     }
 
     pub(crate) fn copy_reply(&self, response: &mut Response<Body>) {
-        let is_untyped = response.extensions().get::<UntypedReply>().is_some();
-        self.0.iter().for_each(|(_, recording)| recording.lock().is_reply_untyped = is_untyped);
         let body = take(response.body_mut());
         let method = response.extensions().get().map(|AnsweredBy { method, .. }| method);
         *response.body_mut() = self.copy(Side::Reply, response.headers(), method, body);

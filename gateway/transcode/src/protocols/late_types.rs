@@ -89,12 +89,19 @@ pub(super) async fn convert<T: Send + 'static>(
     }
 }
 
-/// `method` in a schema that has the types of the details of `error`, as far as its back end knows them.
-pub(super) async fn knowing_details(describer: &dyn Describer, method: &Arc<Method>, error: &Status) -> Arc<Method> {
-    let (mut method, status) = (method.clone(), tonic_types::pb::Status::decode(error.details()).unwrap_or_default());
-    for name in status.details.iter().take(MAX_TYPES).filter_map(|detail| detail.type_url.rsplit('/').next()) {
-        if method.input().is_some_and(|input| input.parent_pool().get_message_by_name(name).is_none()) {
-            let later = describer.describe(&method.path, name).await.ok().flatten();
+/// The types of the details of `error`, but for the standard ones, which every schema has alike.
+pub fn own_details(error: &Status) -> Vec<String> {
+    let details = tonic_types::pb::Status::decode(error.details()).unwrap_or_default().details;
+    let names = details.iter().filter_map(|detail| detail.type_url.rsplit('/').next());
+    names.filter(|name| !name.starts_with("google.rpc.")).take(MAX_TYPES).map(str::to_owned).collect()
+}
+
+/// `method` in a schema that has the types of the details of `error`, as far as `describer` knows them.
+pub async fn knowing_details(describer: &dyn Describer, method: &Arc<Method>, error: &Status) -> Arc<Method> {
+    let mut method = method.clone();
+    for name in own_details(error) {
+        if method.input().is_some_and(|input| input.parent_pool().get_message_by_name(&name).is_none()) {
+            let later = describer.describe(&method.path, &name).await.ok().flatten();
             method = later.filter(|later| !method.conflicts_with(later)).unwrap_or(method);
         }
     }

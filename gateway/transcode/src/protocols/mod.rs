@@ -46,7 +46,7 @@ pub use self::converted::{AnsweredBy, Converted};
 use self::dialect::Dialect;
 use self::exchange::Exchange;
 pub use self::json::{recode, redacted, template};
-pub use self::late_types::Describer;
+pub use self::late_types::{Describer, knowing_details, own_details};
 use self::media::Media;
 pub use self::openapi::{Audience, PATH as OPENAPI_PATH, Scheme, Terms};
 use crate::convert::convert;

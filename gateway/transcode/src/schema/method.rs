@@ -27,6 +27,24 @@ pub struct Method {
 }
 
 impl Method {
+    /// Stands for the method at `path` where its types are not known, so that no others are taken for them.
+    pub fn untyped(path: &str) -> Self {
+        Self::bare(path, Err("its types are not known".to_owned()))
+    }
+
+    pub(super) fn bare(path: &str, types: Result<Types, String>) -> Self {
+        let (idempotent, side_effect_free, client_streaming, server_streaming, bindings) = Default::default();
+        Self {
+            path: path.to_owned(),
+            idempotent,
+            side_effect_free,
+            client_streaming,
+            server_streaming,
+            types,
+            bindings,
+        }
+    }
+
     /// The type of its requests, if that is known.
     pub fn input(&self) -> Option<&MessageDescriptor> {
         self.types.as_ref().ok().map(|types| &types.input)
@@ -46,7 +64,7 @@ pub struct Types {
 }
 
 impl Types {
-    fn new(method: MethodDescriptor, whole_revision: WholeRevision) -> Self {
+    pub(super) fn new(method: MethodDescriptor, whole_revision: WholeRevision) -> Self {
         let (layouts, revision, verdicts) = Default::default();
         Self { input: method.input(), output: method.output(), method, layouts, revision, whole_revision, verdicts }
     }

@@ -22,7 +22,7 @@ impl Method {
         let Ok(types) = &self.types else { return 0 };
         *types.revision.get_or_init(|| match types.own_definitions() {
             Some(own) => hash(own),
-            None => *types.whole_revision.get_or_init(|| hash(types.all_definitions())),
+            None => types.of_whole_schema(),
         })
     }
 
@@ -32,9 +32,21 @@ impl Method {
         self.types.as_ref().is_ok_and(|types| types.whole_revision.get() == Some(&revision))
     }
 
+    /// A stand-in whose revision is that of its whole schema, since an error's details may be of any type.
+    pub fn for_errors(&self) -> Self {
+        let widen = |own: &Types| {
+            let types = Types::new(own.method.clone(), own.whole_revision.clone());
+            types.revision.get_or_init(|| own.of_whole_schema());
+            types
+        };
+        Self::bare(&self.path, self.types.as_ref().map(widen).map_err(String::clone))
+    }
+
     /// The types of its revision, for [`Schema::from_packed_revision`].
     pub fn packed_revision(&self) -> Bytes {
-        let definitions = |types: &Types| types.own_definitions().unwrap_or_else(|| types.all_definitions());
+        let definitions = |types: &Types| {
+            types.own_definitions().filter(|_| !self.holds_any()).unwrap_or_else(|| types.all_definitions())
+        };
         saved::pack(self.types.as_ref().map(definitions).unwrap_or_default())
     }
 }
@@ -49,6 +61,10 @@ impl Schema {
 }
 
 impl Types {
+    fn of_whole_schema(&self) -> u64 {
+        *self.whole_revision.get_or_init(|| hash(self.all_definitions()))
+    }
+
     /// The method, and what its messages can hold, each as a file. `None` if an `Any` lets them hold anything.
     fn own_definitions(&self) -> Option<Vec<Bytes>> {
         let (mut found, mut next) = (BTreeMap::new(), vec![self.input.parent_file(), self.output.parent_file()]);

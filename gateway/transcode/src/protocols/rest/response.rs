@@ -19,7 +19,7 @@ use tonic::{Code, Status};
 use super::{Target, is_http_body};
 use crate::protocols::dialect::{Content, Dialect, JSON};
 use crate::protocols::exchange::Messages;
-use crate::protocols::{Describer, HttpConfig, json, late_types, records, streamed};
+use crate::protocols::{AnsweredBy, Describer, HttpConfig, json, late_types, records, streamed};
 use crate::schema::Method;
 use crate::schema::compatibility::namesake;
 
@@ -131,8 +131,14 @@ impl Target {
     }
 
     async fn knowing_details(self, error: &Status) -> Self {
-        let method = self.answered_by.as_ref().map_or(&self.method, |it| &it.method);
-        let replier = Box::pin(late_types::knowing_details(self.describer(), method, error)).await;
+        let replier = match &self.answered_by {
+            // A stored error has all the types that its process knew.
+            Some(AnsweredBy { method, process: None }) => method.clone(),
+            answered_by => {
+                let method = answered_by.as_ref().map_or(&self.method, |it| &it.method);
+                Box::pin(late_types::knowing_details(self.describer(), method, error)).await
+            }
+        };
         Self { replier: Some(replier), ..self }
     }
 
