@@ -7,10 +7,7 @@ use tidegate_proto::internal::calls::v1::delivery_service_client::DeliveryServic
 use tidegate_proto::internal::calls::v1::{DeliverRequest, delivery_service_server};
 use tidegate_proto::tasks::v1::{Call, TaskState};
 use tidegate_test_backend::{EchoRequest, Options, Reflection, Script};
-use tidegate_test_harness::{PATIENCE, TOKEN, eventually};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::broadcast;
-use tokio_util::task::AbortOnDropHandle;
+use tidegate_test_harness::{PATIENCE, Relay, TOKEN, eventually};
 use tonic::Code;
 
 use crate::{ASYNC, Scene, WAIT, assert_refused, text, with_echo};
@@ -99,21 +96,7 @@ async fn a_back_end_that_hangs_up_holds_up_no_key_and_one_that_falls_silent_does
     for (falls_silent, reflects_on) in [(false, None), (true, None), (true, Some(1))] {
         let scene = Scene::new("keepalive_interval = '500ms'\nkeepalive_timeout = '2s'").await;
         let backend = scene.backend_at(1, Options { reflects_on, ..Options::default() }).await;
-        let (listener, (broken, _)) = (TcpListener::bind(&scene.addresses[0]).await.unwrap(), broadcast::channel(1));
-        let (address, breaker) = (backend.address(), broken.clone());
-        let _relay = AbortOnDropHandle::new(tokio::spawn(async move {
-            while let Ok((mut near, _)) = listener.accept().await {
-                let (mut far, mut broken) = (TcpStream::connect(address).await.unwrap(), broken.subscribe());
-                tokio::spawn(async move {
-                    tokio::select! {
-                        _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
-                        falls_silent = broken.recv() => if falls_silent == Ok(true) {
-                            std::future::pending::<()>().await;
-                        },
-                    }
-                });
-            }
-        }));
+        let relay = Relay::start(&scene.addresses[0], backend.address()).await;
         backend.set_delay(PATIENCE);
         let key = [("tidegate-order-key", "k")];
         let (first, second) = (scene.submit(text("first"), &key).await, scene.submit(text("second"), &key).await);
@@ -121,7 +104,7 @@ async fn a_back_end_that_hangs_up_holds_up_no_key_and_one_that_falls_silent_does
         backend.set_delay(Duration::ZERO);
         backend.resume_reflection();
         scene.status_shows("reflection").await;
-        breaker.send(falls_silent).unwrap();
+        relay.break_connections(falls_silent);
         assert_eq!(scene.ended(&first).await.attempt_count, 2);
         if falls_silent {
             scene.waits_for(&second, "a lost delivery of the call before it").await;

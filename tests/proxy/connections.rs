@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::mpsc;
 
 use futures_util::future::join_all;
+use tidegate_test_harness::Relay;
 
 use crate::support::*;
 
@@ -116,4 +117,21 @@ async fn a_caller_that_leaves_while_the_back_end_stalls_harms_nobody() {
     chat.assert_alive().await;
     assert_eq!(connections_used(&backend), 1);
     runtime.shutdown_background();
+}
+
+#[tokio::test]
+async fn calls_leave_connections_that_have_gone_dark_long_before_a_keepalive_ping_is_due() {
+    let backend = Options { health: false, ..Options::default() }.start().await;
+    let relay = Relay::start("127.0.0.1:0", backend.address()).await;
+    let gateway = Gateway::before(&[relay.address()], "keepalive_timeout = '2s'").await;
+    let caller = gateway.caller().await;
+    caller.call(ECHO, &text("before"), &[]).await.assert_code(Code::Ok);
+    relay.break_connections(true);
+    let hasty = [("grpc-timeout", "500m")];
+    caller.call(ECHO, &text("lost"), &hasty).await.assert_code(Code::DeadlineExceeded);
+    eventually("an answer", async || {
+        let status = caller.call(ECHO, &text("after"), &hasty).await.status();
+        (status.code() == Code::Ok).then_some(()).ok_or(status)
+    })
+    .await;
 }

@@ -9,11 +9,13 @@
 pub mod layers;
 mod process;
 pub mod raw;
+mod relay;
 mod setting;
 mod site;
 mod wait;
 
 pub use process::Process;
+pub use relay::Relay;
 pub use rustix::process::Signal;
 pub use setting::setting;
 pub use site::{Cluster, Site, TOKEN};

@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use super::buffer::Payload;
 use super::cancels::Cancels;
 use super::complaints::{CAREFUL_STREAMS, Complaints, RecentCancels};
+use super::early_ping::{Due, EarlyPing, Traffic};
 use super::header_limit::LimitReader;
 use super::keepalive::Keepalive;
 use super::{CONNECTION_WINDOW, Fault, Incoming, METADATA_CEILING, Outgoing, Pings, SEND_BUFFER, STREAM_WINDOW, Wire};
@@ -79,6 +80,7 @@ struct State {
     sender: Option<SendRequest<Payload>>,
     retired: bool,
     used: bool,
+    traffic: Traffic,
     slots: usize,
     max_streams: usize,
     cancels: Cancels<ResponseFuture>,
@@ -128,6 +130,7 @@ impl Connection {
             sender: Some(sender),
             retired: false,
             used: true,
+            traffic: Traffic::default(),
             slots: 0,
             max_streams,
             cancels: Cancels::new(),
@@ -140,7 +143,8 @@ impl Connection {
         let (state, memos, silences) = (Mutex::new(state), Mutex::default(), settings.complaints.silences());
         let shared = Arc::new(Shared { settings, silences, state, retired, blocked, max_header_list_size, memos });
         let keepalive = Keepalive::new(pings, connection.ping_pong());
-        tokio::spawn(Driver { shared: shared.clone(), connection, wire, keepalive, idle }.run());
+        let early_ping = EarlyPing::new(pings.timeout);
+        tokio::spawn(Driver { shared: shared.clone(), connection, wire, keepalive, early_ping, idle }.run());
         Ok(Self(shared))
     }
 
@@ -292,8 +296,12 @@ impl StreamPermit {
 
     /// Starts the call. After an error nothing has been sent.
     pub fn send(&mut self, head: Request<()>) -> Result<Outgoing, Fault> {
-        // A clone, because one sender lets only one stream wait for the back end's limit.
-        let sender = self.shared.state.lock().sender.clone();
+        let sender = {
+            let mut state = self.shared.state.lock();
+            state.traffic.has_asked = true;
+            // A clone, because one sender lets only one stream wait for the back end's limit.
+            state.sender.clone()
+        };
         let sent = sender.ok_or(h2::Reason::NO_ERROR.into()).and_then(|mut sender| sender.send_request(head, false));
         let (response, stream) = sent.map_err(Fault)?;
         (self.response, self.is_running) = (Some(response), true);
@@ -312,7 +320,10 @@ impl StreamPermit {
         let response = ready!(Pin::new(pending).poll(cx));
         let id = self.response.take().map_or(0, |pending| pending.stream_id().as_u32());
         let response = response.map_err(Fault)?;
-        self.shared.update(&mut self.shared.state.lock(), |state| state.cancels.answered(id));
+        self.shared.update(&mut self.shared.state.lock(), |state| {
+            state.cancels.answered(id);
+            state.traffic.was_answered = true;
+        });
         Poll::Ready(Ok(response.map(Incoming::new)))
     }
 }
@@ -340,6 +351,7 @@ struct Driver {
     connection: h2::client::Connection<Join<LimitReader<Wire>, Wire>, Payload>,
     wire: Wire,
     keepalive: Keepalive,
+    early_ping: EarlyPing,
     idle: Pin<Box<Sleep>>,
 }
 
@@ -371,6 +383,16 @@ impl Driver {
         // This is how GOAWAY shows.
         if state.sender.as_mut().is_some_and(|sender| matches!(sender.poll_ready(cx), Poll::Ready(Err(_)))) {
             self.shared.retire(&mut state);
+        }
+        while let Poll::Ready(due) = self.early_ping.poll(cx, std::mem::take(&mut state.traffic), self.wire.last_read())
+        {
+            match due {
+                Due::Ping => self.keepalive.ping(cx),
+                Due::Retirement => {
+                    self.shared.settings.complaints.note_silence(self.shared.silences);
+                    self.shared.retire(&mut state);
+                }
+            }
         }
         self.shared.update(&mut state, |state| {
             state.max_streams = self.connection.max_concurrent_send_streams().min(self.shared.settings.max_streams());

@@ -9,6 +9,7 @@ mod cancels;
 mod client;
 mod complaints;
 mod early_answer;
+mod early_ping;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
