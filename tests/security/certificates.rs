@@ -17,6 +17,7 @@ use crate::{ECHO, GET, LIST_JOBS, Scene};
 
 const SERVED: &str = "cert = 'tls/node.pem', key = 'tls/node.key'";
 const FLAGS: [&str; 6] = ["--tls-cert", "tls/node.pem", "--tls-key", "tls/node.key", "--tls-ca", "tls/ca.pem"];
+const PLAIN_BY_DEFAULT: &str = "[listener_defaults]\nplaintext = true\n";
 const MUTUAL: [&str; 2] = ["--tls-client-ca", "tls/ca.pem"];
 
 impl Scene {
@@ -96,6 +97,7 @@ async fn a_listeners_own_tls_drops_no_client_ca_unless_it_says_so() {
     for (settings, flags, words) in [
         (format!("{defaults}{}", listener("")), &[][..], "listeners[0].tls: this replaces listener_defaults.tls"),
         (listener(""), &MUTUAL, "listeners[0].tls: this replaces --tls-client-ca"),
+        (format!("{PLAIN_BY_DEFAULT}{}", listener("")), &MUTUAL, "listeners[0].tls: this replaces --tls-client-ca"),
         (format!("[listener_defaults]\ntls = {{ {SERVED} }}"), &MUTUAL, "listener_defaults.tls: this replaces --tls"),
         (listener(", any_client = true, client_ca = 'tls/ca.pem'"), &[], "give this or client_ca, not both"),
     ] {
@@ -112,6 +114,17 @@ async fn a_listeners_own_tls_drops_no_client_ca_unless_it_says_so() {
     let nameless = |address| Caller::at(address).by_tls(&scene.trusting("tls/ca", None));
     scene.assert_known_as(&nameless(&address), GET, None).await;
     assert_no_connection(&nameless(&gateway.address)).await;
+}
+
+#[tokio::test]
+async fn a_listener_that_is_not_to_be_plaintext_has_the_flags_tls() {
+    let scene = Scene::with_certificates().await;
+    let address = scene.site.address();
+    scene.configure(&format!("{PLAIN_BY_DEFAULT}[[listeners]]\naddress = '{address}'\nplaintext = false"));
+    let arguments = [&["serve", "gateway", "--config", "gateway.toml"], &FLAGS[..]].concat();
+    let _gateway = scene.start(&arguments, |command| command).await;
+    let refusal = Caller::at(&address).call(Protocol::Rest, GET, &json!({})).await;
+    assert_eq!(refusal.header("tidegate-error"), "TLS_REQUIRED");
 }
 
 #[tokio::test]

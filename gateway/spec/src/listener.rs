@@ -30,8 +30,7 @@ pub(crate) struct ListenerConfig {
     proxy_protocol: Option<bool>,
     tls: Option<ListenerTls>,
     /// Speaks no TLS, in spite of `--tls-cert` and `listener_defaults`. Default: false.
-    #[serde(default)]
-    plaintext: bool,
+    plaintext: Option<bool>,
     /// How long a new connection has for its TLS handshake, and then for its first bytes of HTTP. Default: "10s".
     handshake_timeout: Option<Period>,
     /// How long a request's headers may take to arrive, and an HTTP/1 connection may be idle. Default: "30s".
@@ -130,10 +129,11 @@ impl ListenerConfig {
         flags: Flags,
     ) -> Result<Transport, Problem> {
         match (&self.tls, self.plaintext) {
-            (Some(_), true) => Err(key.name("plaintext").problem("give this or tls, not both")),
-            (Some(tls), false) => tls.transport(key.name("tls"), directory, inherited.mutual_by(flags)),
-            (None, true) => Ok(Transport::Plaintext),
-            (None, false) => Ok(inherited.clone()),
+            (Some(_), Some(true)) => Err(key.name("plaintext").problem("give this or tls, not both")),
+            (Some(tls), _) => tls.transport(key.name("tls"), directory, inherited.mutual_by(flags)),
+            (None, Some(true)) => Ok(Transport::Plaintext),
+            (None, Some(false)) if matches!(inherited, Transport::Plaintext) => Ok(Transport::AsFlagged),
+            (None, _) => Ok(inherited.clone()),
         }
     }
 

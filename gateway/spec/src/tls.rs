@@ -61,8 +61,7 @@ impl Transport {
     /// The setting by which it checks clients' certificates, for a default that a listener may replace.
     pub(crate) fn mutual_by(&self, flags: Flags) -> Option<&'static str> {
         match self {
-            Self::AsFlagged => flags.has_client_ca.then_some("--tls-client-ca"),
-            Self::Plaintext => None,
+            Self::AsFlagged | Self::Plaintext => flags.has_client_ca.then_some("--tls-client-ca"),
             Self::Tls { files, .. } => files.client_ca.as_ref().map(|_| "listener_defaults.tls.client_ca"),
         }
     }
