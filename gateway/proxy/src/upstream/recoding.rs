@@ -116,7 +116,10 @@ impl Recoding {
 
 /// The method at `path` as the connection of `lease` has it. `None` if the operator has said not to ask.
 fn reader(path: &str, lease: &Lease, backend: &Backend) -> Result<Option<Arc<Method>>, Status> {
-    let (replica, advice) = (&lease.replica, "mend its reflection, or give its back end a schema.descriptor_set");
+    let (replica, advice) = (
+        &lease.replica,
+        "mend its reflection or, once all replicas are alike, give its back end a schema.descriptor_set",
+    );
     let method = match &lease.description {
         Description::Known(schema) => schema.method(path),
         Description::None => return Ok(None),

@@ -20,7 +20,7 @@ use tonic::{Code, Status};
 use super::compression::{self, GZIP, WORTH_COMPRESSING};
 use super::dialect::{Content, Dialect, JSON};
 use super::exchange::{self, Exchange, Messages, Requests};
-use super::late_types::{self, Latest};
+use super::late_types::{self, Direction, Latest};
 use super::upload::RequestBody;
 use super::{AnsweredBy, HttpConfig, json, media, records, refusal, response, rest};
 use crate::schema::{HiddenTypes, Method, Schemas};
@@ -77,7 +77,7 @@ impl Target {
             _ => {}
         }
         Ok(Self {
-            latest: method.as_ref().filter(|_| codec == Codec::Json).map(Latest::starting_at).unwrap_or_default(),
+            latest: method.as_ref().filter(|_| codec == Codec::Json).map(|it| Latest::of(it)).unwrap_or_default(),
             answered_by: None,
             method,
             codec,
@@ -131,7 +131,7 @@ impl Target {
     async fn reply(&self, message: Bytes) -> Result<Bytes, Status> {
         let Some((method, config)) = self.converted() else { return Ok(message) };
         let process = self.answered_by.as_ref().and_then(|it| it.process.as_deref());
-        late_types::convert(process.or(Some(&self.schemas)), &method, message.len(), move |method| {
+        late_types::convert(Direction::ToJson, process.or(Some(&self.schemas)), &method, message.len(), move |method| {
             Ok(json::write_reply(json::types(&method)?, message, &config)?.into())
         })
         .await
@@ -232,6 +232,7 @@ pub(super) fn stream_response(codec: Codec, opened: Result<(HeaderMap, Body), St
 async fn open_stream(mut exchange: Exchange, codec: Codec) -> Result<(HeaderMap, Body), Status> {
     let mut target = Target::find(&mut exchange, codec, false).await?;
     let uri = exchange.head.uri.clone();
+    target.latest.hold_to(target.method.as_ref());
     let sends_gzip = compression::is_gzip(&exchange.head.headers, STREAM_ENCODING)?;
     let accepts_gzip = media::accepts(&exchange.head.headers, STREAM_ACCEPT_ENCODING, "gzip");
     let (held, limit) = (Held::new(&exchange.buffered), exchange.size_limit(uri.path()));

@@ -34,7 +34,7 @@ impl Converted {
 
     /// Whether messages that are still to be encoded may hold types that `by` lacks.
     pub fn may_grow(&self) -> bool {
-        self.whole.is_none() && self.latest.get().is_some()
+        self.whole.is_none() && self.latest.is_kept()
     }
 
     /// Takes in the types that were learnt for the messages so far.

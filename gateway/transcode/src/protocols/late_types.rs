@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use prost::Message;
 use tidegate_rpc::Reason;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::json::UnknownType;
 use crate::schema::{Compatibility, Method, Schemas};
@@ -30,17 +30,26 @@ impl Describer for Schemas {
     }
 }
 
-/// The method by which a call's last request was encoded. It is empty if there can be no other than the first.
+/// The method by which a call's last request was encoded. It is not kept if there can be no other than the first.
 #[derive(Clone, Default)]
-pub(super) struct Latest(Option<Arc<Mutex<Arc<Method>>>>);
+pub(super) struct Latest(Option<Arc<Mutex<Option<Arc<Method>>>>>);
 
 impl Latest {
-    pub(super) fn starting_at(method: &Arc<Method>) -> Self {
-        Self(method.holds_any().then(|| Arc::new(Mutex::new(method.clone()))))
+    pub(super) fn of(method: &Method) -> Self {
+        Self(method.holds_any().then(Arc::default))
+    }
+
+    /// For a stream, since a tap reads all its messages by the `first` method.
+    pub(super) fn hold_to(&self, first: Option<&Arc<Method>>) {
+        self.0.iter().for_each(|latest| *latest.lock() = first.cloned());
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        self.0.is_some()
     }
 
     pub(super) fn get(&self) -> Option<Arc<Method>> {
-        self.0.as_ref().map(|latest| latest.lock().clone())
+        self.0.as_ref()?.lock().clone()
     }
 
     /// Like [`convert`], for the next request of a call that began with the method `first`.
@@ -51,20 +60,29 @@ impl Latest {
         bytes: usize,
         work: impl FnOnce(Arc<Method>) -> Result<Bytes, Status> + Clone + Send + 'static,
     ) -> Result<Bytes, Status> {
-        let Some(latest) = &self.0 else { return convert(None, first, bytes, work).await };
-        let (before, work) = (latest.lock().clone(), move |method: Arc<Method>| Ok((work(method.clone())?, method)));
-        let (encoded, by) = convert(schemas.map(|it| it as _), &before, bytes, work).await?;
+        let Some(latest) = &self.0 else { return convert(Direction::FromJson, None, first, bytes, work).await };
+        let (before, work) = (self.get(), move |method: Arc<Method>| Ok((work(method.clone())?, method)));
+        let (encoded, by) =
+            convert(Direction::FromJson, schemas.map(|it| it as _), before.as_ref().unwrap_or(first), bytes, work)
+                .await?;
         // Earlier messages may be sent again, and are then read by these types too.
-        if before.read_by(&by) != Compatibility::Full {
+        if before.is_some_and(|before| before.read_by(&by) != Compatibility::Full) {
             return Err(Reason::SchemaPending.error(format!("the schema of {} has just changed; try again", by.path)));
         }
-        *latest.lock() = by;
+        *latest.lock() = Some(by);
         Ok(encoded)
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    FromJson,
+    ToJson,
+}
+
 /// Runs `work`, which converts about `bytes` bytes, with `method` and then with what `describer` gives.
 pub(super) async fn convert<T: Send + 'static>(
+    direction: Direction,
     describer: Option<&dyn Describer>,
     method: &Arc<Method>,
     bytes: usize,
@@ -80,9 +98,10 @@ pub(super) async fn convert<T: Send + 'static>(
         let unknown = error.source().and_then(|cause| cause.downcast_ref()).filter(|_| asked < MAX_TYPES);
         let Some((UnknownType(name), describer)) = unknown.zip(describer) else { return Err(error) };
         let later = match describer.describe(&method.path, name).await {
-            Ok(Some(later)) if !method.conflicts_with(&later) => later,
+            // JSON can be encoded by any schema, while bytes are as they are.
+            Ok(Some(later)) if direction == Direction::FromJson || !method.conflicts_with(&later) => later,
             // A request may be right, and is worth repeating. A reply's call has run.
-            Err(unanswered) if error.code() == Code::InvalidArgument => return Err(unanswered),
+            Err(unanswered) if direction == Direction::FromJson => return Err(unanswered),
             _ => return Err(error),
         };
         (method, asked) = (later, asked + 1);

@@ -46,6 +46,7 @@ pub use self::converted::{AnsweredBy, Converted};
 use self::dialect::Dialect;
 use self::exchange::Exchange;
 pub use self::json::{recode, redacted, template};
+use self::late_types::Direction;
 pub use self::late_types::{Describer, knowing_details, own_details};
 use self::media::Media;
 pub use self::openapi::{Audience, PATH as OPENAPI_PATH, Scheme, Terms};
@@ -144,9 +145,11 @@ impl Transcoder {
         write: fn(&Method, Bytes, &HttpConfig) -> Result<Option<prost_types::Value>, Status>,
     ) -> Option<prost_types::Value> {
         let (config, size) = (self.config.clone(), message.len());
-        late_types::convert(Some(&self.schemas), method, size, move |method| write(&method, message, &config))
-            .await
-            .ok()?
+        late_types::convert(Direction::ToJson, Some(&self.schemas), method, size, move |method| {
+            write(&method, message, &config)
+        })
+        .await
+        .ok()?
     }
 
     async fn adapt(&self, exchange: Exchange) -> Response<Body> {

@@ -91,7 +91,7 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     let accepts_gzip = media::accepts(&head.headers, ACCEPT_ENCODING, "gzip");
 
     let (builder, body) = (request::Builder::new(target.clone(), head), exchange.read_body(&target.method.path));
-    let latest = Latest::starting_at(&target.method);
+    let latest = Latest::of(&target.method);
     let encoder = latest.clone();
     let framed = async move { builder?.build(body.await?, &encoder).await };
     let (headers, mut messages) =
