@@ -98,7 +98,7 @@ impl Options {
 
     /// Starts a server on the current runtime.
     pub async fn start(self) -> Backend {
-        let listener = TcpListener::bind(self.listen).await.expect("the test back end's address is free");
+        let listener = bind(self.listen).await.expect("the test back end's address is free");
         let address = listener.local_addr().expect("a bound socket has an address");
         let state = Arc::new(State { options: self, ..State::default() });
         let task = AbortOnDropHandle::new(tokio::spawn(server::serve(listener, state.clone())));
@@ -209,5 +209,18 @@ impl Backend {
     pub async fn kill(self) {
         self.task.abort();
         let _cancelled = self.task.await;
+    }
+}
+
+/// A process that another test is starting holds a copy of a closed listener until it runs its program.
+async fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let give_up = std::time::Instant::now() + Duration::from_secs(5);
+    loop {
+        match TcpListener::bind(address).await {
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse && std::time::Instant::now() < give_up => {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            bound => return bound,
+        }
     }
 }
