@@ -15,7 +15,7 @@ use prost_types::{
 use serde_json::{Value, json};
 use tidegate_rpc::status;
 use tidegate_test_backend::{Backend, Options, Reflection};
-use tidegate_test_harness::{eventually, raw, within_patience};
+use tidegate_test_harness::{CallBalancer, Relay, eventually, raw, within_patience};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -118,14 +118,7 @@ async fn a_step_finds_the_process_that_it_fits_behind_a_balancer() {
     let scene = Scene::configured(ONE_REPLICA).await;
     let (fitting, other) = (mirror_of(&[id, cents]).start().await, mirror_of(&[id]).start().await);
     // The first connection is the one for health checks.
-    let turns = [&fitting, &other, &other].map(|backend| backend.address().to_string());
-    let listener = TcpListener::bind(&scene.addresses[0]).await.unwrap();
-    tokio::spawn(async move {
-        for target in turns.into_iter().cycle() {
-            let (mut near, mut far) = (listener.accept().await.unwrap().0, TcpStream::connect(target).await.unwrap());
-            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
-        }
-    });
+    let _relay = Relay::balancing(&scene.addresses[0], [&fitting, &other, &other].map(Backend::address).into()).await;
     let job = job_of_cents(&scene).await;
     scene.command(&["call", "resume", "--method", "First"]).await;
     assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
@@ -209,6 +202,9 @@ async fn a_schema_that_changes_between_steps_is_followed_by_name_or_fails_the_st
 const ONE_REPLICA: &str = "[backends.s]\naddresses = ['$0']";
 const PAYER: (&str, Type) = ("payer", Type::String);
 const PAYEE: (&str, Type) = ("payee", Type::String);
+const BINARY: (&str, &str) = ("content-type", "application/proto");
+/// An `Any` of the type `held.M`, with "ann" in its second field.
+const HELD: Bytes = Bytes::from_static(b"\n\x11\n\x08t/held.M\x12\x05\x12\x03ann");
 
 impl Scene {
     /// Replaces the back end `old` by one with these fields, and waits until the gateway knows.
@@ -222,6 +218,10 @@ impl Scene {
         eventually("the schema", async || (learnt() > before).then_some(()).ok_or(())).await;
         self.status_shows("test.S").await;
         new
+    }
+
+    async fn shown(&self, id: &str) -> Value {
+        serde_json::from_str(&self.command(&["call", "show", id, "--json"]).await).expect("JSON")
     }
 
     /// The job id and the body of the answer to JSON for `First`.
@@ -278,7 +278,7 @@ async fn a_stored_call_is_delivered_found_shown_and_repeated_by_its_names() {
     // The back end says back what it got.
     assert_eq!(scene.ended(&waiting).await.reply.unwrap().body, b"\n\x03bob\x12\x03ann"[..]);
     for id in [&first.0, &waiting] {
-        let shown: Value = serde_json::from_str(&scene.command(&["call", "show", id, "--json"]).await).unwrap();
+        let shown = scene.shown(id).await;
         assert_eq!((&shown["request"], &shown["response"]), (&paid, &paid));
         assert!(
             format!("{:?}", scene.ended(id).await.response)
@@ -336,7 +336,7 @@ async fn a_type_that_only_an_any_names_is_stored_and_followed_too() {
     scene.up.restart().await;
     scene.command(&["call", "resume", "--method", "First"]).await;
     assert!(scene.ended(&waiting).await.reply.unwrap().body.ends_with(b"\x12\x03ann"));
-    let shown: Value = serde_json::from_str(&scene.command(&["call", "show", &waiting, "--json"]).await).unwrap();
+    let shown = scene.shown(&waiting).await;
     assert_eq!((&shown["request"], &shown["response"]), (&paid, &paid));
 }
 
@@ -412,9 +412,7 @@ async fn a_stream_that_is_the_first_to_bring_such_a_type_is_encoded_for_its_own_
 #[tokio::test]
 async fn a_reply_that_is_the_first_to_bring_such_a_type_is_read_as_its_own_replica_means_it() {
     let (scene, _backends) = with_two_meanings().await;
-    let held = Bytes::from_static(b"\n\x11\n\x08t/held.M\x12\x05\x12\x03ann");
-    let (id, _) = scene.post_bytes(held, &[WAIT, ("content-type", "application/proto")]).await;
-    let shown: Value = serde_json::from_str(&scene.command(&["call", "show", &id, "--json"]).await).unwrap();
+    let shown = scene.shown(&scene.post_bytes(HELD, &[WAIT, BINARY]).await.0).await;
     assert_eq!(shown["response"], json!({"any": {"@type": "t/held.M", "payer": "ann"}}));
 }
 
@@ -425,9 +423,13 @@ async fn a_message_whose_types_are_not_stored_is_neither_sent_nor_read_by_others
     let mut random = fastrand::Rng::with_seed(1);
     let noise = String::from_iter((0..12 << 20).map(|_| random.alphanumeric()));
     let vast = [PAYER, PAYEE, (&noise, Type::Bool)];
-    let backend = scene.release(None, &vast).await;
+    let backend = scene.release(None, &[PAYEE, PAYER]).await;
+    scene.command(&["call", "pause", "--method", "First"]).await;
     let keyed = [WAIT, ("idempotency-key", "k")];
-    let (first, _) = scene.post_bytes(Bytes::new(), &[keyed[0], keyed[1], ("content-type", "application/proto")]).await;
+    let (first, _) = scene.post(&json!({}), &[ASYNC, keyed[1]]).await;
+    let backend = scene.release(Some(backend), &vast).await;
+    scene.command(&["call", "resume", "--method", "First"]).await;
+    scene.ended(&first).await;
     let of_json = [WAIT, ("idempotency-key", "j")];
     assert_eq!(scene.post(&paid, &of_json).await.1, paid);
     scene.command(&["call", "pause", "--method", "First"]).await;
@@ -469,4 +471,103 @@ async fn the_details_of_a_stored_error_keep_their_names() {
     scene.up.restart().await;
     scene.echo(crate::text("to have the new schema"), &[WAIT]).await.unwrap();
     assert_eq!(details_of(&scene).await, expected);
+}
+
+#[tokio::test]
+async fn a_process_that_cannot_be_asked_for_a_type_is_not_taken_for_another_behind_its_address() {
+    let scene = Scene::configured(ONE_REPLICA).await;
+    let one_stream = async |fields| Options { max_streams: Some(1), ..holding(fields) }.start().await;
+    let (checked, called) = (one_stream(&[PAYER, PAYEE]).await, one_stream(&[PAYEE, PAYER]).await);
+    // The first connection is the one for health checks.
+    let turns = [vec![checked.address()], vec![called.address(); 100]].concat();
+    let _relay = Relay::balancing(&scene.addresses[0], turns).await;
+    scene.status_shows("test.S").await;
+    let paid = json!({"any": {"@type": "t/held.M", "payer": "ann"}}).to_string();
+    let framed = Bytes::from([&[0, 0, 0, 0, paid.len() as u8], paid.as_bytes()].concat());
+    eventually("an answer", async || {
+        let (_, answer) = scene.post_bytes(framed.clone(), &[("content-type", "application/connect+json")]).await;
+        if answer.starts_with(&framed) { Ok(()) } else { Err(answer) }
+    })
+    .await;
+    let sent = texts(&called);
+    assert!(sent.len() == 1 && sent[0].as_bytes().ends_with(&HELD), "{sent:?}");
+}
+
+#[tokio::test]
+async fn a_stored_reply_is_not_read_by_a_type_that_its_replica_did_not_have() {
+    let (scene, other) = (Scene::configured(ONE_REPLICA).await, json!({"any": {"@type": "t/held.M", "payer": "bob"}}));
+    let mut set = FileDescriptorSet::decode(holding(&[]).descriptors).unwrap();
+    set.file.pop();
+    let backend = scene.backend_at(0, Options { descriptors: set.encode_to_vec().into(), ..Options::default() }).await;
+    scene.status_shows("test.S").await;
+    let (id, _) = scene.post_bytes(HELD, &[WAIT, BINARY]).await;
+
+    backend.kill().await;
+    let _backend = scene.backend_at(0, holding(&[PAYER, PAYEE])).await;
+    eventually("the type", async || (scene.post(&other, &[]).await.1 == other).then_some(()).ok_or(())).await;
+    assert_eq!(scene.shown(&id).await["response"], Value::Null);
+    assert_eq!(scene.ended(&id).await.reply.unwrap().body, HELD);
+}
+
+#[tokio::test]
+async fn a_binary_request_is_stored_with_the_type_that_only_its_any_names() {
+    let mut scene = Scene::configured(ONE_REPLICA).await;
+    let backend = scene.backend_at(0, holding(&[PAYEE, PAYER])).await;
+    scene.status_shows("test.S").await;
+    let (id, _) = scene.post_bytes(HELD, &[WAIT, BINARY]).await;
+
+    backend.kill().await;
+    let _backend = scene.backend_at(0, holding(&[PAYER, PAYEE])).await;
+    scene.up.restart().await;
+    scene.post(&json!({}), &[WAIT]).await;
+    assert_eq!(scene.shown(&id).await["request"], json!({"any": {"@type": "t/held.M", "payer": "ann"}}));
+}
+
+#[tokio::test]
+async fn a_repeat_in_the_other_encoding_is_compared_by_names() {
+    let (scene, bytes) = (Scene::configured(ONE_REPLICA).await, Bytes::from_static(b"\n\x03ann"));
+    let backend = scene.release(None, &[PAYER, PAYEE]).await;
+    let [of_binary, of_json] = ["b", "j"].map(|key| [WAIT, ("idempotency-key", key), BINARY]);
+    let (binary, _) = scene.post_bytes(bytes.clone(), &of_binary).await;
+    let (json, _) = scene.post(&json!({"payer": "ann"}), &of_json[..2]).await;
+
+    let _backend = scene.release(Some(backend), &[PAYEE, PAYER]).await;
+    // These are the very bytes of the first, and another payment.
+    let (_, refusal) = scene.post(&json!({"payee": "ann"}), &of_binary[..2]).await;
+    assert!(refusal.to_string().contains("was used with another request"), "{refusal}");
+    let (_, refusal) = scene.post_bytes(bytes.clone(), &of_json).await;
+    assert!(String::from_utf8_lossy(&refusal).contains("was used with another request"), "{refusal:?}");
+
+    assert_eq!(scene.post(&json!({"payer": "ann"}), &of_binary[..2]).await.0, binary);
+    assert_eq!(scene.post_bytes(Bytes::from_static(b"\x12\x03ann"), &of_json).await.0, json);
+    // A caller that has not changed sends the same bytes.
+    assert_eq!(scene.post_bytes(bytes, &of_binary).await.0, binary);
+}
+
+#[tokio::test]
+async fn json_waits_while_a_proxy_balances_calls_between_releases_that_disagree() {
+    let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '200ms'")).await;
+    let (old, new) = (mirror_of(&[PAYER, PAYEE]).start().await, mirror_of(&[PAYEE, PAYER]).start().await);
+    let (proxy, paid) = (CallBalancer::start(&scene.addresses[0], &[old.address()]).await, json!({"payer": "ann"}));
+    scene.status_shows("test.S").await;
+    assert_eq!(scene.post(&paid, &[]).await.1, paid);
+
+    proxy.lead_to(&[&old, &new, &new].map(Backend::address));
+    scene.status_shows("has given schemas that disagree about test.M.pay").await;
+    let (_, refusal) = scene.post(&paid, &[]).await;
+    assert!(refusal.to_string().contains("has given schemas that disagree"), "{refusal}");
+    let (call, _) = scene.post(&paid, &[ASYNC]).await;
+    let step = "[[tasks]]\ncall = { method = '/test.S/Second', body = { payer = 'ann' } }";
+    let job = scene.submit_job(&[step.to_owned()]).await;
+    scene.waits_for(&call, "has given schemas that disagree").await;
+    until_status_has(&scene, &job, "has given schemas that disagree").await;
+    let (binary, reply) = scene.post_bytes(Bytes::from_static(b"\n\x03bob"), &[WAIT, BINARY]).await;
+    assert_eq!((&reply[..], &scene.shown(&binary).await["response"]), (&b"\n\x03bob"[..], &Value::Null));
+    assert_eq!(old.calls().len() + new.calls().len(), 2);
+
+    proxy.lead_to(&[new.address()]);
+    assert_eq!(scene.ended(&call).await.reply.unwrap().body, b"\x12\x03ann"[..]);
+    assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
+    assert_eq!(scene.post(&paid, &[]).await.1, paid);
+    assert_eq!(texts(&new).iter().filter(|sent| sent.ends_with("\x12\x03ann")).count(), 3);
 }

@@ -4,8 +4,7 @@ use prost::Message;
 use prost_types::FileDescriptorSet;
 use serde_json::{Value, json};
 use tidegate_test_backend::{Backend, Options, Reflection};
-use tidegate_test_harness::{TOKEN, eventually};
-use tokio::net::{TcpListener, TcpStream};
+use tidegate_test_harness::{Relay, TOKEN, eventually};
 
 use crate::client::{ECHO, Gateway, envelope, envelopes};
 
@@ -86,16 +85,8 @@ async fn so_does_each_process_behind_one_address() {
     let (old, new) = (Backend::named("old").await, renumbered().start().await);
     // The first connection is the one for health checks.
     for (first, second) in [(&old, &new), (&new, &old)] {
-        let (turns, listener) = (addresses([first, second]), TcpListener::bind("127.0.0.1:0").await.unwrap());
-        let address = listener.local_addr().unwrap().to_string();
-        tokio::spawn(async move {
-            for target in turns.into_iter().cycle() {
-                let (mut near, mut far) =
-                    (listener.accept().await.unwrap().0, TcpStream::connect(target).await.unwrap());
-                tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
-            }
-        });
-        let (gateway, before) = (routed_to(&[address], "").await, second.calls().len());
+        let relay = Relay::balancing("127.0.0.1:0", vec![first.address(), second.address()]).await;
+        let (gateway, before) = (routed_to(&[relay.address().to_string()], "").await, second.calls().len());
         // The first calls may borrow that one.
         eventually("a call over the second connection", async || {
             assert_each_gets_its_own(&gateway, &old, &new).await;

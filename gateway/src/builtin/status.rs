@@ -81,7 +81,7 @@ async fn disagreements(backend: &Arc<Backend>) -> Vec<String> {
     let described = if backend.replicas().len() > 1 { backend.describe_each_replica().await } else { Vec::new() };
     let schemas = backend.schemas();
     let Some((newest, others)) = schemas.split_first() else { return Vec::new() };
-    let conflict = others.iter().find_map(|other| other.conflict_with(newest)).map(|name| {
+    let conflict = others.iter().find_map(|other| other.conflicts_with(newest).next()).map(|(_, name)| {
         let backend = backend.name();
         format!(
             "back end {backend}: its replicas disagree about {name}, so some may misread binary messages; finish or \
@@ -94,7 +94,8 @@ async fn disagreements(backend: &Arc<Backend>) -> Vec<String> {
             Some(format!("{replica} gets no JSON until it gives its schema: {cause}"))
         }
     });
-    conflict.into_iter().chain(silent.take(MOST_SILENT_SHOWN)).collect()
+    let disputes = Vec::from_iter(backend.replicas().iter().filter_map(|replica| replica.dispute(None)));
+    conflict.into_iter().chain(disputes.into_iter().chain(silent).take(MOST_SILENT_SHOWN)).collect()
 }
 
 fn backend(snapshot: &Snapshot, backend: &Backend, discovered: &DiscoveredSchema) -> api::Backend {

@@ -88,9 +88,9 @@ pub(crate) async fn call(
             stored::response(stored::without_retry_advice(reply))
         }
         Some(reply) => {
-            let method = Box::pin(reader_of(state, uri.path(), &reply, wants_json, &job_id)).await.map_err(marked)?;
+            let replier = Box::pin(replier_of(state, uri.path(), &reply, wants_json, &job_id)).await.map_err(marked)?;
             let mut response = stored::response(stored::without_retry_advice(reply));
-            response.extensions_mut().insert(AnsweredBy { method, process: None });
+            response.extensions_mut().insert(replier);
             response
         }
         None => return Err(marked(unanswered(&call))),
@@ -122,7 +122,10 @@ async fn submit(
     call.body = body;
     let converted_by = head.extensions.get().map(|Converted { by, .. }| by.clone());
     let is_converted = converted_by.is_some();
-    let method = converted_by.or_else(|| backend.schema()?.method(path).cloned());
+    let method = match converted_by.or_else(|| backend.schema()?.method(path).cloned()) {
+        Some(method) if !is_converted => Some(revisions::method_of_request(state, method, &call.body).await),
+        method => method,
+    };
     if let Some((method, context)) = method.as_ref().zip(destination.context.as_mut()) {
         (context.revision, context.is_converted) = (intake.keep_revision(method).await?, is_converted);
     }
@@ -178,23 +181,19 @@ fn acknowledgement() -> Response<Body> {
     response
 }
 
-/// The method to read a stored `reply` by. Only a successful one that is wanted as JSON cannot do without its types.
-async fn reader_of(
+/// What reads a stored `reply`. Only a successful one that is wanted as JSON cannot do without its types.
+async fn replier_of(
     state: &State,
     path: &str,
     reply: &Reply,
     wants_json: bool,
     job_id: &str,
-) -> Result<Arc<Method>, Status> {
-    let has_succeeded = reply.code == i32::from(Code::Ok);
-    let found = if has_succeeded {
-        revisions::method_of(state, path, reply.revision).await
-    } else {
-        revisions::stored_method(state, path, reply.revision).await
-    };
-    match found {
-        Ok(Some(method)) => Ok(method),
-        _ if !(has_succeeded && wants_json) => Ok(Arc::new(Method::untyped(path))),
+) -> Result<AnsweredBy, Status> {
+    match revisions::replier_of(state, path, reply.revision).await {
+        Ok(Some(replier)) => Ok(replier),
+        _ if !(reply.code == i32::from(Code::Ok) && wants_json) => {
+            Ok(AnsweredBy { method: Arc::new(Method::untyped(path)), describer: None })
+        }
         Ok(None) => Err(Reason::ReplyNotJson.error(format!(
             "the call succeeded as job {job_id}, but the types of its reply are not known; get its bytes by that id, or \
              by a repeat in binary"

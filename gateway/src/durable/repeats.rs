@@ -20,7 +20,7 @@ pub(super) async fn adopt_first_encoding(
     request: &mut SubmitCallRequest,
 ) -> Result<bool, Status> {
     let Some(input) = method.and_then(|method| method.input().cloned()) else { return Ok(false) };
-    let FetchKeyedBodyResponse { body, converted_by } = first_body(state.require_intake()?, request).await?;
+    let FetchKeyedBodyResponse { body, revision, is_converted } = first_body(state.require_intake()?, request).await?;
     // A key that has just been forgotten is free again.
     let (Some(first), Some(call)) = (body, &mut request.call) else { return Ok(true) };
     let unknown = || {
@@ -29,15 +29,16 @@ pub(super) async fn adopt_first_encoding(
              longer known; look that call up before you use another key",
         )
     };
-    let earlier = match converted_by {
-        0 => None,
-        revision => Some(revisions::method_of(state, &call.method, revision).await?.ok_or_else(unknown)?),
+    // As the resource manager does, it takes two callers' own bytes for those of one schema.
+    let context = request.destination.as_mut().and_then(|it| it.context.as_mut());
+    let earlier = match context.filter(|own| revision != 0 && (is_converted || own.is_converted)) {
+        Some(context) => {
+            (context.revision, context.is_converted) = (revision, is_converted);
+            Some(revisions::method_of(state, &call.method, revision).await?.ok_or_else(unknown)?)
+        }
+        None => None,
     };
     let repeat = std::mem::replace(&mut call.body, first.clone());
-    if let Some(context) = request.destination.as_mut().and_then(|it| it.context.as_mut()).filter(|_| converted_by != 0)
-    {
-        (context.revision, context.is_converted) = (converted_by, true);
-    }
     let size = first.len() + repeat.len();
     let compare = move || {
         let first = match earlier.as_ref().and_then(|method| method.input()).filter(|it| **it != input) {

@@ -29,7 +29,19 @@ pub(super) async fn method_of_reply(
         return Some(replier.method.clone());
     }
     let transcoder = state.transcoder.load_full();
-    timeout(patience.max(ANSWER_WAIT), Box::pin(transcoder.knowing_types_in(replier, reply.clone()))).await.ok()?
+    timeout(patience.max(ANSWER_WAIT), Box::pin(transcoder.knowing_types_in_reply(replier, reply.clone())))
+        .await
+        .ok()?
+}
+
+/// The same for a caller's own bytes. A durable call is taken while its back end is down, so it may stay `method`.
+pub(super) async fn method_of_request(state: &State, method: Arc<Method>, request: &Bytes) -> Arc<Method> {
+    if !method.holds_any() {
+        return method;
+    }
+    let transcoder = state.transcoder.load_full();
+    let learning = Box::pin(transcoder.knowing_types_in_request(&method, request.clone()));
+    timeout(ANSWER_WAIT, learning).await.ok().flatten().unwrap_or(method)
 }
 
 /// The revision to store with an `error`. It is 0 unless that has details of the back end's own types.
@@ -37,7 +49,7 @@ pub(super) async fn of_error(intake: &Intake, replier: Option<&AnsweredBy>, erro
     if own_details(error).is_empty() {
         return 0;
     }
-    let Some(AnsweredBy { method, process: Some(process) }) = replier else { return UNKNOWN };
+    let Some(AnsweredBy { method, describer: Some(process) }) = replier else { return UNKNOWN };
     let learnt = timeout(patience.max(ANSWER_WAIT), Box::pin(knowing_details(&**process, method, error))).await;
     keep_soon(intake, &Arc::new(learnt.as_ref().unwrap_or(method).for_errors())).await
 }
@@ -47,24 +59,28 @@ pub(super) async fn keep_soon(intake: &Intake, method: &Arc<Method>) -> u64 {
     kept.ok().and_then(Result::ok).unwrap_or_else(|| method.revision())
 }
 
-/// The method at `path`, with types that have every field of `revision`. `None` if no such types are known.
+/// The method at `path`, with types that have every field of a request's `revision`. `None` if no such types are known.
 ///
 /// The present ones are preferred, since a caller may have been ahead of its back end. They also serve for a message
 /// that was stored with no revision.
 pub(super) async fn method_of(state: &State, path: &str, revision: u64) -> Result<Option<Arc<Method>>, Status> {
-    let schemas = state.schemas.when(|known| revision != 0 || known.method(path).is_some()).await;
-    let present = schemas.method(path).cloned();
-    if revision == 0 || present.as_ref().is_some_and(|present| present.revision() == revision) {
-        return Ok(present);
-    }
-    let Some(own) = stored_method(state, path, revision).await? else { return Ok(None) };
-    Ok(present.filter(|present| own.read_by(present) == Compatibility::Full).or(Some(own)))
+    let present = || state.schemas.current().method(path).cloned();
+    let Some(own) = method_as_stored(state, path, revision).await? else { return Ok(None) };
+    Ok(present().filter(|present| own.read_by(present) == Compatibility::Full).or(Some(own)))
 }
 
-/// The method at `path` with the very types of `revision`, if those are kept.
-pub(super) async fn stored_method(state: &State, path: &str, revision: u64) -> Result<Option<Arc<Method>>, Status> {
-    if revision == UNKNOWN {
-        return Ok(None);
+/// What reads a stored reply. It gets no types but its own, unless it was stored with no revision.
+pub(super) async fn replier_of(state: &State, path: &str, revision: u64) -> Result<Option<AnsweredBy>, Status> {
+    let describer = (revision == 0).then(|| Arc::new(state.schemas.clone()) as _);
+    Ok(method_as_stored(state, path, revision).await?.map(|method| AnsweredBy { method, describer }))
+}
+
+/// The method at `path` with the very types of `revision`, if those are known.
+async fn method_as_stored(state: &State, path: &str, revision: u64) -> Result<Option<Arc<Method>>, Status> {
+    let schemas = state.schemas.when(|known| revision != 0 || known.method(path).is_some()).await;
+    let present = schemas.method(path).filter(|present| revision == 0 || present.revision() == revision);
+    if present.is_some() || matches!(revision, 0 | UNKNOWN) {
+        return Ok(present.cloned());
     }
     let stored = Box::pin(state.require_intake()?.load_revision(revision)).await?;
     Ok(stored.and_then(|schema| schema.method(path).cloned()))
@@ -79,6 +95,6 @@ pub(super) async fn reply_as_value(
     if reply.code != i32::from(Code::Ok) {
         return Ok(None);
     }
-    let Some(method) = method_of(state, path, reply.revision).await? else { return Ok(None) };
-    Ok(state.transcoder.load_full().reply_as_value(&method, reply.body.clone()).await)
+    let Some(replier) = replier_of(state, path, reply.revision).await? else { return Ok(None) };
+    Ok(state.transcoder.load_full().reply_as_value(&replier, reply.body.clone()).await)
 }

@@ -141,7 +141,7 @@ impl Router {
                 let handler = service_fn(|request| echo::answer(state.clone(), entry.clone(), shape, request));
                 Grpc::new(ProstCodec::default()).max_decoding_message_size(usize::MAX).streaming(handler, request).await
             }
-            None => mirror(request),
+            None => mirror(request, entry),
         };
         if response.headers().contains_key(Status::GRPC_STATUS) {
             running.finish();
@@ -165,9 +165,15 @@ impl Router {
     }
 }
 
-/// Sends the request's bytes back as they come, compressed or not.
-fn mirror(request: Request<Watched>) -> Response<Body> {
+/// Sends the request's bytes back as they come, compressed or not. Short chunks are recorded as its texts.
+fn mirror(request: Request<Watched>, entry: Entry) -> Response<Body> {
     let (request, body) = request.into_parts();
+    let body = body.map_frame(move |frame| {
+        if let Some(chunk) = frame.data_ref().filter(|chunk| (1..100).contains(&chunk.len())) {
+            entry.saw(&String::from_utf8_lossy(chunk));
+        }
+        frame
+    });
     let ok = HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from(0))]);
     let frames = BodyStream::new(body).chain(futures_util::stream::iter([Ok(Frame::trailers(ok))]));
     let mut response = Response::new(Body::new(StreamBody::new(frames)));

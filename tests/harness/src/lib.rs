@@ -6,6 +6,7 @@
 //! let output = site.run(&up, &["run", "--", "echo", "hi"]).await;
 //! ```
 
+mod balancer;
 pub mod layers;
 mod process;
 pub mod raw;
@@ -14,6 +15,7 @@ mod setting;
 mod site;
 mod wait;
 
+pub use balancer::CallBalancer;
 pub use process::Process;
 pub use relay::Relay;
 pub use rustix::process::Signal;

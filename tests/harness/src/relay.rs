@@ -16,11 +16,17 @@ pub struct Relay {
 impl Relay {
     /// Listens at `listen`, and leads to `target`.
     pub async fn start(listen: &str, target: SocketAddr) -> Self {
+        Self::balancing(listen, vec![target]).await
+    }
+
+    /// Gives each connection to the next of `targets`.
+    pub async fn balancing(listen: &str, targets: Vec<SocketAddr>) -> Self {
         let listener = TcpListener::bind(listen).await.expect("the relay's address is free");
         let (address, broken) = (listener.local_addr().expect("an address"), broadcast::Sender::new(1));
         let breaks = broken.clone();
         let task = tokio::spawn(async move {
-            while let Ok((mut near, _)) = listener.accept().await {
+            for target in targets.into_iter().cycle() {
+                let Ok((mut near, _)) = listener.accept().await else { break };
                 let (mut broken, mut far) = (breaks.subscribe(), TcpStream::connect(target).await.expect("a target"));
                 tokio::spawn(async move {
                     tokio::select! {

@@ -50,7 +50,7 @@ impl Backend {
 
     /// It leaves a stream for the health checks, and never risks that connection on odd metadata.
     fn control_lease(self: &Arc<Self>, replica: &Arc<Replica>, needs: &Needs) -> Option<Lease> {
-        let link = replica.control.load().as_ref().filter(|_| needs.class == ConnectionClass::Usual)?.connection.link();
+        let link = replica.control_link().filter(|_| needs.class == ConnectionClass::Usual)?;
         let (description @ Description::Known(_), None) = self.glance(replica, &link) else { return None };
         let (_spare, slot) = (link.slot()?, link.slot()?);
         Some(Lease { description, ..self.lease_of(slot, replica, needs) })

@@ -2,19 +2,20 @@
 //!
 //! During a release the replicas differ, and one address may even lead to several processes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt, stream};
-use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Schema, Secrets};
+use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Schema, Secrets, TYPE_WAIT};
 use gateway_transport::Link;
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::backend::Backend;
 use super::discovered::{DiscoveredSchema, SchemaSource};
-use super::discovery::REPLICAS_ASKED_AT_ONCE;
+use super::discovery::{FETCH_LIMIT, REPLICAS_ASKED_AT_ONCE};
 use super::replica::Replica;
 
 /// For so long a connection is not given up for its schema. Otherwise each call would open another.
@@ -22,6 +23,7 @@ const RECENT: Duration = Duration::from_secs(1);
 /// Before a connection that failed to answer is asked again. It grows with the square of the failures.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const SLOW_FAILURE: Duration = Duration::from_millis(250);
 
 /// What a connection has said of its schema.
 #[derive(Clone, Default)]
@@ -63,12 +65,22 @@ struct Failure {
     description: Description,
     in_a_row: u32,
     until: Instant,
+    /// If not, calls wait for the next question. It may have found no stream, and only calls that wait leave it one.
+    was_slow: bool,
 }
 
 impl Answer {
     fn is_current(&self, published: Option<&Arc<Schema>>) -> bool {
         let published = published.map(Arc::as_ptr);
         published == self.published.as_ref().map(Arc::as_ptr) || published == Some(Arc::as_ptr(&self.schema))
+    }
+}
+
+impl Memo {
+    /// Its answer, unless that is from the time of a dispute that has ended.
+    fn answer(&mut self, replica: &Replica) -> Option<&Answer> {
+        self.answer.take_if(|answer| replica.dispute.lock().outdates(answer.at));
+        self.answer.as_ref()
     }
 }
 
@@ -87,7 +99,7 @@ pub(super) fn redial(link: &Link) {
 
 impl Backend {
     /// What `link`, which leads to `replica`, has said. It is asked if need be, and the question comes along if its
-    /// answer is worth waiting for. A connection that has once failed to give one holds up no more calls.
+    /// answer is worth waiting for. A connection that was slow to fail holds up no more calls.
     pub(super) fn glance(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> (Description, Option<Question>) {
         let published = self.schema();
         if !self.context.config.load().schema.is_by_reflection() {
@@ -100,17 +112,20 @@ impl Backend {
         }
         let memo = memo(link);
         let mut known = memo.lock();
-        let answered = known.answer.as_ref().map(|answer| Description::Known(answer.schema.clone()));
+        let answered = known.answer(replica).map(|answer| Description::Known(answer.schema.clone()));
         if known.answer.as_ref().is_some_and(|answer| answer.is_current(published.as_ref())) {
             return (answered.unwrap_or_default(), None);
         }
         if known.question.is_none() && known.failure.as_ref().is_none_or(|failure| failure.until <= Instant::now()) {
             known.question = Some(self.ask(replica.clone(), link.clone()));
         }
-        match &known.failure {
-            Some(failure) => (answered.unwrap_or_else(|| failure.description.clone()), None),
-            None => (answered.unwrap_or_else(|| Description::Pending("it is slow".into())), known.question.clone()),
-        }
+        let Memo { failure, question, .. } = &*known;
+        let unanswered =
+            || failure.as_ref().map_or(Description::Pending("it is slow".into()), |it| it.description.clone());
+        (
+            answered.unwrap_or_else(unanswered),
+            question.clone().filter(|_| failure.as_ref().is_none_or(|it| !it.was_slow)),
+        )
     }
 
     /// What `link`, which leads to `replica`, says within a short time.
@@ -128,20 +143,25 @@ impl Backend {
             !self.config().schema.is_by_reflection()
                 || memo(link).lock().answer.as_ref().is_some_and(|answer| answer.is_current(published.as_ref()))
         };
-        // The first question may have been under way already.
-        for _ in 0..2 {
-            let description = self.describe(replica, link).await;
-            if is_current() {
-                return Some(description);
+        let asking = async {
+            loop {
+                let description = self.describe(replica, link).await;
+                if is_current() {
+                    return Some(description);
+                }
+                if link.is_retired() {
+                    return None;
+                }
+                // It may have had no stream to spare.
+                sleep(FIRST_PAUSE).await;
             }
-        }
-        None
+        };
+        timeout(TYPE_WAIT, asking).await.ok()?
     }
 
     /// What the connected replicas say within a short time, whether or not they have had calls.
     pub async fn describe_each_replica(self: &Arc<Self>) -> Vec<(Arc<Replica>, Description)> {
-        let connected =
-            |replica: &Arc<Replica>| Some((replica.clone(), replica.control.load_full()?.connection.link()));
+        let connected = |replica: &Arc<Replica>| Some((replica.clone(), replica.control_link()?));
         let describe = |(replica, link)| async move {
             let description = self.describe(&replica, &link).await;
             (replica, description)
@@ -173,35 +193,48 @@ impl Backend {
 
     /// It is asked by a task, so that a schema that takes longer than one call may wait is there for the next.
     fn ask(self: &Arc<Self>, replica: Arc<Replica>, link: Link) -> Question {
-        let backend = self.clone();
+        let (backend, since) = (self.clone(), Instant::now());
         let task = tokio::spawn(async move {
-            let (published, reflection) = (backend.schema(), replica.reflection(link.clone()));
-            match backend.fetch_by(reflection, &backend.late_types.wanted()).await {
-                Ok(schema) => drop(backend.note_answer(&link, schema, published)),
-                Err(error) => backend.note_failure(&link, &error),
+            if let Err(error) = backend.fetch_over(&replica, &link, &backend.late_types.wanted()).await {
+                backend.note_failure(&link, &error, since.elapsed() >= SLOW_FAILURE);
             }
             memo(&link).lock().question = None;
         });
-        Question { answered: task.map(drop).boxed().shared(), since: Instant::now() }
+        Question { answered: task.map(drop).boxed().shared(), since }
     }
 
-    /// Returns the one copy that all connections keep which say the same.
-    pub(super) fn note_answer(&self, link: &Link, schema: Schema, published: Option<Arc<Schema>>) -> Arc<Schema> {
+    /// Asks `link`, which leads to `replica`, for its schema with the `wanted` types, and notes the answer.
+    pub(super) async fn fetch_over(
+        self: &Arc<Self>,
+        replica: &Arc<Replica>,
+        link: &Link,
+        wanted: &BTreeSet<String>,
+    ) -> Result<Arc<Schema>, FetchError> {
+        let (published, reflection) = (self.schema(), replica.clone().reflection(link.clone()));
+        let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, wanted, &self.schemas())).await;
+        let schema = self.share(fetched.map_err(|_| FetchError::Down("reflection timed out".to_owned()))??);
+        let memo = memo(link);
+        let before = memo.lock().answer(replica).map(|answer| answer.schema.clone());
+        if let Some(before) = before {
+            self.compare(replica, before, schema.clone()).await;
+        }
+        let mut known = memo.lock();
+        (known.answer, known.failure) = (Some(Answer { schema: schema.clone(), at: Instant::now(), published }), None);
+        Ok(schema)
+    }
+
+    /// The one copy that all connections keep which say the same.
+    fn share(&self, schema: Schema) -> Arc<Schema> {
         self.seen_secrets.lock().extend(&schema.secrets());
         let same = self.schemas().into_iter().find(|known| **known == schema);
         let schema = same.unwrap_or_else(|| Arc::new(schema));
-        {
-            let mut live = self.live_schemas.lock();
-            live.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(&schema));
-            live.push(Arc::downgrade(&schema));
-        }
-        let memo = memo(link);
-        let mut known = memo.lock();
-        (known.answer, known.failure) = (Some(Answer { schema: schema.clone(), at: Instant::now(), published }), None);
+        let mut live = self.live_schemas.lock();
+        live.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(&schema));
+        live.push(Arc::downgrade(&schema));
         schema
     }
 
-    fn note_failure(&self, link: &Link, error: &FetchError) {
+    fn note_failure(&self, link: &Link, error: &FetchError, was_slow: bool) {
         let memo = memo(link);
         let mut known = memo.lock();
         let in_a_row = known.failure.as_ref().map_or(1, |failure| failure.in_a_row.saturating_add(1));
@@ -214,6 +247,6 @@ impl Backend {
                 (Description::Pending(error.to_string().into()), pause)
             }
         };
-        known.failure = Some(Failure { description, in_a_row, until: Instant::now() + pause });
+        known.failure = Some(Failure { description, in_a_row, until: Instant::now() + pause, was_slow });
     }
 }

@@ -1,6 +1,5 @@
 //! Keeps a back end's schema fresh.
 
-use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +17,6 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::backend::Backend;
 use super::condition::Health;
 use super::discovered::{DiscoveredSchema, SchemaSource};
-use super::monitor::Reflection;
 use super::replica::Replica;
 
 /// How long the first discovery waits for the first health checks, so that the first calls can follow them.
@@ -154,35 +152,24 @@ impl Backend {
         }
     }
 
-    /// The connections for health checks, each with its reflection. The one that was opened last comes first, since it
-    /// leads to the newest release.
-    pub(super) fn reflecting_replicas(&self) -> impl Iterator<Item = (Link, Reflection)> + use<> {
+    /// The connections for health checks. The one that was opened last comes first, since it leads to the newest
+    /// release.
+    pub(super) fn control_links(&self) -> Vec<(Arc<Replica>, Link)> {
         let control = |replica: &Arc<Replica>| Some((replica.control.load_full()?, replica.clone()));
         let mut connected: Vec<_> = self.replicas().iter().filter_map(control).collect();
         connected.sort_by_key(|(control, _)| std::cmp::Reverse(control.opened));
-        let links =
-            Vec::from_iter(connected.into_iter().map(|(control, replica)| (control.connection.link(), replica)));
-        links.into_iter().map(|(link, replica)| (link.clone(), replica.reflection(link)))
-    }
-
-    pub(super) async fn fetch_by(
-        &self,
-        reflection: Reflection,
-        wanted: &BTreeSet<String>,
-    ) -> Result<Schema, FetchError> {
-        let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, wanted, &self.schemas())).await;
-        fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())))
+        connected.into_iter().map(|(control, replica)| (replica, control.connection.link())).collect()
     }
 
     /// `None` if no replica is connected.
     async fn fetch(self: &Arc<Self>) -> Option<Result<Arc<Schema>, FetchError>> {
         let (mut outcome, wanted, published) = (None, Arc::new(self.late_types.wanted()), self.schema());
-        let ask = |(link, reflection): (Link, Reflection)| {
-            let (backend, wanted, published) = (self.clone(), wanted.clone(), published.clone());
-            async move { Ok(backend.note_answer(&link, backend.fetch_by(reflection, &wanted).await?, published)) }
+        let ask = |(replica, link): (Arc<Replica>, Link)| {
+            let (backend, wanted) = (self.clone(), wanted.clone());
+            async move { backend.fetch_over(&replica, &link, &wanted).await }
         };
         // Replicas with no reflection, or one that hangs, must not hide another's schema. Mostly the first has it.
-        let mut asks = Vec::from_iter(self.reflecting_replicas().map(ask)).into_iter();
+        let mut asks = Vec::from_iter(self.control_links().into_iter().map(ask)).into_iter();
         let mut running = FuturesUnordered::from_iter([asks.next()?]);
         let head_start = if published.is_some() { FETCH_LIMIT } else { HEAD_START };
         let mut early = timeout(head_start, running.next()).await.ok().flatten();

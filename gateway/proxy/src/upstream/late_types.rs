@@ -94,7 +94,8 @@ impl Backend {
         if let Some(answer) = settled() {
             return Some(answer);
         }
-        let question = Schema::is_known_to(self.reflecting_replicas().next()?.1, name);
+        let (replica, link) = self.control_links().into_iter().next()?;
+        let question = Schema::is_known_to(replica.reflection(link), name);
         let is_coming = timeout(QUESTION_LIMIT, question).await.ok()?.ok()? && wanted.lock().len() < MAX_WANTED;
         if is_coming {
             wanted.lock().insert(name.to_owned());

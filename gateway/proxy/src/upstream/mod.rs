@@ -2,8 +2,8 @@
 //!
 //! A [`Call`] passes `admission`, `retry` and `lease`, which are the last of the layers in `forward`. `balance`,
 //! `budget`, `condition`, `class`, `lookups` and `outliers` decide. `resolve`, `monitor` and `discovery` keep what is
-//! known about a back end fresh. `description`, `described_lease`, `offers`, `process` and `recoding` deal with
-//! replicas whose schemas differ.
+//! known about a back end fresh. `description`, `described_lease`, `dispute`, `offers`, `process` and `recoding` deal
+//! with replicas whose schemas differ.
 
 mod admission;
 mod attempt;
@@ -18,6 +18,7 @@ mod described_lease;
 mod description;
 mod discovered;
 mod discovery;
+mod dispute;
 mod ejection;
 #[cfg(test)]
 pub(crate) mod fixture;

@@ -38,6 +38,10 @@ impl Offers {
                 return None;
             }
             self.needs.tried.push(lease.replica.clone());
+            if let Some(dispute) = lease.replica.dispute(Some(self.uri.path())) {
+                self.failure = Some(Reason::SchemaDiffers.error(dispute));
+                continue;
+            }
             let cause = match &lease.description {
                 Description::Known(schema) => {
                     self.offered.push(lease.slot.link());

@@ -38,14 +38,11 @@ impl Process {
         if !backend.schema().is_some_and(|schema| schema.has_message(name)) {
             return Ok(None);
         }
-        // The call's own connection may be closing, or have no stream to spare.
-        let control = replica.control.load_full().map(|control| control.connection.link());
-        for link in [link].into_iter().chain(&control) {
-            if let Some(Description::Known(schema)) = backend.describe_afresh(replica, link).await {
-                return Ok(schema.method(path).filter(|_| schema.has_message(name)).cloned());
-            }
+        // No other connection may answer for this one, since one address can lead to several releases.
+        match backend.describe_afresh(replica, link).await {
+            Some(Description::Known(schema)) => Ok(schema.method(path).filter(|_| schema.has_message(name)).cloned()),
+            _ => Err(unsaid()),
         }
-        Err(unsaid())
     }
 }
 

@@ -45,9 +45,17 @@ impl Recoding {
         lease: &Lease,
         backend: &Arc<Backend>,
     ) -> Result<Option<Box<Self>>, NotSent> {
+        let passed_over = |refusal| NotSent::Unfit {
+            replica: lease.replica.clone(),
+            size: None,
+            refusal: retry::mark_unsent(refusal),
+        };
+        if let Some(dispute) = lease.replica.dispute(Some(&converted.by.path)) {
+            return Err(passed_over(Reason::SchemaDiffers.error(dispute)));
+        }
         let unfit = |refusal| {
             description::redial(&lease.slot.link());
-            NotSent::Unfit { replica: lease.replica.clone(), size: None, refusal: retry::mark_unsent(refusal) }
+            passed_over(refusal)
         };
         let reader = reader(&converted.by.path, lease, backend).map_err(unfit)?;
         let Some(reader) = reader.filter(|it| converted.may_grow() || converted.by.may_be_misread_by(it)) else {

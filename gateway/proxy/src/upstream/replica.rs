@@ -10,7 +10,7 @@ use arc_swap::ArcSwapOption;
 use futures_util::FutureExt;
 use gateway_spec::BackendConfig;
 use gateway_transport::workers::PerWorker;
-use gateway_transport::{ClientSettings, Complaints, Connection, Pings};
+use gateway_transport::{ClientSettings, Complaints, Connection, Link, Pings};
 use http::uri::Authority;
 use parking_lot::Mutex;
 use socket2::{SockRef, TcpKeepalive};
@@ -25,6 +25,7 @@ use super::backend::Context;
 use super::balance::{self, Candidate};
 use super::class::ConnectionClass;
 use super::condition::{Condition, Health, Standing};
+use super::dispute::Dispute;
 use super::monitor::Control;
 use super::pool::ConnectionPool;
 use super::settings::BackendSettings;
@@ -48,6 +49,7 @@ pub struct Replica {
     pub(super) control: ArcSwapOption<Control>,
     /// Tells the monitor to connect afresh.
     pub(super) recheck: Notify,
+    pub(super) dispute: Mutex<Dispute>,
     pub(super) calls: AtomicUsize,
     pub(super) failures_in_a_row: AtomicU32,
     identity: u64,
@@ -75,6 +77,7 @@ impl Replica {
             dialling: Mutex::default(),
             control: ArcSwapOption::empty(),
             recheck: Notify::new(),
+            dispute: Mutex::default(),
             calls: AtomicUsize::new(0),
             failures_in_a_row: AtomicU32::new(0),
             added: Instant::now(),
@@ -85,6 +88,10 @@ impl Replica {
             condition: Mutex::default(),
             good: AtomicBool::new(false),
         }
+    }
+
+    pub(super) fn control_link(&self) -> Option<Link> {
+        self.control.load().as_ref().map(|control| control.connection.link())
     }
 
     pub(super) fn standing(&self) -> Standing {

@@ -127,9 +127,8 @@ impl Delivery {
     ) -> DeliverResponse {
         let mut span = state.observer.begin_delivery(&self.backend, (&self.path, self.context.described), &request);
         let (deadline, abandoned) = (self.deadline, abandoned_connections());
+        let converted_by = request.extensions().get().map(|it: &Converted| it.by.clone());
         // Only the resource manager repeats a delivery, since only it can count the attempts.
-        let converted_by =
-            request.extensions().get().map(|it: &Converted| AnsweredBy { method: it.by.clone(), process: None });
         let mut call = upstream::Call::new(request, self.backend.clone(), Arc::default(), deadline);
         (call.reserved, call.asks_schema) = (lease, true);
         span.follow(&mut call);
@@ -148,7 +147,10 @@ impl Delivery {
             }
             Err(failure) => return end(&failure, own_error),
         };
-        let replier = response.extensions_mut().remove().or(converted_by);
+        // Without reflection, the operator has vouched that the back end has the types that made the request.
+        let vouched = converted_by.filter(|_| !self.backend.config().schema.is_by_reflection());
+        let vouched = vouched.map(|method| AnsweredBy { method, describer: Some(Arc::new(state.schemas.clone())) });
+        let replier = response.extensions_mut().remove().or(vouched);
         if let Some(cancellation) = response.extensions_mut().remove::<Cancellation>()
             && cancellation.came_from_shutdown().await
         {
@@ -186,7 +188,7 @@ impl Delivery {
             return answered(reply, Some(self.facts(&ending)));
         }
         let Some(replier) = replier else {
-            reply.revision = if self.context.described { revisions::UNKNOWN } else { 0 };
+            reply.revision = if self.context.described || self.context.is_converted { revisions::UNKNOWN } else { 0 };
             return answered(reply, None);
         };
         let method = revisions::method_of_reply(state, &replier, &reply.body, self.patience()).await;

@@ -65,6 +65,9 @@ impl Report {
         let backend = self.backend.as_ref().ok_or(NO_SCHEMA)?;
         let Some((replica, link)) = &self.replica else { return backend.schema().ok_or(NO_SCHEMA) };
         match backend.describe(replica, link).await {
+            Description::Known(_) if replica.dispute(Some(&self.call.method)).is_some() => {
+                Err("its replica has given schemas that disagree")
+            }
             Description::Known(schema) => Ok(schema),
             Description::None | Description::Withheld(_) => Err(NO_SCHEMA),
             Description::Pending(_) => Err("its replica has not said which fields are secret"),

@@ -88,24 +88,21 @@ impl Target {
         })
     }
 
-    /// Makes the call. From then on it stands for the method as the replica that answered has it.
     async fn call(&mut self, exchange: Exchange, path: &str, requests: Requests) -> (HeaderMap, Messages) {
         let converted = self.method.as_ref().filter(|_| self.codec == Codec::Json).map(|it| (it, &self.latest));
         let (headers, mut messages) = exchange.call(path, requests, converted).await;
         self.answered_by = messages.answered_by.take();
-        self.method = messages.replier.take().or(self.method.take());
         (headers, messages)
+    }
+
+    /// The method as the replica that answered has it.
+    fn replier(&self) -> Option<&Arc<Method>> {
+        self.answered_by.as_ref().map(|it| &it.method).or(self.method.as_ref())
     }
 
     /// The types for the details of an error.
     fn pool(&self) -> Option<&DescriptorPool> {
-        let method = self.answered_by.as_ref().map(|it| &it.method).or(self.method.as_ref())?;
-        method.input().map(|input| input.parent_pool())
-    }
-
-    /// The method, if its messages are to be converted.
-    fn converted(&self) -> Option<(Arc<Method>, Arc<HttpConfig>)> {
-        self.method.as_ref().filter(|_| self.codec == Codec::Json).map(|method| (method.clone(), self.config.clone()))
+        self.replier()?.input().map(|input| input.parent_pool())
     }
 
     /// A request as a framed gRPC message.
@@ -114,8 +111,8 @@ impl Target {
             // A reload has just opened it.
             return Err(refusal::closed("this method"));
         }
-        let Some((method, config)) = self.converted() else { return Ok(envelope::encode(0, &payload)) };
-        let (hidden, size) = (self.hidden.clone(), payload.len());
+        let (Some(method), Codec::Json) = (&self.method, self.codec) else { return Ok(envelope::encode(0, &payload)) };
+        let (config, hidden, size) = (self.config.clone(), self.hidden.clone(), payload.len());
         let asked = hidden.allows_questions().then_some(&self.schemas);
         let encode = move |method: Arc<Method>| {
             let types = json::types(&method)?;
@@ -125,13 +122,14 @@ impl Target {
             };
             Ok(envelope::encode(0, &message))
         };
-        self.latest.encode(asked, &method, size, encode).await
+        self.latest.encode(asked, method, size, encode).await
     }
 
     async fn reply(&self, message: Bytes) -> Result<Bytes, Status> {
-        let Some((method, config)) = self.converted() else { return Ok(message) };
-        let process = self.answered_by.as_ref().and_then(|it| it.process.as_deref());
-        late_types::convert(Direction::ToJson, process.or(Some(&self.schemas)), &method, message.len(), move |method| {
+        let (Some(method), Codec::Json) = (self.replier(), self.codec) else { return Ok(message) };
+        let (config, describer) =
+            (self.config.clone(), AnsweredBy::describer_of(self.answered_by.as_ref(), &self.schemas));
+        late_types::convert(Direction::ToJson, describer, method, message.len(), move |method| {
             Ok(json::write_reply(json::types(&method)?, message, &config)?.into())
         })
         .await

@@ -7,7 +7,7 @@ use gateway_transport::envelope::{self, Decoder};
 
 use super::json::{self, recode};
 use super::late_types::{Describer, Latest};
-use crate::schema::Method;
+use crate::schema::{Method, Schemas};
 
 /// An extension of a request whose messages the gateway has encoded. Each chunk of its body holds whole ones.
 #[derive(Clone)]
@@ -23,8 +23,15 @@ pub struct Converted {
 pub struct AnsweredBy {
     /// As the process that answered has it.
     pub method: Arc<Method>,
-    /// That process, to be asked for other types. A stored reply has none.
-    pub process: Option<Arc<dyn Describer>>,
+    /// That process, to be asked for other types. A stored reply has none, and so no other types.
+    pub describer: Option<Arc<dyn Describer>>,
+}
+
+impl AnsweredBy {
+    /// What to ask for the types in an answer. `schemas` stand in if the operator has said not to ask who answered.
+    pub(super) fn describer_of<'a>(answer: Option<&'a Self>, schemas: &'a Schemas) -> Option<&'a dyn Describer> {
+        answer.map_or(Some(schemas), |it| it.describer.as_deref())
+    }
 }
 
 impl Converted {

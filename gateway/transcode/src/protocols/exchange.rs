@@ -25,7 +25,7 @@ use super::late_types::Latest;
 use super::upload::RequestBody;
 use super::{HttpConfig, Transcoder, compression, connect, headers, refusal, streamed};
 use crate::compression::{Encoding, Unreadable};
-use crate::schema::{self, Compatibility, Method, Schemas};
+use crate::schema::{self, Method, Schemas};
 
 const OVER_LIMIT: &str = "use gRPC, or raise http.max_body_size";
 
@@ -150,11 +150,7 @@ impl Exchange {
         let encoding = Encoding::of(&headers);
         headers.remove(GRPC_ENCODING);
         let replies = Replies::new(chunks, limit).advising(OVER_LIMIT).holding(held);
-        let differs = |replier: &&Arc<Method>| {
-            converted.is_some_and(|(own, _)| replier.holds_any() || replier.read_by(own) != Compatibility::Full)
-        };
-        let replier = answered_by.as_ref().map(|it| &it.method).filter(differs).cloned();
-        (headers, Messages { replies, fault, encoding, limit, replier, answered_by })
+        (headers, Messages { replies, fault, encoding, limit, answered_by })
     }
 }
 
@@ -264,8 +260,6 @@ pub(super) struct Messages {
     fault: Fault,
     encoding: Encoding,
     limit: usize,
-    /// The method to read them by, if that which made the requests might misread them, or miss a field.
-    pub(super) replier: Option<Arc<Method>>,
     pub(super) answered_by: Option<AnsweredBy>,
 }
 

@@ -88,6 +88,28 @@ pub(super) async fn convert<T: Send + 'static>(
     bytes: usize,
     work: impl FnOnce(Arc<Method>) -> Result<T, Status> + Clone + Send + 'static,
 ) -> Result<T, Status> {
+    // A request may be right, and is worth repeating. A reply's call has run.
+    convert_or_say_why(direction, describer, method, bytes, work).await.map_err(|failure| match failure.unanswered {
+        Some(unanswered) if direction == Direction::FromJson => unanswered,
+        _ => failure.error,
+    })
+}
+
+struct Unconverted {
+    /// The last that was tried.
+    method: Arc<Method>,
+    error: Status,
+    /// Why the describer has not said whether it knows a type, if that is the cause.
+    unanswered: Option<Status>,
+}
+
+async fn convert_or_say_why<T: Send + 'static>(
+    direction: Direction,
+    describer: Option<&dyn Describer>,
+    method: &Arc<Method>,
+    bytes: usize,
+    work: impl FnOnce(Arc<Method>) -> Result<T, Status> + Clone + Send + 'static,
+) -> Result<T, Unconverted> {
     let (mut method, mut asked) = (method.clone(), 0);
     loop {
         let (work, known) = (work.clone(), method.clone());
@@ -96,15 +118,16 @@ pub(super) async fn convert<T: Send + 'static>(
             Err(error) => error,
         };
         let unknown = error.source().and_then(|cause| cause.downcast_ref()).filter(|_| asked < MAX_TYPES);
-        let Some((UnknownType(name), describer)) = unknown.zip(describer) else { return Err(error) };
-        let later = match describer.describe(&method.path, name).await {
-            // JSON can be encoded by any schema, while bytes are as they are.
-            Ok(Some(later)) if direction == Direction::FromJson || !method.conflicts_with(&later) => later,
-            // A request may be right, and is worth repeating. A reply's call has run.
-            Err(unanswered) if direction == Direction::FromJson => return Err(unanswered),
-            _ => return Err(error),
+        let answer = match unknown.zip(describer) {
+            Some((UnknownType(name), describer)) => describer.describe(&method.path, name).await,
+            None => Ok(None),
         };
-        (method, asked) = (later, asked + 1);
+        match answer {
+            // JSON can be encoded by any schema, while bytes are as they are.
+            Ok(Some(later)) if direction == Direction::FromJson || !method.conflicts_with(&later) => method = later,
+            answer => return Err(Unconverted { method, error, unanswered: answer.err() }),
+        }
+        asked += 1;
     }
 }
 
@@ -135,14 +158,9 @@ pub(super) async fn knowing_types(
     bytes: usize,
     read: impl FnOnce(&Method) -> Result<(), Status> + Clone + Send + 'static,
 ) -> Option<Arc<Method>> {
-    let mut method = method.clone();
-    for _ in 0..MAX_TYPES {
-        let (read, known) = (read.clone(), method.clone());
-        let Err(error) = super::convert(bytes, move || read(&known)).await else { break };
-        let Some(UnknownType(name)) = error.source().and_then(|cause| cause.downcast_ref()) else { break };
-        let later = describer.describe(&method.path, name).await.ok()?;
-        let Some(later) = later.filter(|later| !method.conflicts_with(later)) else { break };
-        method = later;
+    let read = move |method: Arc<Method>| read(&method).map(|()| method);
+    match convert_or_say_why(Direction::ToJson, Some(describer), method, bytes, read).await {
+        Ok(method) | Err(Unconverted { method, unanswered: None, .. }) => Some(method),
+        Err(_) => None,
     }
-    Some(method)
 }

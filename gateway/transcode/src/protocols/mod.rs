@@ -119,37 +119,34 @@ impl Transcoder {
         response
     }
 
-    /// A reply of `method` as JSON, if it fits in a `Value`.
-    pub async fn reply_as_value(&self, method: &Arc<Method>, reply: Bytes) -> Option<prost_types::Value> {
-        self.as_value(method, reply, json::reply_as_value).await
+    /// A stored `reply` as JSON, if it fits in a `Value`.
+    pub async fn reply_as_value(&self, replier: &AnsweredBy, reply: Bytes) -> Option<prost_types::Value> {
+        let (config, size) = (self.config.clone(), reply.len());
+        let write = move |method: Arc<Method>| json::reply_as_value(&method, reply, &config);
+        late_types::convert(Direction::ToJson, replier.describer.as_deref(), &replier.method, size, write).await.ok()?
     }
 
-    /// The same for a request.
+    /// The same for a `request`. A type that `method` lacks is taken as its back end would read it now.
     pub async fn request_as_value(&self, method: &Arc<Method>, request: Bytes) -> Option<prost_types::Value> {
-        self.as_value(method, request, json::request_as_value).await
+        let (config, size) = (self.config.clone(), request.len());
+        let write = move |method: Arc<Method>| json::request_as_value(&method, request, &config);
+        late_types::convert(Direction::ToJson, Some(&self.schemas), method, size, write).await.ok()?
     }
 
     /// The replier's method in a schema that has the type of each `Any` in `reply`, as far as it knows them. `None` if
     /// it has not said whether it knows one.
-    pub async fn knowing_types_in(&self, replier: &AnsweredBy, reply: Bytes) -> Option<Arc<Method>> {
+    pub async fn knowing_types_in_reply(&self, replier: &AnsweredBy, reply: Bytes) -> Option<Arc<Method>> {
         let (config, size) = (self.config.clone(), reply.len());
         let read = move |method: &Method| json::write_reply(json::types(method)?, reply, &config).map(drop);
-        late_types::knowing_types(replier.process.as_deref().unwrap_or(&self.schemas), &replier.method, size, read)
-            .await
+        late_types::knowing_types(replier.describer.as_deref()?, &replier.method, size, read).await
     }
 
-    async fn as_value(
-        &self,
-        method: &Arc<Method>,
-        message: Bytes,
-        write: fn(&Method, Bytes, &HttpConfig) -> Result<Option<prost_types::Value>, Status>,
-    ) -> Option<prost_types::Value> {
-        let (config, size) = (self.config.clone(), message.len());
-        late_types::convert(Direction::ToJson, Some(&self.schemas), method, size, move |method| {
-            write(&method, message, &config)
-        })
-        .await
-        .ok()?
+    /// The same for a `request`, whose back ends are asked unless they hide types from callers.
+    pub async fn knowing_types_in_request(&self, method: &Arc<Method>, request: Bytes) -> Option<Arc<Method>> {
+        let (config, size) = (self.config.clone(), request.len());
+        let read = move |method: &Method| json::request_as_value(method, request, &config).map(drop);
+        let may_ask = self.schemas.current().hidden_types(&method.path).allows_questions();
+        late_types::knowing_types(may_ask.then_some(&self.schemas)?, method, size, read).await
     }
 
     async fn adapt(&self, exchange: Exchange) -> Response<Body> {

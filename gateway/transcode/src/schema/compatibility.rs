@@ -56,10 +56,10 @@ impl Method {
 }
 
 impl Schema {
-    /// A field or value that `other` would misread.
-    pub fn conflict_with(&self, other: &Self) -> Option<Arc<str>> {
-        self.methods().find_map(|method| match method.read_by(other.method(&method.path)?) {
-            Compatibility::Conflict(name) => Some(name),
+    /// The path of each method whose messages `other` would misread, with a field or value that it would.
+    pub fn conflicts_with(&self, other: &Self) -> impl Iterator<Item = (String, Arc<str>)> {
+        self.methods().filter_map(|method| match method.read_by(other.method(&method.path)?) {
+            Compatibility::Conflict(name) => Some((method.path.clone(), name)),
             Compatibility::Full | Compatibility::Partial => None,
         })
     }

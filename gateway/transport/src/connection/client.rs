@@ -198,6 +198,10 @@ impl Link {
         self.0.retire(&mut self.0.state.lock());
     }
 
+    pub fn is_retired(&self) -> bool {
+        self.0.state.lock().retired
+    }
+
     /// A value that lasts as long as the connection, for what has been found out about its other end.
     pub fn memo<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
         self.0.memos.lock().get_or_insert_default::<Arc<T>>().clone()

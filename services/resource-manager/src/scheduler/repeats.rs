@@ -18,10 +18,8 @@ impl Scheduler {
         }
         let Some(key) = key else { return self.among(stored, |job| job.header.job_id == header.job_id) };
         let Some(earlier) = self.keyed(key, header.key_scope.as_ref(), stored)? else { return Ok(None) };
-        // The same bytes may mean something else by other types, which only a gateway can tell.
-        let revisions = [self.job(&earlier).group(0).destination.as_ref(), submission.destinations.first()];
-        let is_other_revision = matches!(revisions.map(converted_by), [Some(first), Some(own)] if first != own);
-        if self.job(&earlier).header.digest == header.digest && !is_other_revision {
+        let destinations = [self.job(&earlier).group(0).destination.as_ref(), submission.destinations.first()];
+        if self.job(&earlier).header.digest == header.digest && !may_mean_otherwise(destinations.map(encoding)) {
             return Ok(Some(earlier));
         }
         let key = &header.key;
@@ -48,7 +46,8 @@ impl Scheduler {
         let Some(earlier) = self.keyed(key, scope, stored)? else { return Ok(FetchKeyedBodyResponse::default()) };
         let group = self.job(&earlier).group(0);
         let body = group.call().map(|call| call.body.clone());
-        Ok(FetchKeyedBodyResponse { body, converted_by: converted_by(group.destination.as_ref()).unwrap_or(0) })
+        let (revision, is_converted) = encoding(group.destination.as_ref());
+        Ok(FetchKeyedBodyResponse { body, revision, is_converted })
     }
 
     /// The job that has `key`, for a caller who shows the credentials in `scope`.
@@ -74,7 +73,13 @@ impl Scheduler {
     }
 }
 
-/// The revision by which a gateway made a call's body from JSON, if one did.
-fn converted_by(destination: Option<&Destination>) -> Option<u64> {
-    destination?.context.as_ref().filter(|it| it.is_converted && it.revision != 0).map(|it| it.revision)
+/// The revision of a call's body, and whether a gateway made that body from JSON.
+fn encoding(destination: Option<&Destination>) -> (u64, bool) {
+    destination.and_then(|it| it.context.as_ref()).map_or((0, false), |it| (it.revision, it.is_converted))
+}
+
+/// The same bytes may mean something else by other types, which only a gateway can tell. Where both are the caller's
+/// own, that caller has not changed.
+fn may_mean_otherwise([(first, is_first_converted), (own, is_converted)]: [(u64, bool); 2]) -> bool {
+    (is_first_converted || is_converted) && first != own && first != 0 && own != 0
 }

@@ -192,7 +192,7 @@ impl<S: Balancer> Driver<'_, S> {
     }
 
     fn tell_who_answered(&self, lease: &Lease, response: &mut Extensions) {
-        if !self.asks_schema {
+        if !self.asks_schema || lease.replica.dispute(Some(self.uri.path())).is_some() {
             return;
         }
         let description = match &lease.description {
@@ -203,7 +203,7 @@ impl<S: Balancer> Driver<'_, S> {
         if let Description::Known(schema) = description
             && let Some(method) = schema.method(self.uri.path()).cloned()
         {
-            response.insert(AnsweredBy { method, process: Some(Arc::new(Process::behind(lease, self.backend))) });
+            response.insert(AnsweredBy { method, describer: Some(Arc::new(Process::behind(lease, self.backend))) });
         }
     }
 

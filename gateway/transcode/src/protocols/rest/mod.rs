@@ -31,8 +31,6 @@ struct Target {
     config: Arc<HttpConfig>,
     schemas: Schemas,
     hidden: HiddenTypes,
-    /// The method as the replica that answered has it, if `method` cannot read all of its replies.
-    replier: Option<Arc<Method>>,
     answered_by: Option<AnsweredBy>,
 }
 
@@ -73,7 +71,7 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
         Routed::Found((method, binding)) => {
             let hidden = snapshot.hidden_types(&method.path);
             let (config, schemas) = (exchange.config.clone(), exchange.schemas.clone());
-            Target { method, binding, config, schemas, hidden, replier: None, answered_by: None }
+            Target { method, binding, config, schemas, hidden, answered_by: None }
         }
         Routed::OtherMethods(allowed) => return Err(refusal::http_method(head, &Vec::from_iter(allowed).join(", "))),
         Routed::Unknown => return Err(refusal::unknown_path(Code::NotFound, head, &snapshot)),
@@ -96,7 +94,7 @@ pub(super) async fn serve(mut exchange: Exchange, dialect: Dialect) -> Result<Re
     let framed = async move { builder?.build(body.await?, &encoder).await };
     let (headers, mut messages) =
         exchange.call(&target.method.path, Requests::whole(framed), Some((&target.method, &latest))).await;
-    let target = Target { replier: messages.replier.take(), answered_by: messages.answered_by.take(), ..target };
+    let target = Target { answered_by: messages.answered_by.take(), ..target };
     Ok(if target.method.server_streaming {
         response::stream(target, dialect, headers, messages, events).await
     } else {

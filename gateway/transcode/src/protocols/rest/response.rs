@@ -124,23 +124,17 @@ fn rendered(target: Target, mut messages: Messages) -> impl Stream<Item = Result
 
 impl Target {
     fn replier(&self) -> &Arc<Method> {
-        self.replier.as_ref().unwrap_or(&self.method)
+        self.answered_by.as_ref().map_or(&self.method, |it| &it.method)
     }
 
-    fn describer(&self) -> &dyn Describer {
-        self.answered_by.as_ref().and_then(|it| it.process.as_deref()).unwrap_or(&self.schemas)
+    fn describer(&self) -> Option<&dyn Describer> {
+        AnsweredBy::describer_of(self.answered_by.as_ref(), &self.schemas)
     }
 
     async fn knowing_details(self, error: &Status) -> Self {
-        let replier = match &self.answered_by {
-            // A stored error has all the types that its process knew.
-            Some(AnsweredBy { method, process: None }) => method.clone(),
-            answered_by => {
-                let method = answered_by.as_ref().map_or(&self.method, |it| &it.method);
-                Box::pin(late_types::knowing_details(self.describer(), method, error)).await
-            }
-        };
-        Self { replier: Some(replier), ..self }
+        let Some(describer) = self.describer() else { return self };
+        let method = Box::pin(late_types::knowing_details(describer, self.replier(), error)).await;
+        Self { answered_by: Some(AnsweredBy { method, describer: None }), ..self }
     }
 
     fn pool(&self) -> Option<&DescriptorPool> {
@@ -161,7 +155,7 @@ impl Target {
 
     async fn render(&self, message: Bytes) -> Result<Content, Status> {
         let target = self.clone();
-        late_types::convert(Direction::ToJson, Some(self.describer()), self.replier(), message.len(), move |replier| {
+        late_types::convert(Direction::ToJson, self.describer(), self.replier(), message.len(), move |replier| {
             let (types, is_raw) = (json::types(&replier)?, target.gives_raw(&replier));
             let field = target.response_field(&types.output)?;
             if field.is_none() && !is_raw {
