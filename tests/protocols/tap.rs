@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 use prost::Message;
 use serde_json::{Value, json};
 use tidegate_test_backend::{Backend, EchoRequest, Options, Reflection};
-use tidegate_test_harness::{TOKEN, eventually};
+use tidegate_test_harness::{CallBalancer, TOKEN, eventually};
 
 use crate::client::{Call, ECHO, Gateway, MIRROR, envelope, gzip, next_chunk};
 
@@ -234,4 +234,17 @@ async fn no_message_is_shown_of_a_connection_that_has_not_given_its_schema() {
     let mut tap = Tap::open(&gateway, "").await;
     gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
     assert_eq!(contents(&tap.call().await), ["its replica has not said which fields are secret"; 2]);
+}
+
+#[tokio::test]
+async fn no_message_is_shown_behind_a_proxy_that_balances_calls_between_releases_that_disagree() {
+    let moved = Options::default().describing("EchoRequest", |request| request.field[0].number = Some(999));
+    let (old, new) = (Backend::start().await, moved.start().await);
+    let proxy = CallBalancer::start("127.0.0.1:0", &[&old, &new, &new].map(Backend::address)).await;
+    let mixed = format!("[backends.mixed]\naddresses = ['{}']\nschema.interval = '200ms'", proxy.address());
+    let gateway = Gateway::with(Backend::start().await, &format!("{mixed}\n[[routes]]\nbackend = 'mixed'")).await;
+    gateway.process.logged("gave schemas that disagree").await;
+    let mut tap = Tap::open(&gateway, "").await;
+    gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
+    assert_eq!(contents(&tap.call().await), ["its replica has given schemas that disagree"; 2]);
 }

@@ -16,6 +16,7 @@ use crate::raw;
 
 /// Gives each call to the next of its servers, until it is dropped.
 pub struct CallBalancer {
+    address: SocketAddr,
     servers: Arc<Mutex<VecDeque<SocketAddr>>>,
     task: JoinHandle<()>,
 }
@@ -24,6 +25,7 @@ impl CallBalancer {
     /// Listens at `listen`.
     pub async fn start(listen: &str, servers: &[SocketAddr]) -> Self {
         let listener = TcpListener::bind(listen).await.expect("the balancer's address is free");
+        let address = listener.local_addr().expect("an address");
         let servers = Arc::new(Mutex::new(VecDeque::from(servers.to_vec())));
         let shared = servers.clone();
         let pass_on = move |mut request: Request<Incoming>| {
@@ -44,7 +46,12 @@ impl CallBalancer {
                 tokio::spawn(server.serve_connection(TokioIo::new(stream), service));
             }
         });
-        Self { servers, task }
+        Self { address, servers, task }
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     /// Changes its servers, and keeps its callers' connections.
