@@ -24,7 +24,7 @@ mod tests;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use gateway_proxy::routing::{durable_problems, guard_problems, service_problems};
+use gateway_proxy::routing::{durable_problems, guard_problems, name_problems};
 pub use gateway_spec::{ConfigError, json_schema};
 use gateway_transcode::schema::{Publication, Schemas};
 use gateway_transport::workers::Workers;
@@ -56,7 +56,6 @@ pub fn check(config: &Config) -> Result<Vec<String>, ConfigError> {
     });
     let (schemas, spec) = (Schemas::default(), &settings.spec);
     schemas.publish(Publication { schemas: served.collect(), ..Publication::default() });
-    let of_spec =
-        [service_problems(spec, schema_of), guard_problems(spec, schema_of), durable_problems(spec, schema_of)];
+    let of_spec = [name_problems(spec, schema_of), guard_problems(spec, schema_of), durable_problems(spec, schema_of)];
     Ok([of_spec.concat(), schemas.current().problems()].concat())
 }

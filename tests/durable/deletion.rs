@@ -55,7 +55,7 @@ async fn a_backlog_is_deleted_only_once_it_has_been_cancelled() {
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     assert!(scene.failure(&["call", "delete", &ids[99]]).await.contains("has not ended"));
     assert!(scene.failure(&["call", "delete", "--backend", "ecko"]).await.contains("there is no back end \"ecko\""));
-    assert!(scene.failure(&["call", "delete"]).await.contains("required"));
+    assert!(scene.failure(&["call", "delete"]).await.contains("give a filter"));
 
     assert_eq!(of_echo(&["cancel"]).await, "100 calls to back end echo cancelled\n");
     assert_eq!(of_echo(&["delete"]).await, "101 calls to back end echo deleted\n");

@@ -40,10 +40,14 @@ fn texts(backend: &Backend) -> Vec<String> {
     backend.calls().into_iter().flat_map(|call| call.texts).collect()
 }
 
+async fn problems(gateway: &Gateway) -> String {
+    let status = gateway.get("/tidegate/v1/gateway").header("authorization", &format!("Bearer {TOKEN}"));
+    status.ok().await["problems"].to_string()
+}
+
 async fn until_problem(gateway: &Gateway, words: &str) {
     eventually(words, async || {
-        let status = gateway.get("/tidegate/v1/gateway").header("authorization", &format!("Bearer {TOKEN}"));
-        let problems = status.ok().await["problems"].to_string();
+        let problems = problems(gateway).await;
         problems.contains(words).then_some(()).ok_or(problems)
     })
     .await;
@@ -213,4 +217,25 @@ async fn a_request_passes_over_a_replica_that_does_not_describe_its_method() {
     let alone = routed_to(&addresses([&lacking]), "").await;
     alone.json(&echo, &hi).refused(501, "does not describe /test.echo.v1.EchoService/Echo").await;
     assert!(lacking.calls().is_empty());
+}
+
+#[tokio::test]
+async fn replicas_no_longer_disagree_once_a_release_has_ended() {
+    let olds = [Backend::start().await, Backend::start().await];
+    let gateway = routed_to(&addresses(olds.each_ref()), "").await;
+    replies(&gateway).await;
+    let mut news = Vec::new();
+    for old in olds {
+        let address = old.address();
+        old.kill().await;
+        news.push(Options { listen: address, ..renumbered() }.start().await);
+        if news.len() == 1 {
+            until_problem(&gateway, "its replicas disagree").await;
+        }
+    }
+    eventually("no problem", async || {
+        let problems = problems(&gateway).await;
+        (!problems.contains("disagree")).then_some(()).ok_or(problems)
+    })
+    .await;
 }

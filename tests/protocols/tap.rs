@@ -199,10 +199,11 @@ async fn what_is_over_a_limit_is_counted_and_every_call_goes_on() {
     .await;
 }
 
-#[tokio::test]
-async fn a_field_is_hidden_if_any_replica_has_marked_it_even_one_that_gets_no_call() {
+/// A release whose request has its `text` under `number`, marked as secret.
+fn with_secret_text(number: i32) -> Options {
     // prost-types cannot write the mark, so it is patched in.
     let marked = Options::default().describing("EchoRequest", |request| {
+        request.field[0].number = Some(number);
         let stand_in = prost_types::UninterpretedOption::default();
         request.field[0].options.get_or_insert_default().uninterpreted_option.push(stand_in);
     });
@@ -210,8 +211,12 @@ async fn a_field_is_hidden_if_any_replica_has_marked_it_even_one_that_gets_no_ca
     let at = descriptors.windows(5).position(|bytes| bytes == [0x42, 3, 0xba, 0x3e, 0]).unwrap();
     // `debug_redact = true` has the same length.
     descriptors[at + 2..at + 5].copy_from_slice(&[0x80, 1, 1]);
-    let (plain, marking) =
-        (Backend::start().await, Options { descriptors: descriptors.into(), ..marked }.start().await);
+    Options { descriptors: descriptors.into(), ..marked }
+}
+
+#[tokio::test]
+async fn a_field_is_hidden_if_any_replica_has_marked_it_even_one_that_gets_no_call() {
+    let (plain, marking) = (Backend::start().await, with_secret_text(1).start().await);
     marking.set_serving(false).await;
     let addresses = [&plain, &marking].map(|it| it.address().to_string());
     let config = format!("[backends.mixed]\naddresses = {addresses:?}\n[[routes]]\nbackend = 'mixed'");
@@ -238,13 +243,14 @@ async fn no_message_is_shown_of_a_connection_that_has_not_given_its_schema() {
 
 #[tokio::test]
 async fn no_message_is_shown_behind_a_proxy_that_balances_calls_between_releases_that_disagree() {
-    let moved = Options::default().describing("EchoRequest", |request| request.field[0].number = Some(999));
-    let (old, new) = (Backend::start().await, moved.start().await);
-    let proxy = CallBalancer::start("127.0.0.1:0", &[&old, &new, &new].map(Backend::address)).await;
-    let mixed = format!("[backends.mixed]\naddresses = ['{}']\nschema.interval = '200ms'", proxy.address());
-    let gateway = Gateway::with(Backend::start().await, &format!("{mixed}\n[[routes]]\nbackend = 'mixed'")).await;
-    gateway.process.logged("gave schemas that disagree").await;
+    let (old, new) = (with_secret_text(999).start().await, with_secret_text(1).start().await);
+    let proxy = CallBalancer::start("127.0.0.1:0", &[old.address()]).await;
+    let config = format!("[backends.mixed]\naddresses = ['{}']\n[[routes]]\nbackend = 'mixed'", proxy.address());
+    let gateway = Gateway::with(Backend::start().await, &config).await;
+    gateway.json(&format!("{ECHO}/Echo"), "{}").ok().await;
     let mut tap = Tap::open(&gateway, "").await;
+    // Only the tap has a reason to ask for the schema again so soon.
+    proxy.lead_to(&[&old, &new].map(Backend::address));
     gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
     assert_eq!(contents(&tap.call().await), ["its replica has given schemas that disagree"; 2]);
 }

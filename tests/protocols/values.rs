@@ -54,7 +54,7 @@ async fn a_value_that_would_change_is_refused() {
         (r#""floatValue":1e-60"#, "floatValue"),
         (r#""extra":{"id":9007199254740993}"#, "extra.id: 9007199254740993 would be rounded"),
         (r#""extra":{"id":196081270607038940}"#, "would be rounded"),
-        (r#""duration":"0.0000000001s""#, "whole nanoseconds"),
+        (r#""duration":"0.0000000001s""#, "at most nine decimals"),
         (r#""time":"2030-01-01T00:00:00.0000000001Z""#, "whole nanoseconds"),
         (r#""time":"2016-12-31T23:59:60Z""#, "leap second"),
         (&packed("Int64Value", "9007199254740993.5"), "packed.value"),

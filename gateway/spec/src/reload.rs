@@ -31,7 +31,8 @@ pub fn check_reload(file: Option<&Path>, old: Version, new: Version, asked: bool
     } else {
         return Ok(());
     };
-    Err(ConfigError::new(file, new.text, None, String::new(), message.to_owned()))
+    let message = format!("{message}. A restart would take the file as it is");
+    Err(ConfigError::new(file, new.text, None, String::new(), message))
 }
 
 /// A route that opened a few calls beside the guards says nothing about opening the rest.

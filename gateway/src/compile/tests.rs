@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gateway_proxy::routing::{guard_problems, service_problems};
+use gateway_proxy::routing::{guard_problems, name_problems};
 use gateway_spec::{MAX_FILE_BYTES, Offer, read};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -128,11 +128,32 @@ fn a_guard_is_no_problem_while_a_back_end_with_no_schema_may_serve_it() {
 fn a_misspelt_service_is_a_problem_and_one_that_the_schema_only_lacks_is_not() {
     let own = Schema::own();
     let problems = |services: &str| {
-        service_problems(&parse(&format!("{BACKEND}services = [{services}]"), &flags()).unwrap(), |_| Some(&own))
+        name_problems(&parse(&format!("{BACKEND}services = [{services}]"), &flags()).unwrap(), |_| Some(&own))
     };
     let expected = "backends.a.services: its schema has no grpc.helth.v1.Health; did you mean `grpc.health.v1.Health`?";
     assert_eq!(problems("'grpc.helth.v1.Health'"), [expected]);
     assert_eq!(problems("'grpc.helth.v2.Health', 'p.S'"), [""; 0]);
+}
+
+#[test]
+fn a_misspelt_name_in_a_route_with_no_guard_is_a_problem_too() {
+    let own = Schema::own();
+    let problems = |route: &str| {
+        let spec = parse(&format!("{BACKEND}[[routes]]\ntimeout = '1s'\n{route}"), &flags()).unwrap();
+        name_problems(&spec, |name| (name == "a").then_some(&own)).concat()
+    };
+    for (route, meant) in [
+        ("service = 'grpc.helth.v1.Health'", "grpc.health.v1.Health"),
+        ("service = 'Health'", "grpc.health.v1.Health"),
+        ("method = 'Chekc'", "Check"),
+        ("service = '*.Health'\nmethod = 'WATCH'", "Watch"),
+    ] {
+        assert!(problems(route).ends_with(&format!("did you mean `{meant}`?")), "{route}: {}", problems(route));
+    }
+    let undescribed = "service = 'grpc.helth.v1.Health'\n[backends.b]\naddresses = ['b.test:1']";
+    for route in ["", "method = 'Check'", "method = 'Unreleased'", "service = 'grpc.helth.v2.Health'", undescribed] {
+        assert_eq!(problems(route), "", "{route}");
+    }
 }
 
 #[test]

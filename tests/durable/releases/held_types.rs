@@ -1,10 +1,14 @@
 //! Types that only an `Any` names, which each release may define otherwise.
 
+use std::time::Duration;
+
+use base64::Engine;
 use bytes::Bytes;
 use prost::Message;
 use prost_types::field_descriptor_proto::Type;
 use prost_types::{FileDescriptorProto, FileDescriptorSet};
 use serde_json::{Value, json};
+use tidegate_rpc::status;
 use tidegate_test_backend::{Backend, Options};
 use tidegate_test_harness::{Relay, eventually};
 
@@ -158,4 +162,37 @@ async fn a_binary_request_is_stored_with_the_type_that_only_its_any_names() {
     scene.up.restart().await;
     scene.post(&json!({}), &[WAIT]).await;
     assert_eq!(scene.shown(&id).await["request"], json!({"any": {"@type": "t/held.M", "payer": "ann"}}));
+}
+
+/// The test back end with `held.M`, whose connections close long before [`late_details`] come.
+fn ageing(fields: &[(&str, Type)]) -> Options {
+    let mut set = FileDescriptorSet::decode(Options::default().descriptors).expect("a set");
+    set.file.extend(FileDescriptorSet::decode(holding(fields).descriptors).expect("a set").file.pop());
+    Options { descriptors: set.encode_to_vec().into(), max_age: Some(Duration::from_secs(2)), ..Options::default() }
+}
+
+/// The details of a slow call's error, which has a `held.M` with "ann" in its first field.
+async fn late_details(scene: &Scene) -> Value {
+    let details = status::BASE64.encode("\x1a\x11\n\x08t/held.M\x12\x05\n\x03ann");
+    let failing = json!({"script": {"delayMs": 5000, "code": 9, "trailers": {"grpc-status-details-bin": details}}});
+    let (_, error) = scene.post_to("/test.echo.v1.EchoService/Echo", failing.to_string().into(), &[WAIT]).await;
+    serde_json::from_slice::<Value>(&error).expect("JSON")["details"].take()
+}
+
+#[tokio::test]
+async fn an_answer_that_outlasts_its_connection_gets_its_type_only_from_a_process_with_the_same_files() {
+    let scene = Scene::configured(ONE_REPLICA).await;
+    let _backend = scene.backend_at(0, ageing(&[PAYER, PAYEE])).await;
+    assert_eq!(late_details(&scene).await, json!([{"@type": "t/held.M", "payer": "ann"}]));
+
+    let scene = Scene::configured(ONE_REPLICA).await;
+    let next = ageing(&[PAYEE, PAYER]).describing("EchoResponse", |reply| drop(reply.field.pop()));
+    let (old, next) = (ageing(&[PAYER, PAYEE]).start().await, next.start().await);
+    let relay = Relay::start(&scene.addresses[0], old.address()).await;
+    let release = async {
+        old.wait_for_calls(|calls| !calls.is_empty()).await;
+        relay.lead_to(next.address());
+    };
+    let (details, ()) = tokio::join!(late_details(&scene), release);
+    assert_eq!(details, json!([{"@type": "t/held.M", "value": "CgNhbm4="}]));
 }

@@ -13,6 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
 use crate::raw;
+use crate::relay::next_turn;
 
 /// Gives each call to the next of its servers, until it is dropped.
 pub struct CallBalancer {
@@ -29,9 +30,7 @@ impl CallBalancer {
         let servers = Arc::new(Mutex::new(VecDeque::from(servers.to_vec())));
         let shared = servers.clone();
         let pass_on = move |mut request: Request<Incoming>| {
-            let mut servers = shared.lock().expect("no panic");
-            servers.rotate_left(1);
-            let server = servers[0];
+            let server = next_turn(&shared);
             async move {
                 *request.uri_mut() = request.uri().path().parse()?;
                 let stream = TcpStream::connect(server).await?;

@@ -82,7 +82,7 @@ fn is_opened_before(spec: &Spec, index: usize, service: &str, method: &str) -> b
 }
 
 /// Whether `backend`, which has no schema, may get calls by `route`. `described` says that a schema has its service.
-fn may_serve(spec: &Spec, backend: &str, route: &RouteConfig, described: bool) -> bool {
+pub(super) fn may_serve(spec: &Spec, backend: &str, route: &RouteConfig, described: bool) -> bool {
     let service = route.service.as_ref().map_or("*", |glob| glob.as_str());
     if service.starts_with('.') {
         // No path with such a name is accepted.

@@ -5,10 +5,10 @@ mod decide;
 mod durable_problems;
 mod guard_problems;
 mod matched;
+mod name_problems;
 mod options;
 mod path;
 mod plan;
-mod service_problems;
 mod web;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -26,11 +26,11 @@ pub use self::decide::{
 pub use self::durable_problems::{durable_problems, unfit_for_notices};
 pub use self::guard_problems::guard_problems;
 pub use self::matched::{has_same_conditions, key_space_changes, plan_of_stored, rule_of_stored, stored_uri};
+pub use self::name_problems::name_problems;
 pub use self::options::{Delay, DurableOptions, MAX_KEY_BYTES, order_key};
 pub use self::path::split_path;
 pub(crate) use self::plan::Plan;
 pub use self::plan::{Choice, Rule, Selection};
-pub use self::service_problems::service_problems;
 pub use self::web::WebRoute;
 use crate::settings::{Route, Settings};
 use crate::upstream::{Backend, DiscoveredSchema};
@@ -178,7 +178,7 @@ impl Snapshot {
             .claims
             .problems(|service| self.routes_for(service).any(|route| plan::directs_every_call(&route.config)));
         let schema_of = |name: &str| self.claims.named(name)?.discovered.schema.as_deref();
-        problems.extend(service_problems(&self.settings.spec, schema_of));
+        problems.extend(name_problems(&self.settings.spec, schema_of));
         problems.extend(guard_problems(&self.settings.spec, schema_of));
         problems.extend(durable_problems(&self.settings.spec, schema_of));
         problems

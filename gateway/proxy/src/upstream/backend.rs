@@ -51,6 +51,7 @@ pub struct Backend {
     pub(super) live_schemas: Mutex<Vec<Weak<Schema>>>,
     /// What those have marked since the gateway started. Callers and stored calls outlast a release.
     pub(super) seen_secrets: Mutex<Secrets>,
+    pub(super) next_sample: tokio::sync::Mutex<Instant>,
     pub(super) late_types: LateTypes,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
@@ -162,6 +163,7 @@ impl Supervised {
             discovered: Mutex::default(),
             live_schemas: Mutex::default(),
             seen_secrets: Mutex::default(),
+            next_sample: Instant::now().into(),
             late_types: LateTypes::default(),
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),

@@ -3,7 +3,7 @@
 //! During a release the replicas differ, and one address may even lead to several processes.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared};
@@ -58,7 +58,7 @@ struct Answer {
     schema: Arc<Schema>,
     at: Instant,
     /// The back end's schema at the time. A proxy can change its servers and keep its connections, which shows there.
-    published: Option<Arc<Schema>>,
+    published: Option<Weak<Schema>>,
 }
 
 struct Failure {
@@ -72,7 +72,7 @@ struct Failure {
 impl Answer {
     fn is_current(&self, published: Option<&Arc<Schema>>) -> bool {
         let published = published.map(Arc::as_ptr);
-        published == self.published.as_ref().map(Arc::as_ptr) || published == Some(Arc::as_ptr(&self.schema))
+        published == self.published.as_ref().map(Weak::as_ptr) || published == Some(Arc::as_ptr(&self.schema))
     }
 }
 
@@ -138,15 +138,10 @@ impl Backend {
 
     /// The same, but `None` unless it has answered since the back end's schema last changed.
     pub(super) async fn describe_afresh(self: &Arc<Self>, replica: &Arc<Replica>, link: &Link) -> Option<Description> {
-        let is_current = || {
-            let published = self.schema();
-            !self.config().schema.is_by_reflection()
-                || memo(link).lock().answer.as_ref().is_some_and(|answer| answer.is_current(published.as_ref()))
-        };
         let asking = async {
             loop {
                 let description = self.describe(replica, link).await;
-                if is_current() {
+                if self.is_up_to_date(link) {
                     return Some(description);
                 }
                 if link.is_retired() {
@@ -157,6 +152,13 @@ impl Backend {
             }
         };
         timeout(TYPE_WAIT, asking).await.ok()?
+    }
+
+    /// Whether `link` has answered since the back end's schema last changed.
+    pub(super) fn is_up_to_date(&self, link: &Link) -> bool {
+        let published = self.schema();
+        !self.config().schema.is_by_reflection()
+            || memo(link).lock().answer.as_ref().is_some_and(|answer| answer.is_current(published.as_ref()))
     }
 
     /// What the connected replicas say within a short time, whether or not they have had calls.
@@ -210,7 +212,8 @@ impl Backend {
         link: &Link,
         wanted: &BTreeSet<String>,
     ) -> Result<Arc<Schema>, FetchError> {
-        let (published, reflection) = (self.schema(), replica.clone().reflection(link.clone()));
+        let (published, reflection) =
+            (self.schema().as_ref().map(Arc::downgrade), replica.clone().reflection(link.clone()));
         let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, wanted, &self.schemas())).await;
         let schema = self.share(fetched.map_err(|_| FetchError::Down("reflection timed out".to_owned()))??);
         let memo = memo(link);

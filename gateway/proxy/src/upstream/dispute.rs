@@ -4,16 +4,21 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use gateway_transcode::schema::Schema;
+use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
 use gateway_transport::workers::off_the_runtime;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::backend::Backend;
 use super::replica::Replica;
 
 /// So many answers in a row end a dispute. A release with a tenth of the calls is missed once in 37,000 times.
 const ALIKE_TO_SETTLE: u32 = 100;
+/// A sample has so many questions, or those that begin within `SAMPLE_TIME`.
+const SAMPLE_SIZE: usize = 8;
+const SAMPLE_TIME: Duration = Duration::from_millis(250);
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Dispute {
@@ -44,6 +49,28 @@ impl Replica {
 }
 
 impl Backend {
+    /// If it has secret fields, asks `replicas` a few times more. A release behind a proxy, which has not been seen
+    /// yet, may have such a field under another's number.
+    pub async fn sample_releases(self: &Arc<Self>, mut replicas: Vec<Arc<Replica>>) {
+        if self.seen_secrets.lock().is_empty() {
+            return;
+        }
+        let mut next = self.next_sample.lock().await;
+        sleep_until(*next).await;
+        let (began, wanted) = (Instant::now(), self.late_types.wanted());
+        fastrand::shuffle(&mut replicas);
+        let asking = async {
+            for replica in replicas.iter().cycle().take(SAMPLE_SIZE).take_while(|_| began.elapsed() < SAMPLE_TIME) {
+                if let Some(link) = replica.control_link() {
+                    let _ = self.fetch_over(replica, &link, &wanted).await;
+                }
+            }
+        };
+        let _ = timeout(DISCOVERY_WAIT, asking).await;
+        // Its reflection is left alone for most of the time.
+        *next = Instant::now() + (began.elapsed() * 9).min(LONGEST_REST);
+    }
+
     /// One connection to `replica` has said `before`, and now `after`.
     pub(super) async fn compare(self: &Arc<Self>, replica: &Arc<Replica>, before: Arc<Schema>, after: Arc<Schema>) {
         if Arc::ptr_eq(&before, &after) {

@@ -28,26 +28,50 @@ impl Process {
         Self { backend: backend.clone(), replica: lease.replica.clone(), link: lease.slot.link() }
     }
 
+    pub(super) fn unsaid(&self, name: &str) -> Status {
+        Reason::SchemaPending.error(format!("{} has not said whether it knows {name}; try again", self.replica))
+    }
+
+    /// The method at `path` in its schema with the message `name`, if it has one.
     pub(super) async fn learn(&self, path: &str, name: &str) -> Result<Option<Arc<Method>>, Status> {
         let Self { backend, replica, link } = self;
-        let unsaid =
-            || Reason::SchemaPending.error(format!("{replica} has not said whether it knows {name}; try again"));
         if !backend.learn_types(&[name.to_owned()].into()).await {
-            return Err(unsaid());
+            return Err(self.unsaid(name));
         }
         if !backend.schema().is_some_and(|schema| schema.has_message(name)) {
             return Ok(None);
         }
-        // No other connection may answer for this one, since one address can lead to several releases.
         match backend.describe_afresh(replica, link).await {
             Some(Description::Known(schema)) => Ok(schema.method(path).filter(|_| schema.has_message(name)).cloned()),
-            _ => Err(unsaid()),
+            _ => Err(self.unsaid(name)),
         }
+    }
+
+    /// The same for an answer. Its call has run, and cannot be repeated on a connection that is not closing or full.
+    ///
+    /// So the one for health checks may stand in, if it has every file that this one gave. One address can lead to
+    /// several releases.
+    async fn learn_for_answer(&self, path: &str, name: &str) -> Result<Option<Arc<Method>>, Status> {
+        let unsaid = match self.learn(path, name).await {
+            Err(unsaid) => unsaid,
+            learnt => return learnt,
+        };
+        let Self { backend, replica, link } = self;
+        if let (Description::Known(own), _) = backend.glance(replica, link)
+            && let Some(control) = replica.control_link()
+            && let Some(Description::Known(other)) = backend.describe_afresh(replica, &control).await
+            && other.includes(&own)
+            && other.has_message(name)
+            && replica.dispute(Some(path)).is_none()
+        {
+            return Ok(other.method(path).cloned());
+        }
+        Err(unsaid)
     }
 }
 
 impl Describer for Process {
     fn describe<'a>(&'a self, path: &'a str, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Method>>, Status>> {
-        self.learn(path, name).boxed()
+        self.learn_for_answer(path, name).boxed()
     }
 }

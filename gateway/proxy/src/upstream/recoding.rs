@@ -69,6 +69,9 @@ impl Recoding {
             Err(Misfit { refusal, missing: Some(name) }) if is_unlearnt(&name) => {
                 return Err(NotSent::Early(retry::mark_unsent(refusal)));
             }
+            Err(Misfit { missing: Some(name), .. }) if !backend.is_up_to_date(&lease.slot.link()) => {
+                return Err(passed_over(recoding.process.unsaid(&name)));
+            }
             Err(misfit) => return Err(unfit(misfit.refusal)),
         }
         Ok(Some(Box::new(recoding)))
@@ -141,7 +144,8 @@ fn reader(path: &str, lease: &Lease, backend: &Backend) -> Result<Option<Arc<Met
         }
     };
     if method.is_none_or(|method| method.types.is_err()) && backend.config().schema.is_by_reflection() {
-        let message = format!("{replica} does not describe {path}; if it has that method, {advice}");
+        let message =
+            format!("{replica} does not describe {path}; finish its release or, if it has that method, {advice}");
         return Err(Reason::SchemaDiffers.error_with_code(Code::Unimplemented, message));
     }
     Ok(method.cloned())

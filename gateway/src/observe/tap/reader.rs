@@ -1,6 +1,6 @@
 //! A tap's own side: it collects what calls have left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use gateway_proxy::routing::Snapshot;
-use gateway_proxy::upstream::Backend;
+use gateway_proxy::upstream::{Backend, Replica};
 use gateway_transport::quota::Share;
 use gateway_transport::workers::off_the_runtime;
 use parking_lot::Mutex;
@@ -57,6 +57,8 @@ impl Reader {
     /// Decodes on another thread than those that carry calls.
     pub(crate) async fn show(reports: Vec<Report>, snapshot: Arc<Snapshot>) -> Vec<TapResponse> {
         let called = BTreeMap::from_iter(reports.iter().filter_map(Report::backend).map(|it| (it.name(), it)));
+        let sample = |backend| Backend::sample_releases(backend, replicas_of(backend, &reports));
+        join_all(Vec::from_iter(called.values().copied().map(sample))).await;
         let replicas = join_all(Vec::from_iter(called.into_values().map(Backend::describe_each_replica)));
         let (schemas, _) = tokio::join!(join_all(reports.iter().map(Report::schema)), replicas);
         // A caller's stubs may be those of any release of any back end, so each one's secrets are hidden.
@@ -73,6 +75,12 @@ impl Reader {
         let dropped_calls = self.tap.dropped.swap(0, Relaxed);
         (dropped_calls > 0).then(|| TapResponse { dropped_calls, ..TapResponse::default() })
     }
+}
+
+/// Those of `backend` that took the calls in `reports`, each once.
+fn replicas_of(backend: &Backend, reports: &[Report]) -> Vec<Arc<Replica>> {
+    let called = HashSet::<_>::from_iter(reports.iter().filter_map(Report::replica).map(Arc::as_ptr));
+    backend.replicas().iter().filter(|replica| called.contains(&Arc::as_ptr(replica))).cloned().collect()
 }
 
 impl Drop for Reader {

@@ -60,6 +60,10 @@ impl Report {
         self.backend.as_ref()
     }
 
+    pub(super) fn replica(&self) -> Option<&Arc<Replica>> {
+        self.replica.as_ref().map(|(replica, _)| replica)
+    }
+
     /// That of the process that it went to, since another may have a secret field under another number, or not mark it.
     pub(super) async fn schema(&self) -> Result<Arc<Schema>, &'static str> {
         let backend = self.backend.as_ref().ok_or(NO_SCHEMA)?;

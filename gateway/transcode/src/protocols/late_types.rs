@@ -91,7 +91,11 @@ pub(super) async fn convert<T: Send + 'static>(
     // A request may be right, and is worth repeating. A reply's call has run.
     convert_or_say_why(direction, describer, method, bytes, work).await.map_err(|failure| match failure.unanswered {
         Some(unanswered) if direction == Direction::FromJson => unanswered,
-        _ => failure.error,
+        Some(_) => Reason::ReplyNotJson.error(format!(
+            "the call ran, and its replica could not be asked for a type in time, so {}",
+            failure.error.message()
+        )),
+        None => failure.error,
     })
 }
 

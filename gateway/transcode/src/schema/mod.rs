@@ -26,7 +26,7 @@ pub(crate) mod template;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, LazyLock};
 
 use prost_reflect::DescriptorPool;
@@ -120,6 +120,12 @@ impl Schema {
 
     pub fn has_message(&self, name: &str) -> bool {
         self.types.get_message_by_name(name).is_some()
+    }
+
+    /// Whether it has each file of `other`, byte for byte.
+    pub fn includes(&self, other: &Self) -> bool {
+        let own = HashSet::<_>::from_iter(self.files.iter().map(|file| &file.bytes));
+        other.files.iter().all(|file| own.contains(&file.bytes))
     }
 
     pub fn secrets(&self) -> Secrets {

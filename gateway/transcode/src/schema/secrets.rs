@@ -18,6 +18,10 @@ impl Secrets {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn extend(&mut self, more: &Self) {
         for (message, fields) in more.0.iter() {
             fields.iter().for_each(|(number, name)| self.add(message, *number, name));

@@ -146,7 +146,7 @@ async fn backlogs(active: &Handle, request: ListBacklogsRequest) -> Result<ListB
                 let mut first =
                     view.call_info(view.0.state.jobs.get(&number).map(|job| &**job).or_else(stored)?, index);
                 if !matches!(first.state(), TaskState::Waiting | TaskState::Running) {
-                    first.detail = "it has just ended, and the backlog is moving".to_owned();
+                    first.detail = "this call has just ended, so the backlog is moving".to_owned();
                 }
                 let name = if groups { &first.group } else { &first.order_key }.clone();
                 Some(Backlog { name, calls, first: Some(first) })

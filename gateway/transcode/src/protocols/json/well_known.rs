@@ -49,7 +49,7 @@ pub(super) fn read_duration(text: &str) -> Result<(i64, i32), String> {
     match text.parse::<Duration>() {
         Ok(Duration { seconds, nanos }) if is_exact && DURATION_SECONDS.contains(&seconds) => Ok((seconds, nanos)),
         _ => {
-            let advice = "send one such as \"1.5s\", in whole nanoseconds";
+            let advice = "send seconds, as in \"90s\" or \"1.5s\", with at most nine decimals";
             Err(format!("{:?} is not a duration of up to 10,000 years; {advice}", excerpt(text)))
         }
     }

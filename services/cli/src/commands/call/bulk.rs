@@ -20,7 +20,7 @@ use crate::signals::StopSignals;
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The calls' job ids, or 8 or more of the first digits of each
-    #[arg(value_name = "ID", required_unless_present_any = ["filter", "all"], conflicts_with_all = ["filter", "all"])]
+    #[arg(value_name = "ID", conflicts_with_all = ["filter", "all"])]
     ids: Vec<String>,
     /// Act on every call, with no filter
     #[arg(long)]
