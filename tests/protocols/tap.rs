@@ -243,7 +243,9 @@ async fn no_message_is_shown_of_a_connection_that_has_not_given_its_schema() {
 
 #[tokio::test]
 async fn no_message_is_shown_behind_a_proxy_that_balances_calls_between_releases_that_disagree() {
-    let (old, new) = (with_secret_text(999).start().await, with_secret_text(1).start().await);
+    // A fetch that tried both versions of reflection would always end at the same one of the two.
+    let start = |number| Options { reflection: Reflection::V1alpha, ..with_secret_text(number) }.start();
+    let (old, new) = (start(999).await, start(1).await);
     let proxy = CallBalancer::start("127.0.0.1:0", &[old.address()]).await;
     let config = format!("[backends.mixed]\naddresses = ['{}']\n[[routes]]\nbackend = 'mixed'", proxy.address());
     let gateway = Gateway::with(Backend::start().await, &config).await;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt, stream};
-use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Schema, Secrets, TYPE_WAIT};
+use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, ReflectionOrder, Schema, Secrets, TYPE_WAIT};
 use gateway_transport::Link;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -52,6 +52,7 @@ struct Memo {
     /// Since that answer.
     failure: Option<Failure>,
     question: Option<Question>,
+    order: ReflectionOrder,
 }
 
 struct Answer {
@@ -214,15 +215,17 @@ impl Backend {
     ) -> Result<Arc<Schema>, FetchError> {
         let (published, reflection) =
             (self.schema().as_ref().map(Arc::downgrade), replica.clone().reflection(link.clone()));
-        let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, wanted, &self.schemas())).await;
-        let schema = self.share(fetched.map_err(|_| FetchError::Down("reflection timed out".to_owned()))??);
         let memo = memo(link);
+        let mut order = memo.lock().order;
+        let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, &mut order, wanted, &self.schemas())).await;
+        let schema = self.share(fetched.map_err(|_| FetchError::Down("reflection timed out".to_owned()))??);
         let before = memo.lock().answer(replica).map(|answer| answer.schema.clone());
         if let Some(before) = before {
             self.compare(replica, before, schema.clone()).await;
         }
         let mut known = memo.lock();
-        (known.answer, known.failure) = (Some(Answer { schema: schema.clone(), at: Instant::now(), published }), None);
+        known.answer = Some(Answer { schema: schema.clone(), at: Instant::now(), published });
+        (known.failure, known.order) = (None, order);
         Ok(schema)
     }
 

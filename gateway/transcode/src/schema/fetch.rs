@@ -60,21 +60,40 @@ impl From<Status> for FetchError {
     }
 }
 
+/// The versions of reflection, in the order in which to try them: at first v1, and later the one that last answered.
+///
+/// So a fetch is one call, and the next one reaches the next server of a proxy that takes them in turns.
+#[derive(Clone, Copy)]
+pub struct ReflectionOrder([&'static str; 2]);
+
+impl Default for ReflectionOrder {
+    fn default() -> Self {
+        Self(PATHS)
+    }
+}
+
 impl Schema {
-    /// Asks `service` by reflection v1, then v1alpha, for its services and for the types that are `wanted` beside them.
-    /// One of the `known` schemas is not linked again. The caller sets the time limit.
-    pub async fn fetch<S>(mut service: S, wanted: &BTreeSet<String>, known: &[Arc<Self>]) -> Result<Self, FetchError>
+    /// Asks `service` for its services and for the types that are `wanted` beside them. One of the `known` schemas is
+    /// not linked again. The caller sets the time limit.
+    pub async fn fetch<S>(
+        mut service: S,
+        order: &mut ReflectionOrder,
+        wanted: &BTreeSet<String>,
+        known: &[Arc<Self>],
+    ) -> Result<Self, FetchError>
     where
         S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
     {
-        let [v1, v1alpha] = PATHS;
-        match download(&mut service, v1, wanted, known).await {
-            Err(FetchError::NoReflection(_)) => download(&mut service, v1alpha, wanted, known).await,
+        let [first, second] = order.0;
+        let schema = match download(&mut service, first, wanted, known).await {
+            Err(FetchError::NoReflection(_)) => download(&mut service, second, wanted, known).await?,
             Err(invalid @ FetchError::Invalid(_)) => {
-                download(&mut service, v1alpha, wanted, known).await.map_err(|_| invalid)
+                download(&mut service, second, wanted, known).await.map_err(|_| invalid)?
             }
-            other => other,
-        }
+            other => return other,
+        };
+        order.0.reverse();
+        Ok(schema)
     }
 
     /// Whether the reflection of `service` has a file for `symbol`. The caller sets the time limit.

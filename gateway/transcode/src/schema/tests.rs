@@ -22,6 +22,7 @@ async fn fetch(backend: &Backend) -> Result<Schema, FetchError> {
             let response = sender.clone().send_request(request);
             async { response.await.map(|response| response.map(|body| Body::new(tonic::body::Body::new(body)))) }
         }),
+        &mut ReflectionOrder::default(),
         &BTreeSet::new(),
         &[],
     )
@@ -58,7 +59,7 @@ async fn reflected(schemas: impl IntoIterator<Item = Schema>) -> Schema {
     let published = Schemas::default();
     published.publish(Publication { schemas: schemas.into_iter().map(Arc::new).collect(), ..Publication::default() });
     let answer = |request| async { Ok::<_, Infallible>(reflection::answer(published.clone(), request).await) };
-    Schema::fetch(service_fn(answer), &BTreeSet::new(), &[]).await.unwrap()
+    Schema::fetch(service_fn(answer), &mut ReflectionOrder::default(), &BTreeSet::new(), &[]).await.unwrap()
 }
 
 fn input_field(schema: &Schema, path: &str) -> String {
@@ -86,10 +87,13 @@ async fn no_reflection_is_told_from_no_answer() {
     assert!(matches!(fetch(&backend).await, Err(FetchError::NoReflection(_))));
     let refusing = service_fn(|_| async { Err::<Response<Body>, _>(std::io::Error::other("refused")) });
     assert!(
-        matches!(Schema::fetch(refusing, &BTreeSet::new(), &[]).await, Err(FetchError::Down(cause)) if cause == "refused")
+        matches!(Schema::fetch(refusing, &mut ReflectionOrder::default(), &BTreeSet::new(), &[]).await, Err(FetchError::Down(cause)) if cause == "refused")
     );
     let unavailable = service_fn(|_| async { Ok::<_, Infallible>(Status::unavailable("").into_http()) });
-    assert!(matches!(Schema::fetch(unavailable, &BTreeSet::new(), &[]).await, Err(FetchError::Down(_))));
+    assert!(matches!(
+        Schema::fetch(unavailable, &mut ReflectionOrder::default(), &BTreeSet::new(), &[]).await,
+        Err(FetchError::Down(_))
+    ));
 }
 
 #[tokio::test]
