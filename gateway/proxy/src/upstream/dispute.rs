@@ -57,12 +57,12 @@ impl Backend {
         }
         let mut next = self.next_sample.lock().await;
         sleep_until(*next).await;
-        let (began, wanted) = (Instant::now(), self.late_types.wanted());
+        let began = Instant::now();
         fastrand::shuffle(&mut replicas);
         let asking = async {
             for replica in replicas.iter().cycle().take(SAMPLE_SIZE).take_while(|_| began.elapsed() < SAMPLE_TIME) {
                 if let Some(link) = replica.control_link() {
-                    let _ = self.fetch_over(replica, &link, &wanted).await;
+                    let _ = self.fetch_over(replica, &link, &self.late_types.wanted()).await;
                 }
             }
         };
@@ -100,13 +100,14 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
         let pause = backend.upgrade()?.config().schema.interval.get() / ALIKE_TO_SETTLE;
         sleep(pause).await;
         let (backend, replica) = (backend.upgrade()?, replica.upgrade()?);
-        let Some(link) = replica.control_link() else { continue };
-        if backend.fetch_over(&replica, &link, &backend.late_types.wanted()).await.is_err() {
-            continue;
-        }
+        let has_answered = match replica.control_link() {
+            Some(link) => backend.fetch_over(&replica, &link, &backend.late_types.wanted()).await.is_ok(),
+            None => false,
+        };
         let mut dispute = replica.dispute.lock();
-        dispute.alike += 1;
-        if dispute.alike > ALIKE_TO_SETTLE {
+        dispute.alike += u32::from(has_answered);
+        // With files, the operator vouches for every replica.
+        if dispute.alike > ALIKE_TO_SETTLE || !backend.config().schema.is_by_reflection() {
             *dispute = Dispute { settled: Some(Instant::now()), ..Dispute::default() };
             tracing::info!(backend = backend.name(), replica = %replica.address, "gives one schema again");
             backend.context.connected.notify_one();

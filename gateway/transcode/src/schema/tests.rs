@@ -86,14 +86,11 @@ async fn no_reflection_is_told_from_no_answer() {
     let backend = Options { reflection: Reflection::None, ..Options::default() }.start().await;
     assert!(matches!(fetch(&backend).await, Err(FetchError::NoReflection(_))));
     let refusing = service_fn(|_| async { Err::<Response<Body>, _>(std::io::Error::other("refused")) });
-    assert!(
-        matches!(Schema::fetch(refusing, &mut ReflectionOrder::default(), &BTreeSet::new(), &[]).await, Err(FetchError::Down(cause)) if cause == "refused")
-    );
+    let (mut order, wanted) = (ReflectionOrder::default(), BTreeSet::new());
+    let refused = Schema::fetch(refusing, &mut order, &wanted, &[]).await;
+    assert!(matches!(refused, Err(FetchError::Down(cause)) if cause == "refused"));
     let unavailable = service_fn(|_| async { Ok::<_, Infallible>(Status::unavailable("").into_http()) });
-    assert!(matches!(
-        Schema::fetch(unavailable, &mut ReflectionOrder::default(), &BTreeSet::new(), &[]).await,
-        Err(FetchError::Down(_))
-    ));
+    assert!(matches!(Schema::fetch(unavailable, &mut order, &wanted, &[]).await, Err(FetchError::Down(_))));
 }
 
 #[tokio::test]
