@@ -242,17 +242,15 @@ async fn no_message_is_shown_of_a_connection_that_has_not_given_its_schema() {
 }
 
 #[tokio::test]
-async fn no_message_is_shown_behind_a_proxy_that_balances_calls_between_releases_that_disagree() {
-    // A fetch that tried both versions of reflection would always end at the same one of the two.
-    let start = |number| Options { reflection: Reflection::V1alpha, ..with_secret_text(number) }.start();
-    let (old, new) = (start(999).await, start(1).await);
+async fn no_message_is_shown_behind_a_proxy_that_has_changed_to_a_release_that_disagrees() {
+    let (old, new) = (with_secret_text(999).start().await, with_secret_text(1).start().await);
     let proxy = CallBalancer::start("127.0.0.1:0", &[old.address()]).await;
     let config = format!("[backends.mixed]\naddresses = ['{}']\n[[routes]]\nbackend = 'mixed'", proxy.address());
     let gateway = Gateway::with(Backend::start().await, &config).await;
     gateway.json(&format!("{ECHO}/Echo"), "{}").ok().await;
     let mut tap = Tap::open(&gateway, "").await;
     // Only the tap has a reason to ask for the schema again so soon.
-    proxy.lead_to(&[&old, &new].map(Backend::address));
+    proxy.lead_to(&[new.address()]);
     gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
     assert_eq!(contents(&tap.call().await), ["its replica has given schemas that disagree"; 2]);
 }

@@ -173,6 +173,7 @@ fn ageing(fields: &[(&str, Type)]) -> Options {
 
 /// The details of a slow call's error, which has a `held.M` with "ann" in its first field.
 async fn late_details(scene: &Scene) -> Value {
+    scene.status_shows("reflection").await;
     let details = status::BASE64.encode("\x1a\x11\n\x08t/held.M\x12\x05\n\x03ann");
     let failing = json!({"script": {"delayMs": 5000, "code": 9, "trailers": {"grpc-status-details-bin": details}}});
     let (_, error) = scene.post_to("/test.echo.v1.EchoService/Echo", failing.to_string().into(), &[WAIT]).await;

@@ -1,19 +1,24 @@
 //! Asks one process for a type that an `Any` holds, since another replica may define it otherwise.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use gateway_transcode::Describer;
-use gateway_transcode::schema::Method;
+use gateway_transcode::schema::{Method, Schema, TYPE_WAIT};
 use gateway_transport::Link;
 use tidegate_rpc::Reason;
+use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 use super::backend::Backend;
 use super::description::Description;
 use super::lease::Lease;
 use super::replica::Replica;
+
+const MAX_TRIES: u32 = 5;
+const PAUSE: Duration = Duration::from_millis(100);
 
 /// What is at the other end of one connection.
 #[derive(Clone)]
@@ -47,26 +52,36 @@ impl Process {
         }
     }
 
-    /// The same for an answer. Its call has run, and cannot be repeated on a connection that is not closing or full.
-    ///
-    /// So the one for health checks may stand in, if it has every file that this one gave. One address can lead to
-    /// several releases.
+    /// The same for an answer. Its call has run, so a stand-in is asked if its connection is closing or full.
     async fn learn_for_answer(&self, path: &str, name: &str) -> Result<Option<Arc<Method>>, Status> {
-        let unsaid = match self.learn(path, name).await {
-            Err(unsaid) => unsaid,
-            learnt => return learnt,
-        };
-        let Self { backend, replica, link } = self;
-        if let (Description::Known(own), _) = backend.glance(replica, link)
-            && let Some(control) = replica.control_link()
-            && let Some(Description::Known(other)) = backend.describe_afresh(replica, &control).await
-            && other.includes(&own)
-            && other.has_message(name)
-            && replica.dispute(Some(path)).is_none()
-        {
-            return Ok(other.method(path).cloned());
+        let began = Instant::now();
+        let mut tries = 0;
+        loop {
+            let unsaid = match self.learn(path, name).await {
+                Err(unsaid) => unsaid,
+                learnt => return learnt,
+            };
+            if let Some(schema) = self.stand_in(path).await.filter(|schema| schema.has_message(name)) {
+                return Ok(schema.method(path).cloned());
+            }
+            tries += 1;
+            if tries == MAX_TRIES || began.elapsed() >= TYPE_WAIT {
+                return Err(unsaid);
+            }
+            // The connection for health checks ages too, and is soon replaced.
+            sleep(PAUSE).await;
         }
-        Err(unsaid)
+    }
+
+    /// The schema of the connection for health checks, if that has every file that this one gave. One address can lead
+    /// to several releases.
+    async fn stand_in(&self, path: &str) -> Option<Arc<Schema>> {
+        let Self { backend, replica, link } = self;
+        let (Description::Known(own), _) = backend.glance(replica, link) else { return None };
+        let Description::Known(other) = backend.describe_afresh(replica, &replica.control_link()?).await? else {
+            return None;
+        };
+        (other.includes(&own) && replica.dispute(Some(path)).is_none()).then_some(other)
     }
 }
 

@@ -13,16 +13,21 @@ use tower::service_fn;
 use super::*;
 
 async fn fetch(backend: &Backend) -> Result<Schema, FetchError> {
+    fetch_counting(backend, &mut ReflectionOrder::default(), &mut 0).await
+}
+
+async fn fetch_counting(backend: &Backend, order: &mut ReflectionOrder, calls: &mut u32) -> Result<Schema, FetchError> {
     let stream = TokioIo::new(tokio::net::TcpStream::connect(backend.address()).await.unwrap());
     let (sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
     tokio::spawn(connection);
     Schema::fetch(
         service_fn(move |mut request: Request<Body>| {
+            *calls += 1;
             *request.uri_mut() = format!("http://backend{}", request.uri()).parse().unwrap();
             let response = sender.clone().send_request(request);
             async { response.await.map(|response| response.map(|body| Body::new(tonic::body::Body::new(body)))) }
         }),
-        &mut ReflectionOrder::default(),
+        order,
         &BTreeSet::new(),
         &[],
     )
@@ -64,6 +69,16 @@ async fn reflected(schemas: impl IntoIterator<Item = Schema>) -> Schema {
 
 fn input_field(schema: &Schema, path: &str) -> String {
     schema.method(path).unwrap().types.as_ref().unwrap().input.get_field(1).unwrap().name().to_owned()
+}
+
+#[tokio::test]
+async fn only_the_first_fetch_tries_a_version_that_the_server_lacks() {
+    let backend = Options { reflection: Reflection::V1alpha, ..Options::default() }.start().await;
+    let (mut order, mut calls) = (ReflectionOrder::default(), 0);
+    for expected in [2, 3, 4] {
+        fetch_counting(&backend, &mut order, &mut calls).await.unwrap();
+        assert_eq!(calls, expected);
+    }
 }
 
 #[tokio::test]
