@@ -1,5 +1,7 @@
 //! A JSON value arrives exactly or is refused, in both directions.
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use tidegate_test_backend::Backend;
 use tidegate_test_harness::{Site, eventually};
 
@@ -127,6 +129,16 @@ async fn a_reply_that_has_no_json_is_an_error_and_not_another_value() {
         let reply = gateway.get(&format!("/v1/things?{query}")).refused(500, cause).await;
         assert_eq!(reply.header("tidegate-error"), "REPLY_NOT_JSON");
     }
+}
+
+#[tokio::test]
+async fn the_error_for_a_reply_that_has_no_json_holds_its_bytes() {
+    let gateway = Gateway::start().await;
+    let reply = gateway.get("/v1/things?anything.numberValue=NaN").refused(500, "anything").await;
+    let detail = reply.json()["details"][1].take();
+    assert_eq!(detail["@type"], "type.googleapis.com/test.mirror.v1.Thing");
+    let bytes = BASE64_STANDARD.decode(detail["value"].as_str().unwrap()).unwrap();
+    assert!(bytes.len() == 12 && bytes.ends_with(&f64::NAN.to_le_bytes()), "{bytes:?}");
 }
 
 #[tokio::test]

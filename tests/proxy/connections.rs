@@ -52,6 +52,17 @@ async fn a_full_connection_brings_another_up_to_the_cap() {
 }
 
 #[tokio::test]
+async fn calls_leave_one_of_many_streams_for_reflection() {
+    let backend = Options { max_streams: Some(32), ..Options::default() }.start().await;
+    let gateway = Gateway::before(&[backend.address()], "").await;
+    let (caller, mut held) = (gateway.caller().await, Vec::new());
+    for count in 1..=32_usize {
+        held.push(caller.chat().await);
+        assert_eq!(connections_used(&backend), count.div_ceil(31));
+    }
+}
+
+#[tokio::test]
 async fn by_default_more_than_32_connections_are_opened() {
     let backend = Options { max_streams: Some(1), ..Options::default() }.start().await;
     let gateway = Gateway::before(&[backend.address()], "").await;

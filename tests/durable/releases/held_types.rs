@@ -181,14 +181,9 @@ async fn late_details(scene: &Scene) -> Value {
 }
 
 #[tokio::test]
-async fn an_answer_that_outlasts_its_connection_gets_its_type_only_from_a_process_with_the_same_files() {
+async fn an_answer_that_outlasts_its_connection_is_not_read_by_the_next_release_at_its_address() {
     let scene = Scene::configured(ONE_REPLICA).await;
-    let _backend = scene.backend_at(0, ageing(&[PAYER, PAYEE])).await;
-    assert_eq!(late_details(&scene).await, json!([{"@type": "t/held.M", "payer": "ann"}]));
-
-    let scene = Scene::configured(ONE_REPLICA).await;
-    let next = ageing(&[PAYEE, PAYER]).describing("EchoResponse", |reply| drop(reply.field.pop()));
-    let (old, next) = (ageing(&[PAYER, PAYEE]).start().await, next.start().await);
+    let (old, next) = (ageing(&[PAYER, PAYEE]).start().await, ageing(&[PAYEE, PAYER]).start().await);
     let relay = Relay::start(&scene.addresses[0], old.address()).await;
     let release = async {
         old.wait_for_calls(|calls| !calls.is_empty()).await;
@@ -196,4 +191,6 @@ async fn an_answer_that_outlasts_its_connection_gets_its_type_only_from_a_proces
     };
     let (details, ()) = tokio::join!(late_details(&scene), release);
     assert_eq!(details, json!([{"@type": "t/held.M", "value": "CgNhbm4="}]));
+    // Later connections are asked for the type before they carry a call.
+    assert_eq!(late_details(&scene).await, json!([{"@type": "t/held.M", "payee": "ann"}]));
 }

@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use prost_types::field_descriptor_proto::Type;
 use serde_json::{Value, json};
 use tidegate_test_backend::{Backend, Options, Reflection};
-use tidegate_test_harness::{CallBalancer, Relay, eventually};
+use tidegate_test_harness::{CallBalancer, Relay, Signal, eventually};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -130,7 +130,8 @@ async fn replicas_without_reflection_hide_no_schema() {
 async fn json_waits_while_a_proxy_balances_calls_between_releases_that_disagree() {
     let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '200ms'")).await;
     let (old, new) = (mirror_of(&[PAYER, PAYEE]).start().await, mirror_of(&[PAYEE, PAYER]).start().await);
-    let (proxy, paid) = (CallBalancer::start(&scene.addresses[0], &[old.address()]).await, json!({"payer": "ann"}));
+    let (proxy, paid) =
+        (CallBalancer::start(&scene.addresses[0], &[old.address()], None).await, json!({"payer": "ann"}));
     scene.status_shows("test.S").await;
     assert_eq!(scene.post(&paid, &[]).await.1, paid);
 
@@ -152,4 +153,43 @@ async fn json_waits_while_a_proxy_balances_calls_between_releases_that_disagree(
     assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
     assert_eq!(scene.post(&paid, &[]).await.1, paid);
     assert_eq!(texts(&new).iter().filter(|sent| sent.ends_with("\x12\x03ann")).count(), 3);
+}
+
+/// Sends JSON through `proxy` while a release that disagrees begins behind it, long before the next regular fetch.
+async fn assert_json_finds_the_release(scene: &Scene, proxy: &CallBalancer) {
+    let (new, paid) = (mirror_of(&[PAYEE, PAYER]).start().await, json!({"payer": "ann"}));
+    assert_eq!(scene.post(&paid, &[]).await.1, paid);
+    proxy.lead_to(&[new.address()]);
+    eventually("a refusal", async || {
+        let answer = scene.post(&paid, &[]).await.1.to_string();
+        answer.contains("has given schemas that disagree").then_some(()).ok_or(answer)
+    })
+    .await;
+}
+
+/// Longer than any test waits.
+const SELDOM: &str = "schema.interval = '3m'";
+
+#[tokio::test]
+async fn a_proxy_that_names_itself_is_asked_often_while_it_gets_json() {
+    let scene = Scene::configured(&format!("{ONE_REPLICA}\n{SELDOM}")).await;
+    let old = mirror_of(&[PAYER, PAYEE]).start().await;
+    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()], Some("envoy")).await;
+    scene.status_shows("test.S").await;
+    assert_json_finds_the_release(&scene, &proxy).await;
+}
+
+#[tokio::test]
+async fn so_is_one_that_has_changed_its_schema_on_an_open_connection() {
+    let scene = Scene::configured(&format!("{ONE_REPLICA}\n{SELDOM}")).await;
+    let (first, old) = (mirror_of(&[PAYER]).start().await, mirror_of(&[PAYER, PAYEE]).start().await);
+    let proxy = CallBalancer::start(&scene.addresses[0], &[first.address()], None).await;
+    scene.status_shows("test.S").await;
+    proxy.lead_to(&[old.address()]);
+    scene.up.signal(Signal::HUP);
+    eventually("the new field", async || {
+        scene.post(&json!({"payee": "bob"}), &[]).await.1.get("payee").cloned().ok_or(())
+    })
+    .await;
+    assert_json_finds_the_release(&scene, &proxy).await;
 }

@@ -14,8 +14,8 @@ pub fn guard_problems<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Sc
     let undescribed: Vec<_> = spec.backends.keys().filter(|name| schema_of(name).is_none()).collect();
     let mut problems = Vec::new();
     for (index, route) in spec.routes.iter().enumerate().filter(|(_, route)| route.is_guarded() && !route.is_web()) {
-        let fits = |glob: &Option<Text<Glob>>, name: &str| glob.as_ref().is_none_or(|g| g.matches_any_case(name));
-        let services = || schemas.iter().flat_map(|schema| schema.services().map(move |name| (*schema, name)));
+        let fits = |glob: &Option<Text<Glob>>, name: &str| fits(route, glob, name);
+        let services = || services_in(&schemas);
         let fitting: Vec<_> = services().filter(|(_, name)| fits(&route.service, name)).collect();
         let wanted = route.service.as_ref().and_then(|glob| glob.literal());
         let is_misspelt =
@@ -68,10 +68,18 @@ pub fn guard_problems<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Sc
     problems
 }
 
+/// Whether `name` fits `glob`, which is part of `route`. An absent one fits any.
+pub(super) fn fits(route: &RouteConfig, glob: &Option<Text<Glob>>, name: &str) -> bool {
+    glob.as_ref().is_none_or(|glob| route.fits(glob, name))
+}
+
+/// Each service's name, after its schema.
+pub(super) fn services_in<'a>(schemas: &[&'a Schema]) -> impl Iterator<Item = (&'a Schema, &'a str)> {
+    schemas.iter().flat_map(|schema| schema.services().map(move |name| (*schema, name)))
+}
+
 /// Whether an open route above the one at `index` takes all the calls to a method that the latter is written for.
 fn is_opened_before(spec: &Spec, index: usize, service: &str, method: &str) -> bool {
-    let fits =
-        |route: &RouteConfig, glob: &Option<Text<Glob>>, name| glob.as_ref().is_none_or(|it| route.fits(it, name));
     let first = spec.routes[..index].iter().find(|earlier| {
         !earlier.is_web()
             && fits(earlier, &earlier.service, service)

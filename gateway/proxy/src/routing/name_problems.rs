@@ -1,9 +1,9 @@
 //! Finds the misspelt names among a back end's `services`, and in routes that have no guard.
 
-use gateway_spec::{Glob, RouteConfig, Spec, Text};
+use gateway_spec::{RouteConfig, Spec};
 use gateway_transcode::schema::Schema;
 
-use super::guard_problems::{is_slip, may_serve};
+use super::guard_problems::{fits, is_slip, may_serve, services_in};
 
 /// A back end may serve what its schema lacks, so only a name that is close to a known one counts.
 pub fn name_problems<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Schema>) -> Vec<String> {
@@ -38,15 +38,13 @@ pub fn name_problems<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Sch
 
 /// The key of `route` that is misspelt, its value, and the name that was meant.
 fn slip_in<'a>(route: &'a RouteConfig, schemas: &[&'a Schema]) -> Option<(&'static str, &'a str, &'a str)> {
-    let fits = |glob: &Option<Text<Glob>>, name: &str| glob.as_ref().is_none_or(|glob| route.fits(glob, name));
-    let services = || schemas.iter().flat_map(|schema| schema.services().map(move |name| (*schema, name)));
-    let fitting = Vec::from_iter(services().filter(|(_, name)| fits(&route.service, name)));
+    let fitting = Vec::from_iter(services_in(schemas).filter(|(_, name)| fits(route, &route.service, name)));
     let (key, glob, known) = if fitting.is_empty() {
-        ("service", &route.service, Vec::from_iter(services().map(|(_, name)| name)))
+        ("service", &route.service, Vec::from_iter(services_in(schemas).map(|(_, name)| name)))
     } else {
         ("method", &route.method, fitting.iter().flat_map(|(schema, service)| schema.method_names(service)).collect())
     };
-    let written = glob.as_ref()?.literal().filter(|_| !known.iter().any(|name| fits(glob, name)))?;
+    let written = glob.as_ref()?.literal().filter(|_| !known.iter().any(|name| fits(route, glob, name)))?;
     let is_meant = |name: &&str| {
         let is_unqualified = name.strip_suffix(written).is_some_and(|package| package.ends_with('.'));
         is_unqualified || name.eq_ignore_ascii_case(written) || is_slip(written, name)

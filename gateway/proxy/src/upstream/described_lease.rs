@@ -16,6 +16,8 @@ use super::replica::Replica;
 
 /// After so long a call takes the connection for health checks, if that has said its schema and its own has not.
 const BRIEF_WAIT: Duration = Duration::from_millis(100);
+/// For a proxy's answer after a lull. It has given its schema before, so a slow answer fails no call.
+const SAMPLE_WAIT: Duration = Duration::from_millis(500);
 /// Connections may close as fast as they are asked.
 const MAX_WAITS: usize = 6;
 
@@ -32,19 +34,20 @@ impl Backend {
         let Some(patience) = needs.patience_for_schema else { return Ok(lease) };
         let replica = lease.replica.clone();
         let (description, question) = self.glance(&replica, &lease.slot.link());
-        let wait = |time: Duration| match &question {
+        let wait = |question: &Option<Question>, time: Duration| match question {
             Some(question) if question.since.elapsed() < time => {
                 Err(Wait { replica: replica.clone(), question: question.clone(), until: question.since + time })
             }
             _ => Ok(()),
         };
-        wait(BRIEF_WAIT.min(patience))?;
+        wait(&self.sample_proxy(&replica), SAMPLE_WAIT.min(patience))?;
+        wait(&question, BRIEF_WAIT.min(patience))?;
         if matches!(description, Description::Pending(_) | Description::Withheld(_))
             && let Some(lease) = self.control_lease(&replica, needs)
         {
             return Ok(lease);
         }
-        wait(patience)?;
+        wait(&question, patience)?;
         Ok(Lease { description, ..lease })
     }
 

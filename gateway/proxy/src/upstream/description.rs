@@ -66,7 +66,7 @@ struct Failure {
     description: Description,
     in_a_row: u32,
     until: Instant,
-    /// If not, calls wait for the next question. It may have found no stream, and only calls that wait leave it one.
+    /// If not, calls wait for the next question.
     was_slow: bool,
 }
 
@@ -148,7 +148,6 @@ impl Backend {
                 if link.is_retired() {
                     return None;
                 }
-                // It may have had no stream to spare.
                 sleep(FIRST_PAUSE).await;
             }
         };

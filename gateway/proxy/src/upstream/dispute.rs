@@ -4,21 +4,16 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
-use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
+use gateway_transcode::schema::Schema;
 use gateway_transport::workers::off_the_runtime;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::backend::Backend;
 use super::replica::Replica;
 
 /// So many answers in a row end a dispute. A release with a tenth of the calls is missed once in 37,000 times.
 const ALIKE_TO_SETTLE: u32 = 100;
-/// A sample has so many questions, or those that begin within `SAMPLE_TIME`.
-const SAMPLE_SIZE: usize = 8;
-const SAMPLE_TIME: Duration = Duration::from_millis(250);
-const LONGEST_REST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Dispute {
@@ -49,35 +44,20 @@ impl Replica {
 }
 
 impl Backend {
-    /// If it has secret fields, asks `replicas` a few times more. A release behind a proxy, which has not been seen
-    /// yet, may have such a field under another's number.
-    pub async fn sample_releases(self: &Arc<Self>, mut replicas: Vec<Arc<Replica>>) {
-        if self.seen_secrets.lock().is_empty() {
-            return;
-        }
-        let mut next = self.next_sample.lock().await;
-        sleep_until(*next).await;
-        let began = Instant::now();
-        fastrand::shuffle(&mut replicas);
-        let asking = async {
-            for replica in replicas.iter().cycle().take(SAMPLE_SIZE).take_while(|_| began.elapsed() < SAMPLE_TIME) {
-                if let Some(link) = replica.control_link() {
-                    let _ = self.fetch_over(replica, &link, &self.late_types.wanted()).await;
-                }
-            }
-        };
-        let _ = timeout(DISCOVERY_WAIT, asking).await;
-        // Its reflection is left alone for most of the time.
-        *next = Instant::now() + (began.elapsed() * 9).min(LONGEST_REST);
-    }
-
     /// One connection to `replica` has said `before`, and now `after`.
     pub(super) async fn compare(self: &Arc<Self>, replica: &Arc<Replica>, before: Arc<Schema>, after: Arc<Schema>) {
         if Arc::ptr_eq(&before, &after) {
             return;
         }
-        let both_ways = move || Vec::from_iter(before.conflicts_with(&after).chain(after.conflicts_with(&before)));
-        let conflicts = off_the_runtime(both_ways).await;
+        let both_ways = move || {
+            let conflicts = Vec::from_iter(before.conflicts_with(&after).chain(after.conflicts_with(&before)));
+            (conflicts, before.includes(&after) || after.includes(&before))
+        };
+        // One process may give more files or fewer, as types are asked for, but not other ones.
+        let (conflicts, may_be_one_process) = off_the_runtime(both_ways).await;
+        if !may_be_one_process {
+            replica.take_for_proxy();
+        }
         let Some((_, name)) = conflicts.first() else { return };
         let mut dispute = replica.dispute.lock();
         if dispute.methods.is_empty() {
@@ -97,13 +77,10 @@ fn spawn_settling(backend: &Arc<Backend>, replica: &Arc<Replica>) {
 /// Asks until the answers are alike. That takes one `schema.interval` at least.
 async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
     loop {
-        let pause = backend.upgrade()?.config().schema.interval.get() / ALIKE_TO_SETTLE;
+        let pause = backend.upgrade()?.sampling_pause();
         sleep(pause).await;
         let (backend, replica) = (backend.upgrade()?, replica.upgrade()?);
-        let has_answered = match replica.control_link() {
-            Some(link) => backend.fetch_over(&replica, &link, &backend.late_types.wanted()).await.is_ok(),
-            None => false,
-        };
+        let has_answered = backend.sample(&replica).await;
         let mut dispute = replica.dispute.lock();
         dispute.alike += u32::from(has_answered);
         // With files, the operator vouches for every replica.

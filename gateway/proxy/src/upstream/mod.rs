@@ -2,8 +2,8 @@
 //!
 //! A [`Call`] passes `admission`, `retry` and `lease`, which are the last of the layers in `forward`. `balance`,
 //! `budget`, `condition`, `class`, `lookups` and `outliers` decide. `resolve`, `monitor` and `discovery` keep what is
-//! known about a back end fresh. `description`, `described_lease`, `dispute`, `offers`, `process` and `recoding` deal
-//! with replicas whose schemas differ.
+//! known about a back end fresh. `description`, `described_lease`, `dispute`, `offers`, `process`, `recoding` and
+//! `sampling` deal with replicas whose schemas differ.
 
 mod admission;
 mod attempt;
@@ -36,6 +36,7 @@ mod replica;
 mod reply;
 mod resolve;
 pub mod retry;
+mod sampling;
 mod settings;
 mod stats;
 mod upload;

@@ -133,8 +133,8 @@ impl Replica {
 
     pub(super) fn reflection(self: Arc<Self>, link: Link) -> Reflection {
         BoxService::new(tower::service_fn(move |request| {
-            let (replica, slot) = (self.clone(), link.slot());
-            async move { replica.ask_over(slot, request).await }
+            let (replica, slot) = (self.clone(), link.urgent_slot());
+            async move { replica.ask_over(slot, request).await.inspect(|it| replica.look_for_proxy(it.headers())) }
         }))
     }
 

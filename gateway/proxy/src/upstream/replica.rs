@@ -1,8 +1,8 @@
 //! One address of a back end.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -28,6 +28,7 @@ use super::condition::{Condition, Health, Standing};
 use super::dispute::Dispute;
 use super::monitor::Control;
 use super::pool::ConnectionPool;
+use super::sampling::Sampling;
 use super::settings::BackendSettings;
 use super::web::pool::WebPool;
 
@@ -50,6 +51,8 @@ pub struct Replica {
     /// Tells the monitor to connect afresh.
     pub(super) recheck: Notify,
     pub(super) dispute: Mutex<Dispute>,
+    /// Set once it is known to be a proxy.
+    pub(super) sampling: OnceLock<Mutex<Sampling>>,
     pub(super) calls: AtomicUsize,
     pub(super) failures_in_a_row: AtomicU32,
     identity: u64,
@@ -78,6 +81,7 @@ impl Replica {
             control: ArcSwapOption::empty(),
             recheck: Notify::new(),
             dispute: Mutex::default(),
+            sampling: OnceLock::new(),
             calls: AtomicUsize::new(0),
             failures_in_a_row: AtomicU32::new(0),
             added: Instant::now(),

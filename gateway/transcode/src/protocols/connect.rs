@@ -20,7 +20,7 @@ use tonic::{Code, Status};
 use super::compression::{self, GZIP, WORTH_COMPRESSING};
 use super::dialect::{Content, Dialect, JSON};
 use super::exchange::{self, Exchange, Messages, Requests};
-use super::late_types::{self, Direction, Latest};
+use super::late_types::{self, Latest};
 use super::upload::RequestBody;
 use super::{AnsweredBy, HttpConfig, json, media, records, refusal, response, rest};
 use crate::schema::{HiddenTypes, Method, Schemas};
@@ -129,7 +129,7 @@ impl Target {
         let (Some(method), Codec::Json) = (self.replier(), self.codec) else { return Ok(message) };
         let (config, describer) =
             (self.config.clone(), AnsweredBy::describer_of(self.answered_by.as_ref(), &self.schemas));
-        late_types::convert(Direction::ToJson, describer, method, message.len(), move |method| {
+        late_types::convert_reply(describer, method, message, move |method, message| {
             Ok(json::write_reply(json::types(&method)?, message, &config)?.into())
         })
         .await

@@ -111,6 +111,8 @@ impl Dialect {
 
     pub(super) fn error_json(self, error: &Status, types: Option<&DescriptorPool>) -> Value {
         let details = tonic_types::pb::Status::decode(error.details()).unwrap_or_default().details;
+        // Its detail is a whole reply, which has just failed to be read by those types.
+        let types = types.filter(|_| Reason::of(error) != Some(Reason::ReplyNotJson));
         let details: Vec<_> = details.iter().map(|detail| self.detail_json(detail, types)).collect();
         let code = match (self, error.code()) {
             (Self::Rest, code) => json!(code as i32),

@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use prost::Message;
+use prost_types::Any;
 use tidegate_rpc::Reason;
 use tonic::Status;
 
@@ -96,6 +97,27 @@ pub(super) async fn convert<T: Send + 'static>(
             failure.error.message()
         )),
         None => failure.error,
+    })
+}
+
+/// Like [`convert`], for a `reply` that goes to its caller. If it has no JSON, its bytes become a detail of the error.
+pub(super) async fn convert_reply<T: Send + 'static>(
+    describer: Option<&dyn Describer>,
+    method: &Arc<Method>,
+    reply: Bytes,
+    work: impl FnOnce(Arc<Method>, Bytes) -> Result<T, Status> + Clone + Send + 'static,
+) -> Result<T, Status> {
+    let copy = reply.clone();
+    let converted = convert(Direction::ToJson, describer, method, reply.len(), move |it| work(it, copy)).await;
+    converted.map_err(|error| match &method.types {
+        Ok(types) if Reason::of(&error) == Some(Reason::ReplyNotJson) => {
+            let mut whole = tonic_types::pb::Status::decode(error.details()).unwrap_or_default();
+            let type_url = format!("type.googleapis.com/{}", types.output.full_name());
+            whole.details.push(Any { type_url, value: reply.into() });
+            let (details, metadata) = (whole.encode_to_vec().into(), error.metadata().clone());
+            Status::with_details_and_metadata(error.code(), error.message(), details, metadata)
+        }
+        _ => error,
     })
 }
 

@@ -32,6 +32,8 @@ use crate::quota::Quota;
 
 /// The most streams on one connection, whatever the back end allows.
 const MAX_STREAMS: usize = 1024;
+/// If a back end allows so many streams, calls leave one for [`Link::urgent_slot`].
+const ENOUGH_TO_SPARE: usize = 32;
 /// After this long with no answer, waiting cancellations are sent anyway.
 const PROOF_LIMIT: Duration = Duration::from_secs(3);
 
@@ -47,8 +49,10 @@ pub struct ClientSettings {
 }
 
 impl ClientSettings {
-    fn max_streams(&self) -> usize {
-        if self.complaints.of_cancels() { CAREFUL_STREAMS } else { MAX_STREAMS }
+    /// How many streams calls may take, of those that the back end has `allowed`.
+    fn max_streams(&self, allowed: usize) -> usize {
+        let own_limit = if self.complaints.of_cancels() { CAREFUL_STREAMS } else { MAX_STREAMS };
+        own_limit.min(allowed - usize::from(allowed >= ENOUGH_TO_SPARE))
     }
 }
 
@@ -120,7 +124,7 @@ impl Connection {
             ready!(sender.poll_ready(cx)).map_err(|_| io::Error::other("it is shutting down"))?;
             match connection.max_concurrent_send_streams() {
                 0 => Poll::Pending,
-                streams => Poll::Ready(Ok(streams.min(settings.max_streams()))),
+                streams => Poll::Ready(Ok(settings.max_streams(streams))),
             }
         })
         .await?;
@@ -150,7 +154,7 @@ impl Connection {
 
     /// Room for one call, unless the connection is full or retired.
     pub fn slot(&self) -> Option<StreamPermit> {
-        self.0.slot()
+        self.0.slot(false)
     }
 
     pub fn link(&self) -> Link {
@@ -190,7 +194,13 @@ pub struct Link(Arc<Shared>);
 impl Link {
     /// As [`Connection::slot`].
     pub fn slot(&self) -> Option<StreamPermit> {
-        self.0.slot()
+        self.0.slot(false)
+    }
+
+    /// Room for a question that only this connection can answer. If it is full, h2 holds the request until a stream
+    /// ends, and no call gets ahead. The caller bounds the number of these.
+    pub fn urgent_slot(&self) -> Option<StreamPermit> {
+        self.0.slot(true)
     }
 
     /// It takes no more calls, and closes once its calls have ended.
@@ -209,12 +219,12 @@ impl Link {
 }
 
 impl Shared {
-    fn slot(self: &Arc<Self>) -> Option<StreamPermit> {
+    fn slot(self: &Arc<Self>, is_urgent: bool) -> Option<StreamPermit> {
         let mut state = self.state.lock();
         if self.silences != self.settings.complaints.silences() {
             self.retire(&mut state);
         }
-        if state.retired || state.is_full() {
+        if state.retired || (state.is_full() && !is_urgent) {
             return None;
         }
         state.slots += 1;
@@ -399,7 +409,7 @@ impl Driver {
             }
         }
         self.shared.update(&mut state, |state| {
-            state.max_streams = self.connection.max_concurrent_send_streams().min(self.shared.settings.max_streams());
+            state.max_streams = self.shared.settings.max_streams(self.connection.max_concurrent_send_streams());
             state.poll_probe(cx);
         });
         // Stock servers hang up on pings between calls, but a closing connection must not hang either.
@@ -409,5 +419,37 @@ impl Driver {
             self.shared.settings.complaints.note_silence(self.shared.silences);
             Err("a ping went unanswered".to_owned())
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_urgent_request_gets_the_next_stream_of_a_full_connection() {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        tokio::spawn(async move {
+            let mut server = h2::server::Builder::new().max_concurrent_streams(1).handshake::<_, Bytes>(far).await?;
+            while let Some((_, mut respond)) = server.accept().await.transpose()? {
+                respond.send_response(Response::new(()), true)?;
+            }
+            Ok::<_, h2::Error>(())
+        });
+        let (authority, hour) = (Authority::from_static("a.test"), Duration::from_secs(3600));
+        let pings = Pings { interval: hour, timeout: hour };
+        let settings =
+            ClientSettings { authority, pings, complaints: Arc::default(), idle_period: hour, room: Arc::default() };
+        let connection = Connection::open(Box::pin(near), settings).await.unwrap();
+        let link = connection.link();
+        let (mut call, mut urgent) = (link.slot().unwrap(), link.urgent_slot().unwrap());
+        let head = || Request::post("http://a.test/a.B/C").body(()).unwrap();
+        let _requests = [call.send(head()).unwrap(), urgent.send(head()).unwrap()];
+
+        poll_fn(|cx| call.poll_response(cx)).await.unwrap();
+        call.ended();
+        drop(call);
+        assert!(link.slot().is_none());
+        assert!(poll_fn(|cx| urgent.poll_response(cx)).await.unwrap().status().is_success());
     }
 }

@@ -19,7 +19,6 @@ use tonic::{Code, Status};
 use super::{Target, is_http_body};
 use crate::protocols::dialect::{Content, Dialect, JSON};
 use crate::protocols::exchange::Messages;
-use crate::protocols::late_types::Direction;
 use crate::protocols::{AnsweredBy, Describer, HttpConfig, json, late_types, records, streamed};
 use crate::schema::Method;
 use crate::schema::compatibility::namesake;
@@ -155,7 +154,7 @@ impl Target {
 
     async fn render(&self, message: Bytes) -> Result<Content, Status> {
         let target = self.clone();
-        late_types::convert(Direction::ToJson, self.describer(), self.replier(), message.len(), move |replier| {
+        late_types::convert_reply(self.describer(), self.replier(), message, move |replier, message| {
             let (types, is_raw) = (json::types(&replier)?, target.gives_raw(&replier));
             let field = target.response_field(&types.output)?;
             if field.is_none() && !is_raw {
