@@ -193,3 +193,17 @@ async fn so_is_one_that_has_changed_its_schema_on_an_open_connection() {
     .await;
     assert_json_finds_the_release(&scene, &proxy).await;
 }
+
+#[tokio::test]
+async fn a_field_that_is_added_behind_a_proxy_is_served_before_the_next_regular_fetch() {
+    let scene = Scene::configured(&format!("{ONE_REPLICA}\n{SELDOM}")).await;
+    let (old, new) = (mirror_of(&[PAYER]).start().await, mirror_of(&[PAYER, PAYEE]).start().await);
+    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()], Some("envoy")).await;
+    scene.status_shows("test.S").await;
+    proxy.lead_to(&[new.address()]);
+    eventually("the new field", async || {
+        assert_eq!(scene.post(&json!({"payer": "ann"}), &[]).await.1["payer"], "ann");
+        scene.post(&json!({"payee": "bob"}), &[]).await.1.get("payee").cloned().ok_or(())
+    })
+    .await;
+}

@@ -21,6 +21,8 @@ pub(super) struct Dispute {
     methods: HashMap<String, Arc<str>>,
     /// The answers since the last that disagreed.
     alike: u32,
+    /// The last of those answers.
+    latest: Weak<Schema>,
     /// An answer from before the last dispute ended may be that of a release that has gone.
     settled: Option<Instant>,
 }
@@ -28,6 +30,17 @@ pub(super) struct Dispute {
 impl Dispute {
     pub(super) fn outdates(&self, answered: Instant) -> bool {
         self.settled.is_some_and(|settled| answered < settled)
+    }
+
+    fn count(&mut self, answer: &Arc<Schema>) {
+        (self.alike, self.latest) = (self.alike + 1, Arc::downgrade(answer));
+    }
+
+    /// The count begins again, unless a connection that was last asked long ago has only caught up with the others.
+    fn changed_to(&mut self, answer: &Arc<Schema>) {
+        if self.latest.as_ptr() != Arc::as_ptr(answer) {
+            (self.alike, self.latest) = (0, Arc::downgrade(answer));
+        }
     }
 }
 
@@ -49,6 +62,7 @@ impl Backend {
         if Arc::ptr_eq(&before, &after) {
             return;
         }
+        let latest = after.clone();
         let both_ways = move || {
             let conflicts = Vec::from_iter(before.conflicts_with(&after).chain(after.conflicts_with(&before)));
             (conflicts, before.includes(&after) || after.includes(&before))
@@ -65,7 +79,7 @@ impl Backend {
             spawn_settling(self, replica);
         }
         dispute.methods.extend(conflicts);
-        dispute.alike = 0;
+        dispute.changed_to(&latest);
     }
 }
 
@@ -80,9 +94,11 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
         let pause = backend.upgrade()?.sampling_pause();
         sleep(pause).await;
         let (backend, replica) = (backend.upgrade()?, replica.upgrade()?);
-        let has_answered = backend.sample(&replica).await;
+        let answer = backend.sample(&replica).await;
         let mut dispute = replica.dispute.lock();
-        dispute.alike += u32::from(has_answered);
+        if let Some(schema) = &answer {
+            dispute.count(schema);
+        }
         // With files, the operator vouches for every replica.
         if dispute.alike > ALIKE_TO_SETTLE || !backend.config().schema.is_by_reflection() {
             *dispute = Dispute { settled: Some(Instant::now()), ..Dispute::default() };
@@ -90,5 +106,21 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
             backend.context.connected.notify_one();
             return None;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_that_catches_up_does_not_prolong_a_dispute() {
+        let (old, new, mut dispute) = (Arc::new(Schema::own()), Arc::new(Schema::own()), Dispute::default());
+        dispute.changed_to(&new);
+        dispute.count(&new);
+        dispute.changed_to(&new);
+        assert_eq!(dispute.alike, 1);
+        dispute.changed_to(&old);
+        assert_eq!(dispute.alike, 0);
     }
 }

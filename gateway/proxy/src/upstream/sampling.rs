@@ -2,11 +2,11 @@
 //!
 //! A proxy changes its servers and keeps its connections, so a release behind it shows only by answering a question.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use gateway_transcode::schema::DISCOVERY_WAIT;
+use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
 use http::HeaderMap;
 use http::header::{SERVER, VIA};
 use parking_lot::Mutex;
@@ -21,17 +21,41 @@ const PROXY_NAMES: [&str; 8] = ["envoy", "nginx", "openresty", "apisix", "caddy"
 const SAMPLES_PER_INTERVAL: u32 = 100;
 /// Reflection is left alone for so many times as long as it took.
 const REST_FACTOR: u32 = 9;
+/// However long it took, a proxy is asked again after so many usual pauses.
+const MAX_PAUSES: u32 = 10;
+/// After so many answers in a row, a new schema is served. While releases take turns, each change would be costly.
+const ALIKE_TO_PUBLISH: u32 = 3;
 /// A tap's sample has so many questions, or those that begin within `SAMPLE_TIME`.
 const SAMPLE_SIZE: usize = 8;
 const SAMPLE_TIME: Duration = Duration::from_millis(250);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 /// What is kept for a replica that is known to be a proxy.
+#[derive(Default)]
 pub(super) struct Sampling {
     /// When it may be asked next. `None` while it is being asked.
     due: Option<Instant>,
     /// The question under way, if the last answer is too old for calls to go by.
     awaited: Option<Question>,
+    /// What its schema costs it to give. A slower answer has only waited in a queue.
+    fastest: Option<Duration>,
+    latest: Weak<Schema>,
+    /// How many samples in a row gave `latest`.
+    alike: u32,
+}
+
+impl Sampling {
+    fn rest(&mut self, pause: Duration) {
+        let rest = (self.fastest.unwrap_or_default() * REST_FACTOR).clamp(pause, pause * MAX_PAUSES);
+        (self.due, self.awaited) = (Some(Instant::now() + rest), None);
+    }
+
+    /// Counts an answer, and tells whether it is the one that shows its schema to have come to stay.
+    fn confirms(&mut self, schema: &Arc<Schema>) -> bool {
+        let before = std::mem::replace(&mut self.latest, Arc::downgrade(schema));
+        self.alike = if before.ptr_eq(&self.latest) { self.alike.saturating_add(1) } else { 1 };
+        self.alike == ALIKE_TO_PUBLISH
+    }
 }
 
 impl Replica {
@@ -43,7 +67,13 @@ impl Replica {
     }
 
     pub(super) fn take_for_proxy(&self) {
-        self.sampling.get_or_init(|| Mutex::new(Sampling { due: Some(Instant::now()), awaited: None }));
+        self.sampling.get_or_init(|| Mutex::new(Sampling { due: Some(Instant::now()), ..Sampling::default() }));
+    }
+
+    pub(super) fn gave_schema_in(&self, time: Duration) {
+        if let Some(mut sampling) = self.sampling.get().map(Mutex::lock) {
+            sampling.fastest = Some(sampling.fastest.map_or(time, |fastest| fastest.min(time)));
+        }
     }
 }
 
@@ -55,10 +85,14 @@ fn are_from_proxy(headers: &HeaderMap) -> bool {
 }
 
 impl Backend {
-    /// Asks `replica` once, and tells whether it answered.
-    pub(super) async fn sample(self: &Arc<Self>, replica: &Arc<Replica>) -> bool {
-        let Some(link) = replica.control_link() else { return false };
-        self.fetch_over(replica, &link, &self.late_types.wanted()).await.is_ok()
+    /// Asks `replica` once. If it keeps to a new schema, the back end's next fetch is brought forward.
+    pub(super) async fn sample(self: &Arc<Self>, replica: &Arc<Replica>) -> Option<Arc<Schema>> {
+        let schema = self.fetch_over(replica, &replica.control_link()?, &self.late_types.wanted()).await.ok()?;
+        let is_confirmed = replica.sampling.get().is_some_and(|sampling| sampling.lock().confirms(&schema));
+        if is_confirmed && self.schema().is_none_or(|published| !Arc::ptr_eq(&published, &schema)) {
+            self.context.connected.notify_one();
+        }
+        Some(schema)
     }
 
     pub(super) fn sampling_pause(&self) -> Duration {
@@ -74,8 +108,7 @@ impl Backend {
             let (backend, replica, pause) = (self.clone(), replica.clone(), self.sampling_pause());
             let task = tokio::spawn(async move {
                 backend.sample(&replica).await;
-                let due = Instant::now() + pause.max(since.elapsed() * REST_FACTOR);
-                replica.sampling.get().inspect(|it| *it.lock() = Sampling { due: Some(due), awaited: None });
+                replica.sampling.get().inspect(|sampling| sampling.lock().rest(pause));
             });
             sampling.awaited =
                 (since - due >= pause).then(|| Question { answered: task.map(drop).boxed().shared(), since });
@@ -110,11 +143,28 @@ mod tests {
     use super::*;
     use crate::upstream::fixture::backend;
 
+    fn replica_of(backend: &Backend) -> Arc<Replica> {
+        let authority = http::uri::Authority::from_static("a.test");
+        Arc::new(Replica::new("a.test:1".parse().unwrap(), authority, backend.context.clone()))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_proxy_rests_by_its_fastest_answer_and_never_for_long() {
+        let backend = backend("a", "");
+        let replica = replica_of(&backend);
+        replica.take_for_proxy();
+        for (answer, rest) in [(2000, 3000), (100, 900), (2000, 900), (5, 300), (9000, 300)] {
+            replica.gave_schema_in(Duration::from_millis(answer));
+            let mut sampling = replica.sampling.get().unwrap().lock();
+            sampling.rest(backend.sampling_pause());
+            assert_eq!(sampling.due, Some(Instant::now() + Duration::from_millis(rest)), "after {answer} ms");
+        }
+    }
+
     #[tokio::test(start_paused = true)]
     async fn calls_wait_for_a_proxy_s_answer_only_after_a_lull() {
         let backend = backend("a", "");
-        let authority = http::uri::Authority::from_static("a.test");
-        let replica = Arc::new(Replica::new("a.test:1".parse().unwrap(), authority, backend.context.clone()));
+        let replica = replica_of(&backend);
         let waits_after = async |millis| {
             advance(Duration::from_millis(millis)).await;
             let (first, second) = (backend.sample_proxy(&replica), backend.sample_proxy(&replica));
