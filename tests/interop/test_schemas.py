@@ -13,14 +13,14 @@ API = "syntax = 'proto3'; package {package}; import 'types.proto'; service Notes
 REFLECTION = "grpc.reflection.{}.ServerReflection/ServerReflectionInfo"
 
 
-def notes_backend(site, package, field, *flags):
+def notes_backend(site, package, field, *flags, address=None):
     """A mirror whose files have the same names as those of every other."""
-    (site.directory / package).mkdir()
+    (site.directory / package).mkdir(exist_ok=True)
     for name, text in [("types.proto", TYPES), ("api.proto", API)]:
         (site.directory / package / name).write_text(text.format(package=package, field=field))
     output = ["--include_imports", f"--descriptor_set_out={package}.binpb"]
     site.run(sys.executable, "-m", "grpc_tools.protoc", f"-I{package}", *output, "api.proto")
-    return site.backend("--descriptors", f"{package}.binpb", *flags)
+    return site.backend("--descriptors", f"{package}.binpb", *flags, address=address)
 
 
 def grpcurl(site, gateway, *arguments, data=None):
@@ -59,6 +59,23 @@ def test_different_files_under_one_name_are_both_described_and_called(site):
         assert f"string {field} = 1;" in grpcurl(site, gateway, "describe", f"{package}.Note")
         assert json.loads(grpcurl(site, gateway, f"{package}.Notes/Keep", data={field: "x"})) == {field: "x"}
         assert post(site, gateway, f"/{package}.Notes/Keep", {field: "x"}) == {field: "x"}
+
+
+def test_json_stops_at_a_release_behind_haproxy_that_reuses_a_number(site):
+    old, front = notes_backend(site, "notes", "title"), site.address()
+    (site.directory / "haproxy.cfg").write_text(
+        "defaults\n mode http\n timeout connect 60s\n timeout client 10m\n timeout server 10m\n"
+        f"listen front\n bind {front} proto h2\n server notes {old.address} proto h2\n"
+    )
+    site.start(front, "haproxy", "-db", "-f", "haproxy.cfg")
+    # No regular fetch comes while the test waits.
+    (site.directory / "a.toml").write_text(f"[backends.notes]\naddresses = ['{front}']\nschema.interval = '3m'")
+    gateway, note = site.serve("gateway", "--config", "a.toml"), {"title": "t"}
+    eventually("its schema", lambda: post(site, gateway, "/notes.Notes/Keep", note) == note)
+
+    old.kill()
+    notes_backend(site, "notes", "body", address=old.address)
+    eventually("a refusal", lambda: "schemas that disagree" in str(post(site, gateway, "/notes.Notes/Keep", note)))
 
 
 @pytest.fixture

@@ -244,7 +244,7 @@ async fn no_message_is_shown_of_a_connection_that_has_not_given_its_schema() {
 #[tokio::test]
 async fn no_message_is_shown_behind_a_proxy_that_has_changed_to_a_release_that_disagrees() {
     let (old, new) = (with_secret_text(999).start().await, with_secret_text(1).start().await);
-    let proxy = CallBalancer::start("127.0.0.1:0", &[old.address()], None).await;
+    let proxy = CallBalancer::start("127.0.0.1:0", &[old.address()]).await;
     let config = format!("[backends.mixed]\naddresses = ['{}']\n[[routes]]\nbackend = 'mixed'", proxy.address());
     let gateway = Gateway::with(Backend::start().await, &config).await;
     gateway.json(&format!("{ECHO}/Echo"), "{}").ok().await;

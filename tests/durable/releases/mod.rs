@@ -1,6 +1,7 @@
 //! Steps, stored calls and stored replies while a back end's schema changes.
 
 mod held_types;
+mod proxies;
 mod replicas;
 mod stored;
 

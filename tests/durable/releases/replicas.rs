@@ -2,18 +2,16 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::TryStreamExt;
 use prost_types::field_descriptor_proto::Type;
-use serde_json::{Value, json};
 use tidegate_test_backend::{Backend, Options, Reflection};
-use tidegate_test_harness::{CallBalancer, Relay, Signal, eventually};
+use tidegate_test_harness::{Relay, eventually};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::{BINARY, ONE_REPLICA, PAYEE, PAYER, mirror_of, until_status_has};
+use super::{ONE_REPLICA, mirror_of, until_status_has};
+use crate::Scene;
 use crate::steps::{assert_has, step, texts};
-use crate::{ASYNC, Scene, WAIT};
 
 #[tokio::test]
 async fn each_replica_gets_steps_by_its_own_schema_and_none_that_it_would_misread() {
@@ -122,88 +120,6 @@ async fn replicas_without_reflection_hide_no_schema() {
     scene.restart_as(&config, &[]).await;
     eventually("every schema", async || {
         (scene.up.log().matches("learnt a schema").count() == 8).then_some(()).ok_or(())
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn json_waits_while_a_proxy_balances_calls_between_releases_that_disagree() {
-    let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '200ms'")).await;
-    let (old, new) = (mirror_of(&[PAYER, PAYEE]).start().await, mirror_of(&[PAYEE, PAYER]).start().await);
-    let (proxy, paid) =
-        (CallBalancer::start(&scene.addresses[0], &[old.address()], None).await, json!({"payer": "ann"}));
-    scene.status_shows("test.S").await;
-    assert_eq!(scene.post(&paid, &[]).await.1, paid);
-
-    proxy.lead_to(&[&old, &new, &new].map(Backend::address));
-    scene.status_shows("has given schemas that disagree about test.M.pay").await;
-    let (_, refusal) = scene.post(&paid, &[]).await;
-    assert!(refusal.to_string().contains("has given schemas that disagree"), "{refusal}");
-    let (call, _) = scene.post(&paid, &[ASYNC]).await;
-    let step = "[[tasks]]\ncall = { method = '/test.S/Second', body = { payer = 'ann' } }";
-    let job = scene.submit_job(&[step.to_owned()]).await;
-    scene.waits_for(&call, "has given schemas that disagree").await;
-    until_status_has(&scene, &job, "has given schemas that disagree").await;
-    let (binary, reply) = scene.post_bytes(Bytes::from_static(b"\n\x03bob"), &[WAIT, BINARY]).await;
-    assert_eq!((&reply[..], &scene.shown(&binary).await["response"]), (&b"\n\x03bob"[..], &Value::Null));
-    assert_eq!(old.calls().len() + new.calls().len(), 2);
-
-    proxy.lead_to(&[new.address()]);
-    assert_eq!(scene.ended(&call).await.reply.unwrap().body, b"\x12\x03ann"[..]);
-    assert_has(&scene.status_at_end(&job).await, &["state succeeded"]);
-    assert_eq!(scene.post(&paid, &[]).await.1, paid);
-    assert_eq!(texts(&new).iter().filter(|sent| sent.ends_with("\x12\x03ann")).count(), 3);
-}
-
-/// Sends JSON through `proxy` while a release that disagrees begins behind it, long before the next regular fetch.
-async fn assert_json_finds_the_release(scene: &Scene, proxy: &CallBalancer) {
-    let (new, paid) = (mirror_of(&[PAYEE, PAYER]).start().await, json!({"payer": "ann"}));
-    assert_eq!(scene.post(&paid, &[]).await.1, paid);
-    proxy.lead_to(&[new.address()]);
-    eventually("a refusal", async || {
-        let answer = scene.post(&paid, &[]).await.1.to_string();
-        answer.contains("has given schemas that disagree").then_some(()).ok_or(answer)
-    })
-    .await;
-}
-
-/// Longer than any test waits.
-const SELDOM: &str = "schema.interval = '3m'";
-
-#[tokio::test]
-async fn a_proxy_that_names_itself_is_asked_often_while_it_gets_json() {
-    let scene = Scene::configured(&format!("{ONE_REPLICA}\n{SELDOM}")).await;
-    let old = mirror_of(&[PAYER, PAYEE]).start().await;
-    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()], Some("envoy")).await;
-    scene.status_shows("test.S").await;
-    assert_json_finds_the_release(&scene, &proxy).await;
-}
-
-#[tokio::test]
-async fn so_is_one_that_has_changed_its_schema_on_an_open_connection() {
-    let scene = Scene::configured(&format!("{ONE_REPLICA}\n{SELDOM}")).await;
-    let (first, old) = (mirror_of(&[PAYER]).start().await, mirror_of(&[PAYER, PAYEE]).start().await);
-    let proxy = CallBalancer::start(&scene.addresses[0], &[first.address()], None).await;
-    scene.status_shows("test.S").await;
-    proxy.lead_to(&[old.address()]);
-    scene.up.signal(Signal::HUP);
-    eventually("the new field", async || {
-        scene.post(&json!({"payee": "bob"}), &[]).await.1.get("payee").cloned().ok_or(())
-    })
-    .await;
-    assert_json_finds_the_release(&scene, &proxy).await;
-}
-
-#[tokio::test]
-async fn a_field_that_is_added_behind_a_proxy_is_served_before_the_next_regular_fetch() {
-    let scene = Scene::configured(&format!("{ONE_REPLICA}\n{SELDOM}")).await;
-    let (old, new) = (mirror_of(&[PAYER]).start().await, mirror_of(&[PAYER, PAYEE]).start().await);
-    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()], Some("envoy")).await;
-    scene.status_shows("test.S").await;
-    proxy.lead_to(&[new.address()]);
-    eventually("the new field", async || {
-        assert_eq!(scene.post(&json!({"payer": "ann"}), &[]).await.1["payer"], "ann");
-        scene.post(&json!({"payee": "bob"}), &[]).await.1.get("payee").cloned().ok_or(())
     })
     .await;
 }

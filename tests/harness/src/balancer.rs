@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 
 use hyper::Request;
 use hyper::body::Incoming;
-use hyper::header::{HeaderValue, SERVER};
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -24,8 +23,8 @@ pub struct CallBalancer {
 }
 
 impl CallBalancer {
-    /// Listens at `listen`. Its answers give its `name`, if it has one.
-    pub async fn start(listen: &str, servers: &[SocketAddr], name: Option<&'static str>) -> Self {
+    /// Listens at `listen`.
+    pub async fn start(listen: &str, servers: &[SocketAddr]) -> Self {
         let listener = TcpListener::bind(listen).await.expect("the balancer's address is free");
         let address = listener.local_addr().expect("an address");
         let servers = Arc::new(Mutex::new(VecDeque::from(servers.to_vec())));
@@ -36,10 +35,7 @@ impl CallBalancer {
                 *request.uri_mut() = request.uri().path().parse()?;
                 let stream = TcpStream::connect(server).await?;
                 stream.set_nodelay(true)?;
-                raw::send(stream, true, &server.to_string(), request).await.map(|mut response| {
-                    response.headers_mut().extend(name.map(|name| (SERVER, HeaderValue::from_static(name))));
-                    response
-                })
+                raw::send(stream, true, &server.to_string(), request).await
             }
         };
         let task = tokio::spawn(async move {

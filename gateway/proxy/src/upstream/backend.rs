@@ -22,6 +22,7 @@ use super::ejection::Ejector;
 use super::late_types::LateTypes;
 use super::replica::Replica;
 use super::resolve::EndpointSet;
+use super::sampling::SampleRate;
 use super::settings::BackendSettings;
 use super::stats::BackendStats;
 
@@ -34,8 +35,8 @@ pub(super) struct Context {
     pub(super) environment: Arc<Environment>,
     /// The replicas, the health of one, or the schema have changed.
     pub(super) changed: Notify,
-    /// A monitor has connected, perhaps to a new release.
-    pub(super) connected: Notify,
+    /// The schema should be fetched soon, as when a monitor has connected, perhaps to a new release.
+    pub(super) refetch: Notify,
     /// A connection has failed, perhaps because the replica has moved.
     pub(super) lost: Notify,
 }
@@ -51,7 +52,8 @@ pub struct Backend {
     pub(super) live_schemas: Mutex<Vec<Weak<Schema>>>,
     /// What those have marked since the gateway started. Callers and stored calls outlast a release.
     pub(super) seen_secrets: Mutex<Secrets>,
-    pub(super) next_sample: tokio::sync::Mutex<Instant>,
+    pub(super) sample_rate: Mutex<SampleRate>,
+    pub(super) next_tap_sample: tokio::sync::Mutex<Instant>,
     pub(super) late_types: LateTypes,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
@@ -151,7 +153,7 @@ impl Supervised {
             config: ArcSwap::new(config.clone()),
             environment,
             changed: Notify::new(),
-            connected: Notify::new(),
+            refetch: Notify::new(),
             lost: Notify::new(),
         };
         let backend = Backend {
@@ -163,7 +165,8 @@ impl Supervised {
             discovered: Mutex::default(),
             live_schemas: Mutex::default(),
             seen_secrets: Mutex::default(),
-            next_sample: Instant::now().into(),
+            sample_rate: Mutex::default(),
+            next_tap_sample: Instant::now().into(),
             late_types: LateTypes::default(),
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),
@@ -198,7 +201,7 @@ impl Supervised {
 
     /// Asks for its schema again, soon.
     pub fn refresh_schema(&self) {
-        self.backend.context.connected.notify_one();
+        self.backend.context.refetch.notify_one();
     }
 }
 

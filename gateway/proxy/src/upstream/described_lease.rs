@@ -13,11 +13,10 @@ use super::description::{Description, Question};
 use super::lease::{Lease, Needs};
 use super::load::Load;
 use super::replica::Replica;
+use super::sampling::SAMPLE_WAIT;
 
 /// After so long a call takes the connection for health checks, if that has said its schema and its own has not.
 const BRIEF_WAIT: Duration = Duration::from_millis(100);
-/// For a proxy's answer after a lull. It has given its schema before, so a slow answer fails no call.
-const SAMPLE_WAIT: Duration = Duration::from_millis(500);
 /// Connections may close as fast as they are asked.
 const MAX_WAITS: usize = 6;
 
@@ -40,7 +39,9 @@ impl Backend {
             }
             _ => Ok(()),
         };
-        wait(&self.sample_proxy(&replica), SAMPLE_WAIT.min(patience))?;
+        if !matches!(description, Description::Withheld(_)) {
+            wait(&self.sample_if_due(&replica), SAMPLE_WAIT.min(patience))?;
+        }
         wait(&question, BRIEF_WAIT.min(patience))?;
         if matches!(description, Description::Pending(_) | Description::Withheld(_))
             && let Some(lease) = self.control_lease(&replica, needs)

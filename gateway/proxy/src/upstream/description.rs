@@ -218,7 +218,7 @@ impl Backend {
         let (mut order, began) = (memo.lock().order, Instant::now());
         let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, &mut order, wanted, &self.schemas())).await;
         let schema = self.share(fetched.map_err(|_| FetchError::Down("reflection timed out".to_owned()))??);
-        replica.gave_schema_in(began.elapsed());
+        replica.sampling.lock().answered_in(began.elapsed());
         let before = memo.lock().answer(replica).map(|answer| answer.schema.clone());
         if let Some(before) = before {
             self.compare(replica, before, schema.clone()).await;

@@ -125,7 +125,7 @@ impl Backend {
         let mut backoff = AFTER_FAILURE;
         loop {
             // Whatever has connected so far is covered by this fetch.
-            self.context.connected.notified().now_or_never();
+            self.context.refetch.notified().now_or_never();
             let outcome = self.fetch().await;
             let pause = match &outcome {
                 Some(Ok(_) | Err(FetchError::NoReflection(_))) => {
@@ -139,16 +139,16 @@ impl Backend {
                 None if self.is_hopeless(self.added) => self.learn(|discovered| discovered.tried = true),
                 None => {}
             }
-            let connected = async {
+            let prompted = async {
                 sleep(MIN_INTERVAL).await;
-                self.context.connected.notified().await;
+                self.context.refetch.notified().await;
             };
             // Replicas are asked before calls make them busy. One that is slow must not delay the next fetch.
             let describing = async {
                 self.describe_each_replica().await;
                 std::future::pending::<()>().await;
             };
-            let _ = timeout(pause, select(pin!(connected), pin!(describing))).await;
+            let _ = timeout(pause, select(pin!(prompted), pin!(describing))).await;
         }
     }
 

@@ -70,7 +70,7 @@ impl Backend {
         // One process may give more files or fewer, as types are asked for, but not other ones.
         let (conflicts, may_be_one_process) = off_the_runtime(both_ways).await;
         if !may_be_one_process {
-            replica.take_for_proxy();
+            self.sample_rate.lock().lift();
         }
         let Some((_, name)) = conflicts.first() else { return };
         let mut dispute = replica.dispute.lock();
@@ -103,7 +103,7 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
         if dispute.alike > ALIKE_TO_SETTLE || !backend.config().schema.is_by_reflection() {
             *dispute = Dispute { settled: Some(Instant::now()), ..Dispute::default() };
             tracing::info!(backend = backend.name(), replica = %replica.address, "gives one schema again");
-            backend.context.connected.notify_one();
+            backend.context.refetch.notify_one();
             return None;
         }
     }

@@ -64,7 +64,7 @@ impl Backend {
         }
         let mut sought = self.late_types.sought.lock();
         if sought.len() < MAX_WANTED && sought.insert(name.to_owned()) {
-            self.context.connected.notify_one();
+            self.context.refetch.notify_one();
         }
         false
     }
@@ -99,7 +99,7 @@ impl Backend {
         let is_coming = timeout(QUESTION_LIMIT, question).await.ok()?.ok()? && wanted.lock().len() < MAX_WANTED;
         if is_coming {
             wanted.lock().insert(name.to_owned());
-            self.context.connected.notify_one();
+            self.context.refetch.notify_one();
         } else if unknown.lock().len() < MAX_UNKNOWN {
             unknown.lock().insert(name.to_owned());
         }

@@ -53,7 +53,7 @@ pub(super) async fn watch(replica: Arc<Replica>) {
         if let Some(connection) = replica.dial(NEVER_IDLE, Arc::default()).await {
             let control = Arc::new(Control { connection, opened: Instant::now() });
             replica.control.store(Some(control.clone()));
-            replica.context.connected.notify_one();
+            replica.context.refetch.notify_one();
             tokio::select! {
                 biased;
                 () = control.connection.retired() => {}
@@ -134,7 +134,7 @@ impl Replica {
     pub(super) fn reflection(self: Arc<Self>, link: Link) -> Reflection {
         BoxService::new(tower::service_fn(move |request| {
             let (replica, slot) = (self.clone(), link.urgent_slot());
-            async move { replica.ask_over(slot, request).await.inspect(|it| replica.look_for_proxy(it.headers())) }
+            async move { replica.ask_over(slot, request).await }
         }))
     }
 

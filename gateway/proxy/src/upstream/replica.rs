@@ -1,8 +1,8 @@
 //! One address of a back end.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -51,8 +51,7 @@ pub struct Replica {
     /// Tells the monitor to connect afresh.
     pub(super) recheck: Notify,
     pub(super) dispute: Mutex<Dispute>,
-    /// Set once it is known to be a proxy.
-    pub(super) sampling: OnceLock<Mutex<Sampling>>,
+    pub(super) sampling: Mutex<Sampling>,
     pub(super) calls: AtomicUsize,
     pub(super) failures_in_a_row: AtomicU32,
     identity: u64,
@@ -81,7 +80,7 @@ impl Replica {
             control: ArcSwapOption::empty(),
             recheck: Notify::new(),
             dispute: Mutex::default(),
-            sampling: OnceLock::new(),
+            sampling: Mutex::default(),
             calls: AtomicUsize::new(0),
             failures_in_a_row: AtomicU32::new(0),
             added: Instant::now(),

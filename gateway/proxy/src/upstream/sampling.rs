@@ -1,28 +1,32 @@
-//! Asks a replica for its schema more often, in case it is a proxy.
+//! Asks a replica for its schema while it gets JSON, in case it is a proxy.
 //!
 //! A proxy changes its servers and keeps its connections, so a release behind it shows only by answering a question.
+//! Until then nothing tells it from a server: some, such as HAProxy, add no header.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
-use http::HeaderMap;
-use http::header::{SERVER, VIA};
-use parking_lot::Mutex;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::backend::Backend;
 use super::description::Question;
 use super::replica::Replica;
 
-/// Parts of the `server` header. Some gRPC servers send one too, such as Kestrel.
-const PROXY_NAMES: [&str; 8] = ["envoy", "nginx", "openresty", "apisix", "caddy", "awselb", "google", "cloudflare"];
+/// How long calls wait for an answer after a lull. The replica has given its schema before, so a slow one fails none.
+pub(super) const SAMPLE_WAIT: Duration = Duration::from_millis(500);
 const SAMPLES_PER_INTERVAL: u32 = 100;
 /// Reflection is left alone for so many times as long as it took.
 const REST_FACTOR: u32 = 9;
-/// However long it took, a proxy is asked again after so many usual pauses.
+/// However long it took, a replica is asked again after so many usual pauses.
 const MAX_PAUSES: u32 = 10;
+/// So many of a back end's replicas may be asked at once after a lull.
+const BURST: u32 = 8;
+/// One in so many questions is asked twice. Otherwise a proxy that takes two servers in turns could give every
+/// question to one, and every call to the other.
+const ASKED_TWICE: u32 = 3;
 /// After so many answers in a row, a new schema is served. While releases take turns, each change would be costly.
 const ALIKE_TO_PUBLISH: u32 = 3;
 /// A tap's sample has so many questions, or those that begin within `SAMPLE_TIME`.
@@ -30,8 +34,7 @@ const SAMPLE_SIZE: usize = 8;
 const SAMPLE_TIME: Duration = Duration::from_millis(250);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
-/// What is kept for a replica that is known to be a proxy.
-#[derive(Default)]
+/// What is kept for each replica.
 pub(super) struct Sampling {
     /// When it may be asked next. `None` while it is being asked.
     due: Option<Instant>,
@@ -44,10 +47,19 @@ pub(super) struct Sampling {
     alike: u32,
 }
 
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { due: Some(Instant::now()), awaited: None, fastest: None, latest: Weak::new(), alike: 0 }
+    }
+}
+
 impl Sampling {
-    fn rest(&mut self, pause: Duration) {
-        let rest = (self.fastest.unwrap_or_default() * REST_FACTOR).clamp(pause, pause * MAX_PAUSES);
-        (self.due, self.awaited) = (Some(Instant::now() + rest), None);
+    pub(super) fn answered_in(&mut self, time: Duration) {
+        self.fastest = Some(self.fastest.map_or(time, |fastest| fastest.min(time)));
+    }
+
+    fn rest(&self, pause: Duration) -> Duration {
+        (self.fastest.unwrap_or_default() * REST_FACTOR).clamp(pause, pause * MAX_PAUSES)
     }
 
     /// Counts an answer, and tells whether it is the one that shows its schema to have come to stay.
@@ -58,62 +70,77 @@ impl Sampling {
     }
 }
 
-impl Replica {
-    /// `headers` are those of an answer from it.
-    pub(super) fn look_for_proxy(&self, headers: &HeaderMap) {
-        if are_from_proxy(headers) {
-            self.take_for_proxy();
-        }
-    }
-
-    pub(super) fn take_for_proxy(&self) {
-        self.sampling.get_or_init(|| Mutex::new(Sampling { due: Some(Instant::now()), ..Sampling::default() }));
-    }
-
-    pub(super) fn gave_schema_in(&self, time: Duration) {
-        if let Some(mut sampling) = self.sampling.get().map(Mutex::lock) {
-            sampling.fastest = Some(sampling.fastest.map_or(time, |fastest| fastest.min(time)));
-        }
-    }
+/// Has all of a back end's replicas together asked as often as one would be.
+///
+/// The questions go where the calls go, so a release misreads as few calls among a hundred replicas as behind one.
+#[derive(Default)]
+pub(super) struct SampleRate {
+    /// The time up to which the rests of past questions reach.
+    spent: Option<Instant>,
+    is_lifted: bool,
 }
 
-fn are_from_proxy(headers: &HeaderMap) -> bool {
-    let server = headers.get(SERVER).and_then(|it| it.to_str().ok()).unwrap_or_default().to_ascii_lowercase();
-    PROXY_NAMES.iter().any(|name| server.contains(name))
-        || headers.contains_key(VIA)
-        || headers.contains_key("x-envoy-upstream-service-time")
+impl SampleRate {
+    /// One replica has proved to be a proxy. The others likely are too, and may lead to the same release.
+    pub(super) fn lift(&mut self) {
+        self.is_lifted = true;
+    }
+
+    /// Allows one question, which is to be followed by `rest`, and tells how long ago it could have been asked.
+    fn take(&mut self, now: Instant, rest: Duration) -> Option<Duration> {
+        if self.is_lifted {
+            return Some(Duration::MAX);
+        }
+        let unused = self.spent.map_or(Some(Duration::MAX), |spent| now.checked_duration_since(spent))?;
+        let unused = unused.min(rest * BURST);
+        self.spent = Some((now + rest).checked_sub(unused).unwrap_or(now));
+        Some(unused)
+    }
 }
 
 impl Backend {
     /// Asks `replica` once. If it keeps to a new schema, the back end's next fetch is brought forward.
     pub(super) async fn sample(self: &Arc<Self>, replica: &Arc<Replica>) -> Option<Arc<Schema>> {
         let schema = self.fetch_over(replica, &replica.control_link()?, &self.late_types.wanted()).await.ok()?;
-        let is_confirmed = replica.sampling.get().is_some_and(|sampling| sampling.lock().confirms(&schema));
+        let is_confirmed = replica.sampling.lock().confirms(&schema);
         if is_confirmed && self.schema().is_none_or(|published| !Arc::ptr_eq(&published, &schema)) {
-            self.context.connected.notify_one();
+            self.context.refetch.notify_one();
         }
         Some(schema)
     }
 
     pub(super) fn sampling_pause(&self) -> Duration {
-        self.config().schema.interval.get() / SAMPLES_PER_INTERVAL
+        self.context.config.load().schema.interval.get() / SAMPLES_PER_INTERVAL
     }
 
-    /// A request that the gateway encodes is about to go to `replica`. If that is a proxy, it is asked when due. After
-    /// a lull in such requests, this gives the question that they should wait for.
-    pub(super) fn sample_proxy(self: &Arc<Self>, replica: &Arc<Replica>) -> Option<Question> {
-        let shared = replica.sampling.get().filter(|_| self.config().schema.is_by_reflection())?;
-        let (mut sampling, since) = (shared.lock(), Instant::now());
-        if let Some(due) = sampling.due.take_if(|due| *due <= since) {
-            let (backend, replica, pause) = (self.clone(), replica.clone(), self.sampling_pause());
-            let task = tokio::spawn(async move {
-                backend.sample(&replica).await;
-                replica.sampling.get().inspect(|sampling| sampling.lock().rest(pause));
-            });
-            sampling.awaited =
-                (since - due >= pause).then(|| Question { answered: task.map(drop).boxed().shared(), since });
+    /// A request that the gateway encodes is about to go to `replica`, which is asked if that is due. After a lull in
+    /// such requests, this gives the question that they should wait for.
+    pub(super) fn sample_if_due(self: &Arc<Self>, replica: &Arc<Replica>) -> Option<Question> {
+        if !self.context.config.load().schema.is_by_reflection() {
+            return None;
+        }
+        let (mut sampling, since, pause) = (replica.sampling.lock(), Instant::now(), self.sampling_pause());
+        if let Some(overdue) = sampling.due.and_then(|due| since.checked_duration_since(due))
+            && let Some(unused) = self.sample_rate.lock().take(since, sampling.rest(pause))
+        {
+            let (first, answered) = oneshot::channel();
+            tokio::spawn(self.clone().sample_and_rest(replica.clone(), first));
+            let is_awaited = overdue.min(unused) >= pause && sampling.fastest.is_none_or(|it| it < SAMPLE_WAIT);
+            sampling.awaited = is_awaited.then(|| Question { answered: answered.map(drop).boxed().shared(), since });
+            sampling.due = None;
         }
         sampling.awaited.clone()
+    }
+
+    async fn sample_and_rest(self: Arc<Self>, replica: Arc<Replica>, answered: oneshot::Sender<()>) {
+        let has_answered = self.sample(&replica).await.is_some();
+        replica.sampling.lock().awaited = None;
+        let _ = answered.send(());
+        if has_answered && fastrand::u32(..ASKED_TWICE) == 0 {
+            self.sample(&replica).await;
+        }
+        let mut sampling = replica.sampling.lock();
+        sampling.due = Some(Instant::now() + sampling.rest(self.sampling_pause()));
     }
 
     /// If it has secret fields, asks `replicas` a few times more. A release behind a proxy, which has not been seen
@@ -122,7 +149,7 @@ impl Backend {
         if self.seen_secrets.lock().is_empty() {
             return;
         }
-        let mut next = self.next_sample.lock().await;
+        let mut next = self.next_tap_sample.lock().await;
         sleep_until(*next).await;
         let began = Instant::now();
         fastrand::shuffle(&mut replicas);
@@ -138,6 +165,7 @@ impl Backend {
 
 #[cfg(test)]
 mod tests {
+    use tokio::task::yield_now;
     use tokio::time::advance;
 
     use super::*;
@@ -148,50 +176,56 @@ mod tests {
         Arc::new(Replica::new("a.test:1".parse().unwrap(), authority, backend.context.clone()))
     }
 
-    #[tokio::test(start_paused = true)]
-    async fn a_proxy_rests_by_its_fastest_answer_and_never_for_long() {
-        let backend = backend("a", "");
-        let replica = replica_of(&backend);
-        replica.take_for_proxy();
-        for (answer, rest) in [(2000, 3000), (100, 900), (2000, 900), (5, 300), (9000, 300)] {
-            replica.gave_schema_in(Duration::from_millis(answer));
-            let mut sampling = replica.sampling.get().unwrap().lock();
-            sampling.rest(backend.sampling_pause());
-            assert_eq!(sampling.due, Some(Instant::now() + Duration::from_millis(rest)), "after {answer} ms");
+    /// Sends a call each millisecond, to each of `replicas` in turn. Counts the questions, and those that it awaits.
+    async fn call_for(seconds: usize, backend: &Arc<Backend>, replicas: &[Arc<Replica>]) -> (usize, usize) {
+        let (mut asked, mut awaited) = (0, 0);
+        for replica in replicas.iter().cycle().take(seconds * 1000) {
+            awaited += usize::from(backend.sample_if_due(replica).is_some());
+            asked += usize::from(replica.sampling.lock().due.is_none());
+            yield_now().await;
+            advance(Duration::from_millis(1)).await;
         }
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn calls_wait_for_a_proxy_s_answer_only_after_a_lull() {
-        let backend = backend("a", "");
-        let replica = replica_of(&backend);
-        let waits_after = async |millis| {
-            advance(Duration::from_millis(millis)).await;
-            let (first, second) = (backend.sample_proxy(&replica), backend.sample_proxy(&replica));
-            assert_eq!(first.is_some(), second.is_some());
-            tokio::task::yield_now().await;
-            first.is_some()
-        };
-        assert!(!waits_after(60_000).await);
-        replica.take_for_proxy();
-        for (millis, waits) in [(60_000, true), (100, false), (250, false), (599, false), (600, true)] {
-            assert_eq!(waits_after(millis).await, waits, "after {millis} ms");
-        }
+        (asked, awaited)
     }
 
     #[test]
-    fn a_proxy_is_told_from_a_server_that_names_itself() {
-        for (name, value, expected) in [
-            ("server", "istio-envoy", true),
-            ("server", "nginx/1.22.1", true),
-            ("server", "Google Frontend", true),
-            ("via", "2.0 kong/3.9", true),
-            ("x-envoy-upstream-service-time", "1", true),
-            ("server", "Kestrel", false),
-            ("content-type", "application/grpc", false),
-        ] {
-            let headers = HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]);
-            assert_eq!(are_from_proxy(&headers), expected, "{name}: {value}");
+    fn a_replica_rests_by_its_fastest_answer_and_never_for_long() {
+        let mut sampling = Sampling::default();
+        for (answer, rest) in [(2000, 3000), (100, 900), (2000, 900), (5, 300), (9000, 300)] {
+            sampling.answered_in(Duration::from_millis(answer));
+            assert_eq!(sampling.rest(Duration::from_millis(300)), Duration::from_millis(rest), "after {answer} ms");
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn calls_wait_for_an_answer_only_after_a_lull() {
+        let backend = backend("a", "");
+        let replica = replica_of(&backend);
+        for (millis, waits) in [(60_000, true), (100, false), (250, false), (599, false), (600, true)] {
+            advance(Duration::from_millis(millis)).await;
+            let calls = [(); 2].map(|()| backend.sample_if_due(&replica).is_some());
+            assert_eq!(calls, [waits; 2], "after {millis} ms");
+            yield_now().await;
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn no_call_waits_for_an_answer_that_never_comes_in_time() {
+        let backend = backend("a", "");
+        let replica = replica_of(&backend);
+        replica.sampling.lock().answered_in(SAMPLE_WAIT);
+        advance(Duration::from_secs(60)).await;
+        assert_eq!(call_for(1, &backend, &[replica]).await, (1, 0));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn many_replicas_are_asked_as_often_as_one_until_one_proves_to_be_a_proxy() {
+        let backend = backend("a", "");
+        let replicas = Vec::from_iter((0..100).map(|_| replica_of(&backend)));
+        advance(Duration::from_secs(60)).await;
+        assert_eq!(call_for(3, &backend, &replicas).await, (8 + 10, 8));
+        assert_eq!(call_for(3, &backend, &replicas).await, (10, 0));
+        backend.sample_rate.lock().lift();
+        assert_eq!(call_for(3, &backend, &replicas).await.0 / 100, 10);
     }
 }
