@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import grpc
@@ -96,6 +98,22 @@ def test_a_type_that_no_service_imports_is_asked_for(site, built, library, way):
     assert (grpcurl if way == "grpcurl" else post)(site, gateway, note)["attachment"] == EXTRA
     unknown = post(site, gateway, {"attachment": {"@type": "type.googleapis.com/stock.Gone"}})
     assert "message 'stock.Gone' not found" in unknown["message"]
+
+
+def test_json_prompts_no_questions_that_could_take_the_last_thread_of_a_python_server(site, built):
+    # With one connection all calls go by one thread of the gateway, and so over one connection to the server.
+    client = HTTPConnection(start(site, built, "python").address, timeout=PATIENCE)
+
+    def questions_after_calls(seconds):
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            client.request("POST", f"/{KEEP}", "{}", {"content-type": "application/json"})
+            assert client.getresponse().read() == b"{}"
+        return site.servers[0].log.read_text().count("v1alpha.ServerReflection")
+
+    before = questions_after_calls(1)
+    # A regular fetch may come. Any other server would be asked about fifteen times.
+    assert before > 0 and questions_after_calls(4) - before <= 1
 
 
 def test_a_question_that_fails_is_not_taken_for_a_no(site, built):

@@ -144,7 +144,8 @@ async fn a_request_passes_over_a_replica_that_has_reused_one_of_its_numbers() {
 #[tokio::test]
 async fn a_connection_is_asked_for_its_schema_once() {
     let replica = Options { max_streams: Some(1), ..Options::default() }.start().await;
-    let gateway = routed_to(&addresses([&replica]), "").await;
+    let backend = format!("[backends.other]\naddresses = {:?}\nschema.interval = '24h'", addresses([&replica]));
+    let gateway = Gateway::with(Backend::start().await, &format!("{backend}\n{ROUTES}")).await;
     gateway.get("/v1/echo/hi").ok().await;
     let asked = (replica.reflected().len(), replica.connections());
     for _ in 0..20 {

@@ -59,6 +59,8 @@ pub struct Options {
     pub reflection: Reflection,
     /// Reflection answers on only so many connections, and on later ones after [`Backend::resume_reflection`].
     pub reflects_on: Option<u32>,
+    /// Reflection fails with this code.
+    pub reflection_error: Option<Code>,
     /// Whether to serve `grpc.health.v1.Health`.
     pub health: bool,
     /// Whether to keep a record of calls.
@@ -78,6 +80,7 @@ impl Default for Options {
             name: String::new(),
             reflection: Reflection::Both,
             reflects_on: None,
+            reflection_error: None,
             health: true,
             record: true,
             max_streams: None,

@@ -45,6 +45,7 @@ async fn main() -> std::io::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let options = Options {
         reflects_on: None,
+        reflection_error: None,
         listen: args.listen,
         name: args.name,
         reflection: args.reflection,

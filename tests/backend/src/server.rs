@@ -105,6 +105,9 @@ impl Router {
             {
                 state.reflection_resumed.cancelled().await;
             }
+            if let Some(code) = state.options.reflection_error.filter(|_| service.starts_with("grpc.reflection.")) {
+                return Ok(Status::new(code, "not now").into_http());
+            }
             let draining = state.draining.clone().cancelled_owned();
             let response = standard.clone().oneshot(request).await?;
             // A health watch would hold a draining server for ever.

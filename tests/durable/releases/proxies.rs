@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde_json::{Value, json};
-use tidegate_test_backend::Backend;
+use tidegate_test_backend::{Backend, Options, Reflection};
 use tidegate_test_harness::{CallBalancer, eventually};
+use tonic::Code;
 
 use super::{BINARY, ONE_REPLICA, PAYEE, PAYER, mirror_of, until_status_has};
 use crate::steps::{assert_has, texts};
@@ -92,4 +93,52 @@ async fn a_field_that_is_added_behind_a_proxy_is_served_before_the_next_regular_
         scene.post(&json!({"payee": "bob"}), &[]).await.1.get("payee").cloned().ok_or(())
     })
     .await;
+}
+
+async fn until_json_says(scene: &Scene, words: &str) {
+    eventually(words, async || {
+        let answer = scene.post(&json!({"payer": "ann"}), &[]).await.1.to_string();
+        answer.contains(words).then_some(()).ok_or(answer)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn json_stops_while_a_release_behind_a_proxy_gives_no_schema() {
+    let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '1s'\nhealth.enabled = false")).await;
+    let old = mirror_of(&[PAYER, PAYEE]).start().await;
+    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()]).await;
+    for (code, is_beside_the_old, words) in [
+        (Code::Unimplemented, true, "has lost its reflection"),
+        (Code::Unimplemented, false, "no reflection (UNIMPLEMENTED: not now)"),
+        (Code::PermissionDenied, false, "no reflection (PERMISSION_DENIED: not now)"),
+        (Code::Internal, false, "reflection is unusable: INTERNAL: not now"),
+    ] {
+        until_json_says(&scene, r#"{"payer":"ann"}"#).await;
+        let new = Options { reflection_error: Some(code), ..mirror_of(&[PAYEE, PAYER]) }.start().await;
+        proxy.lead_to(&[new.address(), old.address()][..1 + usize::from(is_beside_the_old)]);
+        until_json_says(&scene, words).await;
+        scene.status_shows(words).await;
+        proxy.lead_to(&[old.address()]);
+    }
+    until_json_says(&scene, r#"{"payer":"ann"}"#).await;
+}
+
+#[tokio::test]
+async fn json_goes_on_past_a_busy_server_and_one_with_only_the_other_reflection() {
+    let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '1s'")).await;
+    let (old, paid) = (mirror_of(&[PAYER]).start().await, json!({"payer": "ann"}));
+    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()]).await;
+    until_json_says(&scene, r#"{"payer":"ann"}"#).await;
+    let busy = |code| Options { reflection_error: Some(code), ..mirror_of(&[PAYER]) };
+    let other_version = Options { reflection: Reflection::V1alpha, ..mirror_of(&[PAYER]) };
+    for options in [busy(Code::ResourceExhausted), busy(Code::Unavailable), other_version] {
+        let next = options.start().await;
+        proxy.lead_to(&[next.address()]);
+        eventually("many questions", async || {
+            assert_eq!(scene.post(&paid, &[]).await.1, paid);
+            (next.reflected().len() > 10).then_some(()).ok_or(())
+        })
+        .await;
+    }
 }

@@ -1,7 +1,9 @@
 """A grpcio server. Its arguments are HOST:PORT, a compression or "none", and whose reflection to have or to imitate."""
 
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import extra_pb2
 import grpc
@@ -22,9 +24,19 @@ class Keeper(notes_pb2_grpc.NotesServicer):
         return note
 
 
+class Log(grpc.ServerInterceptor):
+    def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], "grpc.RpcMethodHandler[Any, Any] | None"],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        print(handler_call_details.method, flush=True)
+        return continuation(handler_call_details)
+
+
 address, compression, library = sys.argv[1:]
 compressions = {"none": None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
-server = grpc.server(ThreadPoolExecutor(8), compression=compressions[compression])
+server = grpc.server(ThreadPoolExecutor(8), interceptors=[Log()], compression=compressions[compression])
 notes_pb2_grpc.add_NotesServicer_to_server(Keeper(), server)
 if library == "python":
     reflection.enable_server_reflection(["stock.Notes"], server)

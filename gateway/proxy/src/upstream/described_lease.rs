@@ -13,10 +13,12 @@ use super::description::{Description, Question};
 use super::lease::{Lease, Needs};
 use super::load::Load;
 use super::replica::Replica;
-use super::sampling::SAMPLE_WAIT;
 
 /// After so long a call takes the connection for health checks, if that has said its schema and its own has not.
 const BRIEF_WAIT: Duration = Duration::from_millis(100);
+/// For the answer after a lull. The replica has given its schema before, and most likely has the same, so a call gives
+/// this only a tenth of its patience.
+const SAMPLE_WAIT: Duration = Duration::from_millis(500);
 /// Connections may close as fast as they are asked.
 const MAX_WAITS: usize = 6;
 
@@ -31,16 +33,18 @@ impl Backend {
     /// Gives up the stream if it must wait, since reflection needs one, and the replica may allow no second.
     pub(super) fn with_description(self: &Arc<Self>, lease: Lease, needs: &Needs) -> Result<Lease, Wait> {
         let Some(patience) = needs.patience_for_schema else { return Ok(lease) };
-        let replica = lease.replica.clone();
-        let (description, question) = self.glance(&replica, &lease.slot.link());
+        let (replica, link) = (lease.replica.clone(), lease.slot.link());
+        let (description, question) = self.glance(&replica, &link);
         let wait = |question: &Option<Question>, time: Duration| match question {
             Some(question) if question.since.elapsed() < time => {
                 Err(Wait { replica: replica.clone(), question: question.clone(), until: question.since + time })
             }
             _ => Ok(()),
         };
-        if !matches!(description, Description::Withheld(_)) {
-            wait(&self.sample_if_due(&replica), SAMPLE_WAIT.min(patience))?;
+        // That library is in servers, not in proxies, and a question could take the last thread that one has for calls.
+        if !link.leads_to_grpc_core() && !matches!(description, Description::Withheld(_)) {
+            let time = SAMPLE_WAIT.min(patience / 10);
+            wait(&self.sample_if_due(&replica, time), time)?;
         }
         wait(&question, BRIEF_WAIT.min(patience))?;
         if matches!(description, Description::Pending(_) | Description::Withheld(_))

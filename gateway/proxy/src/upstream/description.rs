@@ -23,6 +23,8 @@ const RECENT: Duration = Duration::from_secs(1);
 /// Before a connection that failed to answer is asked again. It grows with the square of the failures.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// A proxy's server has no reflection. After one loss it may only have the other version.
+const LOSSES_TO_DISPUTE: u32 = 2;
 const SLOW_FAILURE: Duration = Duration::from_millis(250);
 
 /// What a connection has said of its schema.
@@ -53,6 +55,8 @@ struct Memo {
     failure: Option<Failure>,
     question: Option<Question>,
     order: ReflectionOrder,
+    /// How often a version of reflection that it had has been unimplemented.
+    losses: u32,
 }
 
 struct Answer {
@@ -82,6 +86,14 @@ impl Memo {
     fn answer(&mut self, replica: &Replica) -> Option<&Answer> {
         self.answer.take_if(|answer| replica.dispute.lock().outdates(answer.at));
         self.answer.as_ref()
+    }
+
+    /// Counts versions that were unimplemented, and tells whether they show a process with no reflection.
+    fn lose(&mut self, versions: u32) -> bool {
+        self.losses += versions;
+        let is_shown = self.losses >= LOSSES_TO_DISPUTE;
+        self.losses %= LOSSES_TO_DISPUTE;
+        is_shown
     }
 }
 
@@ -217,12 +229,22 @@ impl Backend {
         let memo = memo(link);
         let (mut order, began) = (memo.lock().order, Instant::now());
         let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, &mut order, wanted, &self.schemas())).await;
-        let schema = self.share(fetched.map_err(|_| FetchError::Down("reflection timed out".to_owned()))??);
-        replica.sampling.lock().answered_in(began.elapsed());
+        let fetched = fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())));
         let before = memo.lock().answer(replica).map(|answer| answer.schema.clone());
+        if before.is_some() {
+            if memo.lock().lose(order.unimplemented()) {
+                self.dispute_every_method(replica);
+            }
+            if let Err(refusal @ (FetchError::NoReflection(..) | FetchError::Invalid(_))) = &fetched {
+                self.count_refusal(replica, refusal);
+            }
+        }
+        let schema = self.share(fetched?);
+        replica.sampling.lock().answered_in(began.elapsed());
         if let Some(before) = before {
             self.compare(replica, before, schema.clone()).await;
         }
+        replica.dispute.lock().answered();
         let mut known = memo.lock();
         known.answer = Some(Answer { schema: schema.clone(), at: Instant::now(), published });
         (known.failure, known.order) = (None, order);
@@ -245,7 +267,7 @@ impl Backend {
         let mut known = memo.lock();
         let in_a_row = known.failure.as_ref().map_or(1, |failure| failure.in_a_row.saturating_add(1));
         let (description, pause) = match error {
-            FetchError::NoReflection(_) => {
+            FetchError::NoReflection(..) => {
                 (Description::Withheld(error.to_string().into()), self.config().schema.interval.get())
             }
             FetchError::Down(_) | FetchError::Invalid(_) => {

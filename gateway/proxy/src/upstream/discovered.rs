@@ -93,7 +93,7 @@ impl DiscoveredSchema {
                 }
             }
             // What was loaded may be of another server that had this address.
-            Err(FetchError::NoReflection(_) | FetchError::Invalid(_))
+            Err(FetchError::NoReflection(..) | FetchError::Invalid(_))
                 if self.source == SchemaSource::Unknown || self.is_loaded =>
             {
                 self.replace_schema(None);

@@ -128,7 +128,7 @@ impl Backend {
             self.context.refetch.notified().now_or_never();
             let outcome = self.fetch().await;
             let pause = match &outcome {
-                Some(Ok(_) | Err(FetchError::NoReflection(_))) => {
+                Some(Ok(_) | Err(FetchError::NoReflection(..))) => {
                     backoff.reset();
                     config.interval.get()
                 }

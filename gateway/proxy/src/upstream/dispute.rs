@@ -1,11 +1,12 @@
-//! A replica that has given schemas which disagree, over one connection.
+//! A replica whose last schema cannot be trusted, since one connection has given two that disagree, or gives none now.
 //!
-//! It is then a proxy that balances single calls. Nobody can tell which release gets the next, until only one answers.
+//! It may be a proxy that balances single calls. Nobody can tell which release gets the next, until only one answers.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use gateway_transcode::schema::Schema;
+use gateway_transcode::schema::{FetchError, Schema};
 use gateway_transport::workers::off_the_runtime;
 use tokio::time::{Instant, sleep};
 
@@ -14,11 +15,21 @@ use super::replica::Replica;
 
 /// So many answers in a row end a dispute. A release with a tenth of the calls is missed once in 37,000 times.
 const ALIKE_TO_SETTLE: u32 = 100;
+/// So many in a row stop its JSON. They may come from a passing fault of one process, so the next answer ends that.
+const REFUSALS_TO_STOP: u32 = 3;
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(super) struct Dispute {
     /// The paths of the methods that it concerns, each with a field or value on which the schemas disagree.
     methods: HashMap<String, Arc<str>>,
+    /// Some process behind it has no reflection.
+    concerns_every_method: bool,
+    /// How often in a row it has refused to give its schema, and its last words.
+    refusals: u32,
+    refusal: String,
+    /// A task is asking it.
+    is_settling: bool,
     /// The answers since the last that disagreed.
     alike: u32,
     /// The last of those answers.
@@ -30,6 +41,14 @@ pub(super) struct Dispute {
 impl Dispute {
     pub(super) fn outdates(&self, answered: Instant) -> bool {
         self.settled.is_some_and(|settled| answered < settled)
+    }
+
+    pub(super) fn answered(&mut self) {
+        self.refusals = 0;
+    }
+
+    fn has_several_releases(&self) -> bool {
+        self.concerns_every_method || !self.methods.is_empty()
     }
 
     fn count(&mut self, answer: &Arc<Schema>) {
@@ -48,6 +67,19 @@ impl Replica {
     /// Why no schema can be trusted for the method at `path`, or for some method if there is no `path`.
     pub fn dispute(&self, path: Option<&str>) -> Option<String> {
         let dispute = self.dispute.lock();
+        if dispute.refusals >= REFUSALS_TO_STOP {
+            return Some(format!(
+                "{self} has stopped giving its schema, so it may be a proxy before a new release: {}; mend its \
+                 reflection, or give its back end schema files",
+                dispute.refusal
+            ));
+        }
+        if dispute.concerns_every_method {
+            return Some(format!(
+                "{self} has lost its reflection, so it may be a proxy before a release without any; give every server \
+                 reflection, or give its back end schema files"
+            ));
+        }
         let name = path.map_or_else(|| dispute.methods.values().min(), |path| dispute.methods.get(path))?;
         Some(format!(
             "{self} has given schemas that disagree about {name}, so it may be a proxy that balances calls between \
@@ -74,24 +106,40 @@ impl Backend {
         }
         let Some((_, name)) = conflicts.first() else { return };
         let mut dispute = replica.dispute.lock();
-        if dispute.methods.is_empty() {
-            tracing::warn!(backend = self.name(), replica = %replica.address, %name, "gave schemas that disagree");
-            spawn_settling(self, replica);
-        }
+        self.begin_settling(replica, &mut dispute, &format!("gave schemas that disagree about {name}"));
         dispute.methods.extend(conflicts);
         dispute.changed_to(&latest);
     }
+
+    /// One connection to `replica` has given a schema, and has since led to a process with no reflection.
+    pub(super) fn dispute_every_method(self: &Arc<Self>, replica: &Arc<Replica>) {
+        self.sample_rate.lock().lift();
+        let mut dispute = replica.dispute.lock();
+        self.begin_settling(replica, &mut dispute, "lost its reflection");
+        (dispute.concerns_every_method, dispute.alike) = (true, 0);
+    }
+
+    /// One connection to `replica` has given a schema, and now gives `refusal`.
+    pub(super) fn count_refusal(self: &Arc<Self>, replica: &Arc<Replica>, refusal: &FetchError) {
+        let mut dispute = replica.dispute.lock();
+        (dispute.refusals, dispute.refusal) = (dispute.refusals.saturating_add(1), refusal.to_string());
+        if dispute.refusals >= REFUSALS_TO_STOP {
+            self.begin_settling(replica, &mut dispute, &format!("stopped giving its schema: {refusal}"));
+        }
+    }
+
+    fn begin_settling(self: &Arc<Self>, replica: &Arc<Replica>, dispute: &mut Dispute, cause: &str) {
+        if !std::mem::replace(&mut dispute.is_settling, true) {
+            tracing::warn!(backend = self.name(), replica = %replica.address, cause, "a replica's JSON is refused");
+            tokio::spawn(settle(Arc::downgrade(self), Arc::downgrade(replica)));
+        }
+    }
 }
 
-/// It stands apart so that the compiler can tell that the task, which comes back to `compare`, is `Send`.
-fn spawn_settling(backend: &Arc<Backend>, replica: &Arc<Replica>) {
-    tokio::spawn(settle(Arc::downgrade(backend), Arc::downgrade(replica)));
-}
-
-/// Asks until the answers are alike. That takes one `schema.interval` at least.
+/// Asks until it answers, and the answers are alike.
 async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
     loop {
-        let pause = backend.upgrade()?.sampling_pause();
+        let pause = backend.upgrade()?.sampling_pause().min(LONGEST_PAUSE);
         sleep(pause).await;
         let (backend, replica) = (backend.upgrade()?, replica.upgrade()?);
         let answer = backend.sample(&replica).await;
@@ -99,9 +147,11 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
         if let Some(schema) = &answer {
             dispute.count(schema);
         }
+        let is_over = dispute.refusals == 0 && (dispute.alike > ALIKE_TO_SETTLE || !dispute.has_several_releases());
         // With files, the operator vouches for every replica.
-        if dispute.alike > ALIKE_TO_SETTLE || !backend.config().schema.is_by_reflection() {
-            *dispute = Dispute { settled: Some(Instant::now()), ..Dispute::default() };
+        if is_over || !backend.config().schema.is_by_reflection() {
+            let settled = dispute.has_several_releases().then(Instant::now).or(dispute.settled);
+            *dispute = Dispute { settled, ..Dispute::default() };
             tracing::info!(backend = backend.name(), replica = %replica.address, "gives one schema again");
             backend.context.refetch.notify_one();
             return None;

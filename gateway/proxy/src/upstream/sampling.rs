@@ -9,14 +9,12 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::backend::Backend;
 use super::description::Question;
 use super::replica::Replica;
 
-/// How long calls wait for an answer after a lull. The replica has given its schema before, so a slow one fails none.
-pub(super) const SAMPLE_WAIT: Duration = Duration::from_millis(500);
 const SAMPLES_PER_INTERVAL: u32 = 100;
 /// Reflection is left alone for so many times as long as it took.
 const REST_FACTOR: u32 = 9;
@@ -24,9 +22,6 @@ const REST_FACTOR: u32 = 9;
 const MAX_PAUSES: u32 = 10;
 /// So many of a back end's replicas may be asked at once after a lull.
 const BURST: u32 = 8;
-/// One in so many questions is asked twice. Otherwise a proxy that takes two servers in turns could give every
-/// question to one, and every call to the other.
-const ASKED_TWICE: u32 = 3;
 /// After so many answers in a row, a new schema is served. While releases take turns, each change would be costly.
 const ALIKE_TO_PUBLISH: u32 = 3;
 /// A tap's sample has so many questions, or those that begin within `SAMPLE_TIME`.
@@ -36,8 +31,8 @@ const LONGEST_REST: Duration = Duration::from_secs(1);
 
 /// What is kept for each replica.
 pub(super) struct Sampling {
-    /// When it may be asked next. `None` while it is being asked.
-    due: Option<Instant>,
+    /// `None` while it is being asked.
+    resting_since: Option<Instant>,
     /// The question under way, if the last answer is too old for calls to go by.
     awaited: Option<Question>,
     /// What its schema costs it to give. A slower answer has only waited in a queue.
@@ -49,7 +44,7 @@ pub(super) struct Sampling {
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { due: Some(Instant::now()), awaited: None, fastest: None, latest: Weak::new(), alike: 0 }
+        Self { resting_since: Some(Instant::now()), awaited: None, fastest: None, latest: Weak::new(), alike: 0 }
     }
 }
 
@@ -75,8 +70,8 @@ impl Sampling {
 /// The questions go where the calls go, so a release misreads as few calls among a hundred replicas as behind one.
 #[derive(Default)]
 pub(super) struct SampleRate {
-    /// The time up to which the rests of past questions reach.
-    spent: Option<Instant>,
+    /// When the last question was allowed, and how much time had been saved up beyond it.
+    last: Option<(Instant, Duration)>,
     is_lifted: bool,
 }
 
@@ -86,15 +81,15 @@ impl SampleRate {
         self.is_lifted = true;
     }
 
-    /// Allows one question, which is to be followed by `rest`, and tells how long ago it could have been asked.
+    /// Allows a question for each `rest` that has passed, and tells how long ago this one could have been asked.
     fn take(&mut self, now: Instant, rest: Duration) -> Option<Duration> {
         if self.is_lifted {
             return Some(Duration::MAX);
         }
-        let unused = self.spent.map_or(Some(Duration::MAX), |spent| now.checked_duration_since(spent))?;
-        let unused = unused.min(rest * BURST);
-        self.spent = Some((now + rest).checked_sub(unused).unwrap_or(now));
-        Some(unused)
+        let saved = self.last.map_or(Duration::MAX, |(at, saved)| saved + (now - at));
+        let left = saved.min(rest * BURST).checked_sub(rest)?;
+        self.last = Some((now, left));
+        Some(left)
     }
 }
 
@@ -114,33 +109,40 @@ impl Backend {
     }
 
     /// A request that the gateway encodes is about to go to `replica`, which is asked if that is due. After a lull in
-    /// such requests, this gives the question that they should wait for.
-    pub(super) fn sample_if_due(self: &Arc<Self>, replica: &Arc<Replica>) -> Option<Question> {
+    /// such requests, this gives the question that they should wait for, if it can be answered within `wait`.
+    pub(super) fn sample_if_due(self: &Arc<Self>, replica: &Arc<Replica>, wait: Duration) -> Option<Question> {
         if !self.context.config.load().schema.is_by_reflection() {
             return None;
         }
         let (mut sampling, since, pause) = (replica.sampling.lock(), Instant::now(), self.sampling_pause());
-        if let Some(overdue) = sampling.due.and_then(|due| since.checked_duration_since(due))
-            && let Some(unused) = self.sample_rate.lock().take(since, sampling.rest(pause))
+        let (rest, is_quick) = (sampling.rest(pause), sampling.fastest.is_none_or(|fastest| fastest < wait));
+        if let Some(overdue) = sampling.resting_since.and_then(|at| (since - at).checked_sub(rest))
+            && let Some(unused) = self.sample_rate.lock().take(since, rest)
         {
-            let (first, answered) = oneshot::channel();
-            tokio::spawn(self.clone().sample_and_rest(replica.clone(), first));
-            let is_awaited = overdue.min(unused) >= pause && sampling.fastest.is_none_or(|it| it < SAMPLE_WAIT);
-            sampling.awaited = is_awaited.then(|| Question { answered: answered.map(drop).boxed().shared(), since });
-            sampling.due = None;
+            let (tell, told) = (is_quick && overdue.min(unused) >= pause).then(oneshot::channel).unzip();
+            tokio::spawn(self.clone().sample_and_rest(replica.clone(), tell));
+            sampling.awaited = told.map(|told| Question { answered: told.map(drop).boxed().shared(), since });
+            sampling.resting_since = None;
         }
-        sampling.awaited.clone()
+        sampling.awaited.clone().filter(|_| is_quick)
     }
 
-    async fn sample_and_rest(self: Arc<Self>, replica: Arc<Replica>, answered: oneshot::Sender<()>) {
+    /// If calls are `waiting`, it asks at once and tells them.
+    async fn sample_and_rest(self: Arc<Self>, replica: Arc<Replica>, waiting: Option<oneshot::Sender<()>>) {
+        // A server with room for one more should give it to the call that prompted the question.
+        let give_way = || sleep((self.sampling_pause() / 10).mul_f64(fastrand::f64()).min(LONGEST_REST));
+        if waiting.is_none() {
+            give_way().await;
+        }
         let has_answered = self.sample(&replica).await.is_some();
         replica.sampling.lock().awaited = None;
-        let _ = answered.send(());
-        if has_answered && fastrand::u32(..ASKED_TWICE) == 0 {
+        drop(waiting);
+        // Or else a proxy that takes two servers in turns could give one every question, and the other every call.
+        if has_answered && fastrand::bool() {
+            give_way().await;
             self.sample(&replica).await;
         }
-        let mut sampling = replica.sampling.lock();
-        sampling.due = Some(Instant::now() + sampling.rest(self.sampling_pause()));
+        replica.sampling.lock().resting_since = Some(Instant::now());
     }
 
     /// If it has secret fields, asks `replicas` a few times more. A release behind a proxy, which has not been seen
@@ -176,12 +178,16 @@ mod tests {
         Arc::new(Replica::new("a.test:1".parse().unwrap(), authority, backend.context.clone()))
     }
 
+    const WAIT: Duration = Duration::from_millis(500);
+
     /// Sends a call each millisecond, to each of `replicas` in turn. Counts the questions, and those that it awaits.
     async fn call_for(seconds: usize, backend: &Arc<Backend>, replicas: &[Arc<Replica>]) -> (usize, usize) {
         let (mut asked, mut awaited) = (0, 0);
         for replica in replicas.iter().cycle().take(seconds * 1000) {
-            awaited += usize::from(backend.sample_if_due(replica).is_some());
-            asked += usize::from(replica.sampling.lock().due.is_none());
+            let is_resting = || replica.sampling.lock().resting_since.is_some();
+            let was_resting = is_resting();
+            awaited += usize::from(backend.sample_if_due(replica, WAIT).is_some());
+            asked += usize::from(was_resting && !is_resting());
             yield_now().await;
             advance(Duration::from_millis(1)).await;
         }
@@ -201,11 +207,10 @@ mod tests {
     async fn calls_wait_for_an_answer_only_after_a_lull() {
         let backend = backend("a", "");
         let replica = replica_of(&backend);
-        for (millis, waits) in [(60_000, true), (100, false), (250, false), (599, false), (600, true)] {
-            advance(Duration::from_millis(millis)).await;
-            let calls = [(); 2].map(|()| backend.sample_if_due(&replica).is_some());
+        for (millis, waits) in [(60_000, true), (100, false), (250, false), (599, false), (700, true)] {
+            sleep(Duration::from_millis(millis)).await;
+            let calls = [(); 2].map(|()| backend.sample_if_due(&replica, WAIT).is_some());
             assert_eq!(calls, [waits; 2], "after {millis} ms");
-            yield_now().await;
         }
     }
 
@@ -213,7 +218,7 @@ mod tests {
     async fn no_call_waits_for_an_answer_that_never_comes_in_time() {
         let backend = backend("a", "");
         let replica = replica_of(&backend);
-        replica.sampling.lock().answered_in(SAMPLE_WAIT);
+        replica.sampling.lock().answered_in(WAIT);
         advance(Duration::from_secs(60)).await;
         assert_eq!(call_for(1, &backend, &[replica]).await, (1, 0));
     }
@@ -223,9 +228,19 @@ mod tests {
         let backend = backend("a", "");
         let replicas = Vec::from_iter((0..100).map(|_| replica_of(&backend)));
         advance(Duration::from_secs(60)).await;
-        assert_eq!(call_for(3, &backend, &replicas).await, (8 + 10, 8));
+        assert_eq!(call_for(3, &backend, &replicas).await, (8 + 9, 7));
         assert_eq!(call_for(3, &backend, &replicas).await, (10, 0));
         backend.sample_rate.lock().lift();
-        assert_eq!(call_for(3, &backend, &replicas).await.0 / 100, 10);
+        assert!(call_for(3, &backend, &replicas).await.0 >= 7 * 100);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_shorter_interval_holds_at_once() {
+        let (backend, hasty) = (backend("a", "schema.interval = '24h'"), backend("a", ""));
+        let replicas = [replica_of(&backend)];
+        advance(Duration::from_secs(3600)).await;
+        assert_eq!(call_for(3, &backend, &replicas).await.0, 1);
+        backend.context.config.store(hasty.config());
+        assert!(call_for(3, &backend, &replicas).await.0 >= 9);
     }
 }

@@ -38,8 +38,8 @@ const GOODBYE: Duration = Duration::from_millis(200);
 #[derive(Debug, thiserror::Error)]
 pub enum FetchError {
     /// The back end answered, but offers no reflection, or not to the gateway.
-    #[error("no reflection ({0})")]
-    NoReflection(String),
+    #[error("no reflection ({1})")]
+    NoReflection(Code, String),
     /// It did not answer.
     #[error("{0}")]
     Down(String),
@@ -52,8 +52,10 @@ impl From<Status> for FetchError {
     fn from(ending: Status) -> Self {
         let text = format!("{}: {}", status::code_name(ending.code()), ending.message());
         match ending.code() {
-            Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied => Self::NoReflection(text),
-            Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled => Self::Down(text),
+            Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied => {
+                Self::NoReflection(ending.code(), text)
+            }
+            Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::ResourceExhausted => Self::Down(text),
             Code::Ok => Self::Invalid("the stream ended before it answered".to_owned()),
             _ => Self::Invalid(text),
         }
@@ -64,11 +66,21 @@ impl From<Status> for FetchError {
 ///
 /// So a fetch is one call, and the next one reaches the next server of a proxy that takes them in turns.
 #[derive(Clone, Copy)]
-pub struct ReflectionOrder([&'static str; 2]);
+pub struct ReflectionOrder {
+    paths: [&'static str; 2],
+    unimplemented: u32,
+}
 
 impl Default for ReflectionOrder {
     fn default() -> Self {
-        Self(PATHS)
+        Self { paths: PATHS, unimplemented: 0 }
+    }
+}
+
+impl ReflectionOrder {
+    /// How many versions the last fetch found to be unimplemented, before one gave any other answer.
+    pub fn unimplemented(&self) -> u32 {
+        self.unimplemented
     }
 }
 
@@ -84,16 +96,18 @@ impl Schema {
     where
         S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
     {
-        let [first, second] = order.0;
-        let schema = match download(&mut service, first, wanted, known).await {
-            Err(FetchError::NoReflection(_)) => download(&mut service, second, wanted, known).await?,
-            Err(invalid @ FetchError::Invalid(_)) => {
-                download(&mut service, second, wanted, known).await.map_err(|_| invalid)?
-            }
-            other => return other,
-        };
-        order.0.reverse();
-        Ok(schema)
+        let is_unimplemented = |outcome: &_| matches!(outcome, Err(FetchError::NoReflection(Code::Unimplemented, _)));
+        order.unimplemented = 0;
+        let first = download(&mut service, order.paths[0], wanted, known).await;
+        if matches!(first, Ok(_) | Err(FetchError::Down(_))) {
+            return first;
+        }
+        let second = download(&mut service, order.paths[1], wanted, known).await;
+        order.unimplemented = [&first, &second].into_iter().take_while(|it| is_unimplemented(it)).map(|_| 1).sum();
+        if second.is_ok() {
+            order.paths.reverse();
+        }
+        if second.is_err() && matches!(first, Err(FetchError::Invalid(_))) { first } else { second }
     }
 
     /// Whether the reflection of `service` has a file for `symbol`. The caller sets the time limit.
@@ -105,7 +119,7 @@ impl Schema {
             let mut client = Client { service: &mut service, path, call: None };
             let answer = client.ask(MessageRequest::FileContainingSymbol(symbol.to_owned())).await;
             client.close().await;
-            if !matches!(answer, Err(FetchError::NoReflection(_))) {
+            if !matches!(answer, Err(FetchError::NoReflection(..))) {
                 return Ok(matches!(answer?, Some(MessageResponse::FileDescriptorResponse(_))));
             }
         }

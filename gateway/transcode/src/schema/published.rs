@@ -9,7 +9,7 @@ use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use tidegate_rpc::{Reason, catalog};
 use tokio::sync::{Mutex, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 use tonic::Status;
 
 use super::closed::{Concealed, HiddenTypes};
@@ -22,6 +22,8 @@ pub const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
 
 /// How long a call waits for a type that its back end is asked for.
 pub const TYPE_WAIT: Duration = Duration::from_secs(3);
+/// Between two names that callers of reflection have back ends asked for.
+const LOOKUP_PAUSE: Duration = Duration::from_millis(100);
 const MAX_TYPE_NAME: usize = 512;
 
 /// A back end that can be asked for a type which none of its services imports.
@@ -46,8 +48,8 @@ pub struct Publication {
 #[derive(Clone, Default)]
 pub struct Schemas {
     current: watch::Sender<Arc<SchemaSnapshot>>,
-    /// Anyone may use reflection, so its callers have back ends asked for one name at a time.
-    reflection_turn: Arc<Mutex<()>>,
+    /// Anyone may use reflection, so its callers have back ends asked for one name at a time. It holds when that last was.
+    reflection_turn: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Schemas {
@@ -98,8 +100,12 @@ impl Schemas {
     pub(super) async fn learn_anywhere(&self, name: &str) -> Option<Arc<SchemaSnapshot>> {
         let knows = |it: &Arc<SchemaSnapshot>| it.publication.schemas.iter().any(|schema| schema.has_message(name));
         let learning = async {
-            let (_turn, snapshot) = (self.reflection_turn.lock().await, self.current());
+            let (mut turn, snapshot) = (self.reflection_turn.lock().await, self.current());
             if !knows(&snapshot) {
+                if let Some(last) = *turn {
+                    sleep_until(last + LOOKUP_PAUSE).await;
+                }
+                *turn = Some(Instant::now());
                 let Publication { schemas, closed, .. } = &snapshot.publication;
                 let is_open =
                     |it: &&Arc<Schema>| !it.services.is_empty() && !it.services().any(|it| closed.contains(it));

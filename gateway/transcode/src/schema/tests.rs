@@ -71,6 +71,24 @@ fn input_field(schema: &Schema, path: &str) -> String {
     schema.method(path).unwrap().types.as_ref().unwrap().input.get_field(1).unwrap().name().to_owned()
 }
 
+#[tokio::test(start_paused = true)]
+async fn callers_of_reflection_have_a_back_end_asked_ten_times_a_second_at_most() {
+    struct Ignorant;
+    impl TypeSource for Ignorant {
+        fn ask_for<'a>(&'a self, _: &'a str) -> futures_util::future::BoxFuture<'a, Option<bool>> {
+            Box::pin(async { Some(false) })
+        }
+    }
+    let (published, schema) = (Schemas::default(), small_api("a", "b").with_source(Some(Arc::new(Ignorant))));
+    published.publish(Publication { schemas: vec![Arc::new(schema)], ..Publication::default() });
+    let began = tokio::time::Instant::now();
+    for number in 0..=20 {
+        assert!(published.learn_anywhere(&format!("a.Gone{number}")).await.is_none());
+        assert!(published.learn_anywhere("a.M").await.is_some());
+    }
+    assert_eq!(began.elapsed().as_millis(), 2000);
+}
+
 #[tokio::test]
 async fn only_the_first_fetch_tries_a_version_that_the_server_lacks() {
     let backend = Options { reflection: Reflection::V1alpha, ..Options::default() }.start().await;
@@ -99,7 +117,7 @@ async fn either_version_of_reflection_gives_the_whole_schema() {
 #[tokio::test]
 async fn no_reflection_is_told_from_no_answer() {
     let backend = Options { reflection: Reflection::None, ..Options::default() }.start().await;
-    assert!(matches!(fetch(&backend).await, Err(FetchError::NoReflection(_))));
+    assert!(matches!(fetch(&backend).await, Err(FetchError::NoReflection(..))));
     let refusing = service_fn(|_| async { Err::<Response<Body>, _>(std::io::Error::other("refused")) });
     let (mut order, wanted) = (ReflectionOrder::default(), BTreeSet::new());
     let refused = Schema::fetch(refusing, &mut order, &wanted, &[]).await;

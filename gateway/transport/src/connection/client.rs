@@ -25,8 +25,8 @@ use super::buffer::Payload;
 use super::cancels::Cancels;
 use super::complaints::{CAREFUL_STREAMS, Complaints, RecentCancels};
 use super::early_ping::{Due, EarlyPing, Traffic};
-use super::header_limit::LimitReader;
 use super::keepalive::Keepalive;
+use super::peer_settings::{PeerSettings, SettingsReader};
 use super::{CONNECTION_WINDOW, Fault, Incoming, METADATA_CEILING, Outgoing, Pings, SEND_BUFFER, STREAM_WINDOW, Wire};
 use crate::quota::Quota;
 
@@ -75,7 +75,7 @@ struct Shared {
     retired: CancellationToken,
     /// The requests that wait for the back end to read.
     blocked: Arc<Quota>,
-    max_header_list_size: Arc<AtomicU32>,
+    peer: Arc<PeerSettings>,
     memos: Mutex<Extensions>,
 }
 
@@ -98,8 +98,8 @@ impl Connection {
     /// Returns once the back end has sent its settings, so no call is ever lost in the backlog of a dying listener.
     pub async fn open(stream: Stream, settings: ClientSettings) -> io::Result<Self> {
         let wire = Wire::new(stream);
-        let reader = LimitReader::new(wire.clone());
-        let max_header_list_size = reader.limit();
+        let reader = SettingsReader::new(wire.clone());
+        let peer = reader.stated();
         let not_grpc = |cause: &dyn std::fmt::Display| {
             io::Error::other(format!("it did not answer as an HTTP/2 server ({cause})"))
         };
@@ -145,7 +145,7 @@ impl Connection {
         let idle = Box::pin(sleep(settings.idle_period));
         let (retired, blocked) = (CancellationToken::new(), Quota::new(usize::MAX));
         let (state, memos, silences) = (Mutex::new(state), Mutex::default(), settings.complaints.silences());
-        let shared = Arc::new(Shared { settings, silences, state, retired, blocked, max_header_list_size, memos });
+        let shared = Arc::new(Shared { settings, silences, state, retired, blocked, peer, memos });
         let keepalive = Keepalive::new(pings, connection.ping_pong());
         let early_ping = EarlyPing::new(pings.timeout);
         tokio::spawn(Driver { shared: shared.clone(), connection, wire, keepalive, early_ping, idle }.run());
@@ -163,7 +163,7 @@ impl Connection {
 
     /// The largest head of a request that the back end takes.
     pub fn max_header_list_size(&self) -> usize {
-        self.0.max_header_list_size.load(Relaxed) as usize
+        self.0.peer.max_header_list_size.load(Relaxed) as usize
     }
 
     /// Whether some request waits for the back end to read. It may have used up the window that all streams share.
@@ -210,6 +210,11 @@ impl Link {
 
     pub fn is_retired(&self) -> bool {
         self.0.state.lock().retired
+    }
+
+    /// Whether its other end is gRPC's core library, as in a server in Python, C++ or Ruby.
+    pub fn leads_to_grpc_core(&self) -> bool {
+        self.0.peer.has_true_binary_metadata.load(Relaxed)
     }
 
     /// A value that lasts as long as the connection, for what has been found out about its other end.
@@ -296,7 +301,7 @@ pub struct StreamPermit {
 impl StreamPermit {
     /// As [`Connection::max_header_list_size`].
     pub fn max_header_list_size(&self) -> usize {
-        self.shared.max_header_list_size.load(Relaxed) as usize
+        self.shared.peer.max_header_list_size.load(Relaxed) as usize
     }
 
     pub fn link(&self) -> Link {
@@ -362,7 +367,7 @@ impl Drop for StreamPermit {
 
 struct Driver {
     shared: Arc<Shared>,
-    connection: h2::client::Connection<Join<LimitReader<Wire>, Wire>, Payload>,
+    connection: h2::client::Connection<Join<SettingsReader<Wire>, Wire>, Payload>,
     wire: Wire,
     keepalive: Keepalive,
     early_ping: EarlyPing,

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::frames::FRAME_HEADER_BYTES;
-use super::header_limit::Settings;
 use super::heads::{Blocks, PREFACE_BYTES};
+use super::peer_settings::Settings;
 
 /// They agree on the limit on headers, and on whether a block of headers is open. The first byte says how to cut.
 pub fn http2_frames(input: &[u8]) {
@@ -28,5 +28,5 @@ pub fn http2_frames(input: &[u8]) {
         is_open = matches!(kind, 1 | 9) && (flags & 4 == 0 || payload.len() < length);
         rest = next;
     }
-    assert_eq!((settings.limit.load(Relaxed), blocks.open_block().is_some()), (limit, is_open));
+    assert_eq!((settings.stated.max_header_list_size.load(Relaxed), blocks.open_block().is_some()), (limit, is_open));
 }

@@ -13,13 +13,13 @@ mod early_ping;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod header_limit;
 mod heads;
 mod http1;
 mod http2;
 mod incoming;
 mod keepalive;
 mod outgoing;
+mod peer_settings;
 mod requests;
 mod reset;
 mod socket_authority;
@@ -41,11 +41,11 @@ use tonic::Code;
 
 pub use self::client::{ClientSettings, Connection, Link, StreamPermit, abandoned_connections};
 pub use self::complaints::Complaints;
-pub use self::header_limit::header_list_size;
 pub use self::http2::shutting_down;
 pub use self::incoming::Incoming;
 pub use self::keepalive::Pings;
 pub use self::outgoing::Outgoing;
+pub use self::peer_settings::header_list_size;
 pub use self::reset::Reset;
 pub use self::socket_authority::mend_socket_authority;
 pub use self::tunnel::{Tunnel, WantsWebSocket};
