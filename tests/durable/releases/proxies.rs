@@ -142,3 +142,36 @@ async fn json_goes_on_past_a_busy_server_and_one_with_only_the_other_reflection(
         .await;
     }
 }
+
+async fn echo(scene: &Scene) -> String {
+    let (_, answer) = scene.post_to("/test.echo.v1.EchoService/Echo", r#"{"text":"hi"}"#.into(), &[]).await;
+    String::from_utf8_lossy(&answer).into_owned()
+}
+
+/// Leads the proxy, which has had JSON, to a server whose reflection never answers, and whose calls take `delay`.
+async fn before_hanging_reflection(delay: Duration) -> (Scene, CallBalancer, Backend) {
+    let scene = Scene::configured(ONE_REPLICA).await;
+    let (old, new) = (Backend::start().await, Options { reflects_on: Some(0), ..Options::default() }.start().await);
+    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()]).await;
+    eventually("an echo", async || echo(&scene).await.contains("\"hi\"").then_some(()).ok_or(())).await;
+    new.set_delay(delay);
+    proxy.lead_to(&[new.address()]);
+    (scene, proxy, new)
+}
+
+#[tokio::test]
+async fn json_stops_at_a_release_that_answers_calls_and_leaves_questions_hanging() {
+    let (scene, _proxy, _new) = before_hanging_reflection(Duration::ZERO).await;
+    eventually("a refusal", async || echo(&scene).await.contains("reflection timed out").then_some(()).ok_or(())).await;
+}
+
+#[tokio::test]
+async fn json_goes_on_at_a_server_whose_calls_wait_too() {
+    let (scene, _proxy, new) = before_hanging_reflection(Duration::from_secs(6)).await;
+    eventually("three questions to time out", async || {
+        let answer = echo(&scene).await;
+        assert!(answer.contains("\"hi\""), "{answer}");
+        (new.reflected().len() > 3).then_some(()).ok_or(())
+    })
+    .await;
+}

@@ -3,6 +3,8 @@
 //! During a release the replicas differ, and one address may even lead to several processes.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,6 +14,7 @@ use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, ReflectionOrder, Sch
 use gateway_transport::Link;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tower::ServiceExt;
 
 use super::backend::Backend;
 use super::discovered::{DiscoveredSchema, SchemaSource};
@@ -224,18 +227,28 @@ impl Backend {
         link: &Link,
         wanted: &BTreeSet<String>,
     ) -> Result<Arc<Schema>, FetchError> {
-        let (published, reflection) =
-            (self.schema().as_ref().map(Arc::downgrade), replica.clone().reflection(link.clone()));
+        let (published, has_begun) = (self.schema().as_ref().map(Arc::downgrade), Arc::new(AtomicBool::new(false)));
+        let reflection = replica.clone().reflection(link.clone()).map_response({
+            let has_begun = has_begun.clone();
+            move |response| {
+                has_begun.store(true, Relaxed);
+                response
+            }
+        });
         let memo = memo(link);
         let (mut order, began) = (memo.lock().order, Instant::now());
         let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, &mut order, wanted, &self.schemas())).await;
+        // A question that calls overtake is not waiting in a busy server's queue.
+        let hangs = !has_begun.load(Relaxed) && replica.dispute.lock().has_answered_call_from(began + FETCH_LIMIT / 2);
         let fetched = fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())));
         let before = memo.lock().answer(replica).map(|answer| answer.schema.clone());
         if before.is_some() {
             if memo.lock().lose(order.unimplemented()) {
                 self.dispute_every_method(replica);
             }
-            if let Err(refusal @ (FetchError::NoReflection(..) | FetchError::Invalid(_))) = &fetched {
+            if let Err(refusal) = &fetched
+                && (hangs || !matches!(refusal, FetchError::Down(_)))
+            {
                 self.count_refusal(replica, refusal);
             }
         }

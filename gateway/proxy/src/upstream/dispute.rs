@@ -28,6 +28,8 @@ pub(super) struct Dispute {
     /// How often in a row it has refused to give its schema, and its last words.
     refusals: u32,
     refusal: String,
+    /// When the youngest call began that it has answered.
+    answered_call: Option<Instant>,
     /// A task is asking it.
     is_settling: bool,
     /// The answers since the last that disagreed.
@@ -45,6 +47,14 @@ impl Dispute {
 
     pub(super) fn answered(&mut self) {
         self.refusals = 0;
+    }
+
+    pub(super) fn call_answered(&mut self, began: Option<Instant>) {
+        self.answered_call = self.answered_call.max(began);
+    }
+
+    pub(super) fn has_answered_call_from(&self, then: Instant) -> bool {
+        self.answered_call > Some(then)
     }
 
     fn has_several_releases(&self) -> bool {

@@ -98,16 +98,32 @@ pub struct Lease {
     /// `None` for the gateway's own calls, which count for nothing.
     pub(super) load: Option<Load>,
     pub(super) description: Description,
+    /// When it was given its description, just before its call.
+    pub(super) described_at: Option<Instant>,
     pub(super) class: ConnectionClass,
 }
 
 impl Lease {
     pub(super) fn uncounted(slot: StreamPermit, replica: Arc<Replica>) -> Self {
-        Self { slot, replica, load: None, description: Description::None, class: ConnectionClass::Usual }
+        Self {
+            slot,
+            replica,
+            load: None,
+            description: Description::None,
+            described_at: None,
+            class: ConnectionClass::Usual,
+        }
     }
 
     fn new(slot: StreamPermit, load: Load, class: ConnectionClass) -> Self {
-        Self { slot, replica: load.replica.clone(), load: Some(load), description: Description::None, class }
+        Self {
+            slot,
+            replica: load.replica.clone(),
+            load: Some(load),
+            description: Description::None,
+            described_at: None,
+            class,
+        }
     }
 
     pub(super) fn limits(&self) -> &Limits {
