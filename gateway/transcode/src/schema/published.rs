@@ -48,7 +48,8 @@ pub struct Publication {
 #[derive(Clone, Default)]
 pub struct Schemas {
     current: watch::Sender<Arc<SchemaSnapshot>>,
-    /// Anyone may use reflection, so its callers have back ends asked for one name at a time. It holds when that last was.
+    /// Anyone may use reflection, so its callers have back ends asked for one name at a time. It holds the time
+    /// of the last question.
     reflection_turn: Arc<Mutex<Option<Instant>>>,
 }
 
