@@ -95,8 +95,8 @@ async fn disagreements(backend: &Arc<Backend>) -> Vec<String> {
         }
     });
     let disputes = Vec::from_iter(backend.replicas().iter().filter_map(|replica| replica.dispute(None)));
-    // A dispute says more exactly which replica it is.
-    let conflict = conflict.filter(|_| disputes.is_empty());
+    // Of a lone replica, its dispute says the same more exactly.
+    let conflict = conflict.filter(|_| disputes.is_empty() || backend.replicas().len() > 1);
     conflict.into_iter().chain(disputes.into_iter().chain(silent).take(MOST_SILENT_SHOWN)).collect()
 }
 

@@ -110,9 +110,11 @@ async fn json_stops_while_a_release_behind_a_proxy_gives_no_schema() {
     let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()]).await;
     for (code, is_beside_the_old, words) in [
         (Code::Unimplemented, true, "has lost its reflection"),
-        (Code::Unimplemented, false, "no reflection (UNIMPLEMENTED: not now)"),
+        (Code::Unimplemented, false, "has lost its reflection"),
         (Code::PermissionDenied, false, "no reflection (PERMISSION_DENIED: not now)"),
+        (Code::PermissionDenied, true, "has stopped giving its schema"),
         (Code::Internal, false, "reflection is unusable: INTERNAL: not now"),
+        (Code::Internal, true, "has stopped giving its schema"),
     ] {
         until_json_says(&scene, r#"{"payer":"ann"}"#).await;
         let new = Options { reflection_error: Some(code), ..mirror_of(&[PAYEE, PAYER]) }.start().await;

@@ -237,19 +237,23 @@ impl Backend {
         });
         let memo = memo(link);
         let (mut order, began) = (memo.lock().order, Instant::now());
+        let first_tried = order.first();
         let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, &mut order, wanted, &self.schemas())).await;
-        // A question that calls overtake is not waiting in a busy server's queue.
-        let hangs = !has_begun.load(Relaxed) && replica.dispute.lock().has_answered_call_from(began + FETCH_LIMIT / 2);
+        let hangs = !has_begun.load(Relaxed) && replica.dispute.lock().takes_for_hanging(began + FETCH_LIMIT / 2);
         let fetched = fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())));
         let before = memo.lock().answer(replica).map(|answer| answer.schema.clone());
         if before.is_some() {
             if memo.lock().lose(order.unimplemented()) {
                 self.dispute_every_method(replica);
             }
-            if let Err(refusal) = &fetched
-                && (hangs || !matches!(refusal, FetchError::Down(_)))
-            {
-                self.count_refusal(replica, refusal);
+            match &fetched {
+                Err(FetchError::Down(_)) if !hangs => {}
+                Err(refusal) => self.count_refusal(replica, refusal.to_string()),
+                // A proxy may have given the second version's call to another server.
+                Ok(_) if order.first() != first_tried && order.unimplemented() == 0 => {
+                    self.count_refusal(replica, format!("{first_tried} failed"));
+                }
+                Ok(_) => {}
             }
         }
         let schema = self.share(fetched?);

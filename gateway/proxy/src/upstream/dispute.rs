@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use gateway_transcode::schema::{FetchError, Schema};
+use gateway_transcode::schema::Schema;
 use gateway_transport::workers::off_the_runtime;
 use tokio::time::{Instant, sleep};
 
@@ -15,8 +15,12 @@ use super::replica::Replica;
 
 /// So many answers in a row end a dispute. A release with a tenth of the calls is missed once in 37,000 times.
 const ALIKE_TO_SETTLE: u32 = 100;
-/// So many in a row stop its JSON. They may come from a passing fault of one process, so the next answer ends that.
-const REFUSALS_TO_STOP: u32 = 3;
+/// A refusal to give the schema adds so much doubt, and an answer takes away 1. So doubt grows while over a tenth of a
+/// proxy's servers refuse, and fades at a server that fails now and then.
+const DOUBT_PER_REFUSAL: u32 = 10;
+/// Three refusals close together. JSON stops there, until no doubt is left.
+const DOUBT_TO_STOP: u32 = 25;
+const MAX_DOUBT: u32 = 40;
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -25,9 +29,9 @@ pub(super) struct Dispute {
     methods: HashMap<String, Arc<str>>,
     /// Some process behind it has no reflection.
     concerns_every_method: bool,
-    /// How often in a row it has refused to give its schema, and its last words.
-    refusals: u32,
-    refusal: String,
+    doubt: u32,
+    /// Its last refusal, while doubt stops its JSON.
+    refusal: Option<String>,
     /// When the youngest call began that it has answered.
     answered_call: Option<Instant>,
     /// A task is asking it.
@@ -46,15 +50,25 @@ impl Dispute {
     }
 
     pub(super) fn answered(&mut self) {
-        self.refusals = 0;
+        self.doubt = self.doubt.saturating_sub(1);
+        self.refusal.take_if(|_| self.doubt == 0);
+    }
+
+    fn refused(&mut self, refusal: String) {
+        self.doubt = (self.doubt + DOUBT_PER_REFUSAL).min(MAX_DOUBT);
+        if self.doubt >= DOUBT_TO_STOP || self.refusal.is_some() {
+            self.refusal = Some(refusal);
+        }
     }
 
     pub(super) fn call_answered(&mut self, began: Option<Instant>) {
         self.answered_call = self.answered_call.max(began);
     }
 
-    pub(super) fn has_answered_call_from(&self, then: Instant) -> bool {
-        self.answered_call > Some(then)
+    /// Whether a question that has no answer was overtaken by a call from after `then`, and so is not just in a busy
+    /// server's queue. Once JSON has stopped, no call can show that.
+    pub(super) fn takes_for_hanging(&self, then: Instant) -> bool {
+        self.answered_call > Some(then) || self.refusal.is_some()
     }
 
     fn has_several_releases(&self) -> bool {
@@ -77,16 +91,15 @@ impl Replica {
     /// Why no schema can be trusted for the method at `path`, or for some method if there is no `path`.
     pub fn dispute(&self, path: Option<&str>) -> Option<String> {
         let dispute = self.dispute.lock();
-        if dispute.refusals >= REFUSALS_TO_STOP {
-            return Some(format!(
-                "{self} has stopped giving its schema, so it may be a proxy before a new release: {}; mend its \
-                 reflection, or give its back end schema files",
-                dispute.refusal
-            ));
-        }
         if dispute.concerns_every_method {
             return Some(format!(
                 "{self} has lost its reflection, so it may be a proxy before a release without any; give every server \
+                 reflection, or give its back end schema files"
+            ));
+        }
+        if let Some(refusal) = &dispute.refusal {
+            return Some(format!(
+                "{self} has stopped giving its schema, so it may be a proxy before a new release: {refusal}; mend its \
                  reflection, or give its back end schema files"
             ));
         }
@@ -130,11 +143,12 @@ impl Backend {
     }
 
     /// One connection to `replica` has given a schema, and now gives `refusal`.
-    pub(super) fn count_refusal(self: &Arc<Self>, replica: &Arc<Replica>, refusal: &FetchError) {
+    pub(super) fn count_refusal(self: &Arc<Self>, replica: &Arc<Replica>, refusal: String) {
         let mut dispute = replica.dispute.lock();
-        (dispute.refusals, dispute.refusal) = (dispute.refusals.saturating_add(1), refusal.to_string());
-        if dispute.refusals >= REFUSALS_TO_STOP {
-            self.begin_settling(replica, &mut dispute, &format!("stopped giving its schema: {refusal}"));
+        let cause = format!("stopped giving its schema: {refusal}");
+        dispute.refused(refusal);
+        if dispute.refusal.is_some() {
+            self.begin_settling(replica, &mut dispute, &cause);
         }
     }
 
@@ -157,7 +171,7 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
         if let Some(schema) = &answer {
             dispute.count(schema);
         }
-        let is_over = dispute.refusals == 0 && (dispute.alike > ALIKE_TO_SETTLE || !dispute.has_several_releases());
+        let is_over = dispute.refusal.is_none() && (dispute.alike > ALIKE_TO_SETTLE || !dispute.has_several_releases());
         // With files, the operator vouches for every replica.
         if is_over || !backend.config().schema.is_by_reflection() {
             let settled = dispute.has_several_releases().then(Instant::now).or(dispute.settled);
@@ -172,6 +186,22 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn json_stays_stopped_while_a_share_of_the_questions_is_refused_and_not_for_a_rare_failure() {
+        for (one_in, stops) in [(1, true), (2, true), (5, true), (10, true), (20, false)] {
+            let mut dispute = Dispute::default();
+            for question in 0..1000 {
+                match question % one_in {
+                    0 => dispute.refused("no".into()),
+                    _ => dispute.answered(),
+                }
+                assert!(question < 200 || dispute.refusal.is_some() == stops, "1 in {one_in}, at {question}");
+            }
+            (0..MAX_DOUBT).for_each(|_| dispute.answered());
+            assert_eq!(dispute.refusal, None);
+        }
+    }
 
     #[test]
     fn a_connection_that_catches_up_does_not_prolong_a_dispute() {

@@ -78,6 +78,11 @@ impl Default for ReflectionOrder {
 }
 
 impl ReflectionOrder {
+    /// The version that is tried first.
+    pub fn first(&self) -> &'static str {
+        self.paths[0]
+    }
+
     /// How many versions the last fetch found to be unimplemented, before one gave any other answer.
     pub fn unimplemented(&self) -> u32 {
         self.unimplemented
