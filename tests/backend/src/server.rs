@@ -97,16 +97,16 @@ impl Router {
         let (uri, state) = (request.uri().clone(), &self.state);
         let (service, method) = uri.path().get(1..).and_then(|path| path.split_once('/')).unwrap_or_default();
         if let Some(standard) = self.standard.get(service) {
-            if state.options.record && service.starts_with("grpc.reflection.") {
-                state.reflected.lock().extend(uri.authority().map(ToString::to_string));
-            }
-            if service.starts_with("grpc.reflection.")
-                && state.options.reflects_on.is_some_and(|most| connection >= most)
-            {
-                state.reflection_resumed.cancelled().await;
-            }
-            if let Some(code) = state.options.reflection_error.filter(|_| service.starts_with("grpc.reflection.")) {
-                return Ok(Status::new(code, "not now").into_http());
+            if service.starts_with("grpc.reflection.") {
+                if state.options.record {
+                    state.reflected.lock().extend(uri.authority().map(ToString::to_string));
+                }
+                if state.options.reflects_on.is_some_and(|most| connection >= most) {
+                    state.reflection_resumed.cancelled().await;
+                }
+                if let Some(code) = state.options.reflection_error {
+                    return Ok(Status::new(code, "not now").into_http());
+                }
             }
             let draining = state.draining.clone().cancelled_owned();
             let response = standard.clone().oneshot(request).await?;

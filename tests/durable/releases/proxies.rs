@@ -57,7 +57,7 @@ async fn json_finds_a_release_behind_each_proxy_long_before_the_next_regular_fet
     assert!(!is_refused(&scene).await);
     first.lead_to(&[new.address()]);
     second.lead_to(&[new.address()]);
-    eventually("a refusal", async || is_refused(&scene).await.then_some(()).ok_or(())).await;
+    until_json_says(&scene, "has given schemas that disagree").await;
 }
 
 #[tokio::test]

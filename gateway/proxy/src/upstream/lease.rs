@@ -116,14 +116,8 @@ impl Lease {
     }
 
     fn new(slot: StreamPermit, load: Load, class: ConnectionClass) -> Self {
-        Self {
-            slot,
-            replica: load.replica.clone(),
-            load: Some(load),
-            description: Description::None,
-            described_at: None,
-            class,
-        }
+        let replica = load.replica.clone();
+        Self { load: Some(load), class, ..Self::uncounted(slot, replica) }
     }
 
     pub(super) fn limits(&self) -> &Limits {

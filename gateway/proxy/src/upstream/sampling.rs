@@ -207,7 +207,7 @@ mod tests {
     async fn calls_wait_for_an_answer_only_after_a_lull() {
         let backend = backend("a", "");
         let replica = replica_of(&backend);
-        for (millis, waits) in [(60_000, true), (100, false), (250, false), (599, false), (700, true)] {
+        for (millis, waits) in [(60_000, true), (100, false), (250, false), (599, false), (632, true)] {
             sleep(Duration::from_millis(millis)).await;
             let calls = [(); 2].map(|()| backend.sample_if_due(&replica, WAIT).is_some());
             assert_eq!(calls, [waits; 2], "after {millis} ms");
