@@ -39,23 +39,26 @@ FAILING = {
     "h2 drops the pseudo-header without a word, so it reaches no back end": [
         "sends headers frame with pseudo header in trailer",
     ],
-    "h2 closes an idle connection at GOAWAY, at times before the suite's PING has come": [
-        "sends goaway frame with unknown error code",
-    ],
 }
+# h2 closes an idle connection at GOAWAY, at times before the suite's PING has come.
+EITHER_WAY = {"sends goaway frame with unknown error code"}
+# The suite takes silence for a closed connection, and so for a pass, unless some frame comes while it waits.
+PINGS = "[listener_defaults]\nkeepalive_interval = '5s'\nkeepalive_timeout = '1h'"
 
 
-def test_only_the_listed_cases_fail(site):
+def test_exactly_the_listed_cases_fail(site):
     (site.directory / "root.proto").write_text(SCHEMA)
     imports = [f"-I{ROOT}/proto/imports", f"-I{ROOT}/tests/backend/proto"]
     site.run(
         sys.executable, "-m", "grpc_tools.protoc", "-I.", *imports, "--include_imports", "-oroot.binpb", "root.proto"
     )
-    gateway = site.serve("gateway", "--backend", site.backend("--descriptors", "root.binpb").address)
+    (site.directory / "tidegate.toml").write_text(PINGS)
+    backend = site.backend("--descriptors", "root.binpb")
+    gateway = site.serve("gateway", "--config", "tidegate.toml", "--backend", backend.address)
     eventually("its schema", lambda: site.run("curl", "-sf", gateway.address, check=False).returncode == 0)
 
     suite = [TOOLS / "cargo/bin/httpwg", "--verbose", "--connect-timeout", "10000", "--frame-timeout", "10000"]
     said = site.run(*suite, "--address", gateway.address, check=False).stderr
     ran, passed = ({*re.findall(rf"{word}: .* :: (.*)", said)} for word in ["Running test", "Test passed"])
     assert len(ran) > 100
-    assert ran - passed <= {case for cases in FAILING.values() for case in cases}, said
+    assert ran - passed - EITHER_WAY == {case for cases in FAILING.values() for case in cases}, said

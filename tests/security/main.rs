@@ -5,6 +5,7 @@ mod caller;
 mod certificates;
 mod configuration;
 mod durable;
+mod frames;
 mod guards;
 mod issuer;
 mod jwt;

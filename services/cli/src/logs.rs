@@ -4,6 +4,9 @@ use std::io::{IsTerminal, stderr};
 
 use tracing_subscriber::EnvFilter;
 
+/// Heard only when the filter names them. One warns of every missed heartbeat, the other of any stranger's odd frames.
+const NOISY_LIBRARIES: [&str; 2] = ["openraft", "h2"];
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
     Text,
@@ -24,9 +27,8 @@ impl Logs {
     pub(crate) fn start(&self) -> anyhow::Result<()> {
         let mut filter =
             EnvFilter::try_new(&self.log).map_err(|error| anyhow::anyhow!("--log is malformed: {error}"))?;
-        // It warns of every missed heartbeat, so it is heard only when the filter names it.
-        if !self.log.contains("openraft") {
-            filter = filter.add_directive("openraft=off".parse()?);
+        for library in NOISY_LIBRARIES.into_iter().filter(|library| !self.log.contains(library)) {
+            filter = filter.add_directive(format!("{library}=off").parse()?);
         }
         // Reporting a failed write to stderr would itself panic.
         let subscriber =

@@ -6,7 +6,7 @@ use super::frames::FRAME_HEADER_BYTES;
 use super::heads::{Blocks, PREFACE_BYTES};
 use super::peer_settings::Settings;
 
-/// They agree on the limit on headers, and on whether a block of headers is open. The first byte says how to cut.
+/// They agree on the limit on headers, on an open block, and on a PUSH_PROMISE. The first byte says how to cut.
 pub fn http2_frames(input: &[u8]) {
     let Some((&cut, wire)) = input.split_first() else { return };
     let (mut settings, mut blocks) = (Settings::new(), Blocks::new());
@@ -16,7 +16,7 @@ pub fn http2_frames(input: &[u8]) {
         blocks.advance(chunk);
     }
 
-    let (mut rest, mut limit, mut is_open) = (wire, u32::MAX, false);
+    let (mut rest, mut limit, mut is_open, mut has_promise) = (wire, u32::MAX, false, false);
     while let Some((&[high, middle, low, kind, flags, ..], after)) = rest.split_first_chunk::<FRAME_HEADER_BYTES>() {
         let length = u32::from_be_bytes([0, high, middle, low]) as usize;
         let (payload, next) = after.split_at(length.min(after.len()));
@@ -26,7 +26,9 @@ pub fn http2_frames(input: &[u8]) {
             }
         }
         is_open = matches!(kind, 1 | 9) && (flags & 4 == 0 || payload.len() < length);
+        has_promise |= kind == 5;
         rest = next;
     }
     assert_eq!((settings.stated.max_header_list_size.load(Relaxed), blocks.open_block().is_some()), (limit, is_open));
+    assert_eq!(blocks.has_promise, has_promise);
 }

@@ -1,7 +1,9 @@
-//! Limits the time that a caller's HTTP/2 headers may take. `h2` would hold an unfinished block for ever.
+//! Watches a caller's blocks of HTTP/2 headers. `h2` would hold an unfinished block for ever.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,6 +14,7 @@ use super::frames::{Frames, Part};
 
 pub(super) const PREFACE_BYTES: usize = 24;
 const HEADERS: u8 = 0x1;
+const PUSH_PROMISE: u8 = 0x5;
 const CONTINUATION: u8 = 0x9;
 const END_HEADERS: u8 = 0x4;
 
@@ -21,11 +24,18 @@ pub(super) struct Blocks {
     begun: u64,
     in_block: bool,
     last_of_block: bool,
+    pub(super) has_promise: bool,
 }
 
 impl Blocks {
     pub(super) fn new() -> Self {
-        Self { frames: Frames::after(PREFACE_BYTES), begun: 0, in_block: false, last_of_block: false }
+        Self {
+            frames: Frames::after(PREFACE_BYTES),
+            begun: 0,
+            in_block: false,
+            last_of_block: false,
+            has_promise: false,
+        }
     }
 
     /// The number of the block that has begun and not ended.
@@ -37,6 +47,7 @@ impl Blocks {
         self.frames.advance(bytes, |part| {
             if let Part::Header { kind, flags } = part {
                 self.begun += u64::from(kind == HEADERS);
+                self.has_promise |= kind == PUSH_PROMISE;
                 self.in_block = matches!(kind, HEADERS | CONTINUATION);
                 self.last_of_block = flags & END_HEADERS != 0;
             }
@@ -45,25 +56,28 @@ impl Blocks {
 }
 
 /// A connection whose reads fail once a block of headers has kept them waiting for too long.
-pub(super) struct Timed<T> {
+pub(super) struct Timed<'a, T> {
     inner: T,
     blocks: Blocks,
     limit: Duration,
     /// Set only for a block that did not arrive at once, which is rare.
     timer: Option<(u64, Pin<Box<Sleep>>)>,
+    /// Set once a PUSH_PROMISE begins, which no client may send (RFC 9113, section 8.4).
+    has_promise: &'a AtomicBool,
 }
 
-impl<T> Timed<T> {
-    pub(super) fn new(inner: T, limit: Duration) -> Self {
-        Self { inner, blocks: Blocks::new(), limit, timer: None }
+impl<'a, T> Timed<'a, T> {
+    pub(super) fn new(inner: T, limit: Duration, has_promise: &'a AtomicBool) -> Self {
+        Self { inner, blocks: Blocks::new(), limit, timer: None, has_promise }
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Timed<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for Timed<'_, T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (Self { inner, blocks, limit, timer }, before) = (self.get_mut(), into.filled().len());
+        let (Self { inner, blocks, limit, timer, has_promise }, before) = (self.get_mut(), into.filled().len());
         if let Poll::Ready(read) = Pin::new(inner).poll_read(cx, into) {
             blocks.advance(&into.filled()[before..]);
+            has_promise.store(blocks.has_promise, Relaxed);
             return Poll::Ready(read);
         }
         timer.take_if(|(block, _)| blocks.open_block() != Some(*block));
@@ -73,7 +87,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Timed<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Timed<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for Timed<'_, T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.inner).poll_write(cx, bytes)
     }

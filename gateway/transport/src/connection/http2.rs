@@ -46,10 +46,10 @@ where
     A: Fn(Request<Body>) -> F,
     F: Future<Output = Response<Body>>,
 {
-    let closing = AtomicBool::new(false);
+    let (closing, has_promise) = (AtomicBool::new(false), AtomicBool::new(false));
     // Both are boxed, so that an idle connection pays for neither. Even an empty `FuturesUnordered` has room for one.
     let start = |request, respond| boxed(|| call(&answer, request, respond, settings, &closing));
-    let Some(mut session) = Box::pin(Session::open(wire, settings)).await else { return };
+    let Some(mut session) = Box::pin(Session::open(wire, &has_promise, settings)).await else { return };
     // A token of its own, because polling one takes its lock.
     let retire = settings.retire.child_token();
     tokio::select! {
@@ -70,15 +70,16 @@ where
 }
 
 struct Session<'a, C> {
-    connection: Connection<Timed<Wire>, Payload>,
+    connection: Connection<Timed<'a, Wire>, Payload>,
     wire: &'a Wire,
+    has_promise: &'a AtomicBool,
     calls: FuturesUnordered<C>,
     keepalive: Keepalive,
     resets: RapidResetLimiter,
 }
 
 impl<'a, C: Future<Output = Ended>> Session<'a, C> {
-    async fn open(wire: &'a Wire, settings: &ServerSettings) -> Option<Self> {
+    async fn open(wire: &'a Wire, has_promise: &'a AtomicBool, settings: &ServerSettings) -> Option<Self> {
         let handshake = Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -89,13 +90,14 @@ impl<'a, C: Future<Output = Ended>> Session<'a, C> {
             // `h2` counts these over a connection's whole life, so an honest caller would reach any limit in the end.
             .max_local_error_reset_streams(None)
             .data_frame_budget(SMALL_FRAME_BUDGET)
-            .handshake(Timed::new(wire.flushed_by_driver(), settings.head_limit));
+            .handshake(Timed::new(wire.flushed_by_driver(), settings.head_limit, has_promise));
         let greeting = settings.close.run_until_cancelled(timeout(settings.greeting_limit, handshake));
         let mut connection = greeting.await?.ok()?.ok()?;
         Some(Self {
             keepalive: Keepalive::new(settings.pings, connection.ping_pong()),
             connection,
             wire,
+            has_promise,
             calls: FuturesUnordered::new(),
             resets: RapidResetLimiter { left: HASTY_BURST, at: Instant::now() },
         })
@@ -106,8 +108,8 @@ impl<'a, C: Future<Output = Ended>> Session<'a, C> {
         cx: &mut Context<'_>,
         start: &impl Fn(Request<RecvStream>, SendResponse<Payload>) -> C,
     ) -> Poll<()> {
-        let mut accepted = true;
-        while std::mem::take(&mut accepted) {
+        let mut has_work = true;
+        while std::mem::take(&mut has_work) {
             while let Poll::Ready(Some(ended)) = self.calls.poll_next_unpin(cx) {
                 if ended == Ended::Hastily && !self.resets.spend(Instant::now()) {
                     self.connection.abrupt_shutdown(h2::Reason::ENHANCE_YOUR_CALM);
@@ -116,7 +118,13 @@ impl<'a, C: Future<Output = Ended>> Session<'a, C> {
             while let Poll::Ready(next) = self.connection.poll_accept(cx) {
                 let Some(Ok((request, respond))) = next else { return Poll::Ready(()) };
                 self.calls.push(start(request, respond));
-                accepted = true;
+                has_work = true;
+            }
+            // `h2` would object only once the promise's headers are complete.
+            if self.has_promise.load(Relaxed) {
+                self.has_promise.store(false, Relaxed);
+                self.connection.abrupt_shutdown(h2::Reason::PROTOCOL_ERROR);
+                has_work = true;
             }
         }
         self.wire.send(cx);
