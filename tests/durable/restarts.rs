@@ -50,3 +50,41 @@ async fn a_saved_schema_belongs_to_its_addresses_and_yields_to_the_server_there(
     scene.status_shows("every unclaimed path").await;
     assert!(!scene.site.stdout(&scene.up, &["status"]).await.contains("test.echo.v1"));
 }
+
+#[tokio::test]
+async fn a_back_end_that_refuses_reflection_at_a_restart_keeps_its_calls_from_the_default_one() {
+    let config = "[backends.echo]\naddresses = ['$0']\n[backends.other]\naddresses = ['$1']\ndefault = true";
+    let mut scene = Scene::configured(config).await;
+    let other = scene.backend_at(1, Options { reflection: Reflection::None, ..Options::default() }).await;
+    let mut backend = scene.backend().await;
+    scene.status_shows("test.echo.v1").await;
+    scene.echo(text(""), &[WAIT]).await.unwrap();
+    for code in [Code::Unauthenticated, Code::PermissionDenied, Code::Internal] {
+        scene.command(&["call", "pause", "--backend", "echo"]).await;
+        let earlier = scene.submit(text("earlier"), &[]).await;
+        scene.up.kill().await;
+        backend.kill().await;
+        backend = scene.backend_at(0, Options { reflection_error: Some(code), ..Options::default() }).await;
+        // The second start shows that the first has not overwritten what was saved.
+        for _ in 0..2 {
+            scene.up.restart().await;
+            scene.up.logged("not now").await;
+            scene.submit(text("later"), &[]).await;
+        }
+        scene.command(&["call", "resume", "--backend", "echo"]).await;
+        assert_eq!(scene.ended(&earlier).await.state(), TaskState::Succeeded);
+        assert_eq!(other.calls().len(), 0, "{code:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_back_end_that_always_refuses_reflection_gets_calls_at_once_and_while_it_is_down() {
+    let mut scene = Scene::at(Site::new(env!("CARGO_BIN_EXE_tidegate")), "", &["--backend", "$0"]).await;
+    let options = Options { reflection_error: Some(Code::Unauthenticated), ..Options::default() };
+    let backend = scene.backend_at(0, options).await;
+    scene.status_shows("every unclaimed path").await;
+    scene.echo(text(""), &[WAIT]).await.unwrap();
+    backend.kill().await;
+    scene.up.restart().await;
+    scene.submit(text("later"), &[]).await;
+}

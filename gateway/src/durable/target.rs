@@ -82,6 +82,9 @@ pub(super) fn find<'a>(
         if is_named || is_owner || stays {
             return Target::Own { backend, route_leads_here: is_named || is_owner };
         }
+        if snapshot.discovered(name).is_some_and(|known| known.awaits_saved()) {
+            return Target::Undiscovered(format!("back end {name} has not yet said what it serves"));
+        }
     }
 
     let fate = if snapshot.backend(name).is_some() { "does not serve it at its version" } else { "is gone" };

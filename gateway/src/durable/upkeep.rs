@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gateway_proxy::routing::Snapshot;
 use gateway_proxy::settings::Settings;
-use gateway_proxy::upstream::{Backend, DiscoveredSchema, SchemaSource};
+use gateway_proxy::upstream::{Backend, DiscoveredSchema};
 use gateway_spec::BackendConfig;
 use gateway_transport::workers::off_the_runtime;
 use tidegate_proto::internal::calls::v1::{LoadSchemaRequest, SaveSchemaRequest, SetLimitsRequest};
@@ -79,17 +79,17 @@ impl ManagersCopy {
         for (backend, discovered) in
             snapshot.backends().filter(|(backend, _)| backend.config().schema.is_by_reflection())
         {
-            let (source, has_answered) = (source_of(&backend.config()), discovered.source != SchemaSource::Unknown);
+            let source = source_of(&backend.config());
             let key = (backend.name().to_owned(), source.clone());
             if self.schemas.get(&key).is_none_or(|known| !known.says_the_same(discovered)) {
-                if !has_answered {
+                if discovered.wants_saved() {
                     load(intake, backend, source).await?;
                 } else if !discovered.is_loaded {
                     save(intake, backend.name(), discovered, source).await?;
                 }
                 self.schemas.insert(key, discovered.clone());
             }
-            is_outdated |= backend.discovered().source != discovered.source;
+            is_outdated |= !backend.discovered().says_the_same(discovered);
         }
         // Another snapshot follows one that is outdated.
         if !is_outdated {
@@ -106,10 +106,9 @@ async fn send_limits(intake: &Intake, settings: &Settings) -> Result<(), Status>
 }
 
 async fn load(intake: &Intake, backend: &Arc<Backend>, source: String) -> Result<(), Status> {
-    if let Some(saved) = intake.client().load_schema(LoadSchemaRequest { source }).await?.into_inner().schema {
-        let backend = backend.clone();
-        off_the_runtime(move || backend.load_saved(saved)).await;
-    }
+    let saved = intake.client().load_schema(LoadSchemaRequest { source }).await?.into_inner().schema;
+    let backend = backend.clone();
+    off_the_runtime(move || backend.load_saved(saved)).await;
     Ok(())
 }
 

@@ -127,6 +127,19 @@ async fn json_stops_while_a_release_behind_a_proxy_gives_no_schema() {
 }
 
 #[tokio::test]
+async fn a_refusal_at_the_start_does_not_last_until_the_next_regular_fetch() {
+    for code in [Code::Unauthenticated, Code::Unimplemented] {
+        let scene = Scene::configured(&format!("{ONE_REPLICA}\n{SELDOM}\nhealth.enabled = false")).await;
+        let sick = Options { reflection_error: Some(code), ..mirror_of(&[PAYER]) }.start().await;
+        let well = mirror_of(&[PAYER]).start().await;
+        let proxy = CallBalancer::start(&scene.addresses[0], &[sick.address()]).await;
+        scene.up.logged("not now").await;
+        proxy.lead_to(&[well.address()]);
+        until_json_says(&scene, r#"{"payer":"ann"}"#).await;
+    }
+}
+
+#[tokio::test]
 async fn json_goes_on_past_a_busy_server_and_one_with_only_the_other_reflection() {
     let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '1s'")).await;
     let (old, paid) = (mirror_of(&[PAYER]).start().await, json!({"payer": "ann"}));

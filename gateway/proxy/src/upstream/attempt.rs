@@ -193,8 +193,13 @@ impl Attempt {
             return Err(Reason::MetadataTooLarge.error(message));
         }
         if http_status != StatusCode::OK || !metadata::is_grpc(&head.headers) {
-            let message = format!("{replica} answered {path} with HTTP {http_status}, not gRPC; check its address");
-            return Err(Reason::BackendNotGrpc.error_with_code(status::from_http(http_status), message));
+            let code = status::from_http(http_status);
+            let advice = match code {
+                Code::Unavailable => "it may be a proxy that limits calls or has no server",
+                _ => "check its address",
+            };
+            let message = format!("{replica} answered {path} with HTTP {http_status}, not gRPC; {advice}");
+            return Err(Reason::BackendNotGrpc.error_with_code(code, message));
         }
         Ok(None)
     }

@@ -19,6 +19,7 @@ use tower::ServiceExt;
 use super::backend::Backend;
 use super::discovered::{DiscoveredSchema, SchemaSource};
 use super::discovery::{FETCH_LIMIT, REPLICAS_ASKED_AT_ONCE};
+use super::doubt::Refusal;
 use super::replica::Replica;
 
 /// For so long a connection is not given up for its schema. Otherwise each call would open another.
@@ -247,11 +248,12 @@ impl Backend {
                 self.dispute_every_method(replica);
             }
             match &fetched {
-                Err(FetchError::Down(_)) if !hangs => {}
-                Err(refusal) => self.count_refusal(replica, refusal.to_string()),
+                Err(FetchError::Down(cause)) if hangs => self.count_refusal(replica, Refusal::Hang, cause),
+                Err(FetchError::Down(_)) => {}
+                Err(error) => self.count_refusal(replica, Refusal::Error, &error.to_string()),
                 // A proxy may have given the second version's call to another server.
                 Ok(_) if order.first() != first_tried && order.unimplemented() == 0 => {
-                    self.count_refusal(replica, format!("{first_tried} failed"));
+                    self.count_refusal(replica, Refusal::Error, &format!("{first_tried} failed"));
                 }
                 Ok(_) => {}
             }
@@ -261,7 +263,7 @@ impl Backend {
         if let Some(before) = before {
             self.compare(replica, before, schema.clone()).await;
         }
-        replica.dispute.lock().answered();
+        replica.dispute.lock().doubt.answered();
         let mut known = memo.lock();
         known.answer = Some(Answer { schema: schema.clone(), at: Instant::now(), published });
         (known.failure, known.order) = (None, order);
@@ -283,15 +285,15 @@ impl Backend {
         let memo = memo(link);
         let mut known = memo.lock();
         let in_a_row = known.failure.as_ref().map_or(1, |failure| failure.in_a_row.saturating_add(1));
-        let (description, pause) = match error {
+        let (description, longest_pause) = match error {
             FetchError::NoReflection(..) => {
                 (Description::Withheld(error.to_string().into()), self.config().schema.interval.get())
             }
             FetchError::Down(_) | FetchError::Invalid(_) => {
-                let pause = FIRST_PAUSE.saturating_mul(in_a_row.saturating_pow(2)).min(LONGEST_PAUSE);
-                (Description::Pending(error.to_string().into()), pause)
+                (Description::Pending(error.to_string().into()), LONGEST_PAUSE)
             }
         };
+        let pause = FIRST_PAUSE.saturating_mul(in_a_row.saturating_pow(2)).min(longest_pause);
         known.failure = Some(Failure { description, in_a_row, until: Instant::now() + pause, was_slow });
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use gateway_spec::SchemaConfig;
 use gateway_transcode::schema::{FetchError, Schema};
 use tidegate_proto::internal::calls::v1::SavedSchema;
+use tonic::Code;
 
 const MAX_FORMER_METHODS: usize = 4096;
 
@@ -31,6 +32,10 @@ pub struct DiscoveredSchema {
     pub former_methods: Arc<BTreeSet<String>>,
     /// It comes from before this process started, and the back end has not answered since.
     pub is_loaded: bool,
+    /// The resource manager has been asked for what was known before this process started.
+    pub has_sought_saved: bool,
+    /// Its last answer was an error that may pass, or it has lost the reflection that it had.
+    pub is_refused: bool,
     /// Why the last try gave no schema.
     pub error: Option<String>,
     /// The first try is over, however it went.
@@ -54,13 +59,23 @@ impl DiscoveredSchema {
         if self.schema != loaded {
             self.replace_schema(loaded);
         }
-        (self.source, self.error, self.is_loaded) = (source, None, false);
+        (self.source, self.error, self.is_loaded, self.is_refused) = (source, None, false, false);
+    }
+
+    /// Whether it has only refused to say what it serves, and a saved schema may yet say so.
+    pub fn awaits_saved(&self) -> bool {
+        self.source == SchemaSource::None && self.is_refused && !self.has_sought_saved
+    }
+
+    /// Whether a saved schema would be better than what is known.
+    pub fn wants_saved(&self) -> bool {
+        self.source == SchemaSource::Unknown || self.awaits_saved()
     }
 
     /// Whether both would be saved alike.
     pub fn says_the_same(&self, other: &Self) -> bool {
         let schema = |discovered: &Self| discovered.schema.as_ref().map(Arc::as_ptr);
-        (self.source, schema(self)) == (other.source, schema(other))
+        (self.source, self.wants_saved(), schema(self)) == (other.source, other.wants_saved(), schema(other))
     }
 
     pub fn to_saved(&self, source: String) -> SavedSchema {
@@ -84,7 +99,7 @@ impl DiscoveredSchema {
         self.error = outcome.as_ref().err().map(ToString::to_string);
         match outcome {
             Ok(schema) => {
-                self.is_loaded = false;
+                (self.is_loaded, self.is_refused) = (false, false);
                 if self.schema.as_ref() != Some(&schema) {
                     self.replace_schema(Some(schema));
                 }
@@ -92,14 +107,19 @@ impl DiscoveredSchema {
                     self.source = SchemaSource::Reflection;
                 }
             }
+            Err(FetchError::Down(_)) => {}
             // What was loaded may be of another server that had this address.
-            Err(FetchError::NoReflection(..) | FetchError::Invalid(_))
-                if self.source == SchemaSource::Unknown || self.is_loaded =>
-            {
+            Err(FetchError::NoReflection(Code::Unimplemented, _)) if self.schema.is_none() || self.is_loaded => {
                 self.replace_schema(None);
-                (self.source, self.is_loaded) = (SchemaSource::None, false);
+                (self.source, self.is_loaded, self.is_refused) = (SchemaSource::None, false, false);
             }
-            Err(_) => {}
+            // It may be the same server with a passing fault, whose calls must not go to another back end.
+            Err(FetchError::NoReflection(..) | FetchError::Invalid(_)) => {
+                self.is_refused = true;
+                if self.source == SchemaSource::Unknown {
+                    self.source = SchemaSource::None;
+                }
+            }
         }
     }
 }

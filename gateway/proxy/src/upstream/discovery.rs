@@ -22,7 +22,8 @@ use super::replica::Replica;
 /// How long the first discovery waits for the first health checks, so that the first calls can follow them.
 const FIRST_CHECKS: Duration = Duration::from_millis(250);
 pub(super) const FETCH_LIMIT: Duration = Duration::from_secs(10);
-const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const AFTER_FAILURE: Backoff = Backoff::new(FIRST_PAUSE, Duration::from_secs(5));
 /// While there is no schema at all, one replica that is slow to give it gets so long before the others are asked.
 const HEAD_START: Duration = Duration::from_millis(300);
 /// Spaces the fetches when many replicas connect.
@@ -39,21 +40,20 @@ impl Backend {
         self.discovered.lock().schema.clone()
     }
 
-    /// Takes in what was known before a restart, unless the back end has answered meanwhile.
-    pub fn load_saved(&self, saved: SavedSchema) {
-        let schema = match (!saved.files.is_empty()).then(|| Schema::from_packed_files(&saved.files, saved.services)) {
-            Some(Err(error)) => {
-                tracing::warn!(backend = self.name(), %error, "its saved schema cannot be read");
-                return;
-            }
-            schema => schema.and_then(Result::ok).map(Arc::new),
-        };
+    /// Takes in what was known before a restart, if anything, unless the back end has said better meanwhile.
+    pub fn load_saved(&self, saved: Option<SavedSchema>) {
+        let saved = saved.and_then(|SavedSchema { files, services, former_methods, .. }| {
+            let schema = (!files.is_empty()).then(|| Schema::from_packed_files(&files, services)).transpose();
+            let warn = |error: &_| tracing::warn!(backend = self.name(), %error, "its saved schema cannot be read");
+            Some((schema.inspect_err(warn).ok()?.map(Arc::new), former_methods))
+        });
         self.learn(|discovered| {
-            if discovered.source == SchemaSource::Unknown {
+            if let Some((schema, former_methods)) = saved.filter(|_| discovered.wants_saved()) {
                 discovered.source = if schema.is_some() { SchemaSource::Reflection } else { SchemaSource::None };
-                discovered.former_methods = Arc::new(saved.former_methods.into_iter().collect());
+                discovered.former_methods = Arc::new(former_methods.into_iter().collect());
                 (discovered.schema, discovered.is_loaded) = (schema, true);
             }
+            discovered.has_sought_saved = true;
         });
     }
 
@@ -67,6 +67,9 @@ impl Backend {
         match (&discovered.schema, &discovered.error) {
             (Some(schema), _) if discovered.schema != before.schema => {
                 tracing::info!(backend = self.name(), services = schema.services().count(), "learnt a schema");
+            }
+            (_, Some(cause)) if discovered.error != before.error && discovered.is_refused => {
+                tracing::warn!(backend = self.name(), cause, "got no new schema");
             }
             (_, Some(cause)) if discovered.error != before.error && discovered.source != SchemaSource::Unknown => {
                 tracing::info!(backend = self.name(), cause, "got no new schema");
@@ -122,15 +125,21 @@ impl Backend {
     }
 
     async fn follow_reflection(self: &Arc<Self>, config: &SchemaConfig) {
-        let mut backoff = AFTER_FAILURE;
+        // A refusal may be a passing fault or a lasting rule, so its pauses grow to the whole interval.
+        let (mut backoff, mut after_refusal) = (AFTER_FAILURE, Backoff::new(FIRST_PAUSE, config.interval.get()));
         loop {
             // Whatever has connected so far is covered by this fetch.
             self.context.refetch.notified().now_or_never();
             let outcome = self.fetch().await;
             let pause = match &outcome {
-                Some(Ok(_) | Err(FetchError::NoReflection(..))) => {
+                Some(Ok(_)) => {
                     backoff.reset();
+                    after_refusal.reset();
                     config.interval.get()
+                }
+                Some(Err(FetchError::NoReflection(..))) => {
+                    backoff.reset();
+                    after_refusal.next_delay()
                 }
                 _ => backoff.next_delay().min(config.interval.get()),
             };

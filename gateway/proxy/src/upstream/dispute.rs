@@ -11,17 +11,14 @@ use gateway_transport::workers::off_the_runtime;
 use tokio::time::{Instant, sleep};
 
 use super::backend::Backend;
+use super::doubt::{Doubt, Refusal};
 use super::replica::Replica;
 
 /// So many answers in a row end a dispute. A release with a tenth of the calls is missed once in 37,000 times.
 const ALIKE_TO_SETTLE: u32 = 100;
-/// A refusal to give the schema adds so much doubt, and an answer takes away 1. So doubt grows while over a tenth of a
-/// proxy's servers refuse, and fades at a server that fails now and then.
-const DOUBT_PER_REFUSAL: u32 = 10;
-/// Three refusals close together. JSON stops there, until no doubt is left.
-const DOUBT_TO_STOP: u32 = 25;
-const MAX_DOUBT: u32 = 40;
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// Telling chance from a broken release takes many questions, and meanwhile JSON is misread or refused.
+const URGENT_SPEEDUP: u32 = 10;
 
 #[derive(Default)]
 pub(super) struct Dispute {
@@ -29,13 +26,12 @@ pub(super) struct Dispute {
     methods: HashMap<String, Arc<str>>,
     /// Some process behind it has no reflection.
     concerns_every_method: bool,
-    doubt: u32,
-    /// Its last refusal, while doubt stops its JSON.
-    refusal: Option<String>,
+    pub(super) doubt: Doubt,
     /// When the youngest call began that it has answered.
     answered_call: Option<Instant>,
     /// A task is asking it.
     is_settling: bool,
+    has_stopped_json: bool,
     /// The answers since the last that disagreed.
     alike: u32,
     /// The last of those answers.
@@ -49,18 +45,6 @@ impl Dispute {
         self.settled.is_some_and(|settled| answered < settled)
     }
 
-    pub(super) fn answered(&mut self) {
-        self.doubt = self.doubt.saturating_sub(1);
-        self.refusal.take_if(|_| self.doubt == 0);
-    }
-
-    fn refused(&mut self, refusal: String) {
-        self.doubt = (self.doubt + DOUBT_PER_REFUSAL).min(MAX_DOUBT);
-        if self.doubt >= DOUBT_TO_STOP || self.refusal.is_some() {
-            self.refusal = Some(refusal);
-        }
-    }
-
     pub(super) fn call_answered(&mut self, began: Option<Instant>) {
         self.answered_call = self.answered_call.max(began);
     }
@@ -68,7 +52,7 @@ impl Dispute {
     /// Whether a question that has no answer was overtaken by a call from after `then`, and so is not just in a busy
     /// server's queue. Once JSON has stopped, no call can show that.
     pub(super) fn takes_for_hanging(&self, then: Instant) -> bool {
-        self.answered_call > Some(then) || self.refusal.is_some()
+        self.answered_call > Some(then) || self.doubt.cause().is_some()
     }
 
     fn has_several_releases(&self) -> bool {
@@ -97,7 +81,7 @@ impl Replica {
                  reflection, or give its back end schema files"
             ));
         }
-        if let Some(refusal) = &dispute.refusal {
+        if let Some(refusal) = dispute.doubt.cause() {
             return Some(format!(
                 "{self} has stopped giving its schema, so it may be a proxy before a new release: {refusal}; mend its \
                  reflection, or give its back end schema files"
@@ -129,7 +113,7 @@ impl Backend {
         }
         let Some((_, name)) = conflicts.first() else { return };
         let mut dispute = replica.dispute.lock();
-        self.begin_settling(replica, &mut dispute, &format!("gave schemas that disagree about {name}"));
+        self.stop_json(replica, &mut dispute, &format!("gave schemas that disagree about {name}"));
         dispute.methods.extend(conflicts);
         dispute.changed_to(&latest);
     }
@@ -138,46 +122,61 @@ impl Backend {
     pub(super) fn dispute_every_method(self: &Arc<Self>, replica: &Arc<Replica>) {
         self.sample_rate.lock().lift();
         let mut dispute = replica.dispute.lock();
-        self.begin_settling(replica, &mut dispute, "lost its reflection");
+        self.stop_json(replica, &mut dispute, "lost its reflection");
         (dispute.concerns_every_method, dispute.alike) = (true, 0);
     }
 
-    /// One connection to `replica` has given a schema, and now gives `refusal`.
-    pub(super) fn count_refusal(self: &Arc<Self>, replica: &Arc<Replica>, refusal: String) {
+    /// One connection to `replica` has given a schema, and now does not, because of `cause`.
+    pub(super) fn count_refusal(self: &Arc<Self>, replica: &Arc<Replica>, refusal: Refusal, cause: &str) {
         let mut dispute = replica.dispute.lock();
-        let cause = format!("stopped giving its schema: {refusal}");
-        dispute.refused(refusal);
-        if dispute.refusal.is_some() {
-            self.begin_settling(replica, &mut dispute, &cause);
+        dispute.doubt.refused(refusal, cause);
+        if dispute.doubt.cause().is_some() {
+            self.stop_json(replica, &mut dispute, &format!("stopped giving its schema: {cause}"));
         }
+        self.begin_settling(replica, &mut dispute);
     }
 
-    fn begin_settling(self: &Arc<Self>, replica: &Arc<Replica>, dispute: &mut Dispute, cause: &str) {
-        if !std::mem::replace(&mut dispute.is_settling, true) {
+    fn stop_json(self: &Arc<Self>, replica: &Arc<Replica>, dispute: &mut Dispute, cause: &str) {
+        if !std::mem::replace(&mut dispute.has_stopped_json, true) {
             tracing::warn!(backend = self.name(), replica = %replica.address, cause, "a replica's JSON is refused");
+        }
+        self.begin_settling(replica, dispute);
+    }
+
+    fn begin_settling(self: &Arc<Self>, replica: &Arc<Replica>, dispute: &mut Dispute) {
+        if !std::mem::replace(&mut dispute.is_settling, true) {
             tokio::spawn(settle(Arc::downgrade(self), Arc::downgrade(replica)));
         }
     }
 }
 
-/// Asks until it answers, and the answers are alike.
+/// Asks until no doubt is left, and the answers are alike.
 async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
+    let mut last_score = 0;
     loop {
+        let is_urgent = {
+            let (replica, before) = (replica.upgrade()?, last_score);
+            let doubt = &replica.dispute.lock().doubt;
+            last_score = doubt.score();
+            doubt.is_being_decided(before)
+        };
         let pause = backend.upgrade()?.sampling_pause().min(LONGEST_PAUSE);
-        sleep(pause).await;
+        sleep(if is_urgent { pause / URGENT_SPEEDUP } else { pause }).await;
         let (backend, replica) = (backend.upgrade()?, replica.upgrade()?);
         let answer = backend.sample(&replica).await;
         let mut dispute = replica.dispute.lock();
         if let Some(schema) = &answer {
             dispute.count(schema);
         }
-        let is_over = dispute.refusal.is_none() && (dispute.alike > ALIKE_TO_SETTLE || !dispute.has_several_releases());
+        let is_agreed = dispute.alike > ALIKE_TO_SETTLE || !dispute.has_several_releases();
         // With files, the operator vouches for every replica.
-        if is_over || !backend.config().schema.is_by_reflection() {
+        if (is_agreed && dispute.doubt.score() == 0) || !backend.config().schema.is_by_reflection() {
+            if dispute.has_stopped_json {
+                tracing::info!(backend = backend.name(), replica = %replica.address, "gives one schema again");
+                backend.context.refetch.notify_one();
+            }
             let settled = dispute.has_several_releases().then(Instant::now).or(dispute.settled);
             *dispute = Dispute { settled, ..Dispute::default() };
-            tracing::info!(backend = backend.name(), replica = %replica.address, "gives one schema again");
-            backend.context.refetch.notify_one();
             return None;
         }
     }
@@ -186,22 +185,6 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn json_stays_stopped_while_a_share_of_the_questions_is_refused_and_not_for_a_rare_failure() {
-        for (one_in, stops) in [(1, true), (2, true), (5, true), (10, true), (20, false)] {
-            let mut dispute = Dispute::default();
-            for question in 0..1000 {
-                match question % one_in {
-                    0 => dispute.refused("no".into()),
-                    _ => dispute.answered(),
-                }
-                assert!(question < 200 || dispute.refusal.is_some() == stops, "1 in {one_in}, at {question}");
-            }
-            (0..MAX_DOUBT).for_each(|_| dispute.answered());
-            assert_eq!(dispute.refusal, None);
-        }
-    }
 
     #[test]
     fn a_connection_that_catches_up_does_not_prolong_a_dispute() {

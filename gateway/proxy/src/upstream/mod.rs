@@ -19,6 +19,7 @@ mod description;
 mod discovered;
 mod discovery;
 mod dispute;
+mod doubt;
 mod ejection;
 #[cfg(test)]
 pub(crate) mod fixture;

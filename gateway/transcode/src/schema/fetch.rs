@@ -112,7 +112,8 @@ impl Schema {
         if second.is_ok() {
             order.paths.reverse();
         }
-        if second.is_err() && matches!(first, Err(FetchError::Invalid(_))) { first } else { second }
+        // That the other version is missing would hide why this one was refused.
+        if second.is_err() && !is_unimplemented(&first) { first } else { second }
     }
 
     /// Whether the reflection of `service` has a file for `symbol`. The caller sets the time limit.

@@ -127,6 +127,16 @@ async fn no_reflection_is_told_from_no_answer() {
 }
 
 #[tokio::test]
+async fn a_refusal_is_not_hidden_by_the_version_of_reflection_that_is_missing() {
+    for reflection in [Reflection::V1, Reflection::V1alpha] {
+        let options =
+            Options { reflection, reflection_error: Some(tonic::Code::Unauthenticated), ..Options::default() };
+        let error = fetch(&options.start().await).await.unwrap_err();
+        assert_eq!(error.to_string(), "no reflection (UNAUTHENTICATED: not now)");
+    }
+}
+
+#[tokio::test]
 async fn an_import_that_the_server_lacks_costs_nothing_unless_its_types_are_used() {
     let files = edited(&small_api("a", "x"), |file| file.dependency.push("gogoproto/gogo.proto".to_owned()));
     let file = files.iter().map(|file| FileDescriptorProto::decode(file.bytes.clone()).unwrap()).collect();
