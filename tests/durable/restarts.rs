@@ -52,14 +52,14 @@ async fn a_saved_schema_belongs_to_its_addresses_and_yields_to_the_server_there(
 }
 
 #[tokio::test]
-async fn a_back_end_that_refuses_reflection_at_a_restart_keeps_its_calls_from_the_default_one() {
+async fn a_back_end_that_gives_no_schema_at_a_restart_keeps_its_calls_from_the_default_one() {
     let config = "[backends.echo]\naddresses = ['$0']\n[backends.other]\naddresses = ['$1']\ndefault = true";
     let mut scene = Scene::configured(config).await;
     let other = scene.backend_at(1, Options { reflection: Reflection::None, ..Options::default() }).await;
     let mut backend = scene.backend().await;
     scene.status_shows("test.echo.v1").await;
     scene.echo(text(""), &[WAIT]).await.unwrap();
-    for code in [Code::Unauthenticated, Code::PermissionDenied, Code::Internal] {
+    for code in [Code::Unauthenticated, Code::PermissionDenied, Code::Internal, Code::Unimplemented] {
         scene.command(&["call", "pause", "--backend", "echo"]).await;
         let earlier = scene.submit(text("earlier"), &[]).await;
         scene.up.kill().await;
@@ -68,11 +68,12 @@ async fn a_back_end_that_refuses_reflection_at_a_restart_keeps_its_calls_from_th
         // The second start shows that the first has not overwritten what was saved.
         for _ in 0..2 {
             scene.up.restart().await;
-            scene.up.logged("not now").await;
+            scene.status_shows("not now").await;
             scene.submit(text("later"), &[]).await;
         }
         scene.command(&["call", "resume", "--backend", "echo"]).await;
         assert_eq!(scene.ended(&earlier).await.state(), TaskState::Succeeded);
+        assert_eq!(scene.echo(text("plain"), &[]).await.unwrap().get_ref().text, "plain");
         assert_eq!(other.calls().len(), 0, "{code:?}");
     }
 }

@@ -19,6 +19,15 @@ impl Claimant {
     pub(super) fn has_never_answered(&self) -> bool {
         self.discovered.source == SchemaSource::Unknown
     }
+
+    /// Whether its last schema is all that says what it serves.
+    fn has_lost_reflection(&self) -> bool {
+        let Self { config, discovered, .. } = self;
+        config.services.is_none()
+            && config.schema.is_by_reflection()
+            && discovered.source == SchemaSource::None
+            && !discovered.former_methods.is_empty()
+    }
 }
 
 /// Why a service has no back end.
@@ -132,6 +141,14 @@ impl ServiceOwners {
         self.fallback.clone().map(|places| places.into_iter().map(|place| &self.claimants[place]).collect())
     }
 
+    /// The same for `service`. A default back end does not take it from one that has only lost its reflection.
+    pub(super) fn fallback_for(&self, service: &str) -> Result<Vec<&Claimant>, Unclaimed> {
+        let fallback = self.fallback()?;
+        let had_service = |it: &&Claimant| it.has_lost_reflection() && it.discovered.last_described(service);
+        let former = Vec::from_iter(self.claimants.iter().filter(had_service));
+        Ok(if former.is_empty() { fallback } else { former })
+    }
+
     /// Reports each contest, except for services that are `settled`.
     pub(super) fn problems(&self, settled: impl Fn(&str) -> bool) -> Vec<String> {
         let mut problems = Vec::new();
@@ -142,6 +159,14 @@ impl ServiceOwners {
                      it, or make them replicas of one back end"
                 ));
             }
+        }
+        let has_default = self.claimants.iter().any(|it| it.config.default);
+        for lost in self.claimants.iter().filter(|it| has_default && !it.config.default && it.has_lost_reflection()) {
+            problems.push(format!(
+                "back end {} gets the services of its last schema, but now has {}; mend that, or list its `services`",
+                lost.name,
+                lost.discovered.error.as_deref().unwrap_or("no reflection")
+            ));
         }
         if let Err(Unclaimed::Ambiguous(names)) = &self.fallback {
             problems.push(format!(

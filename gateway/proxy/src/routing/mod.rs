@@ -125,14 +125,18 @@ impl Snapshot {
 
     /// Whether a route that verifies its callers may lead to the back end `name`.
     pub(crate) fn has_verified_callers(&self, name: &str) -> bool {
-        let owns = |service: &str| self.claims.of(service).iter().any(|claimant| claimant.name == name);
+        let owns = |service: &str| {
+            let claims = self.claims.of(service);
+            let owners = if claims.is_empty() { self.claims.fallback_for(service).unwrap_or_default() } else { claims };
+            owners.iter().any(|claimant| claimant.name == name)
+        };
         self.settings.spec.routes.iter().filter(|route| !route.auth.is_empty()).any(|route| {
             if route.names_backends() {
                 return route.backend.as_deref() == Some(name) || route.split.contains_key(name);
             }
             let Some(glob) = &route.service else { return true };
             match (glob.literal(), self.discovered(name).and_then(|discovered| discovered.schema.as_ref())) {
-                (Some(service), _) => owns(service) || (self.claims.of(service).is_empty() && self.is_fallback(name)),
+                (Some(service), _) => owns(service),
                 (None, Some(schema)) => schema.services().any(|service| route.fits(glob, service)),
                 (None, None) => true,
             }

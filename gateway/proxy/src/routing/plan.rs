@@ -143,7 +143,7 @@ impl Rule {
         }
         let owners = snapshot.claims.of(service);
         let by_default = owners.is_empty();
-        let owners = if by_default { snapshot.claims.fallback() } else { Ok(owners) };
+        let owners = if by_default { snapshot.claims.fallback_for(service) } else { Ok(owners) };
         let choices = owners.map(|owners| owners.into_iter().map(|owner| choice(owner, None)).collect());
         let had_method =
             |claimant: &&Claimant| path.is_some_and(|path| claimant.discovered.former_methods.contains(path));

@@ -62,14 +62,41 @@ impl DiscoveredSchema {
         (self.source, self.error, self.is_loaded, self.is_refused) = (source, None, false, false);
     }
 
-    /// Whether it has only refused to say what it serves, and a saved schema may yet say so.
+    /// Whether it has answered with no schema, and a saved one may yet say what it serves.
     pub fn awaits_saved(&self) -> bool {
-        self.source == SchemaSource::None && self.is_refused && !self.has_sought_saved
+        self.source == SchemaSource::None && self.error.is_some() && !self.has_sought_saved
     }
 
     /// Whether a saved schema would be better than what is known.
     pub fn wants_saved(&self) -> bool {
         self.source == SchemaSource::Unknown || self.awaits_saved()
+    }
+
+    /// Takes in what was known before this process started, to the same effect before or after the first answer.
+    pub(super) fn take_in_saved(&mut self, schema: Option<Arc<Schema>>, former_methods: Vec<String>) {
+        let has_no_reflection = self.source == SchemaSource::None && !self.is_refused;
+        self.source = if schema.is_some() { SchemaSource::Reflection } else { SchemaSource::None };
+        self.former_methods = Arc::new(former_methods.into_iter().collect());
+        (self.schema, self.is_loaded) = (schema, true);
+        if has_no_reflection {
+            self.lose_reflection();
+        }
+    }
+
+    /// Of a schema, only its own methods are remembered, since older ones may have moved to another back end.
+    fn lose_reflection(&mut self) {
+        if self.schema.is_some() {
+            self.former_methods = Arc::default();
+            self.replace_schema(None);
+        }
+        (self.source, self.is_loaded, self.is_refused) = (SchemaSource::None, false, false);
+    }
+
+    /// Whether it has no reflection now, and its last schema had `service`.
+    pub(crate) fn last_described(&self, service: &str) -> bool {
+        let prefix = format!("/{service}/");
+        self.source == SchemaSource::None
+            && self.former_methods.range(prefix.clone()..).next().is_some_and(|path| path.starts_with(&prefix))
     }
 
     /// Whether both would be saved alike.
@@ -110,8 +137,7 @@ impl DiscoveredSchema {
             Err(FetchError::Down(_)) => {}
             // What was loaded may be of another server that had this address.
             Err(FetchError::NoReflection(Code::Unimplemented, _)) if self.schema.is_none() || self.is_loaded => {
-                self.replace_schema(None);
-                (self.source, self.is_loaded, self.is_refused) = (SchemaSource::None, false, false);
+                self.lose_reflection();
             }
             // It may be the same server with a passing fault, whose calls must not go to another back end.
             Err(FetchError::NoReflection(..) | FetchError::Invalid(_)) => {
@@ -120,6 +146,30 @@ impl DiscoveredSchema {
                     self.source = SchemaSource::None;
                 }
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_saved_schema_has_the_same_effect_before_and_after_the_first_answer() {
+        let schema = Arc::new(Schema::own());
+        let service = schema.services().next().unwrap();
+        for (code, is_kept) in [(Code::Unauthenticated, true), (Code::Unimplemented, false)] {
+            let load = |it: &mut DiscoveredSchema| it.take_in_saved(Some(schema.clone()), vec!["/moved.S/M".into()]);
+            let answer = |it: &mut DiscoveredSchema| it.take_in(Err(FetchError::NoReflection(code, "no".into())));
+            let (mut loaded_first, mut answered_first) = Default::default();
+            load(&mut loaded_first);
+            answer(&mut loaded_first);
+            answer(&mut answered_first);
+            assert!(answered_first.wants_saved());
+            load(&mut answered_first);
+            assert_eq!(loaded_first, answered_first);
+            assert_eq!((loaded_first.schema.is_some(), loaded_first.last_described(service)), (is_kept, !is_kept));
+            assert!(!loaded_first.last_described("moved.S") && !loaded_first.last_described(&service[..3]));
         }
     }
 }

@@ -49,9 +49,7 @@ impl Backend {
         });
         self.learn(|discovered| {
             if let Some((schema, former_methods)) = saved.filter(|_| discovered.wants_saved()) {
-                discovered.source = if schema.is_some() { SchemaSource::Reflection } else { SchemaSource::None };
-                discovered.former_methods = Arc::new(former_methods.into_iter().collect());
-                (discovered.schema, discovered.is_loaded) = (schema, true);
+                discovered.take_in_saved(schema, former_methods);
             }
             discovered.has_sought_saved = true;
         });
