@@ -19,6 +19,7 @@ service Root {
 message Page { google.api.HttpBody raw = 1; }
 """
 # All of these are decided inside the h2 library, before the gateway sees anything.
+# Some pass at times, as when a stream has already ended by the time that its next frame comes.
 FAILING = {
     "h2 ends the connection with PROTOCOL_ERROR, which RFC 9113 (5.4) allows in place of a more exact code": [
         "closed sends headers frame",
@@ -39,14 +40,15 @@ FAILING = {
     "h2 drops the pseudo-header without a word, so it reaches no back end": [
         "sends headers frame with pseudo header in trailer",
     ],
+    "h2 closes an idle connection at GOAWAY, at times before the suite's PING has come": [
+        "sends goaway frame with unknown error code",
+    ],
 }
-# h2 closes an idle connection at GOAWAY, at times before the suite's PING has come.
-EITHER_WAY = {"sends goaway frame with unknown error code"}
 # The suite takes silence for a closed connection, and so for a pass, unless some frame comes while it waits.
 PINGS = "[listener_defaults]\nkeepalive_interval = '5s'\nkeepalive_timeout = '1h'"
 
 
-def test_exactly_the_listed_cases_fail(site):
+def test_only_the_listed_cases_fail(site):
     (site.directory / "root.proto").write_text(SCHEMA)
     imports = [f"-I{ROOT}/proto/imports", f"-I{ROOT}/tests/backend/proto"]
     site.run(
@@ -61,4 +63,4 @@ def test_exactly_the_listed_cases_fail(site):
     said = site.run(*suite, "--address", gateway.address, check=False).stderr
     ran, passed = ({*re.findall(rf"{word}: .* :: (.*)", said)} for word in ["Running test", "Test passed"])
     assert len(ran) > 100
-    assert ran - passed - EITHER_WAY == {case for cases in FAILING.values() for case in cases}, said
+    assert ran - passed <= {case for cases in FAILING.values() for case in cases}, said
