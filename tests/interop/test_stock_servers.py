@@ -100,7 +100,7 @@ def test_a_type_that_no_service_imports_is_asked_for(site, built, library, way):
     assert "message 'stock.Gone' not found" in unknown["message"]
 
 
-def test_json_prompts_no_questions_that_could_take_the_last_thread_of_a_python_server(site, built):
+def test_json_prompts_few_questions_at_a_python_server(site, built):
     # With one connection all calls go by one thread of the gateway, and so over one connection to the server.
     client = HTTPConnection(start(site, built, "python").address, timeout=PATIENCE)
 
@@ -112,8 +112,8 @@ def test_json_prompts_no_questions_that_could_take_the_last_thread_of_a_python_s
         return site.servers[0].log.read_text().count("v1alpha.ServerReflection")
 
     before = questions_after_calls(1)
-    # A regular fetch may come. Any other server would be asked about fifteen times.
-    assert before > 0 and questions_after_calls(4) - before <= 1
+    # A regular fetch may come too. Any other server would be asked about twenty times.
+    assert 1 <= questions_after_calls(4) - before <= 5
 
 
 def test_a_question_that_fails_is_not_taken_for_a_no(site, built):

@@ -7,7 +7,8 @@ use tidegate_test_harness::{TOKEN, eventually, within_patience};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tonic::Code::{self, PermissionDenied, Unauthenticated, Unimplemented};
 
-use crate::caller::{Caller, HTTP2_GREETING, PROTOCOLS, Protocol};
+use crate::caller::{Caller, PROTOCOLS, Protocol};
+use crate::frames::{END_HEADERS, END_STREAM, HEADERS, RESET, first_frame, frame};
 use crate::{ALICE, BOB, ECHO, GET, PARTNERS, PUT, Scene, scoped};
 
 #[tokio::test]
@@ -147,18 +148,8 @@ async fn assert_slashless_path_is_refused(caller: &Caller) {
     let fields = [(":method", "POST"), (":scheme", "http"), (":path", path), ("content-type", "application/grpc")];
     let literal = |text: &str| [&[text.len() as u8], text.as_bytes()].concat();
     let block = fields.map(|(name, value)| [vec![0], literal(name), literal(value)].concat()).concat();
-    let mut stream = caller.connect(tls::Protocol::Http2).await.expect("a connection");
-    let headers = [0, 0, block.len() as u8, 1, 5, 0, 0, 0, 1];
-    stream.write_all(&[HTTP2_GREETING, &headers, &block].concat()).await.expect("a connection");
-    const RESET: u8 = 3;
-    loop {
-        let mut header = [0; 9];
-        within_patience("a frame", stream.read_exact(&mut header)).await.expect("a frame");
-        if header[8] == 1 {
-            return assert_eq!(header[3], RESET);
-        }
-        stream.read_exact(&mut vec![0; header[2].into()]).await.expect("its payload");
-    }
+    let request = frame(HEADERS, END_STREAM | END_HEADERS, 1, &block);
+    assert_eq!(first_frame(caller, &request, |header| header[8] == 1).await.0, RESET);
 }
 
 #[tokio::test]

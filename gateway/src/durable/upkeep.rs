@@ -8,6 +8,7 @@ use gateway_proxy::settings::Settings;
 use gateway_proxy::upstream::{Backend, DiscoveredSchema};
 use gateway_spec::BackendConfig;
 use gateway_transport::workers::off_the_runtime;
+use prost::Message;
 use tidegate_proto::internal::calls::v1::{LoadSchemaRequest, SaveSchemaRequest, SetLimitsRequest};
 use tidegate_rpc::{Backoff, Reason};
 use tokio::time::timeout;
@@ -115,7 +116,7 @@ async fn load(intake: &Intake, backend: &Arc<Backend>, source: String) -> Result
 async fn save(intake: &Intake, backend: &str, discovered: &DiscoveredSchema, source: String) -> Result<(), Status> {
     let discovered = discovered.clone();
     let schema = off_the_runtime(move || discovered.to_saved(source)).await;
-    if schema.files.len() > MAX_SCHEMA_BYTES {
+    if schema.encoded_len() > MAX_SCHEMA_BYTES {
         tracing::warn!(backend, "its schema is too large to outlast a restart; give it a schema.descriptor_set");
         return Ok(());
     }

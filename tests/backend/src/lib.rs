@@ -10,7 +10,7 @@ mod server;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -61,6 +61,8 @@ pub struct Options {
     pub reflects_on: Option<u32>,
     /// Reflection fails with this code.
     pub reflection_error: Option<Code>,
+    /// For so long after a reflection call that it serves, it refuses others as RESOURCE_EXHAUSTED.
+    pub reflection_rest: Duration,
     /// Whether to serve `grpc.health.v1.Health`.
     pub health: bool,
     /// Whether to keep a record of calls.
@@ -81,6 +83,7 @@ impl Default for Options {
             reflection: Reflection::Both,
             reflects_on: None,
             reflection_error: None,
+            reflection_rest: Duration::ZERO,
             health: true,
             record: true,
             max_streams: None,
@@ -135,6 +138,7 @@ struct State {
 struct Faults {
     delay: Duration,
     failures: Option<(usize, Code)>,
+    reflected_at: Option<Instant>,
 }
 
 impl Backend {

@@ -46,6 +46,7 @@ async fn main() -> std::io::Result<()> {
     let options = Options {
         reflects_on: None,
         reflection_error: None,
+        reflection_rest: Duration::ZERO,
         listen: args.listen,
         name: args.name,
         reflection: args.reflection,

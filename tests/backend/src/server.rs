@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use http::{HeaderMap, HeaderValue, Request, Response};
@@ -107,6 +107,11 @@ impl Router {
                 if let Some(code) = state.options.reflection_error {
                     return Ok(Status::new(code, "not now").into_http());
                 }
+                let reflected_at = &mut state.faults.lock().reflected_at;
+                if reflected_at.is_some_and(|at| at.elapsed() < state.options.reflection_rest) {
+                    return Ok(Status::resource_exhausted("too often").into_http());
+                }
+                *reflected_at = Some(Instant::now());
             }
             let draining = state.draining.clone().cancelled_owned();
             let response = standard.clone().oneshot(request).await?;

@@ -1,5 +1,6 @@
 //! Steps, stored calls and stored replies while a back end's schema changes.
 
+mod failing_reflection;
 mod held_types;
 mod proxies;
 mod replicas;
@@ -13,7 +14,7 @@ use prost_types::{
     DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet, MethodDescriptorProto,
     ServiceDescriptorProto,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use tidegate_test_backend::{Backend, Options};
 use tidegate_test_harness::{eventually, raw, within_patience};
 use tokio::net::TcpStream;
@@ -21,6 +22,8 @@ use tokio::net::TcpStream;
 use crate::{Metadata, Scene};
 
 const ONE_REPLICA: &str = "[backends.s]\naddresses = ['$0']";
+/// Longer than any test waits.
+const SELDOM: &str = "schema.interval = '3m'";
 const PAYER: (&str, Type) = ("payer", Type::String);
 const PAYEE: (&str, Type) = ("payee", Type::String);
 const BINARY: (&str, &str) = ("content-type", "application/proto");
@@ -56,6 +59,14 @@ async fn until_status_has(scene: &Scene, job: &str, words: &str) {
     eventually(words, async || {
         let status = scene.command(&["job", "status", job]).await;
         if status.contains(words) { Ok(()) } else { Err(status) }
+    })
+    .await;
+}
+
+async fn until_json_says(scene: &Scene, words: &str) {
+    eventually(words, async || {
+        let answer = scene.post(&json!({"payer": "ann"}), &[]).await.1.to_string();
+        answer.contains(words).then_some(()).ok_or(answer)
     })
     .await;
 }

@@ -4,16 +4,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde_json::{Value, json};
-use tidegate_test_backend::{Backend, Options, Reflection};
+use tidegate_test_backend::Backend;
 use tidegate_test_harness::{CallBalancer, eventually};
-use tonic::Code;
 
-use super::{BINARY, ONE_REPLICA, PAYEE, PAYER, mirror_of, until_status_has};
+use super::{BINARY, ONE_REPLICA, PAYEE, PAYER, SELDOM, mirror_of, until_json_says, until_status_has};
 use crate::steps::{assert_has, texts};
 use crate::{ASYNC, Scene, WAIT};
-
-/// Longer than any test waits.
-const SELDOM: &str = "schema.interval = '3m'";
 
 #[tokio::test]
 async fn json_waits_while_a_proxy_balances_calls_between_releases_that_disagree() {
@@ -91,102 +87,6 @@ async fn a_field_that_is_added_behind_a_proxy_is_served_before_the_next_regular_
     eventually("the new field", async || {
         assert_eq!(scene.post(&json!({"payer": "ann"}), &[]).await.1["payer"], "ann");
         scene.post(&json!({"payee": "bob"}), &[]).await.1.get("payee").cloned().ok_or(())
-    })
-    .await;
-}
-
-async fn until_json_says(scene: &Scene, words: &str) {
-    eventually(words, async || {
-        let answer = scene.post(&json!({"payer": "ann"}), &[]).await.1.to_string();
-        answer.contains(words).then_some(()).ok_or(answer)
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn json_stops_while_a_release_behind_a_proxy_gives_no_schema() {
-    let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '1s'\nhealth.enabled = false")).await;
-    let old = mirror_of(&[PAYER, PAYEE]).start().await;
-    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()]).await;
-    for (code, is_beside_the_old, words) in [
-        (Code::Unimplemented, true, "has lost its reflection"),
-        (Code::Unimplemented, false, "has lost its reflection"),
-        (Code::PermissionDenied, false, "no reflection (PERMISSION_DENIED: not now)"),
-        (Code::PermissionDenied, true, "has stopped giving its schema"),
-        (Code::Internal, false, "reflection is unusable: INTERNAL: not now"),
-        (Code::Internal, true, "has stopped giving its schema"),
-    ] {
-        until_json_says(&scene, r#"{"payer":"ann"}"#).await;
-        let new = Options { reflection_error: Some(code), ..mirror_of(&[PAYEE, PAYER]) }.start().await;
-        proxy.lead_to(&[new.address(), old.address()][..1 + usize::from(is_beside_the_old)]);
-        until_json_says(&scene, words).await;
-        scene.status_shows(words).await;
-        proxy.lead_to(&[old.address()]);
-    }
-    until_json_says(&scene, r#"{"payer":"ann"}"#).await;
-}
-
-#[tokio::test]
-async fn a_refusal_at_the_start_does_not_last_until_the_next_regular_fetch() {
-    for code in [Code::Unauthenticated, Code::Unimplemented] {
-        let scene = Scene::configured(&format!("{ONE_REPLICA}\n{SELDOM}\nhealth.enabled = false")).await;
-        let sick = Options { reflection_error: Some(code), ..mirror_of(&[PAYER]) }.start().await;
-        let well = mirror_of(&[PAYER]).start().await;
-        let proxy = CallBalancer::start(&scene.addresses[0], &[sick.address()]).await;
-        scene.up.logged("not now").await;
-        proxy.lead_to(&[well.address()]);
-        until_json_says(&scene, r#"{"payer":"ann"}"#).await;
-    }
-}
-
-#[tokio::test]
-async fn json_goes_on_past_a_busy_server_and_one_with_only_the_other_reflection() {
-    let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '1s'")).await;
-    let (old, paid) = (mirror_of(&[PAYER]).start().await, json!({"payer": "ann"}));
-    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()]).await;
-    until_json_says(&scene, r#"{"payer":"ann"}"#).await;
-    let busy = |code| Options { reflection_error: Some(code), ..mirror_of(&[PAYER]) };
-    let other_version = Options { reflection: Reflection::V1alpha, ..mirror_of(&[PAYER]) };
-    for options in [busy(Code::ResourceExhausted), busy(Code::Unavailable), other_version] {
-        let next = options.start().await;
-        proxy.lead_to(&[next.address()]);
-        eventually("many questions", async || {
-            assert_eq!(scene.post(&paid, &[]).await.1, paid);
-            (next.reflected().len() > 10).then_some(()).ok_or(())
-        })
-        .await;
-    }
-}
-
-async fn echo(scene: &Scene) -> String {
-    let (_, answer) = scene.post_to("/test.echo.v1.EchoService/Echo", r#"{"text":"hi"}"#.into(), &[]).await;
-    String::from_utf8_lossy(&answer).into_owned()
-}
-
-/// Leads the proxy, which has had JSON, to a server whose reflection never answers, and whose calls take `delay`.
-async fn before_hanging_reflection(delay: Duration) -> (Scene, CallBalancer, Backend) {
-    let scene = Scene::configured(ONE_REPLICA).await;
-    let (old, new) = (Backend::start().await, Options { reflects_on: Some(0), ..Options::default() }.start().await);
-    let proxy = CallBalancer::start(&scene.addresses[0], &[old.address()]).await;
-    eventually("an echo", async || echo(&scene).await.contains("\"hi\"").then_some(()).ok_or(())).await;
-    new.set_delay(delay);
-    proxy.lead_to(&[new.address()]);
-    (scene, proxy, new)
-}
-
-#[tokio::test]
-async fn json_stops_at_a_release_that_answers_calls_and_leaves_questions_hanging() {
-    let (scene, _proxy, _new) = before_hanging_reflection(Duration::ZERO).await;
-    eventually("a refusal", async || echo(&scene).await.contains("reflection timed out").then_some(()).ok_or(())).await;
-}
-
-#[tokio::test]
-async fn json_goes_on_at_a_server_whose_calls_wait_too() {
-    let (scene, _proxy, new) = before_hanging_reflection(Duration::from_secs(6)).await;
-    eventually("three questions to time out", async || {
-        let answer = echo(&scene).await;
-        assert!(answer.contains("\"hi\""), "{answer}");
-        (new.reflected().len() > 3).then_some(()).ok_or(())
     })
     .await;
 }

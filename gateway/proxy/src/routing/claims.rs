@@ -141,10 +141,15 @@ impl ServiceOwners {
         self.fallback.clone().map(|places| places.into_iter().map(|place| &self.claimants[place]).collect())
     }
 
-    /// The same for `service`. A default back end does not take it from one that has only lost its reflection.
-    pub(super) fn fallback_for(&self, service: &str) -> Result<Vec<&Claimant>, Unclaimed> {
+    /// The back ends that get the calls to `service`. A default one does not take them from one that has only lost its
+    /// reflection.
+    pub(super) fn owners(&self, service: &str) -> Result<Vec<&Claimant>, Unclaimed> {
+        let claims = self.of(service);
+        if !claims.is_empty() {
+            return Ok(claims);
+        }
         let fallback = self.fallback()?;
-        let had_service = |it: &&Claimant| it.has_lost_reflection() && it.discovered.last_described(service);
+        let had_service = |it: &&Claimant| it.has_lost_reflection() && it.discovered.had_service(service);
         let former = Vec::from_iter(self.claimants.iter().filter(had_service));
         Ok(if former.is_empty() { fallback } else { former })
     }

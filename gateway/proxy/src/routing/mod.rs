@@ -125,11 +125,7 @@ impl Snapshot {
 
     /// Whether a route that verifies its callers may lead to the back end `name`.
     pub(crate) fn has_verified_callers(&self, name: &str) -> bool {
-        let owns = |service: &str| {
-            let claims = self.claims.of(service);
-            let owners = if claims.is_empty() { self.claims.fallback_for(service).unwrap_or_default() } else { claims };
-            owners.iter().any(|claimant| claimant.name == name)
-        };
+        let owns = |service: &str| self.claims.owners(service).is_ok_and(|all| all.iter().any(|it| it.name == name));
         self.settings.spec.routes.iter().filter(|route| !route.auth.is_empty()).any(|route| {
             if route.names_backends() {
                 return route.backend.as_deref() == Some(name) || route.split.contains_key(name);

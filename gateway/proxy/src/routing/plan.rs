@@ -141,9 +141,7 @@ impl Rule {
         if !named.is_empty() {
             return Self { route, guard, choices: Ok(named), by_default: false, former_owner: None };
         }
-        let owners = snapshot.claims.of(service);
-        let by_default = owners.is_empty();
-        let owners = if by_default { snapshot.claims.fallback_for(service) } else { Ok(owners) };
+        let (owners, by_default) = (snapshot.claims.owners(service), snapshot.claims.of(service).is_empty());
         let choices = owners.map(|owners| owners.into_iter().map(|owner| choice(owner, None)).collect());
         let had_method =
             |claimant: &&Claimant| path.is_some_and(|path| claimant.discovered.former_methods.contains(path));

@@ -19,6 +19,8 @@ const BRIEF_WAIT: Duration = Duration::from_millis(100);
 /// For the answer after a lull. The replica has given its schema before, and most likely has the same, so a call gives
 /// this only a tenth of its patience.
 const SAMPLE_WAIT: Duration = Duration::from_millis(500);
+/// Most doubts end within this time, so calls that have no other replica wait for that.
+const DOUBT_WAIT: Duration = Duration::from_secs(4);
 /// Connections may close as fast as they are asked.
 const MAX_WAITS: usize = 6;
 
@@ -41,10 +43,12 @@ impl Backend {
             }
             _ => Ok(()),
         };
-        // That library is in servers, not in proxies, and a question could take the last thread that one has for calls.
-        if !link.leads_to_grpc_core() && !matches!(description, Description::Withheld(_)) {
+        if !matches!(description, Description::Withheld(_)) {
             let time = SAMPLE_WAIT.min(patience / 10);
-            wait(&self.sample_if_due(&replica, time), time)?;
+            wait(&self.sample_if_due(&replica, &link, time), time)?;
+        }
+        if self.replicas().len() <= needs.ruled_out() + 1 {
+            wait(&replica.dispute.lock().end_of_doubt(), DOUBT_WAIT.min(patience))?;
         }
         wait(&question, BRIEF_WAIT.min(patience))?;
         if matches!(description, Description::Pending(_) | Description::Withheld(_))
@@ -67,22 +71,24 @@ impl Backend {
     pub(super) async fn described_lease(
         self: Arc<Self>,
         mut chosen: Option<Load>,
+        mut wait: Option<Wait>,
         mut needs: Needs,
         uri: Uri,
     ) -> Result<Lease, Status> {
         let mut waits = 0;
         loop {
-            let lease = self.lease(chosen, &needs, &uri).await?;
-            let Wait { replica, question, until } = match self.with_description(lease, &needs) {
-                Ok(lease) => return Ok(lease),
-                Err(wait) => wait,
-            };
-            chosen = Some(self.load_on(&replica));
-            let _ = timeout_at(until, question.answered).await;
-            waits += 1;
+            if let Some(Wait { replica, question, until }) = wait {
+                chosen.get_or_insert_with(|| self.load_on(&replica));
+                let _ = timeout_at(until, question.answered).await;
+                waits += 1;
+            }
             if waits == MAX_WAITS {
                 needs.patience_for_schema = Some(Duration::ZERO);
             }
+            wait = match self.with_description(self.lease(chosen.take(), &needs, &uri).await?, &needs) {
+                Ok(lease) => return Ok(lease),
+                Err(wait) => Some(wait),
+            };
         }
     }
 }

@@ -3,8 +3,6 @@
 //! During a release the replicas differ, and one address may even lead to several processes.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -13,18 +11,19 @@ use futures_util::{FutureExt, StreamExt, stream};
 use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, ReflectionOrder, Schema, Secrets, TYPE_WAIT};
 use gateway_transport::Link;
 use parking_lot::Mutex;
+use tidegate_rpc::Backoff;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
-use tower::ServiceExt;
 
 use super::backend::Backend;
 use super::discovered::{DiscoveredSchema, SchemaSource};
-use super::discovery::{FETCH_LIMIT, REPLICAS_ASKED_AT_ONCE};
-use super::doubt::Refusal;
+use super::discovery::REPLICAS_ASKED_AT_ONCE;
+use super::inquiry::Inquiry;
 use super::replica::Replica;
 
 /// For so long a connection is not given up for its schema. Otherwise each call would open another.
 const RECENT: Duration = Duration::from_secs(1);
-/// Before a connection that failed to answer is asked again. It grows with the square of the failures.
+/// Before a connection that failed to answer is asked again.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A proxy's server has no reflection. After one loss it may only have the other version.
@@ -51,6 +50,14 @@ pub(super) struct Question {
     pub(super) since: Instant,
 }
 
+impl Question {
+    /// It is answered when the sender is dropped.
+    pub(super) fn open() -> (oneshot::Sender<()>, Self) {
+        let (tell, told) = oneshot::channel();
+        (tell, Self { answered: told.map(drop).boxed().shared(), since: Instant::now() })
+    }
+}
+
 #[derive(Default)]
 struct Memo {
     /// It stands until there is a better one, since a connection seldom changes its process.
@@ -72,7 +79,8 @@ struct Answer {
 
 struct Failure {
     description: Description,
-    in_a_row: u32,
+    /// The failures in a row before this one.
+    earlier: u32,
     until: Instant,
     /// If not, calls wait for the next question.
     was_slow: bool,
@@ -228,42 +236,24 @@ impl Backend {
         link: &Link,
         wanted: &BTreeSet<String>,
     ) -> Result<Arc<Schema>, FetchError> {
-        let (published, has_begun) = (self.schema().as_ref().map(Arc::downgrade), Arc::new(AtomicBool::new(false)));
-        let reflection = replica.clone().reflection(link.clone()).map_response({
-            let has_begun = has_begun.clone();
-            move |response| {
-                has_begun.store(true, Relaxed);
-                response
-            }
-        });
-        let memo = memo(link);
-        let (mut order, began) = (memo.lock().order, Instant::now());
-        let first_tried = order.first();
-        let fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, &mut order, wanted, &self.schemas())).await;
-        let hangs = !has_begun.load(Relaxed) && replica.dispute.lock().takes_for_hanging(began + FETCH_LIMIT / 2);
-        let fetched = fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned())));
-        let before = memo.lock().answer(replica).map(|answer| answer.schema.clone());
-        if before.is_some() {
-            if memo.lock().lose(order.unimplemented()) {
-                self.dispute_every_method(replica);
-            }
-            match &fetched {
-                Err(FetchError::Down(cause)) if hangs => self.count_refusal(replica, Refusal::Hang, cause),
-                Err(FetchError::Down(_)) => {}
-                Err(error) => self.count_refusal(replica, Refusal::Error, &error.to_string()),
-                // A proxy may have given the second version's call to another server.
-                Ok(_) if order.first() != first_tried && order.unimplemented() == 0 => {
-                    self.count_refusal(replica, Refusal::Error, &format!("{first_tried} failed"));
-                }
-                Ok(_) => {}
-            }
+        let (published, memo) = (self.schema().as_ref().map(Arc::downgrade), memo(link));
+        let answer_now = || memo.lock().answer(replica).map(|answer| answer.schema.clone());
+        let (had_answered, order) = (answer_now().is_some(), memo.lock().order);
+        let mut inquiry = Inquiry { backend: self, replica, link, wanted, order, had_answered };
+        let (schema, finding) = inquiry.run().await;
+        let before = answer_now();
+        if before.is_some() && memo.lock().lose(inquiry.order.unimplemented()) {
+            self.dispute_every_method(replica);
         }
-        let schema = self.share(fetched?);
-        replica.sampling.lock().answered_in(began.elapsed());
-        if let Some(before) = before {
+        let schema = schema.map(|schema| self.share(schema));
+        if let (Some(before), Ok(schema)) = (before, &schema) {
             self.compare(replica, before, schema.clone()).await;
         }
-        replica.dispute.lock().doubt.answered();
+        // Only now, or JSON that waits for this answer could go by the schema that it replaces.
+        if let Some(finding) = finding {
+            self.take_in_finding(replica, finding);
+        }
+        let (schema, order) = (schema?, inquiry.order);
         let mut known = memo.lock();
         known.answer = Some(Answer { schema: schema.clone(), at: Instant::now(), published });
         (known.failure, known.order) = (None, order);
@@ -284,16 +274,16 @@ impl Backend {
     fn note_failure(&self, link: &Link, error: &FetchError, was_slow: bool) {
         let memo = memo(link);
         let mut known = memo.lock();
-        let in_a_row = known.failure.as_ref().map_or(1, |failure| failure.in_a_row.saturating_add(1));
+        let earlier = known.failure.as_ref().map_or(0, |failure| failure.earlier.saturating_add(1));
         let (description, longest_pause) = match error {
             FetchError::NoReflection(..) => {
                 (Description::Withheld(error.to_string().into()), self.config().schema.interval.get())
             }
-            FetchError::Down(_) | FetchError::Invalid(_) => {
+            FetchError::Busy(..) | FetchError::Down(_) | FetchError::Invalid(..) => {
                 (Description::Pending(error.to_string().into()), LONGEST_PAUSE)
             }
         };
-        let pause = FIRST_PAUSE.saturating_mul(in_a_row.saturating_pow(2)).min(longest_pause);
-        known.failure = Some(Failure { description, in_a_row, until: Instant::now() + pause, was_slow });
+        let pause = Backoff::new(FIRST_PAUSE, longest_pause).multiplier(2.5).delay(earlier, fastrand::f64());
+        known.failure = Some(Failure { description, earlier, until: Instant::now() + pause, was_slow });
     }
 }

@@ -83,20 +83,17 @@ impl DiscoveredSchema {
         }
     }
 
-    /// Of a schema, only its own methods are remembered, since older ones may have moved to another back end.
+    /// Of a schema, all its own methods are remembered, and no older ones, which may have moved to another back end.
     fn lose_reflection(&mut self) {
-        if self.schema.is_some() {
-            self.former_methods = Arc::default();
-            self.replace_schema(None);
+        if let Some(schema) = self.schema.take() {
+            self.former_methods = Arc::new(schema.methods().map(|method| method.path.clone()).collect());
         }
         (self.source, self.is_loaded, self.is_refused) = (SchemaSource::None, false, false);
     }
 
-    /// Whether it has no reflection now, and its last schema had `service`.
-    pub(crate) fn last_described(&self, service: &str) -> bool {
+    pub(crate) fn had_service(&self, service: &str) -> bool {
         let prefix = format!("/{service}/");
-        self.source == SchemaSource::None
-            && self.former_methods.range(prefix.clone()..).next().is_some_and(|path| path.starts_with(&prefix))
+        self.former_methods.range(prefix.clone()..).next().is_some_and(|path| path.starts_with(&prefix))
     }
 
     /// Whether both would be saved alike.
@@ -134,13 +131,13 @@ impl DiscoveredSchema {
                     self.source = SchemaSource::Reflection;
                 }
             }
-            Err(FetchError::Down(_)) => {}
+            Err(FetchError::Down(_) | FetchError::Busy(..)) => {}
             // What was loaded may be of another server that had this address.
             Err(FetchError::NoReflection(Code::Unimplemented, _)) if self.schema.is_none() || self.is_loaded => {
                 self.lose_reflection();
             }
             // It may be the same server with a passing fault, whose calls must not go to another back end.
-            Err(FetchError::NoReflection(..) | FetchError::Invalid(_)) => {
+            Err(FetchError::NoReflection(..) | FetchError::Invalid(..)) => {
                 self.is_refused = true;
                 if self.source == SchemaSource::Unknown {
                     self.source = SchemaSource::None;
@@ -168,8 +165,9 @@ mod tests {
             assert!(answered_first.wants_saved());
             load(&mut answered_first);
             assert_eq!(loaded_first, answered_first);
-            assert_eq!((loaded_first.schema.is_some(), loaded_first.last_described(service)), (is_kept, !is_kept));
-            assert!(!loaded_first.last_described("moved.S") && !loaded_first.last_described(&service[..3]));
+            assert_eq!((loaded_first.schema.is_some(), loaded_first.had_service(service)), (is_kept, !is_kept));
+            assert_eq!(loaded_first.had_service("moved.S"), is_kept);
+            assert!(!loaded_first.had_service(&service[..3]));
         }
     }
 }

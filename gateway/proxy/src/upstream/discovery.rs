@@ -42,11 +42,13 @@ impl Backend {
 
     /// Takes in what was known before a restart, if anything, unless the back end has said better meanwhile.
     pub fn load_saved(&self, saved: Option<SavedSchema>) {
-        let saved = saved.and_then(|SavedSchema { files, services, former_methods, .. }| {
-            let schema = (!files.is_empty()).then(|| Schema::from_packed_files(&files, services)).transpose();
-            let warn = |error: &_| tracing::warn!(backend = self.name(), %error, "its saved schema cannot be read");
-            Some((schema.inspect_err(warn).ok()?.map(Arc::new), former_methods))
-        });
+        let saved = saved.filter(|_| self.discovered.lock().wants_saved()).and_then(
+            |SavedSchema { files, services, former_methods, .. }| {
+                let schema = (!files.is_empty()).then(|| Schema::from_packed_files(&files, services)).transpose();
+                let warn = |error: &_| tracing::warn!(backend = self.name(), %error, "its saved schema cannot be read");
+                Some((schema.inspect_err(warn).ok()?.map(Arc::new), former_methods))
+            },
+        );
         self.learn(|discovered| {
             if let Some((schema, former_methods)) = saved.filter(|_| discovered.wants_saved()) {
                 discovered.take_in_saved(schema, former_methods);
@@ -185,7 +187,7 @@ impl Backend {
                 running.extend(asks.by_ref().take(REPLICAS_ASKED_AT_ONCE - running.len()));
             }
             let Some(fetched) = (if early.is_some() { early.take() } else { running.next().await }) else { break };
-            if fetched.is_ok() || matches!(outcome, None | Some(Err(FetchError::Down(_)))) {
+            if fetched.is_ok() || matches!(outcome, None | Some(Err(FetchError::Down(_) | FetchError::Busy(..)))) {
                 outcome = Some(fetched);
             }
             if matches!(outcome, Some(Ok(_))) {

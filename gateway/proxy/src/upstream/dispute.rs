@@ -8,17 +8,18 @@ use std::time::Duration;
 
 use gateway_transcode::schema::Schema;
 use gateway_transport::workers::off_the_runtime;
-use tokio::time::{Instant, sleep};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::backend::Backend;
-use super::doubt::{Doubt, Refusal};
+use super::description::Question;
+use super::doubt::{Doubt, Finding, OVERDUE, Overdue};
 use super::replica::Replica;
+use super::sampling::URGENT_SPEEDUP;
 
 /// So many answers in a row end a dispute. A release with a tenth of the calls is missed once in 37,000 times.
 const ALIKE_TO_SETTLE: u32 = 100;
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
-/// Telling chance from a broken release takes many questions, and meanwhile JSON is misread or refused.
-const URGENT_SPEEDUP: u32 = 10;
 
 #[derive(Default)]
 pub(super) struct Dispute {
@@ -27,8 +28,8 @@ pub(super) struct Dispute {
     /// Some process behind it has no reflection.
     concerns_every_method: bool,
     pub(super) doubt: Doubt,
-    /// When the youngest call began that it has answered.
-    answered_call: Option<Instant>,
+    /// While doubt stops JSON. It is dropped when that ends, which answers the question.
+    stop: Option<(oneshot::Sender<()>, Question)>,
     /// A task is asking it.
     is_settling: bool,
     has_stopped_json: bool,
@@ -45,14 +46,9 @@ impl Dispute {
         self.settled.is_some_and(|settled| answered < settled)
     }
 
-    pub(super) fn call_answered(&mut self, began: Option<Instant>) {
-        self.answered_call = self.answered_call.max(began);
-    }
-
-    /// Whether a question that has no answer was overtaken by a call from after `then`, and so is not just in a busy
-    /// server's queue. Once JSON has stopped, no call can show that.
-    pub(super) fn takes_for_hanging(&self, then: Instant) -> bool {
-        self.answered_call > Some(then) || self.doubt.cause().is_some()
+    /// The end of the doubt that stops JSON, if any does.
+    pub(super) fn end_of_doubt(&self) -> Option<Question> {
+        self.stop.as_ref().map(|(_, end)| end.clone())
     }
 
     fn has_several_releases(&self) -> bool {
@@ -126,14 +122,31 @@ impl Backend {
         (dispute.concerns_every_method, dispute.alike) = (true, 0);
     }
 
-    /// One connection to `replica` has given a schema, and now does not, because of `cause`.
-    pub(super) fn count_refusal(self: &Arc<Self>, replica: &Arc<Replica>, refusal: Refusal, cause: &str) {
+    pub(super) fn take_in_finding(self: &Arc<Self>, replica: &Arc<Replica>, finding: Finding) {
         let mut dispute = replica.dispute.lock();
-        dispute.doubt.refused(refusal, cause);
-        if dispute.doubt.cause().is_some() {
-            self.stop_json(replica, &mut dispute, &format!("stopped giving its schema: {cause}"));
+        dispute.doubt.take_in(finding);
+        self.follow_doubt(replica, &mut dispute);
+    }
+
+    /// Counts a question to `replica` as overdue, for as long as what this gives is kept.
+    pub(super) fn count_overdue(self: &Arc<Self>, replica: &Arc<Replica>) -> Overdue {
+        let mut dispute = replica.dispute.lock();
+        let overdue = dispute.doubt.count_overdue();
+        self.follow_doubt(replica, &mut dispute);
+        overdue
+    }
+
+    fn follow_doubt(self: &Arc<Self>, replica: &Arc<Replica>, dispute: &mut Dispute) {
+        match dispute.doubt.cause().map(|cause| format!("stopped giving its schema: {cause}")) {
+            Some(cause) => {
+                dispute.stop.get_or_insert_with(Question::open);
+                self.stop_json(replica, dispute, &cause);
+            }
+            None => dispute.stop = None,
         }
-        self.begin_settling(replica, &mut dispute);
+        if !dispute.doubt.is_over() {
+            self.begin_settling(replica, dispute);
+        }
     }
 
     fn stop_json(self: &Arc<Self>, replica: &Arc<Replica>, dispute: &mut Dispute, cause: &str) {
@@ -152,31 +165,33 @@ impl Backend {
 
 /// Asks until no doubt is left, and the answers are alike.
 async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
-    let mut last_score = 0;
     loop {
-        let is_urgent = {
-            let (replica, before) = (replica.upgrade()?, last_score);
-            let doubt = &replica.dispute.lock().doubt;
-            last_score = doubt.score();
-            doubt.is_being_decided(before)
-        };
+        let is_urgent = replica.upgrade()?.dispute.lock().doubt.take_urgency();
         let pause = backend.upgrade()?.sampling_pause().min(LONGEST_PAUSE);
         sleep(if is_urgent { pause / URGENT_SPEEDUP } else { pause }).await;
         let (backend, replica) = (backend.upgrade()?, replica.upgrade()?);
-        let answer = backend.sample(&replica).await;
+        let asking = tokio::spawn({
+            let (backend, replica) = (backend.clone(), replica.clone());
+            async move { backend.sample(&replica).await }
+        });
+        // Where questions hang, the next does not wait for the last.
+        let patience = if replica.dispute.lock().doubt.has_overdue() { OVERDUE } else { Duration::MAX };
+        let answer = timeout(patience, asking).await.ok().and_then(Result::ok).flatten();
         let mut dispute = replica.dispute.lock();
         if let Some(schema) = &answer {
             dispute.count(schema);
         }
         let is_agreed = dispute.alike > ALIKE_TO_SETTLE || !dispute.has_several_releases();
         // With files, the operator vouches for every replica.
-        if (is_agreed && dispute.doubt.score() == 0) || !backend.config().schema.is_by_reflection() {
+        let is_vouched_for = !backend.config().schema.is_by_reflection();
+        if (is_agreed && dispute.doubt.is_over()) || is_vouched_for {
             if dispute.has_stopped_json {
                 tracing::info!(backend = backend.name(), replica = %replica.address, "gives one schema again");
                 backend.context.refetch.notify_one();
             }
             let settled = dispute.has_several_releases().then(Instant::now).or(dispute.settled);
-            *dispute = Dispute { settled, ..Dispute::default() };
+            let doubt = if is_vouched_for { Doubt::default() } else { std::mem::take(&mut dispute.doubt) };
+            *dispute = Dispute { settled, doubt, ..Dispute::default() };
             return None;
         }
     }

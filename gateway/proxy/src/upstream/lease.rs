@@ -129,6 +129,14 @@ impl Lease {
         if let Some(load) = &mut self.load {
             load.ended(code);
         }
+        self.tell_doubt(code);
+    }
+
+    /// How calls end shows whether reflection fails more often than the rest.
+    fn tell_doubt(&self, code: Code) {
+        if self.described_at.is_some() {
+            self.replica.dispute.lock().doubt.call_ended(code);
+        }
     }
 
     /// Notes that the stream broke, and returns the error for the call to `path`. A replica that has `answered` has run
@@ -143,6 +151,7 @@ impl Lease {
             Some(load) => load.ended(status.code()),
             None => {}
         }
+        self.tell_doubt(status.code());
         status
     }
 
@@ -166,14 +175,14 @@ impl Lease {
 pub fn balance(request: LeaseRequest) -> impl Future<Output = Result<Lease, Status>> + Unpin {
     let LeaseRequest { backend, uri, needs } = request;
     let chosen = backend.choose(&backend.context.config.load(), &needs, &[]);
-    let chosen = match (chosen.as_ref().and_then(|load| load.replica.try_slot(needs.class)), chosen) {
+    let (chosen, wait) = match (chosen.as_ref().and_then(|load| load.replica.try_slot(needs.class)), chosen) {
         (Some(slot), Some(load)) => match backend.with_description(Lease::new(slot, load, needs.class), &needs) {
             Ok(lease) => return Either::Left(ready(Ok(lease))),
-            Err(wait) => Some(backend.load_on(&wait.replica)),
+            Err(wait) => (Some(backend.load_on(&wait.replica)), Some(wait)),
         },
-        (_, chosen) => chosen,
+        (_, chosen) => (chosen, None),
     };
-    Either::Right(backend.described_lease(chosen, needs, uri).boxed())
+    Either::Right(backend.described_lease(chosen, wait, needs, uri).boxed())
 }
 
 impl Backend {

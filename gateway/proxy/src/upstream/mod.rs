@@ -2,8 +2,8 @@
 //!
 //! A [`Call`] passes `admission`, `retry` and `lease`, which are the last of the layers in `forward`. `balance`,
 //! `budget`, `condition`, `class`, `lookups` and `outliers` decide. `resolve`, `monitor` and `discovery` keep what is
-//! known about a back end fresh. `description`, `described_lease`, `dispute`, `offers`, `process`, `recoding` and
-//! `sampling` deal with replicas whose schemas differ.
+//! known about a back end fresh. `description`, `described_lease`, `dispute`, `doubt`, `inquiry`, `offers`, `process`,
+//! `recoding` and `sampling` deal with replicas whose schemas differ.
 
 mod admission;
 mod attempt;
@@ -23,6 +23,7 @@ mod doubt;
 mod ejection;
 #[cfg(test)]
 pub(crate) mod fixture;
+mod inquiry;
 mod late_types;
 mod lease;
 mod load;

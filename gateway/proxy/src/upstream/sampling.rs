@@ -6,8 +6,9 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::future::join_all;
 use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
+use gateway_transport::Link;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -20,6 +21,8 @@ const SAMPLES_PER_INTERVAL: u32 = 100;
 const REST_FACTOR: u32 = 9;
 /// However long it took, a replica is asked again after so many usual pauses.
 const MAX_PAUSES: u32 = 10;
+/// Telling chance from a broken release takes many questions, and meanwhile JSON is misread or refused.
+pub(super) const URGENT_SPEEDUP: u32 = 10;
 /// So many of a back end's replicas may be asked at once after a lull.
 const BURST: u32 = 8;
 /// After so many answers in a row, a new schema is served. While releases take turns, each change would be costly.
@@ -28,6 +31,26 @@ const ALIKE_TO_PUBLISH: u32 = 3;
 const SAMPLE_SIZE: usize = 8;
 const SAMPLE_TIME: Duration = Duration::from_millis(250);
 const LONGEST_REST: Duration = Duration::from_secs(1);
+
+/// How the calls to a replica prompt questions.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Pace {
+    pub(super) rate: Rate,
+    /// The call that prompts a question waits for it, so that the question takes its place at a full server.
+    pub(super) is_in_turn: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Rate {
+    Slow,
+    #[default]
+    Usual,
+    Urgent,
+}
+
+impl Pace {
+    const SPARING: Self = Self { rate: Rate::Slow, is_in_turn: true };
+}
 
 /// What is kept for each replica.
 pub(super) struct Sampling {
@@ -108,47 +131,70 @@ impl Backend {
         self.context.config.load().schema.interval.get() / SAMPLES_PER_INTERVAL
     }
 
-    /// A request that the gateway encodes is about to go to `replica`, which is asked if that is due. After a lull in
-    /// such requests, this gives the question that they should wait for, if it can be answered within `wait`.
-    pub(super) fn sample_if_due(self: &Arc<Self>, replica: &Arc<Replica>, wait: Duration) -> Option<Question> {
+    /// A request that the gateway encodes is about to go over `link` to `replica`, which is asked if that is due. This
+    /// gives the question that the request should wait for, if it can be answered within `wait`.
+    pub(super) fn sample_if_due(
+        self: &Arc<Self>,
+        replica: &Arc<Replica>,
+        link: &Link,
+        wait: Duration,
+    ) -> Option<Question> {
+        // That library is hardly ever in a proxy, and its servers often have few threads.
+        let pace = if link.leads_to_grpc_core() { Pace::SPARING } else { replica.dispute.lock().doubt.pace() };
+        self.sample_at(pace, replica, wait)
+    }
+
+    fn sample_at(self: &Arc<Self>, pace: Pace, replica: &Arc<Replica>, wait: Duration) -> Option<Question> {
         if !self.context.config.load().schema.is_by_reflection() {
             return None;
         }
-        let (mut sampling, since, pause) = (replica.sampling.lock(), Instant::now(), self.sampling_pause());
-        let (rest, is_quick) = (sampling.rest(pause), sampling.fastest.is_none_or(|fastest| fastest < wait));
-        if let Some(overdue) = sampling.resting_since.and_then(|at| (since - at).checked_sub(rest))
-            && let Some(unused) = self.sample_rate.lock().take(since, rest)
+        let (mut sampling, now, pause) = (replica.sampling.lock(), Instant::now(), self.sampling_pause());
+        let usual = sampling.rest(pause);
+        let rest = match pace.rate {
+            Rate::Slow => pause * MAX_PAUSES,
+            Rate::Usual => usual,
+            Rate::Urgent => usual / URGENT_SPEEDUP,
+        };
+        let is_quick = sampling.fastest.is_none_or(|fastest| fastest < wait);
+        if let Some(overdue) = sampling.resting_since.and_then(|at| (now - at).checked_sub(rest))
+            && let Some(unused) = self.sample_rate.lock().take(now, rest.min(usual))
         {
-            let (tell, told) = (is_quick && overdue.min(unused) >= pause).then(oneshot::channel).unzip();
-            tokio::spawn(self.clone().sample_and_rest(replica.clone(), tell));
-            sampling.awaited = told.map(|told| Question { answered: told.map(drop).boxed().shared(), since });
-            sampling.resting_since = None;
+            let is_after_lull = overdue.min(unused) >= pause;
+            let (tell, question) = (is_quick && (is_after_lull || pace.is_in_turn)).then(Question::open).unzip();
+            tokio::spawn(self.clone().sample_and_rest(replica.clone(), tell, pace));
+            (sampling.awaited, sampling.resting_since) = (question.clone().filter(|_| is_after_lull), None);
+            return question;
         }
         sampling.awaited.clone().filter(|_| is_quick)
     }
 
     /// If calls are `waiting`, it asks at once and tells them.
-    async fn sample_and_rest(self: Arc<Self>, replica: Arc<Replica>, waiting: Option<oneshot::Sender<()>>) {
+    async fn sample_and_rest(self: Arc<Self>, replica: Arc<Replica>, waiting: Option<oneshot::Sender<()>>, pace: Pace) {
         // A server with room for one more should give it to the call that prompted the question.
         let give_way = || sleep((self.sampling_pause() / 10).mul_f64(fastrand::f64()).min(LONGEST_REST));
         if waiting.is_none() {
             give_way().await;
         }
-        let has_answered = self.sample(&replica).await.is_some();
+        // Or else a proxy that takes two servers in turns could give one every question, and the other every call.
+        let asks_twice = self.sample(&replica).await.is_some() && fastrand::bool();
+        if asks_twice && pace.is_in_turn {
+            self.sample(&replica).await;
+        }
         replica.sampling.lock().awaited = None;
         drop(waiting);
-        // Or else a proxy that takes two servers in turns could give one every question, and the other every call.
-        if has_answered && fastrand::bool() {
+        if asks_twice && !pace.is_in_turn {
             give_way().await;
             self.sample(&replica).await;
         }
         replica.sampling.lock().resting_since = Some(Instant::now());
     }
 
-    /// If it has secret fields, asks `replicas` a few times more. A release behind a proxy, which has not been seen
-    /// yet, may have such a field under another's number.
+    /// Asks `replicas` before a tap shows their calls, and a few times more if there are secret fields. A release behind
+    /// a proxy, which has not been seen yet, may have such a field under another's number.
     pub async fn sample_releases(self: &Arc<Self>, mut replicas: Vec<Arc<Replica>>) {
         if self.seen_secrets.lock().is_empty() {
+            let ask = |replica| Some(self.sample_if_due(replica, &replica.control_link()?, SAMPLE_TIME)?.answered);
+            let _ = timeout(SAMPLE_TIME, join_all(Vec::from_iter(replicas.iter().filter_map(ask)))).await;
             return;
         }
         let mut next = self.next_tap_sample.lock().await;
@@ -186,7 +232,7 @@ mod tests {
         for replica in replicas.iter().cycle().take(seconds * 1000) {
             let is_resting = || replica.sampling.lock().resting_since.is_some();
             let was_resting = is_resting();
-            awaited += usize::from(backend.sample_if_due(replica, WAIT).is_some());
+            awaited += usize::from(backend.sample_at(Pace::default(), replica, WAIT).is_some());
             asked += usize::from(was_resting && !is_resting());
             yield_now().await;
             advance(Duration::from_millis(1)).await;
@@ -209,8 +255,21 @@ mod tests {
         let replica = replica_of(&backend);
         for (millis, waits) in [(60_000, true), (100, false), (250, false), (599, false), (632, true)] {
             sleep(Duration::from_millis(millis)).await;
-            let calls = [(); 2].map(|()| backend.sample_if_due(&replica, WAIT).is_some());
+            let calls = [(); 2].map(|()| backend.sample_at(Pace::default(), &replica, WAIT).is_some());
             assert_eq!(calls, [waits; 2], "after {millis} ms");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_question_in_turn_holds_up_only_the_call_that_prompts_it() {
+        for (rate, rest) in [(Rate::Slow, 3000), (Rate::Usual, 300), (Rate::Urgent, 30)] {
+            let backend = backend("a", "");
+            let replica = replica_of(&backend);
+            let waits = || backend.sample_at(Pace { rate, is_in_turn: true }, &replica, WAIT).is_some();
+            advance(Duration::from_millis(rest - 1)).await;
+            assert!(!waits(), "{rate:?}");
+            advance(Duration::from_millis(1)).await;
+            assert_eq!([waits(), waits()], [true, false], "{rate:?}");
         }
     }
 

@@ -40,12 +40,34 @@ pub enum FetchError {
     /// The back end answered, but offers no reflection, or not to the gateway.
     #[error("no reflection ({1})")]
     NoReflection(Code, String),
-    /// It did not answer.
+    /// It, or a proxy before it, answered with a code that asks to be tried later.
+    #[error("{1}")]
+    Busy(Code, String),
+    /// It was not reached, or did not answer.
     #[error("{0}")]
     Down(String),
     /// It answered, with something that cannot be used.
-    #[error("reflection is unusable: {0}")]
-    Invalid(String),
+    #[error("reflection is unusable: {1}")]
+    Invalid(Code, String),
+}
+
+impl FetchError {
+    fn invalid(cause: impl Into<String>) -> Self {
+        Self::Invalid(Code::DataLoss, cause.into())
+    }
+
+    /// The code of an answer that trying later would not change.
+    pub fn lasting_code(&self) -> Option<Code> {
+        match self {
+            Self::NoReflection(code, _) | Self::Invalid(code, _) => Some(*code),
+            Self::Busy(..) | Self::Down(_) => None,
+        }
+    }
+}
+
+/// Whether `code` comes from a server that is overloaded or limits its callers, or from a proxy that has no server.
+pub fn is_busy(code: Code) -> bool {
+    matches!(code, Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::ResourceExhausted)
 }
 
 impl From<Status> for FetchError {
@@ -55,9 +77,9 @@ impl From<Status> for FetchError {
             Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied => {
                 Self::NoReflection(ending.code(), text)
             }
-            Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::ResourceExhausted => Self::Down(text),
-            Code::Ok => Self::Invalid("the stream ended before it answered".to_owned()),
-            _ => Self::Invalid(text),
+            Code::Ok => Self::invalid("the stream ended before it answered"),
+            code if is_busy(code) => Self::Busy(code, text),
+            code => Self::Invalid(code, text),
         }
     }
 }
@@ -69,18 +91,19 @@ impl From<Status> for FetchError {
 pub struct ReflectionOrder {
     paths: [&'static str; 2],
     unimplemented: u32,
+    first_error: Option<Code>,
 }
 
 impl Default for ReflectionOrder {
     fn default() -> Self {
-        Self { paths: PATHS, unimplemented: 0 }
+        Self { paths: PATHS, unimplemented: 0, first_error: None }
     }
 }
 
 impl ReflectionOrder {
-    /// The version that is tried first.
-    pub fn first(&self) -> &'static str {
-        self.paths[0]
+    /// How the version that the last fetch tried first has failed, if it has, and is not just unimplemented.
+    pub fn first_error(&self) -> Option<Code> {
+        self.first_error
     }
 
     /// How many versions the last fetch found to be unimplemented, before one gave any other answer.
@@ -102,11 +125,10 @@ impl Schema {
         S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
     {
         let is_unimplemented = |outcome: &_| matches!(outcome, Err(FetchError::NoReflection(Code::Unimplemented, _)));
-        order.unimplemented = 0;
+        (order.unimplemented, order.first_error) = (0, None);
         let first = download(&mut service, order.paths[0], wanted, known).await;
-        if matches!(first, Ok(_) | Err(FetchError::Down(_))) {
-            return first;
-        }
+        let Some(code) = first.as_ref().err().and_then(FetchError::lasting_code) else { return first };
+        order.first_error = (code != Code::Unimplemented).then_some(code);
         let second = download(&mut service, order.paths[1], wanted, known).await;
         order.unimplemented = [&first, &second].into_iter().take_while(|it| is_unimplemented(it)).map(|_| 1).sum();
         if second.is_ok() {
@@ -146,7 +168,7 @@ where
     let services: BTreeSet<_> = match client.ask(MessageRequest::ListServices(String::new())).await? {
         Some(MessageResponse::ListServicesResponse(list)) => list.service.into_iter().map(|one| one.name).collect(),
         Some(MessageResponse::ErrorResponse(e)) => return Err(Status::new(e.error_code.into(), e.error_message).into()),
-        _ => return Err(FetchError::Invalid("it did not list its services when asked".to_owned())),
+        _ => return Err(FetchError::invalid("it did not list its services when asked")),
     };
     let mut received = Received::default();
     for service in services.iter().filter(|service| !catalog::is_reserved(service)) {
@@ -191,7 +213,7 @@ where
         for symbol in symbols {
             match self.ask(MessageRequest::FileContainingSymbol(symbol)).await {
                 // Some servers fail the call over a name that they cannot place.
-                Err(FetchError::Invalid(_)) => {}
+                Err(FetchError::Invalid(..)) => {}
                 answer => received.add(answer?)?,
             }
         }
@@ -225,10 +247,10 @@ where
         match call.answers.next().await {
             Next::Item(envelope) => {
                 let answer = call.encoding.open(envelope, MAX_SCHEMA_BYTES).await;
-                let answer = answer.map_err(|fault| FetchError::Invalid(format!("an answer {fault}")))?;
+                let answer = answer.map_err(|fault| FetchError::invalid(format!("an answer {fault}")))?;
                 self.call = Some(call);
                 let answer = ServerReflectionResponse::decode(answer).ok().and_then(|a| a.message_response);
-                answer.map(Some).ok_or_else(|| FetchError::Invalid("an answer cannot be decoded".to_owned()))
+                answer.map(Some).ok_or_else(|| FetchError::invalid("an answer cannot be decoded"))
             }
             Next::End(ending) if ending.code() == Code::NotFound => Ok(None),
             Next::End(ending) => Err(ending.into()),
@@ -272,7 +294,7 @@ impl Received {
             let same = known.iter().find(|it| *it.files == *files && it.services().eq(served.clone()));
             same.map_or_else(|| Schema::of_backend(files, services.clone()), |same| Schema::clone(same))
         });
-        linking.await.map_err(|error| FetchError::Invalid(error.to_string()))
+        linking.await.map_err(|error| FetchError::invalid(error.to_string()))
     }
 
     /// An answer without files, or a file that cannot be decoded, is passed over: the schema reports what it lacks.
@@ -284,7 +306,7 @@ impl Received {
             }
             self.bytes += file.bytes.len();
             if self.bytes > MAX_SCHEMA_BYTES || self.files.len() == MAX_FILES {
-                return Err(FetchError::Invalid(format!(
+                return Err(FetchError::invalid(format!(
                     "the schema is over {MAX_SCHEMA_BYTES} bytes or {MAX_FILES} files"
                 )));
             }

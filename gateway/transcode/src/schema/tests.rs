@@ -123,7 +123,7 @@ async fn no_reflection_is_told_from_no_answer() {
     let refused = Schema::fetch(refusing, &mut order, &wanted, &[]).await;
     assert!(matches!(refused, Err(FetchError::Down(cause)) if cause == "refused"));
     let unavailable = service_fn(|_| async { Ok::<_, Infallible>(Status::unavailable("").into_http()) });
-    assert!(matches!(Schema::fetch(unavailable, &mut order, &wanted, &[]).await, Err(FetchError::Down(_))));
+    assert!(matches!(Schema::fetch(unavailable, &mut order, &wanted, &[]).await, Err(FetchError::Busy(..))));
 }
 
 #[tokio::test]

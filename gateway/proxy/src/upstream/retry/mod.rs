@@ -195,7 +195,7 @@ impl<S: Balancer> Driver<'_, S> {
         if !self.asks_schema || lease.replica.dispute(Some(self.uri.path())).is_some() {
             return;
         }
-        lease.replica.dispute.lock().call_answered(lease.described_at);
+        lease.replica.dispute.lock().doubt.call_answered(lease.described_at);
         let description = match &lease.description {
             // The answer to a question that was put before the call has mostly come by now.
             Description::Pending(_) => &self.backend.glance(&lease.replica, &lease.slot.link()).0,
