@@ -72,7 +72,9 @@ impl GatewayService for Gateway {
 fn problems(backend: &Backend, discovered: &DiscoveredSchema) -> Vec<String> {
     let stale = discovered.error.as_ref().filter(|_| discovered.schema.is_some());
     let stale = stale.map(|error| format!("its last good schema is in use: {error}"));
-    let all = backend.unresolved().into_iter().chain(stale);
+    let pending = discovered.error.as_ref().filter(|_| discovered.source == SchemaSource::Unknown);
+    let pending = pending.map(|error| format!("it has not given its schema yet: {error}"));
+    let all = backend.unresolved().into_iter().chain(stale).chain(pending);
     all.map(|problem| format!("back end {}: {problem}", backend.name())).collect()
 }
 

@@ -136,6 +136,19 @@ fn a_misspelt_service_is_a_problem_and_one_that_the_schema_only_lacks_is_not() {
 }
 
 #[test]
+fn a_misspelt_service_for_openapi_is_a_problem() {
+    let own = Schema::own();
+    let problems = |service: &str| {
+        let spec = parse(&format!("{BACKEND}[http.openapi]\nservices = ['{service}']"), &flags()).unwrap();
+        name_problems(&spec, |_| Some(&own)).concat()
+    };
+    for service in ["grpc.helth.v1.Health", "Health", "grpc.haelth.*"] {
+        assert!(problems(service).ends_with("did you mean `grpc.health.v1.Health`?"), "{}", problems(service));
+    }
+    assert_eq!(["grpc.health.*", "shop.v1.*", "grpc.health.v2.Health"].map(problems), [""; 3]);
+}
+
+#[test]
 fn a_misspelt_name_in_a_route_with_no_guard_is_a_problem_too() {
     let own = Schema::own();
     let problems = |route: &str| {

@@ -52,6 +52,19 @@ pub fn may_be_one(name: &str) -> bool {
         "token",
     ];
     let is_ours = matches!(name, "idempotency-key" | "tidegate-order-key");
-    // A referring page's address may hold one in its query.
-    is_well_known(name) || name == "referer" || (!is_ours && HINTS.iter().any(|hint| name.contains(hint)))
+    // An address may hold one in its query, and proxies pass on the one that they were asked for.
+    let is_address = name.split(['-', '_']).any(|word| matches!(word, "path" | "query" | "referer" | "uri" | "url"));
+    is_well_known(name) || is_address || (!is_ours && HINTS.iter().any(|hint| name.contains(hint)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_may_hold_a_credential() {
+        let addresses = ["referer", "x-original-uri", "x-original-url", "x-forwarded-uri", "x-envoy-original-path"];
+        assert_eq!(addresses.map(may_be_one), [true; 5]);
+        assert_eq!(["x-security-level", "x-request-id", "idempotency-key"].map(may_be_one), [false; 3]);
+    }
 }

@@ -1,4 +1,4 @@
-//! Finds the misspelt names among a back end's `services`, and in routes that have no guard.
+//! Finds the misspelt names among the `services` of a back end or of OpenAPI, and in routes that have no guard.
 
 use gateway_spec::{RouteConfig, Spec};
 use gateway_transcode::schema::Schema;
@@ -21,6 +21,17 @@ pub fn name_problems<'a>(spec: &Spec, schema_of: impl Fn(&str) -> Option<&'a Sch
         }
     }
     let schemas = Vec::from_iter(spec.backends.keys().filter_map(|name| schema_of(name)));
+    let known = || services_in(&schemas).map(|(_, service)| service);
+    for glob in spec.http.openapi.services.iter().flatten().filter(|glob| !known().any(|it| glob.matches(it))) {
+        let written = glob.as_str();
+        let is_meant = |service: &&str| match written.strip_suffix('*') {
+            Some(start) => service.get(..start.len()).is_some_and(|it| is_slip(start, it)),
+            None => is_slip_or_short(written, service),
+        };
+        if let Some(meant) = known().find(is_meant) {
+            problems.push(format!("http.openapi.services: {written:?} fits no known service; did you mean `{meant}`?"));
+        }
+    }
     let undescribed =
         Vec::from_iter(spec.backends.iter().filter(|(name, it)| !it.is_web() && schema_of(name).is_none()));
     for (index, route) in spec.routes.iter().enumerate().filter(|(_, route)| !route.is_guarded() && !route.is_web()) {
@@ -45,9 +56,11 @@ fn slip_in<'a>(route: &'a RouteConfig, schemas: &[&'a Schema]) -> Option<(&'stat
         ("method", &route.method, fitting.iter().flat_map(|(schema, service)| schema.method_names(service)).collect())
     };
     let written = glob.as_ref()?.literal().filter(|_| !known.iter().any(|name| fits(route, glob, name)))?;
-    let is_meant = |name: &&str| {
-        let is_unqualified = name.strip_suffix(written).is_some_and(|package| package.ends_with('.'));
-        is_unqualified || name.eq_ignore_ascii_case(written) || is_slip(written, name)
-    };
-    Some((key, written, known.into_iter().find(is_meant)?))
+    Some((key, written, known.into_iter().find(|name| is_slip_or_short(written, name))?))
+}
+
+/// Whether `written` is `name` misspelt, or without its package.
+fn is_slip_or_short(written: &str, name: &str) -> bool {
+    let is_unqualified = name.strip_suffix(written).is_some_and(|package| package.ends_with('.'));
+    is_unqualified || name.eq_ignore_ascii_case(written) || is_slip(written, name)
 }

@@ -57,7 +57,7 @@ impl Backend {
             return Ok(lease);
         }
         wait(&question, patience)?;
-        Ok(Lease { description, described_at: Some(Instant::now()), ..lease })
+        Ok(Lease { description, ..lease })
     }
 
     /// It leaves a stream for the health checks, and never risks that connection on odd metadata.
@@ -65,7 +65,7 @@ impl Backend {
         let link = replica.control_link().filter(|_| needs.class == ConnectionClass::Usual)?;
         let (description @ Description::Known(_), None) = self.glance(replica, &link) else { return None };
         let (_spare, slot) = (link.slot()?, link.slot()?);
-        Some(Lease { description, described_at: Some(Instant::now()), ..self.lease_of(slot, replica, needs) })
+        Some(Lease { description, ..self.lease_of(slot, replica, needs) })
     }
 
     pub(super) async fn described_lease(

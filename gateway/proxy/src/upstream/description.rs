@@ -253,10 +253,13 @@ impl Backend {
         if let Some(finding) = finding {
             self.take_in_finding(replica, finding);
         }
-        let (schema, order) = (schema?, inquiry.order);
         let mut known = memo.lock();
+        if schema.is_ok() || !had_answered {
+            known.order = inquiry.order;
+        }
+        let schema = schema?;
         known.answer = Some(Answer { schema: schema.clone(), at: Instant::now(), published });
-        (known.failure, known.order) = (None, order);
+        known.failure = None;
         Ok(schema)
     }
 

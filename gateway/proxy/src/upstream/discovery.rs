@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::backend::Backend;
 use super::condition::Health;
-use super::discovered::{DiscoveredSchema, SchemaSource};
+use super::discovered::DiscoveredSchema;
 use super::replica::Replica;
 
 /// How long the first discovery waits for the first health checks, so that the first calls can follow them.
@@ -71,7 +71,7 @@ impl Backend {
             (_, Some(cause)) if discovered.error != before.error && discovered.is_refused => {
                 tracing::warn!(backend = self.name(), cause, "got no new schema");
             }
-            (_, Some(cause)) if discovered.error != before.error && discovered.source != SchemaSource::Unknown => {
+            (_, Some(cause)) if discovered.error != before.error => {
                 tracing::info!(backend = self.name(), cause, "got no new schema");
             }
             _ => {}

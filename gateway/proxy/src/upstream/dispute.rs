@@ -142,7 +142,10 @@ impl Backend {
                 dispute.stop.get_or_insert_with(Question::open);
                 self.stop_json(replica, dispute, &cause);
             }
-            None => dispute.stop = None,
+            None if dispute.stop.take().is_some() && !dispute.has_several_releases() => {
+                self.resume_json(replica, dispute);
+            }
+            None => {}
         }
         if !dispute.doubt.is_over() {
             self.begin_settling(replica, dispute);
@@ -154,6 +157,13 @@ impl Backend {
             tracing::warn!(backend = self.name(), replica = %replica.address, cause, "a replica's JSON is refused");
         }
         self.begin_settling(replica, dispute);
+    }
+
+    fn resume_json(&self, replica: &Replica, dispute: &mut Dispute) {
+        if std::mem::take(&mut dispute.has_stopped_json) {
+            tracing::info!(backend = self.name(), replica = %replica.address, "gives one schema again");
+            self.context.refetch.notify_one();
+        }
     }
 
     fn begin_settling(self: &Arc<Self>, replica: &Arc<Replica>, dispute: &mut Dispute) {
@@ -185,10 +195,7 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
         // With files, the operator vouches for every replica.
         let is_vouched_for = !backend.config().schema.is_by_reflection();
         if (is_agreed && dispute.doubt.is_over()) || is_vouched_for {
-            if dispute.has_stopped_json {
-                tracing::info!(backend = backend.name(), replica = %replica.address, "gives one schema again");
-                backend.context.refetch.notify_one();
-            }
+            backend.resume_json(&replica, &mut dispute);
             let settled = dispute.has_several_releases().then(Instant::now).or(dispute.settled);
             let doubt = if is_vouched_for { Doubt::default() } else { std::mem::take(&mut dispute.doubt) };
             *dispute = Dispute { settled, doubt, ..Dispute::default() };

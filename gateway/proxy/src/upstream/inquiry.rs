@@ -13,7 +13,7 @@ use tower::ServiceExt;
 
 use super::backend::Backend;
 use super::discovery::FETCH_LIMIT;
-use super::doubt::{Finding, OVERDUE};
+use super::doubt::{Finding, OVERDUE, TIMED_OUT};
 use super::replica::Replica;
 
 pub(super) struct Inquiry<'a> {
@@ -48,7 +48,7 @@ impl Inquiry<'_> {
             (Ok(_), None) => Some(Finding::Answered),
             (Err(_), _) if !self.had_answered => None,
             (Err(FetchError::Down(_)), _) => fetch.has_hung.then_some(Finding::Hung),
-            (Err(FetchError::Busy(_, cause)), _) => Some(Finding::Busy(cause.clone())),
+            (Err(FetchError::Busy(code, cause)), _) => Some(Finding::Busy(*code, cause.clone())),
             (Err(error), _) => error.lasting_code().map(|code| Finding::Failed(code, error.to_string())),
         };
         (fetch.schema, finding)
@@ -67,14 +67,10 @@ impl Inquiry<'_> {
         };
         let reflection = replica.clone().reflection(link.clone());
         let reflection = reflection.map_response(move |it| it.map(|body| Body::new(body.map_frame(hear.clone()))));
-        let hangs_for = |time| {
-            let heard = *heard.lock();
-            heard.elapsed() >= time && replica.dispute.lock().doubt.takes_for_hanging(heard + time / 2)
-        };
 
         let (mut overdue, known) = (None, backend.schemas());
         let watching = async {
-            while !hangs_for(OVERDUE) {
+            while !replica.dispute.lock().doubt.is_overdue(*heard.lock()) {
                 sleep(OVERDUE / 4).await;
             }
             overdue = Some(backend.count_overdue(replica));
@@ -88,8 +84,8 @@ impl Inquiry<'_> {
             replica.sampling.lock().answered_in(began.elapsed());
         }
         Fetch {
-            has_hung: fetched.is_err() && hangs_for(FETCH_LIMIT - OVERDUE),
-            schema: fetched.unwrap_or_else(|_| Err(FetchError::Down("reflection timed out".to_owned()))),
+            has_hung: fetched.is_err() && overdue.is_some(),
+            schema: fetched.unwrap_or_else(|_| Err(FetchError::Down(TIMED_OUT.to_owned()))),
             was_overdue: overdue.is_some(),
         }
     }

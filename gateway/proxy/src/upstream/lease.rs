@@ -98,21 +98,14 @@ pub struct Lease {
     /// `None` for the gateway's own calls, which count for nothing.
     pub(super) load: Option<Load>,
     pub(super) description: Description,
-    /// When it was given its description, just before its call.
-    pub(super) described_at: Option<Instant>,
+    /// When its call was sent, if that goes by its description.
+    pub(super) sent_at: Option<Instant>,
     pub(super) class: ConnectionClass,
 }
 
 impl Lease {
     pub(super) fn uncounted(slot: StreamPermit, replica: Arc<Replica>) -> Self {
-        Self {
-            slot,
-            replica,
-            load: None,
-            description: Description::None,
-            described_at: None,
-            class: ConnectionClass::Usual,
-        }
+        Self { slot, replica, load: None, description: Description::None, sent_at: None, class: ConnectionClass::Usual }
     }
 
     fn new(slot: StreamPermit, load: Load, class: ConnectionClass) -> Self {
@@ -134,7 +127,7 @@ impl Lease {
 
     /// How calls end shows whether reflection fails more often than the rest.
     fn tell_doubt(&self, code: Code) {
-        if self.described_at.is_some() {
+        if self.sent_at.is_some() {
             self.replica.dispute.lock().doubt.call_ended(code);
         }
     }

@@ -70,14 +70,17 @@ pub fn is_busy(code: Code) -> bool {
     matches!(code, Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::ResourceExhausted)
 }
 
+/// Whether `code` says that there is no reflection, or none for the gateway.
+pub fn is_denial(code: Code) -> bool {
+    matches!(code, Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied)
+}
+
 impl From<Status> for FetchError {
     fn from(ending: Status) -> Self {
         let text = format!("{}: {}", status::code_name(ending.code()), ending.message());
         match ending.code() {
-            Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied => {
-                Self::NoReflection(ending.code(), text)
-            }
             Code::Ok => Self::invalid("the stream ended before it answered"),
+            code if is_denial(code) => Self::NoReflection(code, text),
             code if is_busy(code) => Self::Busy(code, text),
             code => Self::Invalid(code, text),
         }
@@ -131,7 +134,8 @@ impl Schema {
         order.first_error = (code != Code::Unimplemented).then_some(code);
         let second = download(&mut service, order.paths[1], wanted, known).await;
         order.unimplemented = [&first, &second].into_iter().take_while(|it| is_unimplemented(it)).map(|_| 1).sum();
-        if second.is_ok() {
+        // A rate limit may have room for just one call, which the missing version must not take each time.
+        if second.is_ok() || (is_unimplemented(&first) && matches!(second, Err(FetchError::Busy(..)))) {
             order.paths.reverse();
         }
         // That the other version is missing would hide why this one was refused.

@@ -137,6 +137,17 @@ async fn a_refusal_is_not_hidden_by_the_version_of_reflection_that_is_missing() 
 }
 
 #[tokio::test]
+async fn a_version_that_is_missing_is_not_tried_first_again_after_the_other_was_busy() {
+    let reflection_error = Some(tonic::Code::Unavailable);
+    let backend = Options { reflection: Reflection::V1alpha, reflection_error, ..Options::default() }.start().await;
+    let (mut order, mut calls) = (ReflectionOrder::default(), 0);
+    for calls_so_far in [2, 3] {
+        assert!(matches!(fetch_counting(&backend, &mut order, &mut calls).await, Err(FetchError::Busy(..))));
+        assert_eq!(calls, calls_so_far);
+    }
+}
+
+#[tokio::test]
 async fn an_import_that_the_server_lacks_costs_nothing_unless_its_types_are_used() {
     let files = edited(&small_api("a", "x"), |file| file.dependency.push("gogoproto/gogo.proto".to_owned()));
     let file = files.iter().map(|file| FileDescriptorProto::decode(file.bytes.clone()).unwrap()).collect();

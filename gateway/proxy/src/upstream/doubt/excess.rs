@@ -46,8 +46,8 @@ struct Round {
 }
 
 impl Tally {
-    fn add(&mut self, code: Code) {
-        self.0[code as usize] = self.0[code as usize].saturating_add(1);
+    fn add(&mut self, code: Code, count: u32) {
+        self.0[code as usize] = self.0[code as usize].saturating_add(count);
     }
 
     fn total(&self) -> u32 {
@@ -78,13 +78,20 @@ impl Excess {
         self.to_resume.is_none() && self.is_suspected
     }
 
-    pub(super) fn call_ended(&mut self, code: Code) {
-        self.calls.add(code);
+    pub(super) fn calls_since_question(&self) -> u32 {
+        self.calls.total()
+    }
+
+    pub(super) fn calls_ended(&mut self, code: Code, count: u32) {
+        self.calls.add(code, count);
     }
 
     pub(super) fn answered(&mut self) {
         self.count_question(Code::Ok);
         self.answers_in_a_row = self.answers_in_a_row.saturating_add(1);
+    }
+
+    pub(super) fn resume_if_due(&mut self) {
         if self.to_resume.is_some_and(|needed| self.answers_in_a_row >= needed) {
             *self = Self::default();
         }
@@ -112,7 +119,7 @@ impl Excess {
             self.round = Round { calls: std::mem::take(&mut self.calls), questions: Tally::default() };
         }
         if self.round.questions.total() < QUESTIONS_PER_ROUND {
-            self.round.questions.add(code);
+            self.round.questions.add(code, 1);
         }
         self.is_suspected = (0..CODES).any(|code| self.score(code) >= TO_PRESS);
     }
@@ -138,7 +145,7 @@ mod tests {
         let mut random = Rng::with_seed(1);
         (1..=most).find(|_| {
             for _ in 0..(calls + random.f64()) as u32 {
-                excess.call_ended(if random.f64() < of_calls { Code::Unavailable } else { Code::NotFound });
+                excess.calls_ended(if random.f64() < of_calls { Code::Unavailable } else { Code::NotFound }, 1);
             }
             if random.f64() < of_questions {
                 excess.failed(Code::Unavailable)
@@ -162,9 +169,11 @@ mod tests {
                 } else {
                     excess.answered()
                 }
+                excess.resume_if_due();
                 assert!(excess.stops_json(), "at {share}, {calls}");
             }
             (0..ANSWERS_TO_RESUME.1).for_each(|_| excess.answered());
+            excess.resume_if_due();
             assert!(!excess.stops_json());
         }
     }
@@ -173,7 +182,7 @@ mod tests {
     fn a_release_shows_though_a_proxy_never_gives_it_the_first_question_after_a_call() {
         let mut excess = Excess::default();
         for _ in 0..60 {
-            excess.call_ended(Code::Ok);
+            excess.calls_ended(Code::Ok, 1);
             excess.answered();
             excess.failed(Code::Unavailable);
         }

@@ -1,57 +1,54 @@
 //! Tells a replica whose reflection fails now and then from a proxy before a release with broken reflection.
 //!
-//! JSON stops when any of four signs shows: `errors`, `excess`, `busy`, or questions that are overdue.
+//! JSON stops when any of four signs shows: `denials`, `excess`, `hangs` or `silence`.
 
-mod busy;
-mod errors;
+mod denials;
 mod excess;
+mod hangs;
+mod silence;
+mod strain;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use gateway_transcode::schema::is_busy;
+use gateway_transcode::schema::{is_busy, is_denial};
+use tidegate_rpc::status::code_name;
 use tokio::time::Instant;
 use tonic::Code;
 
-use self::busy::Busy;
-use self::errors::Errors;
+use self::denials::Denials;
 use self::excess::Excess;
+use self::hangs::Hangs;
+pub(super) use self::hangs::{OVERDUE, Overdue};
+use self::silence::Silence;
+use self::strain::Strain;
 use super::sampling::{Pace, Rate};
 
-/// A question is overdue after so long without a word, if later calls are answered.
-pub(super) const OVERDUE: Duration = Duration::from_secs(1);
-const OVERDUE_TO_STOP: usize = 2;
-/// For so long after an overdue question has been answered, the others are put down to a slow server.
-const SLOW_FOR: Duration = Duration::from_secs(60);
-const TIMED_OUT: &str = "reflection timed out";
+pub(super) const TIMED_OUT: &str = "reflection timed out";
+/// What a question or a call that hangs counts as.
+const HUNG: Code = Code::DeadlineExceeded;
+/// Under a limit that they share.
+const CALLS_PER_QUESTION: u32 = 10;
 
 /// How a question went.
 pub(super) enum Finding {
     Answered,
+    /// After it was overdue.
     AnsweredLate,
     /// On the second try, which a proxy may have given to another server.
     AnsweredAfter(Code),
     Failed(Code, String),
     /// On both tries.
-    Busy(String),
+    Busy(Code, String),
     Hung,
 }
 
-/// One is kept for each question that is overdue.
-#[derive(Clone, Default)]
-pub(super) struct Overdue(Arc<()>);
-
 #[derive(Default)]
 pub(super) struct Doubt {
-    errors: Errors,
+    denials: Denials,
     excess: Excess,
-    busy: Busy,
-    overdue: Overdue,
-    answered_late: Option<Instant>,
-    /// When the youngest call began that has been answered.
-    answered_call: Option<Instant>,
+    hangs: Hangs,
+    silence: Option<Silence>,
+    strain: Strain,
     last_failure: String,
     is_urgent: bool,
 }
@@ -59,99 +56,128 @@ pub(super) struct Doubt {
 impl Doubt {
     /// Why JSON is stopped, if it is.
     pub(super) fn cause(&self) -> Option<&str> {
-        if self.errors.stops_json() || self.excess.stops_json() || self.busy.stops_json() {
-            return Some(&self.last_failure);
-        }
-        let is_slow = || self.answered_late.is_some_and(|at| at.elapsed() < SLOW_FOR);
-        (self.overdue() >= OVERDUE_TO_STOP && !is_slow()).then_some(TIMED_OUT)
+        let is_silent = self.silence.as_ref().is_some_and(|silence| silence.stopped.is_some());
+        let stops_json = is_silent || self.denials.stops_json() || self.excess.stops_json() || self.hangs.stops_json();
+        stops_json.then_some(&self.last_failure)
     }
 
     /// Whether it needs no more questions than calls prompt.
     pub(super) fn is_over(&self) -> bool {
-        self.cause().is_none() && self.errors.have_faded() && !self.has_overdue()
+        self.cause().is_none() && self.denials.have_faded() && !self.has_overdue()
     }
 
     pub(super) fn pace(&self) -> Pace {
-        let rate = match () {
-            () if self.busy.has_limit() => Rate::Slow,
-            () if self.excess.is_suspected() => Rate::Urgent,
-            () => Rate::Usual,
+        let rate = if self.strain.has_quota() {
+            Rate::Slow
+        } else if self.excess.is_suspected() {
+            Rate::Urgent
+        } else if self.strain.shares_a_limit() && self.excess.calls_since_question() < CALLS_PER_QUESTION {
+            Rate::Slow
+        } else {
+            Rate::Usual
         };
-        Pace { rate, is_in_turn: self.busy.was_lately() }
+        Pace { rate, is_in_turn: self.strain.was_busy() }
     }
 
-    /// Whether a quick question would stop JSON or bring it back sooner. A replica that is busy, or that goes on
-    /// refusing, is not pressed.
+    /// Whether a quick question would stop JSON or bring it back sooner. A replica that goes on refusing is not pressed.
     pub(super) fn take_urgency(&mut self) -> bool {
         std::mem::take(&mut self.is_urgent)
     }
 
     pub(super) fn take_in(&mut self, finding: Finding) {
-        self.is_urgent = false;
+        self.count_hung_calls();
+        let was_stopped = self.cause().is_some();
+        let is_answered = matches!(finding, Finding::Answered | Finding::AnsweredLate);
         match finding {
-            Finding::Answered | Finding::AnsweredLate => {
-                self.answered_late = matches!(finding, Finding::AnsweredLate).then(Instant::now).or(self.answered_late);
-                self.excess.answered();
+            Finding::Answered => self.answered(),
+            Finding::AnsweredLate => {
+                self.hangs.answered_late();
                 self.answered();
-                self.is_urgent = !self.errors.have_faded() || self.excess.stops_json();
             }
             Finding::AnsweredAfter(code) => {
-                self.failed(code, format!("some questions get {}", tidegate_rpc::status::code_name(code)));
-                self.answered();
+                self.failed(code, format!("some questions get {}", code_name(code)));
+                self.end_silence();
             }
             Finding::Failed(code, cause) => self.failed(code, cause),
-            Finding::Busy(cause) => {
-                self.busy.refused();
+            Finding::Busy(code, cause) => {
+                self.strain.refused(code);
                 self.excess.met_limit();
-                self.last_failure = cause;
+                self.unanswered(cause);
             }
             Finding::Hung => {
-                self.errors.add(errors::HANG);
-                (self.last_failure, self.is_urgent) = (TIMED_OUT.to_owned(), !self.errors.stops_json());
+                self.excess.failed(HUNG);
+                self.unanswered(TIMED_OUT.to_owned());
             }
         }
+        self.is_urgent = match self.cause() {
+            Some(_) => is_answered || !was_stopped,
+            None => !self.denials.have_faded(),
+        };
     }
 
     fn answered(&mut self) {
-        self.errors.answered();
-        self.busy.answered();
+        self.excess.answered();
+        // A question that hangs counts only when it has timed out.
+        if !self.has_overdue() {
+            self.excess.resume_if_due();
+        }
+        self.end_silence();
+    }
+
+    fn end_silence(&mut self) {
+        self.denials.answered();
+        self.strain.answered(self.silence.take().and_then(|silence| silence.stopped));
     }
 
     fn failed(&mut self, code: Code, cause: String) {
         self.excess.failed(code);
-        self.last_failure = cause;
         if is_busy(code) {
-            self.busy.refused();
-        } else {
-            self.errors.add(errors::ERROR);
-            self.is_urgent = self.cause().is_none();
+            self.strain.refused(code);
+        } else if is_denial(code) {
+            self.denials.denied();
         }
+        self.unanswered(cause);
     }
 
-    pub(super) fn call_answered(&mut self, began: Option<Instant>) {
-        self.answered_call = self.answered_call.max(began);
+    fn unanswered(&mut self, cause: String) {
+        self.silence.get_or_insert_with(Silence::begin).goes_on();
+        self.last_failure = cause;
+    }
+
+    /// Gives the time by which [`Self::call_answered`] knows the call.
+    pub(super) fn call_sent(&mut self) -> Instant {
+        self.count_hung_calls();
+        self.hangs.call_sent()
+    }
+
+    pub(super) fn call_answered(&mut self, sent: Instant) {
+        self.hangs.call_answered(sent);
     }
 
     pub(super) fn call_ended(&mut self, code: Code) {
-        self.excess.call_ended(code);
-        self.busy.call_ended(code);
+        self.excess.calls_ended(code, 1);
+        self.strain.call_ended(code);
+        self.silence.iter_mut().for_each(|silence| silence.call_ended(code));
     }
 
-    /// Whether a question that has no answer was overtaken by a call from after `then`, and so is not just in a busy
-    /// server's queue. Once JSON has stopped, no call can show that.
-    pub(super) fn takes_for_hanging(&self, then: Instant) -> bool {
-        self.answered_call > Some(then) || self.cause().is_some()
+    fn count_hung_calls(&mut self) {
+        self.excess.calls_ended(HUNG, self.hangs.take_hung_calls());
     }
 
-    pub(super) fn count_overdue(&self) -> Overdue {
-        self.overdue.clone()
+    /// Whether a question that has had no word since `heard` is overdue. Once JSON has stopped, no call can overtake it.
+    pub(super) fn is_overdue(&self, heard: Instant) -> bool {
+        heard.elapsed() >= OVERDUE && (self.hangs.is_overtaken(heard) || self.cause().is_some())
+    }
+
+    pub(super) fn count_overdue(&mut self) -> Overdue {
+        self.count_hung_calls();
+        if !self.hangs.is_slow() {
+            self.unanswered(TIMED_OUT.to_owned());
+        }
+        self.hangs.count_overdue()
     }
 
     pub(super) fn has_overdue(&self) -> bool {
-        self.overdue() > 0
-    }
-
-    fn overdue(&self) -> usize {
-        Arc::strong_count(&self.overdue.0) - 1
+        self.hangs.overdue() > 0
     }
 }

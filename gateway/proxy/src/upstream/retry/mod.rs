@@ -192,10 +192,11 @@ impl<S: Balancer> Driver<'_, S> {
     }
 
     fn tell_who_answered(&self, lease: &Lease, response: &mut Extensions) {
-        if !self.asks_schema || lease.replica.dispute(Some(self.uri.path())).is_some() {
+        let Some(sent_at) = lease.sent_at else { return };
+        lease.replica.dispute.lock().doubt.call_answered(sent_at);
+        if lease.replica.dispute(Some(self.uri.path())).is_some() {
             return;
         }
-        lease.replica.dispute.lock().doubt.call_answered(lease.described_at);
         let description = match &lease.description {
             // The answer to a question that was put before the call has mostly come by now.
             Description::Pending(_) => &self.backend.glance(&lease.replica, &lease.slot.link()).0,
@@ -291,6 +292,7 @@ impl<S: Balancer> Driver<'_, S> {
         let recoding = self.converted.as_ref().map_or(Ok(None), |it| Recoding::plan(it, &lease, self.backend))?;
         let mut attempt = Attempt::start(lease, &self.uri, headers, self.config)?;
         attempt.feed.recoding = recoding;
+        attempt.lease.sent_at = self.asks_schema.then(|| attempt.lease.replica.dispute.lock().doubt.call_sent());
         if !self.running.is_empty() || !self.needs.tried.is_empty() {
             self.backend.stats.retries.fetch_add(1, Relaxed);
         }
