@@ -252,5 +252,5 @@ async fn no_message_is_shown_behind_a_proxy_that_has_changed_to_a_release_that_d
     // Only the tap has a reason to ask for the schema again so soon.
     proxy.lead_to(&[new.address()]);
     gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
-    assert_eq!(contents(&tap.call().await), ["its replica has given schemas that disagree"; 2]);
+    assert_eq!(contents(&tap.call().await), ["its replica's schema is in doubt"; 2]);
 }

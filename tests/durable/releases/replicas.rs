@@ -9,7 +9,7 @@ use tidegate_test_harness::{Relay, eventually};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::{ONE_REPLICA, mirror_of, until_status_has};
+use super::{ONE_REPLICA, PAYER, mirror_of, until_json_says, until_status_has};
 use crate::Scene;
 use crate::steps::{assert_has, step, texts};
 
@@ -122,4 +122,26 @@ async fn replicas_without_reflection_hide_no_schema() {
         (scene.up.log().matches("learnt a schema").count() == 8).then_some(()).ok_or(())
     })
     .await;
+}
+
+#[tokio::test]
+async fn questions_that_overlap_at_a_restarted_server_with_only_the_older_reflection_stop_no_json() {
+    let scene = Scene::configured(&format!("{ONE_REPLICA}\nschema.interval = '5s'")).await;
+    let options = Options { reflection: Reflection::V1alpha, ..mirror_of(&[PAYER]) };
+    let old = scene.backend_at(0, options.clone()).await;
+    scene.status_shows("test.S").await;
+    old.kill().await;
+    let new = scene.backend_at(0, Options { reflects_on: Some(0), ..options }).await;
+    let questions = async |least| {
+        eventually("questions", async || (new.reflected().len() >= least).then_some(()).ok_or(new.reflected())).await
+    };
+    // After the regular fetch, a sample and a borrowing call each ask the connection for health checks.
+    questions(1).await;
+    let resuming = async {
+        questions(4).await;
+        new.resume_reflection();
+    };
+    tokio::join!(until_json_says(&scene, r#"{"payer":"ann"}"#), resuming);
+    let status = scene.command(&["status"]).await + &scene.up.log();
+    assert!(!status.contains("lost its reflection"), "{status}");
 }

@@ -100,9 +100,17 @@ impl Memo {
         self.answer.as_ref()
     }
 
-    /// Counts versions that were unimplemented, and tells whether they show a process with no reflection.
-    fn lose(&mut self, versions: u32) -> bool {
-        self.losses += versions;
+    /// Notes which versions of reflection `inquiry` found, having begun with `first_order`. Tells whether those that
+    /// are unimplemented show a process with no reflection.
+    fn take_in_order(&mut self, first_order: ReflectionOrder, inquiry: &Inquiry, is_answered: bool) -> bool {
+        // Questions that overlap all find the same version missing, which is one loss.
+        let is_news = self.order.first() == first_order.first();
+        if is_answered || (is_news && self.answer.is_none()) {
+            self.order = inquiry.order;
+        }
+        if inquiry.had_answered {
+            self.losses += inquiry.order.unimplemented().saturating_sub((!is_news).into());
+        }
         let is_shown = self.losses >= LOSSES_TO_DISPUTE;
         self.losses %= LOSSES_TO_DISPUTE;
         is_shown
@@ -237,12 +245,14 @@ impl Backend {
         wanted: &BTreeSet<String>,
     ) -> Result<Arc<Schema>, FetchError> {
         let (published, memo) = (self.schema().as_ref().map(Arc::downgrade), memo(link));
-        let answer_now = || memo.lock().answer(replica).map(|answer| answer.schema.clone());
-        let (had_answered, order) = (answer_now().is_some(), memo.lock().order);
+        let (had_answered, order) = {
+            let mut known = memo.lock();
+            (known.answer(replica).is_some(), known.order)
+        };
         let mut inquiry = Inquiry { backend: self, replica, link, wanted, order, had_answered };
         let (schema, finding) = inquiry.run().await;
-        let before = answer_now();
-        if before.is_some() && memo.lock().lose(inquiry.order.unimplemented()) {
+        let before = memo.lock().answer(replica).map(|answer| answer.schema.clone());
+        if memo.lock().take_in_order(order, &inquiry, schema.is_ok()) {
             self.dispute_every_method(replica);
         }
         let schema = schema.map(|schema| self.share(schema));
@@ -253,11 +263,7 @@ impl Backend {
         if let Some(finding) = finding {
             self.take_in_finding(replica, finding);
         }
-        let mut known = memo.lock();
-        if schema.is_ok() || !had_answered {
-            known.order = inquiry.order;
-        }
-        let schema = schema?;
+        let (schema, mut known) = (schema?, memo.lock());
         known.answer = Some(Answer { schema: schema.clone(), at: Instant::now(), published });
         known.failure = None;
         Ok(schema)

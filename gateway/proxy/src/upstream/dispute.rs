@@ -19,7 +19,8 @@ use super::sampling::URGENT_SPEEDUP;
 
 /// So many answers in a row end a dispute. A release with a tenth of the calls is missed once in 37,000 times.
 const ALIKE_TO_SETTLE: u32 = 100;
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// A long `schema.interval` spares a server on ordinary days, and must not prolong a stop.
+const LONGEST_PAUSE: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 pub(super) struct Dispute {

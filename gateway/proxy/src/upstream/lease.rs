@@ -226,7 +226,11 @@ impl Backend {
             let resolving = (was_resolving || self.is_resolving()) && started.elapsed() < config.connect_timeout.get();
             if !needs.wait_for_ready && !resolving {
                 let replicas = self.describe_replicas();
-                let message = format!("no replica of back end {name} can take {path} ({replicas}); check that it runs");
+                let unfit = needs.unfit.as_ref().map(|unfit| format!(". Besides, {}", unfit.refusal.message()));
+                let message = format!(
+                    "no replica of back end {name} can take {path} ({replicas}); check that it runs{}",
+                    unfit.unwrap_or_default()
+                );
                 return Err(Reason::NoReplica.error(message));
             }
             tokio::time::sleep(Duration::from_millis(10)).await;

@@ -70,7 +70,7 @@ impl Report {
         let Some((replica, link)) = &self.replica else { return backend.schema().ok_or(NO_SCHEMA) };
         match backend.describe(replica, link).await {
             Description::Known(_) if replica.dispute(Some(&self.call.method)).is_some() => {
-                Err("its replica has given schemas that disagree")
+                Err("its replica's schema is in doubt")
             }
             Description::Known(schema) => Ok(schema),
             Description::None | Description::Withheld(_) => Err(NO_SCHEMA),

@@ -104,6 +104,11 @@ impl Default for ReflectionOrder {
 }
 
 impl ReflectionOrder {
+    /// The version that is tried first.
+    pub fn first(&self) -> &'static str {
+        self.paths[0]
+    }
+
     /// How the version that the last fetch tried first has failed, if it has, and is not just unimplemented.
     pub fn first_error(&self) -> Option<Code> {
         self.first_error
