@@ -1,5 +1,7 @@
 //! What a gateway still knows of a back end that is down when it starts.
 
+use prost::Message;
+use prost_types::{FileDescriptorSet, MethodDescriptorProto, ServiceDescriptorProto};
 use tidegate_proto::tasks::v1::TaskState;
 use tidegate_test_backend::{Options, Reflection};
 use tidegate_test_harness::Site;
@@ -51,12 +53,23 @@ async fn a_saved_schema_belongs_to_its_addresses_and_yields_to_the_server_there(
     assert!(!scene.site.stdout(&scene.up, &["status"]).await.contains("test.echo.v1"));
 }
 
+/// They are in a service whose name comes before that of the echo service.
+fn with_thousands_of_methods() -> Options {
+    let mut set = FileDescriptorSet::decode(Options::default().descriptors).expect("a descriptor set");
+    let file = set.file.iter_mut().find(|file| file.package() == "test.echo.v1").expect("the echo service's file");
+    let echo = file.service[0].method.iter().find(|method| method.name() == "Echo").expect("its method Echo");
+    let copy = |number| MethodDescriptorProto { name: Some(format!("M{number}")), options: None, ..echo.clone() };
+    let method = (0..5000).map(copy).collect();
+    file.service.push(ServiceDescriptorProto { name: Some("Big".into()), method, options: None });
+    Options { descriptors: set.encode_to_vec().into(), ..Options::default() }
+}
+
 #[tokio::test]
 async fn a_back_end_that_gives_no_schema_at_a_restart_keeps_its_calls_from_the_default_one() {
     let config = "[backends.echo]\naddresses = ['$0']\n[backends.other]\naddresses = ['$1']\ndefault = true";
     let mut scene = Scene::configured(config).await;
     let other = scene.backend_at(1, Options { reflection: Reflection::None, ..Options::default() }).await;
-    let mut backend = scene.backend().await;
+    let mut backend = scene.backend_at(0, with_thousands_of_methods()).await;
     scene.status_shows("test.echo.v1").await;
     scene.echo(text(""), &[WAIT]).await.unwrap();
     for code in [Code::Unauthenticated, Code::PermissionDenied, Code::Internal, Code::Unimplemented] {

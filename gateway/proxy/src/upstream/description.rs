@@ -259,7 +259,7 @@ impl Backend {
         if let (Some(before), Ok(schema)) = (before, &schema) {
             self.compare(replica, before, schema.clone()).await;
         }
-        // Only now, or JSON that waits for this answer could go by the schema that it replaces.
+        // After the comparison, or JSON that waits for this answer could go before a disagreement is known.
         if let Some(finding) = finding {
             self.take_in_finding(replica, finding);
         }

@@ -189,8 +189,8 @@ impl Backend {
         replica.sampling.lock().resting_since = Some(Instant::now());
     }
 
-    /// Asks `replicas` before a tap shows their calls, and a few times more if there are secret fields. A release behind
-    /// a proxy, which has not been seen yet, may have such a field under another's number.
+    /// Asks `replicas` before a tap shows their calls, and a few times more if there are secret fields. A release
+    /// behind a proxy, which has not been seen yet, may have such a field under another's number.
     pub async fn sample_releases(self: &Arc<Self>, mut replicas: Vec<Arc<Replica>>) {
         if self.seen_secrets.lock().is_empty() {
             let ask = |replica| Some(self.sample_if_due(replica, &replica.control_link()?, SAMPLE_TIME)?.answered);

@@ -1,6 +1,6 @@
 //! Finds reflection that fails more often than calls do. Overload and random errors hit both alike.
 //!
-//! For each status code it is a CUSUM test of likelihood ratios, round by round. A round is some calls and the questions
+//! For each status code it is a CUSUM test of likelihood ratios, by rounds. A round is some calls and the questions
 //! that follow them. A failure in it falls on any of those alike, or is `RATIO` times as likely to fall on a question.
 
 use tonic::Code;

@@ -79,7 +79,7 @@ impl Doubt {
         Pace { rate, is_in_turn: self.strain.was_busy() }
     }
 
-    /// Whether a quick question would stop JSON or bring it back sooner. A replica that goes on refusing is not pressed.
+    /// Whether a quick question would stop JSON or bring it back sooner. A server that goes on refusing is not pressed.
     pub(super) fn take_urgency(&mut self) -> bool {
         std::mem::take(&mut self.is_urgent)
     }
@@ -164,7 +164,7 @@ impl Doubt {
         self.excess.calls_ended(HUNG, self.hangs.take_hung_calls());
     }
 
-    /// Whether a question that has had no word since `heard` is overdue. Once JSON has stopped, no call can overtake it.
+    /// Whether a question that has had no word since `heard` is overdue. With JSON stopped, no call can overtake it.
     pub(super) fn is_overdue(&self, heard: Instant) -> bool {
         heard.elapsed() >= OVERDUE && (self.hangs.is_overtaken(heard) || self.cause().is_some())
     }
