@@ -11,7 +11,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut compiler = protox::Compiler::new(["imports", "."])?;
     compiler.include_imports(true).include_source_info(true);
     // For the gateway, which compiles its users' files.
-    compiler.open_file("imports/google/api/field_behavior.proto")?;
+    compiler.open_files(["imports/google/api/field_behavior.proto", "imports/google/api/httpbody.proto"])?;
     for entry in WalkDir::new("tidegate").sort_by_file_name() {
         let path = entry?.into_path();
         if path.extension().is_some_and(|extension| extension == "proto") {

@@ -49,6 +49,9 @@ def test_the_document_is_valid_and_has_every_method_with_its_comments(site):
     assert {("path", "text"), ("query", "script.delayMs")} <= parameters and ("query", "text") not in parameters
     assert paths["/tidegate.journal.v1.JournalService/Append"]["post"]["security"] == [{"token": []}]
     assert not [path for path in paths if "internal" in path]
+    assert "/v1/owners/{child_name}/things/{id}" in paths
+    file_name = Draft202012Validator(paths["/v1/files/{name}"]["get"]["parameters"][0]["schema"])
+    assert [file_name.is_valid(name) for name in ["a b.txt", "a/b", "a@b"]] == [True, False, False]
 
 
 @pytest.mark.parametrize("option", ["", "use_proto_names = true", "emit_default_values = true"])
@@ -103,7 +106,7 @@ from library_client.models import Book, TidegateDurability
 client = AuthenticatedClient(sys.argv[1], sys.argv[2], prefix="", auth_header_name="x-api-key")
 book = Book(title="Tides", copies="9007199254740993")
 assert library_create_book.sync(client=client, body=book) == book
-assert library_get_book.sync("a b", "2", client=client).name == "shelves/a b/books/2"
+assert library_get_book.sync("a b", "a+b@c:d", client=client).name == "shelves/a b/books/a+b@c:d"
 assert library_update_book.sync("1", "2", client=client, body=Book(isbn="3")).update_mask == "isbn"
 accepted = library_create_book.sync_detailed(client=client, body=book, tidegate_durable=TidegateDurability.ASYNC)
 print(accepted.status_code.value, accepted.headers["location"])

@@ -1,7 +1,9 @@
 """`tidegate tap` and the console's page, beside real callers."""
 
 import json
+import socket
 import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -62,6 +64,41 @@ def test_a_durable_call_and_its_delivery_are_shown_with_their_caller(site):
     for call in calls.values():
         assert (call["caller"], call["code"]) == ("partners:acme", "OK")
         assert [message["content"] for message in call["messages"]] == [SHOWN, SHOWN]
+
+
+def test_a_tap_outlasts_a_pager_that_stops_reading(site):
+    gateway = libraries.start(site, "[listener_defaults]\nkeepalive_interval = '100ms'\nkeepalive_timeout = '3s'")
+    with tapping(site, gateway) as tap:
+        for _ in range(4):
+            site.run("curl", "-sSf", "--json", json.dumps({"title": "x" * 50_000}), f"{gateway.address}/v1/books")
+        # The pipe is full, for longer than two callers last that answer no ping.
+        for _ in range(2):
+            with socket.create_connection(gateway.address.rsplit(":", 1), PATIENCE) as deaf:
+                deaf.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))
+                deaf.makefile("rb").read()
+        site.run("curl", "-sSf", f"{gateway.address}/v1/shelves/1/books/2")
+        assert any("GetBook" in line for line in tap.stdout)
+
+
+def test_a_type_that_no_service_imports_is_hidden_until_the_back_end_has_described_it(site):
+    (site.directory / "api.proto").write_text("""
+        syntax = "proto3"; package p; import "google/protobuf/any.proto";
+        message M { google.protobuf.Any any = 1; string id = 2; }
+        service S { rpc Do(M) returns (M); }
+    """)
+    (site.directory / "late.proto").write_text('syntax = "proto3"; message Late { string a = 1; }')
+    site.run(sys.executable, "-m", "grpc_tools.protoc", "-I.", "--include_imports", "-oall", "api.proto", "late.proto")
+    gateway = site.up("--backend", site.backend("--descriptors", "all").address)
+    (site.directory / "request").write_bytes(b"\n\x0d\n\x06t/Late\x12\x03\n\x01b\x12\x01i")
+    with tapping(site, gateway, "--json", "--code", "OK") as tap:
+
+        def reply():
+            flags = ["-Hcontent-type: application/proto", "--data-binary", "@request", "-oreply"]
+            site.run("curl", "-sSf", *flags, f"{gateway.address}/p.S/Do")
+            return json.loads(tap.stdout.readline())["messages"][1]["content"]
+
+        assert reply() == {"any": {"@type": "t/Late", "value": "[hidden]"}, "id": "i"}
+        eventually("its fields", lambda: reply() == {"any": {"@type": "t/Late", "a": "b"}, "id": "i"})
 
 
 def test_a_tap_needs_admin_and_ends_with_its_token(site):

@@ -185,6 +185,9 @@ DIFFERENT = {
     "A PATCH with no mask changes only the fields that it sends, as with grpc-gateway.": {
         'PATCH /v1/things/n {"id": "c"}': (200, {"child": {"id": "c", "name": "n"}, "updateMask": "id"}),
     },
+    "A client escapes an id, and http.proto has the server undo that, but for a slash.": {
+        "GET /v1/shelves/a%40b/books/c": (200, {"name": "shelves/a@b/books/c"}),
+    },
     "ProtoJSON leaves out a default value of a field without presence.": {
         "GET /v1/files": (200, {}),
         "GET /v1/things?id=": (200, {}),

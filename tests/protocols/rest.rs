@@ -51,6 +51,8 @@ async fn path_variables_are_decoded_once_and_by_their_width() {
     let gateway = Gateway::start().await;
     assert_eq!(gateway.get("/v1/things/a%2Fb").ok().await, json!({ "id": "a/b" }));
     assert_eq!(gateway.get("/v1/files/a%2Fb").ok().await, json!({ "name": "a%2Fb" }));
+    let book = gateway.get("/v1/shelves/ada%40example.com/books/a%2Fb").ok().await;
+    assert_eq!(book, json!({ "name": "shelves/ada@example.com/books/a%2Fb" }));
     assert_eq!(gateway.get("/v1/things/%2523").ok().await, json!({ "id": "%23" }));
     assert_eq!(gateway.get("/v1/files/a/b:stat").ok().await, json!({ "name": "a/b" }));
     assert_eq!(gateway.get("/v1/owners/o/things/t").ok().await, json!({ "id": "t", "child": { "name": "o" } }));

@@ -28,6 +28,27 @@ async fn a_patch_with_no_mask_gets_that_of_the_fields_that_it_sends() {
     let all = "child.child,child.id,counts,displayName,extra.a.b,maybe,tags,time";
     assert_eq!(patch("/v1/things/n").await["updateMask"], all);
     assert_eq!(patch("/v1/things/n?updateMask=tags").await["updateMask"], "tags");
+    // The mirror's reply has the key in its mask, where JSON has no spelling for it.
+    let of_a_key = gateway.request("PATCH", "/v1/things/n?updateMask=counts.myKey").body(r#"{"counts":{"myKey":1}}"#);
+    of_a_key.refused(500, "counts.myKey").await;
+}
+
+#[tokio::test]
+async fn googles_clients_get_errors_and_streams_as_they_read_them() {
+    let gateway = Gateway::start().await;
+    let get = |path: &str| gateway.get(&format!("/v1/echo/{path}&%24alt=json%3Benum-encoding%3Dint"));
+    assert_eq!(get("a?").ok().await, json!({ "text": "a" }));
+    let error = json!({ "error": { "code": 404, "message": "gone", "status": "NOT_FOUND" } });
+    for path in ["a", "a:expand"] {
+        let reply = get(&format!("{path}?script.replies=0&script.code=5&script.message=gone")).send().await;
+        assert_eq!((reply.status, &reply.json()), (404, &error));
+    }
+    let replies = json!([{ "text": "a" }, { "text": "a", "index": 1 }]);
+    assert_eq!(get("a:expand?script.replies=2").ok().await, replies);
+    assert_eq!(get("a:expand?script.replies=0").ok().await, json!([]));
+    let failing = get("a:expand?script.replies=1&script.code=5&script.message=gone").send().await;
+    assert_eq!(format!("{}}}", failing.text()), format!("[{},\n{error}", replies[0]));
+    gateway.get("/v1/echo/a?$alt=proto").refused(400, "$alt").await;
 }
 
 #[tokio::test]
@@ -39,6 +60,7 @@ async fn a_parameter_with_only_one_meaning_is_taken() {
         ("time=2030-01-01T02:00:00+02:00", json!({ "time": "2030-01-01T00:00:00Z" })),
         ("time=2030-01-01+02:00:00+02:00", json!({ "time": "2030-01-01T00:00:00Z" })),
         ("int32Value=1e+2", json!({ "int32Value": 100 })),
+        ("int32Value=+5&doubleValue=+1.5", json!({ "int32Value": 5, "doubleValue": 1.5 })),
     ] {
         assert_eq!(gateway.get(&format!("/v1/things?{query}")).ok().await, expected);
     }

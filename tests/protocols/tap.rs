@@ -1,7 +1,9 @@
 //! What a tap shows, hides and drops.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use hyper::body::Incoming;
 use prost::Message;
@@ -174,6 +176,10 @@ async fn what_is_over_a_limit_is_counted_and_every_call_goes_on() {
     let mut tap = Tap::open(&gateway, "").await;
     gateway.json("/v1/echo", json!({ "text": "x".repeat(70_000) })).ok().await;
     assert_eq!(contents(&tap.call().await), ["it is over 64 KiB"; 2]);
+    let packed = envelope(1, gzip(echo(&"x".repeat(70_000))));
+    let packed = gateway.post(&format!("{MIRROR}/Plain"), "application/grpc", packed);
+    packed.header("grpc-encoding", "gzip").http2(true).send().await;
+    assert_eq!(contents(&tap.call().await)[0], "it is over 64 KiB once uncompressed");
 
     // Nobody reads meanwhile, and this is more than the tap and the sockets hold.
     const CALLS: u64 = 600;
@@ -190,7 +196,7 @@ async fn what_is_over_a_limit_is_counted_and_every_call_goes_on() {
     }
     assert!(calls == CALLS && losses > 0, "{calls} calls, {losses} losses");
 
-    let _others = futures_util::future::join_all((1..8).map(|_| Tap::open(&gateway, ""))).await;
+    let _others = join_all((1..8).map(|_| Tap::open(&gateway, ""))).await;
     request(&gateway, "").refused(429, "limit of 8 taps").await;
     drop(tap);
     eventually("its place", async || {
@@ -253,4 +259,23 @@ async fn no_message_is_shown_behind_a_proxy_that_has_changed_to_a_release_that_d
     proxy.lead_to(&[new.address()]);
     gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send().await;
     assert_eq!(contents(&tap.call().await), ["its replica's schema is in doubt"; 2]);
+}
+
+#[tokio::test]
+async fn taps_share_a_few_questions_however_many_calls_they_show() {
+    let gateway = Gateway::with(with_secret_text(1).start().await, "schema.interval = '1h'").await;
+    let call = || gateway.post(&format!("{ECHO}/Echo"), "application/proto", echo("a")).send();
+    let mut taps = join_all((0..4).map(|_| Tap::open(&gateway, ""))).await;
+    call().await;
+    join_all(taps.iter_mut().map(Tap::call)).await;
+    let questions = || gateway.backend.reflected().len();
+    let (before, began) = (questions(), Instant::now());
+    for _ in 0..2 {
+        call().await;
+        for shown in join_all(taps.iter_mut().map(Tap::call)).await {
+            assert_eq!(contents(&shown)[0], &json!({ "text": "[hidden]" }));
+        }
+    }
+    let allowed = 8 + (began.elapsed().as_secs_f64() * 5.0) as usize;
+    assert!((2..=allowed).contains(&(questions() - before)), "{} in {:?}", questions() - before, began.elapsed());
 }

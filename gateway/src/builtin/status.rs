@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use gateway_proxy::routing::Snapshot;
 use gateway_proxy::upstream::{Backend, Description, DiscoveredSchema, Health, Replica, SchemaSource};
 use gateway_spec::RouteConfig;
+use gateway_transport::workers::off_the_runtime;
 use tidegate_proto::gateway::v1::gateway_service_server::GatewayService;
 use tidegate_proto::gateway::v1::{
     self as api, GetStatusRequest, GetStatusResponse, GetTrafficRequest, GetTrafficResponse, ReplicaState,
@@ -81,9 +82,10 @@ fn problems(backend: &Backend, discovered: &DiscoveredSchema) -> Vec<String> {
 /// Replicas that would misread each other's messages, or of which nobody can tell.
 async fn disagreements(backend: &Arc<Backend>) -> Vec<String> {
     let described = if backend.replicas().len() > 1 { backend.describe_each_replica().await } else { Vec::new() };
-    let schemas = backend.schemas();
-    let Some((newest, others)) = schemas.split_first() else { return Vec::new() };
-    let conflict = others.iter().find_map(|other| other.conflicts_with(newest).next()).map(|(_, name)| {
+    let mut schemas = backend.schemas().into_iter();
+    let Some(newest) = schemas.next() else { return Vec::new() };
+    let compare = move || schemas.find_map(|other| other.conflicts_with(&newest).next());
+    let conflict = off_the_runtime(compare).await.map(|(_, name)| {
         let backend = backend.name();
         format!(
             "back end {backend}: its replicas disagree about {name}, so some may misread binary messages; finish or \

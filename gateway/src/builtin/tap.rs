@@ -42,7 +42,7 @@ pub(super) fn open(state: &Arc<State>, request: Request<TapRequest>) -> Result<R
         loop {
             tokio::time::sleep(LOOK_INTERVAL).await;
             check()?;
-            let mut reports = reader.look().into_iter().peekable();
+            let mut reports = reader.next_reports().await.into_iter().peekable();
             while reports.peek().is_some() {
                 let mut bytes = 0;
                 let batch = std::iter::from_fn(|| reports.next_if(|_| bytes < BATCH_BYTES).inspect(|it| bytes += it.weight()));

@@ -100,9 +100,14 @@ fn run(command: Command, connection: &Connection) -> anyhow::Result<ExitCode> {
     if let Command::Keeper(args) = command {
         return keeper::run(args);
     }
-    let serves = matches!(command, Command::Up(_) | Command::Serve(_));
-    let mut builder = if serves { Builder::new_multi_thread() } else { Builder::new_current_thread() };
-    let runtime = builder.enable_all().build()?;
+    let runtime = match command {
+        Command::Up(_) | Command::Serve(_) => Builder::new_multi_thread().enable_all().build(),
+        // These print as they read. While a pager holds that up, their connection must still answer pings.
+        Command::Tap(_) | Command::Journal(_) | Command::Call(_) | Command::Job(_) => {
+            Builder::new_multi_thread().worker_threads(1).enable_all().build()
+        }
+        _ => Builder::new_current_thread().enable_all().build(),
+    }?;
     let outcome = runtime.block_on(async {
         match command {
             Command::Up(args) => up::run(args).await,

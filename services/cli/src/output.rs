@@ -25,7 +25,12 @@ pub(crate) fn to_json<M: prost::Name>(message: &M) -> anyhow::Result<Box<RawValu
     let message = DynamicMessage::decode(descriptor, message.encode_to_vec().as_slice())?;
     let mut line = serde_json::Serializer::new(Vec::new());
     message.serialize_with_options(&mut line, &SerializeOptions::new().skip_default_fields(false))?;
-    Ok(RawValue::from_string(String::from_utf8(line.into_inner())?)?)
+    Ok(RawValue::from_string(printable_json(&String::from_utf8(line.into_inner())?))?)
+}
+
+/// One line of JSON, with escapes for the characters that JSON allows in a string and a terminal would obey.
+pub(crate) fn printable_json(json: &str) -> String {
+    escaped(json, |character| format!("\\u{:04x}", u32::from(character)))
 }
 
 /// A `Value` holds only doubles, and the library would print 1200 as 1200.0.
@@ -63,11 +68,15 @@ pub(crate) fn enum_words(name: &str, kind: &str) -> String {
 
 /// Users' text with its control characters escaped, so that it cannot steer a terminal or forge a line.
 pub(crate) fn printable(text: &str) -> String {
+    escaped(text, |character| character.escape_default().collect())
+}
+
+fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
         let turns_text_around = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         if character.is_control() || turns_text_around {
-            shown.extend(character.escape_default())
+            shown.push_str(&escape(character))
         } else {
             shown.push(character)
         }
@@ -93,4 +102,12 @@ pub(crate) fn describe(error: &anyhow::Error) -> String {
 
 pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+#[test]
+fn json_for_a_terminal_has_no_control_character_and_the_same_value() {
+    let value = Value::from("\u{1b}[2J\u{9b}2J\u{7f}\u{202e}é\\\u{85}");
+    let line = printable_json(&value.to_string());
+    assert_eq!(line, r#""\u001b[2J\u009b2J\u007f\u202eé\\\u0085""#);
+    assert_eq!(serde_json::from_str::<Value>(&line).unwrap(), value);
 }

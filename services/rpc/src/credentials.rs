@@ -54,7 +54,9 @@ pub fn may_be_one(name: &str) -> bool {
     let is_ours = matches!(name, "idempotency-key" | "tidegate-order-key");
     // An address may hold one in its query, and proxies pass on the one that they were asked for.
     let is_address = name.split(['-', '_']).any(|word| matches!(word, "path" | "query" | "referer" | "uri" | "url"));
-    is_well_known(name) || is_address || (!is_ours && HINTS.iter().any(|hint| name.contains(hint)))
+    // A browser can give a WebSocket no other header, so many put a token there.
+    let is_subprotocol = name == "sec-websocket-protocol";
+    is_well_known(name) || is_address || is_subprotocol || (!is_ours && HINTS.iter().any(|hint| name.contains(hint)))
 }
 
 #[cfg(test)]
@@ -65,6 +67,7 @@ mod tests {
     fn an_address_may_hold_a_credential() {
         let addresses = ["referer", "x-original-uri", "x-original-url", "x-forwarded-uri", "x-envoy-original-path"];
         assert_eq!(addresses.map(may_be_one), [true; 5]);
+        assert!(may_be_one("sec-websocket-protocol"));
         assert_eq!(["x-security-level", "x-request-id", "idempotency-key"].map(may_be_one), [false; 3]);
     }
 }

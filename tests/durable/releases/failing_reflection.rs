@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 use tidegate_test_backend::{Backend, Options, Reflection};
 use tidegate_test_harness::{CallBalancer, eventually};
+use tokio::net::TcpListener;
 use tonic::Code;
 
 use super::{ONE_REPLICA, PAYEE, PAYER, SELDOM, mirror_of, until_json_says};
@@ -119,6 +120,20 @@ async fn json_stops_at_a_release_that_answers_calls_and_leaves_questions_hanging
     eventually("a refusal", async || echo(&scene).await.contains("reflection timed out").then_some(()).ok_or(())).await;
     new.resume_reflection();
     eventually("an echo", async || echo(&scene).await.contains("\"hi\"").then_some(()).ok_or(())).await;
+}
+
+#[tokio::test]
+async fn json_comes_back_while_a_frozen_server_leaves_questions_hanging() {
+    let (scene, proxy, _new) = before_hanging_reflection(Duration::ZERO).await;
+    eventually("a refusal", async || echo(&scene).await.contains("reflection timed out").then_some(()).ok_or(())).await;
+    let (well, frozen) = (Backend::start().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    proxy.lead_to(&[well.address(), frozen.local_addr().unwrap()]);
+    let hasty = [("grpc-timeout", "500m")];
+    eventually("an echo", async || {
+        let (_, answer) = scene.post_to("/test.echo.v1.EchoService/Echo", r#"{"text":"hi"}"#.into(), &hasty).await;
+        String::from_utf8_lossy(&answer).contains("\"hi\"").then_some(()).ok_or(answer)
+    })
+    .await;
 }
 
 #[tokio::test]

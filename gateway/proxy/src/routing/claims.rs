@@ -123,14 +123,20 @@ impl ServiceOwners {
         !self.silent.is_empty()
     }
 
+    pub(super) fn is_claimed(&self, service: &str) -> bool {
+        self.by_service.contains_key(service) || self.listed_by_glob(service).next().is_some()
+    }
+
+    fn listed_by_glob(&self, service: &str) -> impl Iterator<Item = usize> {
+        let lists =
+            move |place: &usize| self.claimants[*place].config.services.iter().flatten().any(|it| it.matches(service));
+        self.with_globs.iter().copied().filter(lists)
+    }
+
     /// The back ends that claim `service`. Of those that speak a caller's version, the first gets the call.
     pub(super) fn of(&self, service: &str) -> Vec<&Claimant> {
         let mut claims = self.by_service.get(service).cloned().unwrap_or_default();
-        for place in &self.with_globs {
-            if self.claimants[*place].config.services.iter().flatten().any(|glob| glob.matches(service)) {
-                claims.push((Strength::ListedByGlob, *place));
-            }
-        }
+        claims.extend(self.listed_by_glob(service).map(|place| (Strength::ListedByGlob, place)));
         claims.sort_by_key(|(strength, place)| (*strength, !self.claimants[*place].config.default, *place));
         let mut seen = std::collections::HashSet::new();
         claims.into_iter().filter(|(_, place)| seen.insert(*place)).map(|(_, place)| &self.claimants[place]).collect()

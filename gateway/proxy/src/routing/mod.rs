@@ -115,7 +115,7 @@ impl Snapshot {
     pub fn knows(&self, service: &str) -> bool {
         self.routes_for(service)
             .any(|route| route.config.service.as_ref().and_then(|glob| glob.literal()) == Some(service))
-            || !self.claims.of(service).is_empty()
+            || self.claims.is_claimed(service)
     }
 
     /// Whether the back end `name` gets the paths that nobody claims.

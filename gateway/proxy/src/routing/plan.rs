@@ -141,7 +141,7 @@ impl Rule {
         if !named.is_empty() {
             return Self { route, guard, choices: Ok(named), by_default: false, former_owner: None };
         }
-        let (owners, by_default) = (snapshot.claims.owners(service), snapshot.claims.of(service).is_empty());
+        let (owners, by_default) = (snapshot.claims.owners(service), !snapshot.claims.is_claimed(service));
         let choices = owners.map(|owners| owners.into_iter().map(|owner| choice(owner, None)).collect());
         let had_method =
             |claimant: &&Claimant| path.is_some_and(|path| claimant.discovered.former_methods.contains(path));

@@ -25,6 +25,7 @@ use super::resolve::EndpointSet;
 use super::sampling::SampleRate;
 use super::settings::BackendSettings;
 use super::stats::BackendStats;
+use super::tap_sampling::TapSample;
 
 const MOST_DESCRIBED: usize = 5;
 
@@ -53,7 +54,7 @@ pub struct Backend {
     /// What those have marked since the gateway started. Callers and stored calls outlast a release.
     pub(super) seen_secrets: Mutex<Secrets>,
     pub(super) sample_rate: Mutex<SampleRate>,
-    pub(super) next_tap_sample: tokio::sync::Mutex<Instant>,
+    pub(super) tap_sample: tokio::sync::Mutex<Option<TapSample>>,
     pub(super) late_types: LateTypes,
     pub(super) budget: Budget,
     pub(super) turn: AtomicUsize,
@@ -166,7 +167,7 @@ impl Supervised {
             live_schemas: Mutex::default(),
             seen_secrets: Mutex::default(),
             sample_rate: Mutex::default(),
-            next_tap_sample: Instant::now().into(),
+            tap_sample: None.into(),
             late_types: LateTypes::default(),
             budget: Budget::new(config.retry_budget, Instant::now()),
             turn: AtomicUsize::new(0),

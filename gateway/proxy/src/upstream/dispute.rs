@@ -3,6 +3,7 @@
 //! It may be a proxy that balances single calls. Nobody can tell which release gets the next, until only one answers.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use gateway_transcode::schema::Schema;
 use gateway_transport::workers::off_the_runtime;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
+use tonic::Code;
 
 use super::backend::Backend;
 use super::description::Question;
@@ -21,6 +23,9 @@ use super::sampling::URGENT_SPEEDUP;
 const ALIKE_TO_SETTLE: u32 = 100;
 /// A long `schema.interval` spares a server on ordinary days, and must not prolong a stop.
 const LONGEST_PAUSE: Duration = Duration::from_millis(300);
+const PROBES: RangeInclusive<u32> = 3..=6;
+/// Files lift a stop, so in the middle of a release they would have JSON misread.
+const VOUCH: &str = "once all its servers are alike, give its back end schema files";
 
 #[derive(Default)]
 pub(super) struct Dispute {
@@ -75,13 +80,13 @@ impl Replica {
         if dispute.concerns_every_method {
             return Some(format!(
                 "{self} has lost its reflection, so it may be a proxy before a release without any; give every server \
-                 reflection, or give its back end schema files"
+                 reflection or, {VOUCH}"
             ));
         }
         if let Some(refusal) = dispute.doubt.cause() {
             return Some(format!(
                 "{self} has stopped giving its schema, so it may be a proxy before a new release: {refusal}; mend its \
-                 reflection, or give its back end schema files"
+                 reflection or, {VOUCH}"
             ));
         }
         let name = path.map_or_else(|| dispute.methods.values().min(), |path| dispute.methods.get(path))?;
@@ -174,6 +179,14 @@ impl Backend {
     }
 }
 
+/// A frozen server leaves a health check hanging too, and a release whose reflection hangs does not.
+async fn probe(replica: Arc<Replica>) {
+    let sent = replica.dispute.lock().doubt.call_sent();
+    if !replica.check("").await.is_err_and(|error| error.code() == Code::DeadlineExceeded) {
+        replica.dispute.lock().doubt.probe_answered(sent);
+    }
+}
+
 /// Asks until no doubt is left, and the answers are alike.
 async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
     loop {
@@ -181,6 +194,12 @@ async fn settle(backend: Weak<Backend>, replica: Weak<Replica>) -> Option<()> {
         let pause = backend.upgrade()?.sampling_pause().min(LONGEST_PAUSE);
         sleep(if is_urgent { pause / URGENT_SPEEDUP } else { pause }).await;
         let (backend, replica) = (backend.upgrade()?, replica.upgrade()?);
+        if backend.config().health.enabled && replica.dispute.lock().doubt.wants_probes() {
+            // Their number varies, or a proxy that takes its servers in turns could give none to the frozen one.
+            for _ in 0..fastrand::u32(PROBES) {
+                tokio::spawn(probe(replica.clone()));
+            }
+        }
         let asking = tokio::spawn({
             let (backend, replica) = (backend.clone(), replica.clone());
             async move { backend.sample(&replica).await }

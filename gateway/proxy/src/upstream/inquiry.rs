@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use gateway_transcode::schema::{FetchError, ReflectionOrder, Schema};
+use gateway_transcode::schema::{FetchError, Linker, ReflectionOrder, Schema};
 use gateway_transport::Link;
 use gateway_transport::body::Body;
 use http_body_util::BodyExt;
@@ -68,16 +68,19 @@ impl Inquiry<'_> {
         let reflection = replica.clone().reflection(link.clone());
         let reflection = reflection.map_response(move |it| it.map(|body| Body::new(body.map_frame(hear.clone()))));
 
-        let (mut overdue, known) = (None, backend.schemas());
+        let (mut overdue, linker) = (None, Linker::knowing(backend.schemas()));
         let watching = async {
             while !replica.dispute.lock().doubt.is_overdue(*heard.lock()) {
                 sleep(OVERDUE / 4).await;
+                if linker.is_at_work() {
+                    *heard.lock() = Instant::now();
+                }
             }
             overdue = Some(backend.count_overdue(replica));
             std::future::pending().await
         };
         let fetched = tokio::select! {
-            fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, &mut self.order, wanted, &known)) => fetched,
+            fetched = timeout(FETCH_LIMIT, Schema::fetch(reflection, &mut self.order, wanted, &linker)) => fetched,
             never = watching, if had_answered => never,
         };
         if let Ok(Ok(_)) = fetched {

@@ -41,6 +41,7 @@ pub mod retry;
 mod sampling;
 mod settings;
 mod stats;
+mod tap_sampling;
 mod upload;
 pub mod web;
 

@@ -6,11 +6,10 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use gateway_transcode::schema::{DISCOVERY_WAIT, Schema};
+use gateway_transcode::schema::Schema;
 use gateway_transport::Link;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::backend::Backend;
 use super::description::Question;
@@ -27,9 +26,6 @@ pub(super) const URGENT_SPEEDUP: u32 = 10;
 const BURST: u32 = 8;
 /// After so many answers in a row, a new schema is served. While releases take turns, each change would be costly.
 const ALIKE_TO_PUBLISH: u32 = 3;
-/// A tap's sample has so many questions, or those that begin within `SAMPLE_TIME`.
-const SAMPLE_SIZE: usize = 8;
-const SAMPLE_TIME: Duration = Duration::from_millis(250);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 /// How the calls to a replica prompt questions.
@@ -187,27 +183,6 @@ impl Backend {
             self.sample(&replica).await;
         }
         replica.sampling.lock().resting_since = Some(Instant::now());
-    }
-
-    /// Asks `replicas` before a tap shows their calls, and a few times more if there are secret fields. A release
-    /// behind a proxy, which has not been seen yet, may have such a field under another's number.
-    pub async fn sample_releases(self: &Arc<Self>, mut replicas: Vec<Arc<Replica>>) {
-        if self.seen_secrets.lock().is_empty() {
-            let ask = |replica| Some(self.sample_if_due(replica, &replica.control_link()?, SAMPLE_TIME)?.answered);
-            let _ = timeout(SAMPLE_TIME, join_all(Vec::from_iter(replicas.iter().filter_map(ask)))).await;
-            return;
-        }
-        let mut next = self.next_tap_sample.lock().await;
-        sleep_until(*next).await;
-        let began = Instant::now();
-        fastrand::shuffle(&mut replicas);
-        let asking = async {
-            for replica in replicas.iter().cycle().take(SAMPLE_SIZE).take_while(|_| began.elapsed() < SAMPLE_TIME) {
-                self.sample(replica).await;
-            }
-        };
-        let _ = timeout(DISCOVERY_WAIT, asking).await;
-        *next = Instant::now() + (began.elapsed() * REST_FACTOR).min(LONGEST_REST);
     }
 }
 

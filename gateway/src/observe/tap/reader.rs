@@ -13,8 +13,9 @@ use gateway_transport::quota::Share;
 use gateway_transport::workers::off_the_runtime;
 use parking_lot::Mutex;
 use tidegate_proto::gateway::v1::TapResponse;
+use tokio::time::{Instant, sleep_until};
 
-use super::report::Report;
+use super::report::{Report, UnknownTypes};
 use super::{Recording, Tap, Taps};
 
 /// A call that lasts longer than this is shown in parts.
@@ -34,8 +35,24 @@ impl Reader {
         Self { taps, tap, under_way: Vec::new(), numbered: 0, _place: place }
     }
 
-    /// What has happened since the last look. A call keeps its room in the tap until its last report is dropped.
-    pub(crate) fn look(&mut self) -> Vec<Report> {
+    /// What has happened since this was last called, once a new release of those back ends has had its chance to show.
+    pub(crate) async fn next_reports(&mut self) -> Vec<Report> {
+        let mut reports = self.look();
+        let last_look = |backend| Backend::last_look_for_tap(backend, calls_to(backend, &reports));
+        let last_looks = Vec::from_iter(backends_of(&reports).map(|backend| last_look(backend.as_ref())));
+        // Their connections are asked first, since they may close.
+        let (last_looks, _) = tokio::join!(join_all(last_looks), join_all(reports.iter().map(Report::schema)));
+        if let Some(last_look) = last_looks.into_iter().flatten().max().filter(|at| *at > Instant::now()) {
+            sleep_until(last_look).await;
+            reports.extend(self.look());
+        }
+        let sample = |it| Backend::sample_for_tap(it, replicas_of(it, &reports), calls_to(it, &reports));
+        join_all(Vec::from_iter(backends_of(&reports).map(sample))).await;
+        reports
+    }
+
+    /// A call keeps its room in the tap until its last report is dropped.
+    fn look(&mut self) -> Vec<Report> {
         let mut reports = Vec::new();
         self.under_way.extend(take(&mut *self.tap.waiting.lock()));
         self.under_way.retain(|shared| {
@@ -56,18 +73,21 @@ impl Reader {
 
     /// Decodes on another thread than those that carry calls.
     pub(crate) async fn show(reports: Vec<Report>, snapshot: Arc<Snapshot>) -> Vec<TapResponse> {
-        let called = BTreeMap::from_iter(reports.iter().filter_map(Report::backend).map(|it| (it.name(), it)));
-        let sample = |backend| Backend::sample_releases(backend, replicas_of(backend, &reports));
-        join_all(Vec::from_iter(called.values().copied().map(sample))).await;
-        let replicas = join_all(Vec::from_iter(called.into_values().map(Backend::describe_each_replica)));
+        let replicas = join_all(Vec::from_iter(backends_of(&reports).map(Backend::describe_each_replica)));
         let (schemas, _) = tokio::join!(join_all(reports.iter().map(Report::schema)), replicas);
         // A caller's stubs may be those of any release of any back end, so each one's secrets are hidden.
         let all = Vec::from_iter(snapshot.backends().flat_map(|(backend, _)| backend.secrets()));
-        let response = move |(report, schema): (Report, _)| TapResponse {
-            call: Some(report.decode(schema, &all)),
-            ..TapResponse::default()
+        let decode = move || {
+            let mut unknown = UnknownTypes::default();
+            let calls =
+                reports.into_iter().zip(schemas).map(|(report, schema)| report.decode(schema, &all, &mut unknown));
+            (calls.map(|call| TapResponse { call: Some(call), ..TapResponse::default() }).collect(), unknown)
         };
-        off_the_runtime(move || reports.into_iter().zip(schemas).map(response).collect()).await
+        let (responses, unknown) = off_the_runtime(decode).await;
+        for (backend, names) in unknown.into_values() {
+            tokio::spawn(async move { backend.learn_types(&names).await });
+        }
+        responses
     }
 
     /// Says how many calls have been missed since this last did, if any have.
@@ -75,6 +95,15 @@ impl Reader {
         let dropped_calls = self.tap.dropped.swap(0, Relaxed);
         (dropped_calls > 0).then(|| TapResponse { dropped_calls, ..TapResponse::default() })
     }
+}
+
+/// Each once.
+fn backends_of(reports: &[Report]) -> impl Iterator<Item = &Arc<Backend>> {
+    BTreeMap::from_iter(reports.iter().filter_map(Report::backend).map(|it| (it.name(), it))).into_values()
+}
+
+fn calls_to(backend: &Backend, reports: &[Report]) -> usize {
+    reports.iter().filter_map(Report::backend).filter(|it| it.name() == backend.name()).count()
 }
 
 /// Those of `backend` that took the calls in `reports`, each once.

@@ -1,11 +1,12 @@
 //! Turns a recording into what a tap's user sees.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::sync::Arc;
 
 use gateway_proxy::upstream::{Backend, Description, Replica};
 use gateway_transcode::compression::Unreadable;
-use gateway_transcode::redacted;
+use gateway_transcode::redacted::{self, Redacted};
 use gateway_transcode::schema::{Method, Schema, Secrets};
 use gateway_transport::Link;
 use gateway_transport::envelope::Envelope;
@@ -21,6 +22,10 @@ use super::recording::{Message, Recording, Side};
 const MAX_CONTENT_BYTES: usize = 2 << 20;
 /// Without one, nobody can tell which of its bytes are secret.
 const NO_SCHEMA: &str = "its method has no schema";
+const MAX_UNKNOWN_TYPES: usize = 16;
+
+/// By each back end's name, the types in its replies that it could be asked for, so that later ones are shown.
+pub(super) type UnknownTypes = BTreeMap<String, (Arc<Backend>, BTreeSet<String>)>;
 
 pub(crate) struct Report {
     call: TappedCall,
@@ -79,7 +84,12 @@ impl Report {
     }
 
     /// It hides the `others` that are secret, too.
-    pub(super) fn decode(self, schema: Result<Arc<Schema>, &str>, others: &[Secrets]) -> TappedCall {
+    pub(super) fn decode(
+        self,
+        schema: Result<Arc<Schema>, &str>,
+        others: &[Secrets],
+        unknown: &mut UnknownTypes,
+    ) -> TappedCall {
         let mut written = 0;
         let decode = |message: Message| {
             let (is_reply, size) = (message.side == Side::Reply, message.piece.size as u32);
@@ -94,9 +104,17 @@ impl Report {
                 Ok(types) => content(message, if is_reply { &types.output } else { &types.input }, others),
                 Err(why) => Err(why.to_owned()),
             };
-            written += content.as_ref().map_or(0, |content| content.encoded_len());
             match content {
-                Ok(content) => shown.content = Some(content),
+                Ok(Redacted { value, unknown_type }) => {
+                    written += value.encoded_len();
+                    shown.content = Some(value);
+                    // A caller chooses the names in a request, and must not make the gateway ask for them.
+                    if let Some((name, backend)) = unknown_type.filter(|_| is_reply).zip(self.backend.as_ref()) {
+                        let new = || (backend.clone(), BTreeSet::new());
+                        let (_, names) = unknown.entry(backend.name().to_owned()).or_insert_with(new);
+                        names.extend((names.len() < MAX_UNKNOWN_TYPES).then_some(name));
+                    }
+                }
                 Err(why) => shown.not_shown = why,
             }
             shown
@@ -105,13 +123,13 @@ impl Report {
     }
 }
 
-fn content(message: Message, descriptor: &MessageDescriptor, others: &[Secrets]) -> Result<prost_types::Value, String> {
+fn content(message: Message, descriptor: &MessageDescriptor, others: &[Secrets]) -> Result<Redacted, String> {
     let too_large = || format!("it is over {} KiB", MAX_MESSAGE_BYTES >> 10);
     let (bytes, _share) = message.piece.kept.ok_or_else(too_large)?;
     let envelope = Envelope { flags: message.piece.flags, payload: bytes.into() };
     match message.encoding.open_blocking(envelope, MAX_MESSAGE_BYTES) {
         Ok(plain) => redacted::value(descriptor, plain, others),
-        Err(Unreadable::TooLarge) => Err(too_large()),
+        Err(Unreadable::TooLarge) => Err(format!("{} once uncompressed", too_large())),
         Err(fault) => Err(format!("it {fault}")),
     }
 }

@@ -1,4 +1,4 @@
-//! How REST and Connect write the outcome of a call: the two differ only in their errors and trailers.
+//! How REST and Connect write the outcome of a call: they differ in their errors and trailers.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use gateway_transport::body::Body;
 use gateway_transport::metadata::PUSHBACK;
 use http::header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER, VARY, WWW_AUTHENTICATE};
-use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, Uri};
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage};
 use prost_types::Any;
@@ -15,6 +15,7 @@ use tidegate_rpc::{Reason, status};
 use tonic::{Code, Status};
 
 use super::compression::{self, GZIP, WORTH_COMPRESSING};
+use super::rest::{asks_for_google_json, query_pairs};
 use super::{HttpConfig, exchange, json, refusal, response};
 use crate::schema::standard_types;
 
@@ -23,6 +24,8 @@ pub(super) const JSON: &str = "application/json";
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Dialect {
     Rest,
+    /// REST as Google's clients read it: an error is that of AIP-193, and a stream is an array.
+    Google,
     Connect,
 }
 
@@ -54,6 +57,12 @@ impl Content {
 }
 
 impl Dialect {
+    pub(super) fn of_rest(uri: &Uri) -> Self {
+        let query = uri.query().filter(|query| query.contains("alt=")).unwrap_or_default();
+        let is_google = query_pairs(query).any(|(name, value)| asks_for_google_json(&name, &value));
+        if is_google { Self::Google } else { Self::Rest }
+    }
+
     /// Turns a refusal, from before any call was made, into a response.
     pub(super) fn settle(self, outcome: Result<Response<Body>, Status>) -> Response<Body> {
         outcome.unwrap_or_else(|error| self.failure(&error, HeaderMap::new(), None))
@@ -66,7 +75,9 @@ impl Dialect {
         mut headers: HeaderMap,
         types: Option<&DescriptorPool>,
     ) -> Response<Body> {
-        let mut response = response(JSON, Body::full(self.error_json(error, types).to_string()));
+        let body = self.error_json(error, types);
+        let body = if self == Self::Google { json!({ "error": body }) } else { body };
+        let mut response = response(JSON, Body::full(body.to_string()));
         *response.status_mut() = match refusal::http_status(error) {
             // Connect gives an unknown encoding the plain status of its code.
             StatusCode::UNSUPPORTED_MEDIA_TYPE if self == Self::Connect && error.code() == Code::Unimplemented => {
@@ -78,7 +89,8 @@ impl Dialect {
         // Such as a redirect to a login. Connect's statuses follow from its codes, and no denial may look like success.
         if let Some(wanted) =
             trailers.remove(status::HTTP_STATUS).and_then(|it| StatusCode::from_bytes(it.as_bytes()).ok())
-            && (self, Reason::of(error)) == (Self::Rest, Some(Reason::AuthorizationDenied))
+            && self != Self::Connect
+            && Reason::of(error) == Some(Reason::AuthorizationDenied)
         {
             *response.status_mut() = if wanted.is_success() { StatusCode::FORBIDDEN } else { wanted };
         }
@@ -100,7 +112,7 @@ impl Dialect {
     pub(super) fn add_trailers(self, headers: &mut HeaderMap, trailers: &HeaderMap) {
         for (name, value) in trailers {
             let name = match self {
-                Self::Rest => Ok(name.clone()),
+                Self::Rest | Self::Google => Ok(name.clone()),
                 Self::Connect => HeaderName::try_from(format!("trailer-{name}")),
             };
             if let Ok(name) = name {
@@ -116,6 +128,7 @@ impl Dialect {
         let details: Vec<_> = details.iter().map(|detail| self.detail_json(detail, types)).collect();
         let code = match (self, error.code()) {
             (Self::Rest, code) => json!(code as i32),
+            (Self::Google, _) => json!(refusal::http_status(error).as_u16()),
             // Connect has no code for these, and its clients take 405 and 415 for this one.
             (Self::Connect, _)
                 if matches!(Reason::of(error), Some(Reason::HttpMethodNotAllowed | Reason::ContentTypeUnsupported)) =>
@@ -126,6 +139,9 @@ impl Dialect {
             (Self::Connect, code) => json!(status::code_name(code).to_ascii_lowercase()),
         };
         let mut object = json!({ "code": code, "message": error.message() });
+        if self == Self::Google {
+            object["status"] = status::code_name(error.code()).into();
+        }
         if !details.is_empty() {
             object["details"] = details.into();
         }
@@ -138,7 +154,7 @@ impl Dialect {
             any.transcode_from(detail).ok()?;
             serde_json::from_slice::<Value>(&json::write(&any, &HttpConfig::default()).ok()?).ok()
         });
-        if self == Self::Rest {
+        if self != Self::Connect {
             let undecoded = || json!({ "@type": detail.type_url, "value": BASE64_STANDARD.encode(&detail.value) });
             return decoded.unwrap_or_else(undecoded);
         }

@@ -101,7 +101,7 @@ impl Transcoder {
             media if media == Media::Proto || headers.contains_key(connect::VERSION) => {
                 Dialect::Connect.settle(Err(error))
             }
-            _ => Dialect::Rest.settle(Err(error)),
+            _ => Dialect::of_rest(request.uri()).settle(Err(error)),
         };
         cors::finish(&self.config, cors::allowed_origin(&self.config, headers), response.headers_mut());
         response
@@ -178,7 +178,7 @@ impl Protocol {
             Media::Proto if post && rpc_path => Self::ConnectPost(Codec::Proto),
             Media::Json if post && rpc_path && says_connect => Self::ConnectPost(Codec::Json),
             _ if get && rpc_path && connect::is_get(uri) => Self::ConnectGet,
-            _ => Self::Rest(if says_connect { Dialect::Connect } else { Dialect::Rest }),
+            _ => Self::Rest(if says_connect { Dialect::Connect } else { Dialect::of_rest(uri) }),
         }
     }
 }

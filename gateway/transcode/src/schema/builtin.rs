@@ -37,7 +37,7 @@ pub fn standard_types() -> &'static DescriptorPool {
 pub(super) fn own_files() -> Vec<File> {
     let mut files = decode(tidegate_proto::FILE_DESCRIPTOR_SET);
     files.retain(|file| !file.package().starts_with("tidegate.internal") && file.package() != "google.protobuf");
-    files.retain(|file| file.name() != "google/api/field_behavior.proto");
+    files.retain(|file| !matches!(file.name(), "google/api/field_behavior.proto" | "google/api/httpbody.proto"));
     files.extend(with_usual_names(tonic_health::pb::FILE_DESCRIPTOR_SET, "grpc.health.v1"));
     files.extend(with_usual_names(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET, "grpc.reflection.v1"));
     files.extend(with_usual_names(tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET, "grpc.reflection.v1alpha"));

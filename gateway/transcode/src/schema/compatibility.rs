@@ -1,15 +1,15 @@
 //! Whether the messages of one revision of a method mean the same to another.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use prost_reflect::{EnumDescriptor, ExtensionDescriptor, FieldDescriptor, Kind, MessageDescriptor};
+use parking_lot::Mutex;
+use prost_reflect::{DescriptorPool, EnumDescriptor, ExtensionDescriptor, FieldDescriptor, Kind, MessageDescriptor};
 
 use super::link::is_redacted;
 use super::revision::ANY;
 use super::{Method, Schema, Types};
 
-/// How many other revisions a method keeps its verdict on.
 const MAX_VERDICTS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +22,44 @@ pub enum Compatibility {
     Conflict(Arc<str>),
 }
 
+/// How other revisions would take the messages of one method, or of a whole schema.
+#[derive(Default)]
+pub(super) struct Verdicts(Mutex<HashMap<u64, Compatibility>>);
+
+impl Verdicts {
+    fn on(&self, revision: u64, compare: impl FnOnce() -> Compatibility) -> Compatibility {
+        let mut verdicts = self.0.lock();
+        if verdicts.len() == MAX_VERDICTS && !verdicts.contains_key(&revision) {
+            verdicts.clear();
+        }
+        verdicts.entry(revision).or_insert_with(compare).clone()
+    }
+}
+
+impl Types {
+    fn read_by(&self, reader: &Self) -> Compatibility {
+        let mut comparison = Comparison::default();
+        comparison.add_method(self, reader);
+        let own = comparison.run();
+        if !comparison.has_met_any || matches!(own, Compatibility::Conflict(_)) {
+            return own;
+        }
+        match self.all_read_by(reader) {
+            Compatibility::Full => own,
+            worse => worse,
+        }
+    }
+
+    /// For all that an `Any` may hold. A schema's methods share the verdict, or each would go through every type.
+    fn all_read_by(&self, reader: &Self) -> Compatibility {
+        self.whole.verdicts.on(reader.of_whole_schema(), || {
+            let mut comparison = Comparison::default();
+            comparison.add_all(self.input.parent_pool(), reader.input.parent_pool());
+            comparison.run()
+        })
+    }
+}
+
 impl Method {
     /// How `reader` would take its messages. Where either has no types, nothing is known against it.
     pub fn read_by(&self, reader: &Self) -> Compatibility {
@@ -29,16 +67,7 @@ impl Method {
         if std::ptr::eq(self, reader) || self.revision() == reader.revision() {
             return Compatibility::Full;
         }
-        if let Some(known) = own.verdicts.lock().get(&reader.revision()) {
-            return known.clone();
-        }
-        let verdict = Comparison::default().run(own, other).unwrap_or_else(|name| Compatibility::Conflict(name.into()));
-        let mut verdicts = own.verdicts.lock();
-        if verdicts.len() == MAX_VERDICTS {
-            verdicts.clear();
-        }
-        verdicts.insert(reader.revision(), verdict.clone());
-        verdict
+        own.verdicts.on(reader.revision(), || own.read_by(other))
     }
 
     /// A type in an `Any` that `reader` does not describe may be another there too.
@@ -58,8 +87,17 @@ impl Method {
 impl Schema {
     /// The path of each method whose messages `other` would misread, with a field or value that it would.
     pub fn conflicts_with(&self, other: &Self) -> impl Iterator<Item = (String, Arc<str>)> {
-        self.methods().filter_map(|method| match method.read_by(other.method(&method.path)?) {
-            Compatibility::Conflict(name) => Some((method.path.clone(), name)),
+        let pairs = || self.methods().filter_map(|method| Some((method, &**other.method(&method.path)?)));
+        // Most releases have no conflict, which one pass over the types shows, however many methods share them.
+        let mut comparison = Comparison::default();
+        for (own, reader) in pairs().filter_map(|(own, reader)| own.types.as_ref().ok().zip(reader.types.as_ref().ok()))
+        {
+            comparison.add_method(own, reader);
+        }
+        comparison.add_all(&self.types, &other.types);
+        let suspects = matches!(comparison.run(), Compatibility::Conflict(_)).then(pairs);
+        suspects.into_iter().flatten().filter_map(|(own, reader)| match own.read_by(reader) {
+            Compatibility::Conflict(name) => Some((own.path.clone(), name)),
             Compatibility::Full | Compatibility::Partial => None,
         })
     }
@@ -108,32 +146,40 @@ impl From<ExtensionDescriptor> for Shape {
 struct Comparison {
     waiting: Vec<(MessageDescriptor, MessageDescriptor)>,
     is_partial: bool,
+    has_met_any: bool,
 }
 
 impl Comparison {
-    fn run(mut self, own: &Types, other: &Types) -> Result<Compatibility, String> {
-        self.waiting = vec![(own.output.clone(), other.output.clone()), (own.input.clone(), other.input.clone())];
-        let mut seen = HashSet::new();
-        while let Some((own, other)) = self.waiting.pop() {
-            if seen.insert((own.full_name().to_owned(), other.full_name().to_owned())) {
-                self.messages(&own, &other)?;
+    fn add_method(&mut self, own: &Types, other: &Types) {
+        self.waiting.extend([(own.output.clone(), other.output.clone()), (own.input.clone(), other.input.clone())]);
+    }
+
+    fn add_all(&mut self, own: &DescriptorPool, other: &DescriptorPool) {
+        for message in own.all_messages() {
+            match other.get_message_by_name(message.full_name()) {
+                Some(namesake) => self.waiting.push((message, namesake)),
+                None => self.is_partial = true,
             }
         }
-        Ok(if self.is_partial { Compatibility::Partial } else { Compatibility::Full })
+    }
+
+    fn run(&mut self) -> Compatibility {
+        let mut seen = HashSet::new();
+        while let Some((own, other)) = self.waiting.pop() {
+            if seen.insert((own.full_name().to_owned(), other.full_name().to_owned()))
+                && let Err(name) = self.messages(&own, &other)
+            {
+                return Compatibility::Conflict(name.into());
+            }
+        }
+        if self.is_partial { Compatibility::Partial } else { Compatibility::Full }
     }
 
     fn messages(&mut self, own: &MessageDescriptor, other: &MessageDescriptor) -> Result<(), String> {
         if !may_be_alike(own, other) {
             return Err(own.full_name().to_owned());
         }
-        if own.full_name() == ANY {
-            for held in own.parent_pool().all_messages() {
-                match other.parent_pool().get_message_by_name(held.full_name()) {
-                    Some(namesake) => self.waiting.push((held, namesake)),
-                    None => self.is_partial = true,
-                }
-            }
-        }
+        self.has_met_any |= own.full_name() == ANY;
         for field in own.fields() {
             let namesake = namesake(&field, other);
             self.is_partial |= is_redacted(&field.options()) && namesake.iter().any(|it| !is_redacted(&it.options()));

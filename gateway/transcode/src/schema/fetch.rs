@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -121,23 +123,22 @@ impl ReflectionOrder {
 }
 
 impl Schema {
-    /// Asks `service` for its services and for the types that are `wanted` beside them. One of the `known` schemas is
-    /// not linked again. The caller sets the time limit.
+    /// Asks `service` for its services and for the types that are `wanted` beside them. The caller sets the time limit.
     pub async fn fetch<S>(
         mut service: S,
         order: &mut ReflectionOrder,
         wanted: &BTreeSet<String>,
-        known: &[Arc<Self>],
+        linker: &Linker,
     ) -> Result<Self, FetchError>
     where
         S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
     {
         let is_unimplemented = |outcome: &_| matches!(outcome, Err(FetchError::NoReflection(Code::Unimplemented, _)));
         (order.unimplemented, order.first_error) = (0, None);
-        let first = download(&mut service, order.paths[0], wanted, known).await;
+        let first = download(&mut service, order.paths[0], wanted, linker).await;
         let Some(code) = first.as_ref().err().and_then(FetchError::lasting_code) else { return first };
         order.first_error = (code != Code::Unimplemented).then_some(code);
-        let second = download(&mut service, order.paths[1], wanted, known).await;
+        let second = download(&mut service, order.paths[1], wanted, linker).await;
         order.unimplemented = [&first, &second].into_iter().take_while(|it| is_unimplemented(it)).map(|_| 1).sum();
         // A rate limit may have room for just one call, which the missing version must not take each time.
         if second.is_ok() || (is_unimplemented(&first) && matches!(second, Err(FetchError::Busy(..)))) {
@@ -168,7 +169,7 @@ async fn download<S>(
     service: &mut S,
     path: &'static str,
     wanted: &BTreeSet<String>,
-    known: &[Arc<Schema>],
+    linker: &Linker,
 ) -> Result<Schema, FetchError>
 where
     S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
@@ -186,7 +187,7 @@ where
         }
     }
     client.complete(&mut received, wanted.iter().cloned().collect()).await?;
-    let (mut schema, mut asked) = (received.link(&services, known).await?, HashSet::new());
+    let (mut schema, mut asked) = (linker.link(&received, &services).await?, HashSet::new());
     // What a file lacks shows only once it is linked, and what is sent for that may lack more.
     for _ in 0..MAX_ROUNDS {
         let unasked = schema.missing.iter().filter(|name| asked.insert((*name).clone()));
@@ -195,7 +196,7 @@ where
         if received.files.len() == files {
             break;
         }
-        schema = received.link(&services, known).await?;
+        schema = linker.link(&received, &services).await?;
     }
     client.close().await;
     Ok(schema)
@@ -283,6 +284,41 @@ where
     }
 }
 
+/// Makes a schema of the files that a fetch has received.
+#[derive(Default)]
+pub struct Linker {
+    known: Vec<Arc<Schema>>,
+    is_at_work: AtomicBool,
+}
+
+impl Linker {
+    /// One of the `known` schemas is not linked again.
+    pub fn knowing(known: Vec<Arc<Schema>>) -> Self {
+        Self { known, ..Self::default() }
+    }
+
+    /// If so, the fetch is not waiting for its server.
+    pub fn is_at_work(&self) -> bool {
+        self.is_at_work.load(Relaxed)
+    }
+
+    async fn link(&self, received: &Received, services: &BTreeSet<String>) -> Result<Schema, FetchError> {
+        let (files, services, known) =
+            (received.files.values().cloned().collect(), services.clone(), self.known.clone());
+        // A large schema takes long enough to decode that it would stall calls.
+        let linking = tokio::task::spawn_blocking(move || {
+            let (files, served) =
+                (file::with_imports_first(files), services.iter().filter(|it| !catalog::is_reserved(it)));
+            let same = known.iter().find(|it| *it.files == *files && it.services().eq(served.clone()));
+            same.map_or_else(|| Schema::of_backend(files, services.clone()), |same| Schema::clone(same))
+        });
+        self.is_at_work.store(true, Relaxed);
+        let linked = linking.await;
+        self.is_at_work.store(false, Relaxed);
+        linked.map_err(|error| FetchError::invalid(error.to_string()))
+    }
+}
+
 #[derive(Default)]
 struct Received {
     files: HashMap<String, File>,
@@ -294,18 +330,6 @@ struct Received {
 }
 
 impl Received {
-    async fn link(&self, services: &BTreeSet<String>, known: &[Arc<Schema>]) -> Result<Schema, FetchError> {
-        let (files, services, known) = (self.files.values().cloned().collect(), services.clone(), known.to_vec());
-        // A large schema takes long enough to decode that it would stall calls.
-        let linking = tokio::task::spawn_blocking(move || {
-            let (files, served) =
-                (file::with_imports_first(files), services.iter().filter(|it| !catalog::is_reserved(it)));
-            let same = known.iter().find(|it| *it.files == *files && it.services().eq(served.clone()));
-            same.map_or_else(|| Schema::of_backend(files, services.clone()), |same| Schema::clone(same))
-        });
-        linking.await.map_err(|error| FetchError::invalid(error.to_string()))
-    }
-
     /// An answer without files, or a file that cannot be decoded, is passed over: the schema reports what it lacks.
     fn add(&mut self, answer: Option<MessageResponse>) -> Result<(), FetchError> {
         let Some(MessageResponse::FileDescriptorResponse(answer)) = answer else { return Ok(()) };

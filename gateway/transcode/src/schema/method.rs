@@ -1,17 +1,16 @@
 //! A method with its HTTP rules.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use prost::Message;
 use prost_reflect::{FieldDescriptor, MessageDescriptor, MethodDescriptor};
 use prost_types::method_options::IdempotencyLevel;
 
-use super::Compatibility;
+use super::compatibility::Verdicts;
 use super::layout::{Form, Layout};
 use super::link::Linked;
-use super::revision::WholeRevision;
+use super::revision::Whole;
 use super::template::Template;
 
 pub struct Method {
@@ -58,15 +57,14 @@ pub struct Types {
     /// The layouts of the input and the output, made at their first use.
     layouts: [OnceLock<Option<Layout>>; 2],
     pub(super) revision: OnceLock<u64>,
-    pub(super) whole_revision: WholeRevision,
-    /// How other revisions would take its messages.
-    pub(super) verdicts: Mutex<HashMap<u64, Compatibility>>,
+    pub(super) whole: Arc<Whole>,
+    pub(super) verdicts: Verdicts,
 }
 
 impl Types {
-    pub(super) fn new(method: MethodDescriptor, whole_revision: WholeRevision) -> Self {
+    pub(super) fn new(method: MethodDescriptor, whole: Arc<Whole>) -> Self {
         let (layouts, revision, verdicts) = Default::default();
-        Self { input: method.input(), output: method.output(), method, layouts, revision, whole_revision, verdicts }
+        Self { input: method.input(), output: method.output(), method, layouts, revision, whole, verdicts }
     }
 
     pub(crate) fn input_layout(&self) -> Option<&Layout> {
@@ -174,7 +172,7 @@ pub(super) fn read_all(name: &str, service: &RawService, linked: &Linked) -> (Ve
     let read = |raw: &RawMethod| {
         let path = format!("/{name}/{}", raw.name);
         let types = (linked.method(name, &raw.name))
-            .map(|method| Types::new(method, linked.whole_revision.clone()))
+            .map(|method| Types::new(method, linked.whole.clone()))
             .inspect_err(|fault| without_json.entry(fault.clone()).or_default().push(raw.name.clone()));
         let options = raw.options.clone().unwrap_or_default();
         let rules = options.http.iter().flat_map(|rule| std::iter::once(rule).chain(&rule.additional_bindings));

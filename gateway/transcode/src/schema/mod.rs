@@ -24,7 +24,7 @@ mod scalar;
 mod secrets;
 pub(crate) mod template;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, LazyLock};
@@ -35,7 +35,7 @@ use tidegate_rpc::catalog;
 pub use self::builtin::standard_types;
 pub(crate) use self::closed::HiddenTypes;
 pub use self::compatibility::Compatibility;
-pub use self::fetch::{FetchError, ReflectionOrder, is_busy, is_denial};
+pub use self::fetch::{FetchError, Linker, ReflectionOrder, is_busy, is_denial};
 use self::file::File;
 use self::link::{Linked, Uses};
 pub(crate) use self::method::{Binding, BodyRule, field_named, field_path};

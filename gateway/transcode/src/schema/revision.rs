@@ -3,18 +3,23 @@
 //! Protobuf's bytes have no field names, so a stored message keeps that number, to be read by the same types later.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 use prost_reflect::FileDescriptor;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::compatibility::Verdicts;
 use super::{Method, Schema, Types, link, saved};
 
 pub(crate) const ANY: &str = "google.protobuf.Any";
 
-/// The revision of a whole schema, which its methods share.
-pub(super) type WholeRevision = Arc<OnceLock<u64>>;
+/// What is worked out from all of a schema's types, which its methods share.
+#[derive(Default)]
+pub(super) struct Whole {
+    revision: OnceLock<u64>,
+    pub(super) verdicts: Verdicts,
+}
 
 impl Method {
     /// It changes with any of its types, and not with comments or other methods. 0 if it has no types.
@@ -29,13 +34,13 @@ impl Method {
     /// Whether its messages can hold an `Any`, and so any type at all.
     pub fn holds_any(&self) -> bool {
         let revision = self.revision();
-        self.types.as_ref().is_ok_and(|types| types.whole_revision.get() == Some(&revision))
+        self.types.as_ref().is_ok_and(|types| types.whole.revision.get() == Some(&revision))
     }
 
     /// A stand-in whose revision is that of its whole schema, since an error's details may be of any type.
     pub fn for_errors(&self) -> Self {
         let widen = |own: &Types| {
-            let types = Types::new(own.method.clone(), own.whole_revision.clone());
+            let types = Types::new(own.method.clone(), own.whole.clone());
             types.revision.get_or_init(|| own.of_whole_schema());
             types
         };
@@ -61,8 +66,8 @@ impl Schema {
 }
 
 impl Types {
-    fn of_whole_schema(&self) -> u64 {
-        *self.whole_revision.get_or_init(|| hash(self.all_definitions()))
+    pub(super) fn of_whole_schema(&self) -> u64 {
+        *self.whole.revision.get_or_init(|| hash(self.all_definitions()))
     }
 
     /// The method, and what its messages can hold, each as a file. `None` if an `Any` lets them hold anything.
@@ -70,6 +75,9 @@ impl Types {
         let (mut found, mut next) = (BTreeMap::new(), vec![self.input.parent_file(), self.output.parent_file()]);
         while !next.is_empty() {
             while let Some(file) = next.pop() {
+                if file.name() == ANY {
+                    return None;
+                }
                 if found.insert(file.name().to_owned(), file.clone()).is_none() {
                     next.extend(file.dependencies());
                 }
@@ -79,8 +87,8 @@ impl Types {
             let extensions = extensions.filter(|it| is_found(&it.containing_message().parent_file()));
             next.extend(extensions.map(|it| it.parent_file()).filter(|file| !is_found(file)));
         }
-        let service = || link::bare(&self.method.parent_file(), Some(self.method.name()));
-        (!found.contains_key(ANY)).then(|| found.values().map(|it| link::bare(it, None)).chain([service()]).collect())
+        let service = link::bare(&self.method.parent_file(), Some(self.method.name()));
+        Some(found.values().map(|it| link::bare(it, None)).chain([service]).collect())
     }
 
     fn all_definitions(&self) -> Vec<Bytes> {

@@ -29,12 +29,12 @@ async fn fetch_counting(backend: &Backend, order: &mut ReflectionOrder, calls: &
         }),
         order,
         &BTreeSet::new(),
-        &[],
+        &Linker::default(),
     )
     .await
 }
 
-fn compile(files: &[(&str, &str)]) -> Result<Schema, String> {
+pub(crate) fn compile(files: &[(&str, &str)]) -> Result<Schema, String> {
     let directory = tempfile::tempdir().unwrap();
     for (name, text) in files {
         fs::write(directory.path().join(name), text).unwrap();
@@ -64,7 +64,9 @@ async fn reflected(schemas: impl IntoIterator<Item = Schema>) -> Schema {
     let published = Schemas::default();
     published.publish(Publication { schemas: schemas.into_iter().map(Arc::new).collect(), ..Publication::default() });
     let answer = |request| async { Ok::<_, Infallible>(reflection::answer(published.clone(), request).await) };
-    Schema::fetch(service_fn(answer), &mut ReflectionOrder::default(), &BTreeSet::new(), &[]).await.unwrap()
+    Schema::fetch(service_fn(answer), &mut ReflectionOrder::default(), &BTreeSet::new(), &Linker::default())
+        .await
+        .unwrap()
 }
 
 fn input_field(schema: &Schema, path: &str) -> String {
@@ -120,10 +122,13 @@ async fn no_reflection_is_told_from_no_answer() {
     assert!(matches!(fetch(&backend).await, Err(FetchError::NoReflection(..))));
     let refusing = service_fn(|_| async { Err::<Response<Body>, _>(std::io::Error::other("refused")) });
     let (mut order, wanted) = (ReflectionOrder::default(), BTreeSet::new());
-    let refused = Schema::fetch(refusing, &mut order, &wanted, &[]).await;
+    let refused = Schema::fetch(refusing, &mut order, &wanted, &Linker::default()).await;
     assert!(matches!(refused, Err(FetchError::Down(cause)) if cause == "refused"));
     let unavailable = service_fn(|_| async { Ok::<_, Infallible>(Status::unavailable("").into_http()) });
-    assert!(matches!(Schema::fetch(unavailable, &mut order, &wanted, &[]).await, Err(FetchError::Busy(..))));
+    assert!(matches!(
+        Schema::fetch(unavailable, &mut order, &wanted, &Linker::default()).await,
+        Err(FetchError::Busy(..))
+    ));
 }
 
 #[tokio::test]
@@ -454,5 +459,31 @@ fn a_revision_changes_only_with_its_methods_types_and_is_the_same_once_stored() 
     ] {
         let stored = Schema::from_packed_revision(&own.packed_revision()).unwrap();
         assert_eq!(stored.method("/S/Do").unwrap().revision(), own.revision());
+    }
+}
+
+#[test]
+fn a_conflict_in_any_type_concerns_the_methods_with_an_any_and_those_that_use_it() {
+    let schema = |types: &str| {
+        let api = format!(
+            "syntax = 'proto3'; import 'google/protobuf/any.proto'; message Open {{ google.protobuf.Any any = 1; }}
+             message Plain {{}} {types}
+             service S {{ rpc A(Plain) returns (Open); rpc B(Plain) returns (Plain); rpc C(Held) returns (Plain); }}"
+        );
+        compile(&[("api.proto", &api)]).unwrap()
+    };
+    let old = schema("message Held { string a = 1; } message Other {}");
+    let (all, lacks_some) = (Compatibility::Full, Compatibility::Partial);
+    for (types, verdict, conflicts) in [
+        ("message Held { string a = 1; } message Other {} message New {}", all, vec![]),
+        ("message Held { string a = 1; }", lacks_some, vec![]),
+        ("message Held { string a = 2; }", Compatibility::Conflict("Held.a".into()), vec!["/S/A", "/S/C"]),
+    ] {
+        let new = schema(types);
+        assert_eq!(Vec::from_iter(old.conflicts_with(&new).map(|(path, _)| path)), conflicts);
+        assert_eq!(old.method("/S/A").unwrap().read_by(new.method("/S/A").unwrap()), verdict);
+        // Each method's own pass over the types is what makes a large schema slow.
+        let has_been_compared = old.method("/S/B").unwrap().types.as_ref().unwrap().revision.get().is_some();
+        assert_eq!(has_been_compared, !conflicts.is_empty());
     }
 }

@@ -46,7 +46,7 @@ pub(crate) async fn run(args: Args, connection: &Connection) -> anyhow::Result<E
             writeln!(stderr(), "tidegate: {count} calls came too fast to be shown; --method lets fewer in")?;
         }
         match response.call {
-            Some(call) if args.json => writeln!(stdout(), "{}", as_json(call)?)?,
+            Some(call) if args.json => writeln!(stdout(), "{}", output::printable_json(&as_json(call)?.to_string()))?,
             Some(call) => print(call, args.metadata)?,
             None => {}
         }

@@ -32,8 +32,16 @@ pub(super) struct Hangs {
 
 impl Hangs {
     pub(super) fn stops_json(&self) -> bool {
-        let hangs = |(at, calls): &(Instant, u32)| *calls > 0 && at.elapsed() >= OVERDUE;
-        self.overdue() >= OVERDUE_TO_STOP && !self.is_slow() && !self.unanswered.iter().any(hangs)
+        self.overdue() >= OVERDUE_TO_STOP && !self.is_slow() && !self.has_hanging_call(Duration::MAX)
+    }
+
+    /// Whether questions hang, and no call shows, or soon will no longer, that they are not alone in that.
+    pub(super) fn wants_probes(&self) -> bool {
+        self.overdue() > 0 && !self.has_hanging_call(CALL_LIMIT / 2)
+    }
+
+    fn has_hanging_call(&self, max_age: Duration) -> bool {
+        self.unanswered.iter().any(|(at, calls)| *calls > 0 && (OVERDUE..max_age).contains(&at.elapsed()))
     }
 
     pub(super) fn is_slow(&self) -> bool {
@@ -73,6 +81,11 @@ impl Hangs {
 
     pub(super) fn call_answered(&mut self, sent: Instant) {
         self.youngest_answered = self.youngest_answered.max(Some((sent, sent.elapsed())));
+        self.probe_answered(sent);
+    }
+
+    /// It overtakes no question, since a server may answer it ahead of a long queue.
+    pub(super) fn probe_answered(&mut self, sent: Instant) {
         if let Some((_, calls)) = self.unanswered.iter_mut().rfind(|(at, _)| *at <= sent) {
             *calls = calls.saturating_sub(1);
         }

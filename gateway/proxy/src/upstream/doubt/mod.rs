@@ -79,6 +79,11 @@ impl Doubt {
         Pace { rate, is_in_turn: self.strain.was_busy() }
     }
 
+    /// Whether questions have met a limit, which more of them would use up.
+    pub(super) fn has_limit(&self) -> bool {
+        self.strain.has_limit()
+    }
+
     /// Whether a quick question would stop JSON or bring it back sooner. A server that goes on refusing is not pressed.
     pub(super) fn take_urgency(&mut self) -> bool {
         std::mem::take(&mut self.is_urgent)
@@ -152,6 +157,16 @@ impl Doubt {
 
     pub(super) fn call_answered(&mut self, sent: Instant) {
         self.hangs.call_answered(sent);
+    }
+
+    /// Whether health checks should stand in for calls, which may be few, or stopped.
+    pub(super) fn wants_probes(&mut self) -> bool {
+        self.count_hung_calls();
+        self.hangs.wants_probes()
+    }
+
+    pub(super) fn probe_answered(&mut self, sent: Instant) {
+        self.hangs.probe_answered(sent);
     }
 
     pub(super) fn call_ended(&mut self, code: Code) {

@@ -40,11 +40,13 @@ impl Strain {
         self.questions.as_ref().is_some_and(|refusals| is_recent(refusals.last))
     }
 
+    pub(super) fn has_limit(&self) -> bool {
+        self.questions.as_ref().is_some_and(|refusals| refusals.show_a_limit && is_recent(refusals.last))
+    }
+
     /// Whether questions and calls have met one limit, so that each question may cost a call.
     pub(super) fn shares_a_limit(&self) -> bool {
-        self.questions.as_ref().is_some_and(|refusals| refusals.show_a_limit && is_recent(refusals.last))
-            && self.last_busy_call.is_some_and(is_recent)
-            && !self.is_busy_now
+        self.has_limit() && self.last_busy_call.is_some_and(is_recent) && !self.is_busy_now
     }
 
     pub(super) fn call_ended(&mut self, code: Code) {

@@ -75,6 +75,22 @@ async fn overdue_questions_stop_no_json_while_calls_hang_too() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_probe_that_hangs_ends_a_stop_and_the_next_is_wanted_before_it_is_forgotten() {
+    let mut doubt = Doubt::default();
+    assert!(!doubt.wants_probes());
+    let _overdue = [doubt.count_overdue(), doubt.count_overdue()];
+    let answered = doubt.call_sent();
+    doubt.probe_answered(answered);
+    for (seconds, is_sent, is_stopped, is_wanted) in
+        [(2, false, true, true), (1, true, false, false), (6, false, false, true), (6, false, true, true)]
+    {
+        is_sent.then(|| doubt.call_sent());
+        advance(Duration::from_secs(seconds)).await;
+        assert_eq!((doubt.wants_probes(), doubt.cause().is_some()), (is_wanted, is_stopped), "{seconds} s");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_question_is_overdue_once_a_later_call_has_been_twice_as_quick() {
     for (takes, is_overdue) in [(1, true), (2900, true), (3100, false)] {
         let (mut doubt, asked) = (Doubt::default(), Instant::now());

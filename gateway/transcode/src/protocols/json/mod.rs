@@ -34,7 +34,7 @@ use self::read::Reader;
 pub use self::recode::recode;
 pub(super) use self::survey::{MAX_DEPTH, survey};
 use self::tree::Json;
-pub(super) use self::well_known::lower_camel_case;
+pub(super) use self::well_known::snake_case;
 use self::write::Writer;
 use super::{HttpConfig, refusal};
 use crate::schema::layout::Layout;

@@ -397,7 +397,7 @@ fn a_redacted_field_is_hidden_at_any_depth() {
     };
     let (input, bytes) = (schema.method("/S/Do").unwrap().input().unwrap(), encoded(&schema, &text("\"1\"", "[1]")));
     let expected = super::template::as_written(&text("\"[hidden]\"", "\"[hidden]\"")).unwrap();
-    assert_eq!(super::redacted::value(input, bytes.unwrap().into(), &[]), Ok(expected));
+    assert_eq!(super::redacted::value(input, bytes.unwrap().into(), &[]).map(|it| it.value), Ok(expected));
 }
 
 #[test]
@@ -418,7 +418,7 @@ fn a_field_is_hidden_by_an_option_whose_value_is_redacted() {
     let bytes = encoded(&schema, r#"{"a":"1","b":"2","c":"3","d":"4"}"#).unwrap();
     let expected = super::template::as_written(r#"{"a":"[hidden]","b":"2","c":"[hidden]","d":"4"}"#).unwrap();
     assert_eq!(
-        super::redacted::value(schema.method("/S/Do").unwrap().input().unwrap(), bytes.into(), &[]),
+        super::redacted::value(schema.method("/S/Do").unwrap().input().unwrap(), bytes.into(), &[]).map(|it| it.value),
         Ok(expected)
     );
 }

@@ -92,7 +92,7 @@ pub(super) fn write_field_path(path: &str) -> Result<String, String> {
     Ok(camel)
 }
 
-fn snake_case(text: &str) -> String {
+pub(in crate::protocols) fn snake_case(text: &str) -> String {
     let mut snake = String::with_capacity(text.len());
     for letter in text.chars() {
         if letter.is_ascii_uppercase() {
@@ -104,7 +104,7 @@ fn snake_case(text: &str) -> String {
 }
 
 /// An underscore that no small letter follows stays.
-pub(in crate::protocols) fn lower_camel_case(text: &str) -> String {
+fn lower_camel_case(text: &str) -> String {
     let (mut camel, mut letters) = (String::with_capacity(text.len()), text.chars().peekable());
     while let Some(letter) = letters.next() {
         let initial = letters.next_if(|next| letter == '_' && next.is_ascii_lowercase());

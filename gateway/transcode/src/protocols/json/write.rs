@@ -26,13 +26,15 @@ pub(super) struct Writer<'t> {
     emit_default_values: bool,
     /// If set, it hides the values of fields that have `debug_redact`, and of these.
     pub(super) redacts: Option<&'t [Secrets]>,
+    /// While it redacts, the first type of an `Any` that it has had to hide.
+    pub(super) unknown_type: Option<String>,
     depth: usize,
     anys: usize,
 }
 
 impl<'t> Writer<'t> {
     pub(super) fn new(text: &'t mut Vec<u8>, use_proto_names: bool, emit_default_values: bool) -> Self {
-        Self { text, use_proto_names, emit_default_values, redacts: None, depth: 0, anys: 0 }
+        Self { text, use_proto_names, emit_default_values, redacts: None, unknown_type: None, depth: 0, anys: 0 }
     }
 
     pub(super) fn message(&mut self, message: &DynamicMessage) -> Result<(), Fault> {
@@ -110,7 +112,12 @@ impl<'t> Writer<'t> {
         let (url, bytes) = (part(any, 1)?, part(any, 2)?);
         let (name, bytes) = url.as_str().zip(bytes.as_bytes()).ok_or_else(Fault::unusual_type)?;
         self.text.push(b'{');
-        if !name.is_empty() || !bytes.is_empty() {
+        let is_unknown = |name: &&str| any.descriptor().parent_pool().get_message_by_name(name).is_none();
+        if let Some(unknown) = self.redacts.and_then(|_| Some(name.rsplit_once('/')?.1)).filter(is_unknown) {
+            self.unknown_type.get_or_insert_with(|| unknown.to_owned());
+            self.member("@type", &Kind::String, &url)?;
+            self.member("value", &Kind::String, &Value::String(HIDDEN.to_owned()))?;
+        } else if !name.is_empty() || !bytes.is_empty() {
             let descriptor = well_known::packed_type(&any.descriptor(), name)?;
             let held = salvage::decode(&descriptor, bytes.clone())
                 .map_err(|error| format!("it is not a valid {}: {error}", descriptor.full_name()))?;

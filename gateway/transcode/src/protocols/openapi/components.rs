@@ -156,7 +156,10 @@ impl Components {
 
     fn kind(&mut self, kind: &Kind) -> Value {
         match kind {
-            Kind::Enum(values) if values.full_name() == "google.protobuf.NullValue" => json!({ "type": "null" }),
+            Kind::Enum(values) if values.full_name() == "google.protobuf.NullValue" => {
+                // Generators make no type for `null` alone. ProtoJSON reads the value's name too.
+                json!({ "type": ["string", "null"], "enum": ["NULL_VALUE", null] })
+            }
             Kind::Enum(values) => self.reference(values.full_name(), kind),
             Kind::Message(message) => {
                 inline_schema(message).unwrap_or_else(|| self.reference(message.full_name(), kind))

@@ -16,6 +16,10 @@ use crate::schema::{Binding, BodyRule, field_path};
 /// Nested messages can have more query parameters than anyone would read. The shallowest are listed.
 const MAX_QUERY_FIELDS: usize = 200;
 const HTTP_METHODS: [&str; 8] = ["get", "put", "post", "delete", "options", "head", "patch", "trace"];
+/// Clients escape a parameter's reserved characters, and what `**` matches keeps those escapes.
+const UNRESERVED: &str = r"^[^:/?#\[\]@!$&'()*+,;=]+$";
+const STAYS_ESCAPED: &str = "Escaped slashes and other reserved characters stay escaped here. To send one from a \
+                             generated client, use the operation whose id ends in `Rpc`.";
 
 /// OpenAPI forbids two paths that differ only in the names of their parameters, so paths are kept by their shape.
 #[derive(Default)]
@@ -79,7 +83,8 @@ fn wildcards(template: &Template) -> impl Iterator<Item = usize> {
 fn wildcard_name(template: &Template, segment: usize) -> String {
     let variable = template.variables.iter().find(|variable| variable.segments.contains(&segment));
     match (variable, template.segments[..segment].last()) {
-        (Some(variable), _) if variable.segments.len() == 1 => variable.field.clone(),
+        // Some tools take a dot in a template for an attribute of the parameter.
+        (Some(variable), _) if variable.segments.len() == 1 => variable.field.replace('.', "_"),
         (_, Some(Segment::Literal(before))) if before.bytes().all(|it| it.is_ascii_alphanumeric()) => {
             format!("{before}Id")
         }
@@ -104,14 +109,19 @@ fn path_parameters(
     let parameter = |(segment, name): (usize, &String)| {
         let mut parameter = json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
         let variable = template.variables.iter().find(|variable| variable.segments == (segment..segment + 1));
-        let Some(field) = variable.and_then(|variable| field_path(input, &variable.field).ok()?.pop()) else {
-            return parameter;
-        };
-        parameter["schema"] = components.field(&field);
-        if field.kind() == Kind::String {
-            parameter["schema"]["minLength"] = 1.into();
+        if let Some(field) = variable.and_then(|variable| field_path(input, &variable.field).ok()?.pop()) {
+            parameter["schema"] = components.field(&field);
+            if field.kind() == Kind::String {
+                parameter["schema"]["minLength"] = 1.into();
+            }
+            parameter = components.describe(parameter, &field.parent_file(), field.path());
         }
-        components.describe(parameter, &field.parent_file(), field.path())
+        if template.segments[segment] == Segment::Rest {
+            let own = parameter["description"].as_str().into_iter();
+            parameter["description"] = Vec::from_iter(own.chain([STAYS_ESCAPED])).join("\n\n").into();
+            parameter["schema"]["pattern"] = UNRESERVED.into();
+        }
+        parameter
     };
     wildcards(template).zip(names).map(parameter).collect()
 }

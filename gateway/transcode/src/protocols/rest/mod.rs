@@ -1,9 +1,9 @@
 //! REST by `google.api.http`, and plain JSON at `POST /package.Service/Method`.
 
+mod field_mask;
 mod parameters;
 mod request;
 mod response;
-mod update_mask;
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use http::{Response, StatusCode};
 use prost_reflect::{FieldDescriptor, MessageDescriptor};
 use tonic::{Code, Status};
 
-pub(super) use self::parameters::{is_parameter, query_pairs};
+pub(super) use self::parameters::{asks_for_google_json, is_parameter, query_pairs};
 use self::response::{END_OF_EVENTS, EVENT_STREAM};
 use super::converted::AnsweredBy;
 use super::dialect::Dialect;

@@ -7,7 +7,7 @@ use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, Value};
 use tidegate_rpc::Reason;
 use tonic::Status;
 
-use super::Target;
+use super::{Target, field_mask};
 use crate::protocols::json::{self, MAX_DEPTH, numbers};
 use crate::schema::layout::Form;
 use crate::schema::{BodyRule, field_path};
@@ -29,6 +29,11 @@ pub(in crate::protocols) fn query_pairs(query: &str) -> impl Iterator<Item = (St
         let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
         (String::from_utf8_lossy(&decode(name)).into_owned(), decode(value))
     })
+}
+
+/// Whether it is the parameter that Google's clients add to each call. They read an enum's name as well as its number.
+pub(in crate::protocols) fn asks_for_google_json(name: &str, value: &[u8]) -> bool {
+    name == "$alt" && matches!(value, b"json" | b"json;enum-encoding=int")
 }
 
 /// Whether one piece of text can give a field its value, or one of its values.
@@ -53,6 +58,9 @@ pub(super) fn read(target: &Target, uri: &http::Uri) -> Result<Vec<Parameter>, S
         given.add(parameter);
     }
     for (name, text) in query_pairs(query) {
+        if asks_for_google_json(&name, &text) {
+            continue;
+        }
         let refuse = |cause: &str| invalid("query parameter", &name, cause);
         // `labels[colour]` is an entry of a map, and many libraries write a list as `tags[]`.
         let bracketed = name.strip_suffix(']').and_then(|name| name.split_once('['));
@@ -146,7 +154,7 @@ impl Parameter {
 
 fn parse(kind: &Kind, text: String) -> Result<Value, String> {
     // An unescaped + in a query has become a space.
-    if let Some(number) = numbers::parse(kind, &text.replace("e ", "e+").replace("E ", "E+")) {
+    if let Some(number) = numbers::parse(kind, &text.replace(' ', "+")) {
         return number;
     }
     match kind {
@@ -160,6 +168,7 @@ fn parse(kind: &Kind, text: String) -> Result<Value, String> {
             Some(value) => Ok(Value::EnumNumber(value.number())),
             None => numbers::enum_number(values, &text).map(Value::EnumNumber),
         },
+        Kind::Message(message) if Form::of(message) == Form::FieldMask => Ok(field_mask::read(message, &text)),
         Kind::Message(message) => match message.get_field(1).filter(|_| numbers::is_wrapper(message)) {
             Some(field) => {
                 let mut wrapper = DynamicMessage::new(message.clone());
@@ -168,8 +177,6 @@ fn parse(kind: &Kind, text: String) -> Result<Value, String> {
             }
             None => {
                 let text = match Form::of(message) {
-                    // JSON spells a field mask in one way only, but a query may use either spelling of a name.
-                    Form::FieldMask => json::lower_camel_case(&text),
                     Form::Timestamp => match text.split_at_checked("0000-00-00T".len()) {
                         Some((date, time)) => date.replace(' ', "T") + &time.replace(' ', "+"),
                         None => text,

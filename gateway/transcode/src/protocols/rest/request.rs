@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use tonic::Status;
 
 use super::parameters::{self, Parameter};
-use super::{Target, is_http_body, update_mask};
+use super::{Target, field_mask, is_http_body};
 use crate::protocols::late_types::Latest;
 use crate::protocols::media::Media;
 use crate::protocols::{json, refusal};
@@ -128,12 +128,11 @@ impl Builder {
             }
             _ => Cow::Borrowed(text),
         };
-        if let Some((mask, resource)) = self.target.binding().and_then(|it| it.update_mask.as_ref())
-            && self.parameters.iter().all(|parameter| parameter.top_field_number() != mask.number())
-        {
+        if let Some((mask, resource)) = self.target.binding().and_then(|it| it.update_mask.as_ref()) {
             let mut message = json::read(&types.input, &text, config, &self.target.hidden)?;
-            update_mask::fill(&mut message, mask, resource, body);
-            return Ok(envelope::encode(0, &self.with_parameters(message)?));
+            self.parameters.iter().try_for_each(|parameter| parameter.apply(&mut message))?;
+            field_mask::complete(&mut message, mask, resource, body);
+            return Ok(envelope::encode(0, &json::wire::encode(&message)));
         }
         let taken = self.parameters.iter().map(Parameter::top_field_number);
         let message = match json::read_directly(types.input_layout(), &text, taken, config) {

@@ -1,4 +1,4 @@
-//! Writes replies as one body, as lines of JSON, or as server-sent events.
+//! Writes replies as one body, as lines or an array of JSON, or as server-sent events.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -89,6 +89,8 @@ pub(super) async fn stream(
         });
         let end = Bytes::from(format!("id: {END_OF_EVENTS}\n\n"));
         (HeaderValue::from_static(EVENT_STREAM), records(events.chain(stream::iter([end]))))
+    } else if dialect == Dialect::Google {
+        (HeaderValue::from_static(JSON), records(array(replies.map_err(error_json))))
     } else {
         let lines = replies.map(move |reply| match reply {
             Ok(reply) => [&*reply, b"\n"].concat().into(),
@@ -100,6 +102,25 @@ pub(super) async fn stream(
     let mut response = Response::new(body);
     *response.headers_mut() = headers;
     response
+}
+
+/// An error leaves the array unfinished, and its own object too, which some clients would take for one more reply.
+fn array(replies: impl Stream<Item = Result<Bytes, serde_json::Value>>) -> impl Stream<Item = Bytes> {
+    async_stream::stream! {
+        yield Bytes::from("[");
+        let mut comma = "";
+        for await reply in replies {
+            match reply {
+                Ok(reply) => yield [comma.as_bytes(), &reply].concat().into(),
+                Err(error) => {
+                    yield format!("{comma}{{\"error\":{error}").into();
+                    return;
+                }
+            }
+            comma = ",\n";
+        }
+        yield Bytes::from("]");
+    }
 }
 
 /// Ends after the first error, which comes with a target that can decode its details.

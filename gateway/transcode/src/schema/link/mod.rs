@@ -14,6 +14,7 @@ mod uses;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
@@ -28,7 +29,7 @@ use self::redaction::Marks;
 use self::symbols::{Sort, Symbols};
 pub(super) use self::uses::Uses;
 use super::file::File;
-use super::revision::WholeRevision;
+use super::revision::Whole;
 use super::{Secrets, builtin};
 
 /// Stands for the types of a method that has no JSON, so that its service keeps its other methods.
@@ -45,7 +46,7 @@ pub(super) struct Linked {
     pub(super) unlisted_imports: BTreeMap<String, BTreeSet<String>>,
     pub(super) uses: Uses,
     pub(super) secrets: Secrets,
-    pub(super) whole_revision: WholeRevision,
+    pub(super) whole: Arc<Whole>,
 }
 
 impl Linked {

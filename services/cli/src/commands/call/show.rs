@@ -28,7 +28,7 @@ pub(super) async fn run(args: Args, mut client: Calls) -> anyhow::Result<()> {
     if args.json {
         let mut whole: Value = serde_json::from_str(output::to_json(&shown)?.get())?;
         (whole["request"], whole["response"]) = (request.into(), response.into());
-        return Ok(writeln!(io::stdout(), "{whole}")?);
+        return Ok(writeln!(io::stdout(), "{}", output::printable_json(&whole.to_string()))?);
     }
     let InspectCallResponse { call, raw_request, attempts, has_unknown_fields, .. } = shown;
     let (call, raw) = (call.unwrap_or_default(), raw_request.unwrap_or_default());
