@@ -51,7 +51,7 @@ def test_the_document_is_valid_and_has_every_method_with_its_comments(site):
     assert not [path for path in paths if "internal" in path]
     assert "/v1/owners/{child_name}/things/{id}" in paths
     file_name = Draft202012Validator(paths["/v1/files/{name}"]["get"]["parameters"][0]["schema"])
-    assert [file_name.is_valid(name) for name in ["a b.txt", "a/b", "a@b"]] == [True, False, False]
+    assert [file_name.is_valid(name) for name in ["a b.txt", "a/b", "a@b"]] == [True, False, True]
 
 
 @pytest.mark.parametrize("option", ["", "use_proto_names = true", "emit_default_values = true"])

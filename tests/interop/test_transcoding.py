@@ -39,7 +39,7 @@ GET /v1/shelves/1/books
 GET /v1/shelves/1/books/2/3
 GET /v1/files/a
 GET /v1/files/a/b/c.txt
-GET /v1/files/a%2Fb/c%3Fd%20e
+GET /v1/files/a%2Fb/c%20d
 GET /v1/files/a/b:stat
 GET /v1/files/a/b:other
 GET /v1/any/x/y
@@ -187,6 +187,7 @@ DIFFERENT = {
     },
     "A client escapes an id, and http.proto has the server undo that, but for a slash.": {
         "GET /v1/shelves/a%40b/books/c": (200, {"name": "shelves/a@b/books/c"}),
+        "GET /v1/files/a%2Fb/c%3Fd": (200, {"name": "a%2Fb/c?d"}),
     },
     "ProtoJSON leaves out a default value of a field without presence.": {
         "GET /v1/files": (200, {}),

@@ -48,7 +48,7 @@ async fn googles_clients_get_errors_and_streams_as_they_read_them() {
     assert_eq!(get("a:expand?script.replies=0").ok().await, json!([]));
     let failing = get("a:expand?script.replies=1&script.code=5&script.message=gone").send().await;
     assert_eq!(format!("{}}}", failing.text()), format!("[{},\n{error}", replies[0]));
-    gateway.get("/v1/echo/a?$alt=proto").refused(400, "$alt").await;
+    gateway.get("/v1/echo/a?$alt=proto").refused(400, "only json is served").await;
 }
 
 #[tokio::test]

@@ -17,6 +17,8 @@ use crate::state::State;
 pub(super) const UNKNOWN: u64 = u64::MAX;
 /// An answer is worth more than the types to show it by, so it waits only so long to have those saved.
 const ANSWER_WAIT: Duration = Duration::from_millis(400);
+/// A reply that is stored without its types never has JSON, so it waits longer for them than a plain one.
+const TRIES_FOR_TYPES: usize = 3;
 
 /// The method that reads all of a `reply`, unless its replier is slow to describe a type that it holds.
 pub(super) async fn method_of_reply(
@@ -29,9 +31,15 @@ pub(super) async fn method_of_reply(
         return Some(replier.method.clone());
     }
     let transcoder = state.transcoder.load_full();
-    timeout(patience.max(ANSWER_WAIT), Box::pin(transcoder.knowing_types_in_reply(replier, reply.clone())))
-        .await
-        .ok()?
+    let learning = async {
+        for _ in 0..TRIES_FOR_TYPES {
+            if let Some(method) = transcoder.knowing_types_in_reply(replier, reply.clone()).await {
+                return Some(method);
+            }
+        }
+        None
+    };
+    timeout(patience.max(ANSWER_WAIT), Box::pin(learning)).await.ok()?
 }
 
 /// The same for a caller's own bytes. A durable call is taken while its back end is down, so it may stay `method`.

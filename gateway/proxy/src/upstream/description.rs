@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt, stream};
-use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, ReflectionOrder, Schema, Secrets, TYPE_WAIT};
+use gateway_transcode::schema::{DISCOVERY_WAIT, FetchError, Linker, ReflectionOrder, Schema, Secrets, TYPE_WAIT};
 use gateway_transport::Link;
 use parking_lot::Mutex;
 use tidegate_rpc::Backoff;
@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::backend::Backend;
 use super::discovered::{DiscoveredSchema, SchemaSource};
-use super::discovery::REPLICAS_ASKED_AT_ONCE;
+use super::discovery::{FETCH_LIMIT, REPLICAS_ASKED_AT_ONCE};
 use super::inquiry::Inquiry;
 use super::replica::Replica;
 
@@ -229,7 +229,10 @@ impl Backend {
     fn ask(self: &Arc<Self>, replica: Arc<Replica>, link: Link) -> Question {
         let (backend, since) = (self.clone(), Instant::now());
         let task = tokio::spawn(async move {
-            if let Err(error) = backend.fetch_over(&replica, &link, &backend.late_types.wanted()).await {
+            let wanted = backend.late_types.wanted();
+            if backend.extend_over(&replica, &link, &wanted).await.is_none()
+                && let Err(error) = backend.fetch_over(&replica, &link, &wanted).await
+            {
                 backend.note_failure(&link, &error, since.elapsed() >= SLOW_FAILURE);
             }
             memo(&link).lock().question = None;
@@ -267,6 +270,31 @@ impl Backend {
         known.answer = Some(Answer { schema: schema.clone(), at: Instant::now(), published });
         known.failure = None;
         Ok(schema)
+    }
+
+    /// Asks `link` for only those `wanted` types that its last answer lacks, since a large schema takes seconds to fetch.
+    /// `None` if that fails, or if the back end's schema has changed by more than such types since that answer.
+    pub(super) async fn extend_over(
+        self: &Arc<Self>,
+        replica: &Arc<Replica>,
+        link: &Link,
+        wanted: &BTreeSet<String>,
+    ) -> Option<Arc<Schema>> {
+        let (published, memo) = (self.schema()?, memo(link));
+        let (base, order) = {
+            let mut known = memo.lock();
+            (known.answer(replica)?.schema.clone(), known.order)
+        };
+        if !published.extends(&base) {
+            return None;
+        }
+        let (reflection, linker) = (replica.clone().reflection(link.clone()), Linker::knowing(self.schemas()));
+        let schema = timeout(FETCH_LIMIT, base.extended(reflection, &order, wanted, &linker)).await.ok()?.ok()??;
+        let (schema, mut known) = (self.share(schema), memo.lock());
+        // Another question may have found a new release meanwhile.
+        let answer = known.answer.as_mut().filter(|it| Arc::ptr_eq(&it.schema, &base) || schema.extends(&it.schema))?;
+        (answer.schema, answer.published) = (schema.clone(), Some(Arc::downgrade(&published)));
+        Some(schema)
     }
 
     /// The one copy that all connections keep which say the same.

@@ -57,7 +57,7 @@ impl Backend {
         });
     }
 
-    fn learn(&self, change: impl FnOnce(&mut DiscoveredSchema)) {
+    pub(super) fn learn(&self, change: impl FnOnce(&mut DiscoveredSchema)) {
         let mut discovered = self.discovered.lock();
         let before = discovered.clone();
         change(&mut discovered);
@@ -150,7 +150,7 @@ impl Backend {
             }
             let prompted = async {
                 sleep(MIN_INTERVAL).await;
-                self.context.refetch.notified().await;
+                select(pin!(self.context.refetch.notified()), pin!(self.add_late_types())).await;
             };
             // Replicas are asked before calls make them busy. One that is slow must not delay the next fetch.
             let describing = async {

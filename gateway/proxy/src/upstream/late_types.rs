@@ -1,6 +1,7 @@
 //! Asks a back end for a type that an `Any` holds and none of its services imports.
 
 use std::collections::{BTreeSet, HashSet};
+use std::convert::Infallible;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use gateway_transcode::schema::{Schema, TYPE_WAIT, TypeSource};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::backend::Backend;
@@ -24,6 +26,7 @@ pub(super) struct LateTypes {
     sought: Mutex<BTreeSet<String>>,
     /// What the back end has not known since the last fetch.
     unknown: Mutex<HashSet<String>>,
+    more_are_wanted: Notify,
     /// Callers choose the names, so they are asked one at a time.
     turn: tokio::sync::Mutex<()>,
 }
@@ -64,7 +67,7 @@ impl Backend {
         }
         let mut sought = self.late_types.sought.lock();
         if sought.len() < MAX_WANTED && sought.insert(name.to_owned()) {
-            self.context.refetch.notify_one();
+            self.late_types.more_are_wanted.notify_one();
         }
         false
     }
@@ -83,6 +86,19 @@ impl Backend {
         timeout(TYPE_WAIT, learning).await.is_ok_and(|learnt| learnt.is_some())
     }
 
+    /// Adds types to its schema as they are wanted. It returns once that takes a whole fetch.
+    pub(super) async fn add_late_types(self: &Arc<Self>) -> Option<Infallible> {
+        loop {
+            self.late_types.more_are_wanted.notified().await;
+            let ((replica, link), wanted) = (self.control_links().into_iter().next()?, self.late_types.wanted());
+            let schema = self.extend_over(&replica, &link, &wanted).await?;
+            self.late_types.fetched(&wanted, &schema);
+            if self.schema().is_none_or(|published| !Arc::ptr_eq(&published, &schema)) {
+                self.learn(|discovered| discovered.take_in(Ok(schema)));
+            }
+        }
+    }
+
     async fn ask_for(&self, name: &str) -> Option<bool> {
         let LateTypes { wanted, unknown, turn, .. } = &self.late_types;
         let settled =
@@ -99,7 +115,7 @@ impl Backend {
         let is_coming = timeout(QUESTION_LIMIT, question).await.ok()?.ok()? && wanted.lock().len() < MAX_WANTED;
         if is_coming {
             wanted.lock().insert(name.to_owned());
-            self.context.refetch.notify_one();
+            self.late_types.more_are_wanted.notify_one();
         } else if unknown.lock().len() < MAX_UNKNOWN {
             unknown.lock().insert(name.to_owned());
         }

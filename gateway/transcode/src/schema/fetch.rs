@@ -1,9 +1,6 @@
 //! Learns a back end's schema by reflection.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -25,12 +22,10 @@ use tonic_reflection::pb::v1::{ServerReflectionRequest, ServerReflectionResponse
 use tower::{Service, ServiceExt};
 
 use super::Schema;
-use super::file::{self, File};
+use super::received::{Linker, MAX_SCHEMA_BYTES, Received};
 use super::reflection::PATHS;
 use crate::compression::Encoding;
 
-const MAX_SCHEMA_BYTES: usize = 64 << 20;
-const MAX_FILES: usize = 20_000;
 /// How often missing types are asked for, and how many of them each time.
 const MAX_ROUNDS: usize = 8;
 const MAX_MISSING: usize = 1000;
@@ -54,7 +49,7 @@ pub enum FetchError {
 }
 
 impl FetchError {
-    fn invalid(cause: impl Into<String>) -> Self {
+    pub(super) fn invalid(cause: impl Into<String>) -> Self {
         Self::Invalid(Code::DataLoss, cause.into())
     }
 
@@ -148,6 +143,29 @@ impl Schema {
         if second.is_err() && !is_unimplemented(&first) { first } else { second }
     }
 
+    /// The same schema with the `wanted` types, for which alone `service` is asked. `None` if its answers show another
+    /// release. The caller sets the time limit.
+    pub async fn extended<S>(
+        &self,
+        mut service: S,
+        order: &ReflectionOrder,
+        wanted: &BTreeSet<String>,
+        linker: &Linker,
+    ) -> Result<Option<Self>, FetchError>
+    where
+        S: Service<Request<Body>, Response = Response<Body>, Error: Into<BoxError>>,
+    {
+        let mut received = Received::beginning_with(&self.files);
+        let mut client = Client { service: &mut service, path: order.first(), call: None };
+        client.complete(&mut received, wanted.iter().filter(|name| !self.has_message(name)).cloned().collect()).await?;
+        if received.has_two_of_a_name {
+            client.close().await;
+            return Ok(None);
+        }
+        let services = self.services().map(str::to_owned).collect();
+        client.finish(received, &services, linker).await.map(Some)
+    }
+
     /// Whether the reflection of `service` has a file for `symbol`. The caller sets the time limit.
     pub async fn is_known_to<S>(mut service: S, symbol: &str) -> Result<bool, FetchError>
     where
@@ -187,19 +205,7 @@ where
         }
     }
     client.complete(&mut received, wanted.iter().cloned().collect()).await?;
-    let (mut schema, mut asked) = (linker.link(&received, &services).await?, HashSet::new());
-    // What a file lacks shows only once it is linked, and what is sent for that may lack more.
-    for _ in 0..MAX_ROUNDS {
-        let unasked = schema.missing.iter().filter(|name| asked.insert((*name).clone()));
-        let files = received.files.len();
-        client.complete(&mut received, unasked.take(MAX_MISSING).cloned().collect()).await?;
-        if received.files.len() == files {
-            break;
-        }
-        schema = linker.link(&received, &services).await?;
-    }
-    client.close().await;
-    Ok(schema)
+    client.finish(received, &services, linker).await
 }
 
 struct Client<'a, S> {
@@ -233,6 +239,27 @@ where
             }
         }
         Ok(())
+    }
+
+    async fn finish(
+        mut self,
+        mut received: Received,
+        services: &BTreeSet<String>,
+        linker: &Linker,
+    ) -> Result<Schema, FetchError> {
+        let (mut schema, mut asked) = (linker.link(&received, services).await?, HashSet::new());
+        // What a file lacks shows only once it is linked, and what is sent for that may lack more.
+        for _ in 0..MAX_ROUNDS {
+            let unasked = schema.missing.iter().filter(|name| asked.insert((*name).clone()));
+            let files = received.files.len();
+            self.complete(&mut received, unasked.take(MAX_MISSING).cloned().collect()).await?;
+            if received.files.len() == files {
+                break;
+            }
+            schema = linker.link(&received, services).await?;
+        }
+        self.close().await;
+        Ok(schema)
     }
 
     async fn close(self) {
@@ -281,72 +308,5 @@ where
         let service = self.service.ready().await.map_err(down)?;
         let (headers, chunks) = replies::split(service.call(request).await.map_err(down)?);
         Ok(Call { questions, answers: Replies::new(chunks, MAX_SCHEMA_BYTES), encoding: Encoding::of(&headers) })
-    }
-}
-
-/// Makes a schema of the files that a fetch has received.
-#[derive(Default)]
-pub struct Linker {
-    known: Vec<Arc<Schema>>,
-    is_at_work: AtomicBool,
-}
-
-impl Linker {
-    /// One of the `known` schemas is not linked again.
-    pub fn knowing(known: Vec<Arc<Schema>>) -> Self {
-        Self { known, ..Self::default() }
-    }
-
-    /// If so, the fetch is not waiting for its server.
-    pub fn is_at_work(&self) -> bool {
-        self.is_at_work.load(Relaxed)
-    }
-
-    async fn link(&self, received: &Received, services: &BTreeSet<String>) -> Result<Schema, FetchError> {
-        let (files, services, known) =
-            (received.files.values().cloned().collect(), services.clone(), self.known.clone());
-        // A large schema takes long enough to decode that it would stall calls.
-        let linking = tokio::task::spawn_blocking(move || {
-            let (files, served) =
-                (file::with_imports_first(files), services.iter().filter(|it| !catalog::is_reserved(it)));
-            let same = known.iter().find(|it| *it.files == *files && it.services().eq(served.clone()));
-            same.map_or_else(|| Schema::of_backend(files, services.clone()), |same| Schema::clone(same))
-        });
-        self.is_at_work.store(true, Relaxed);
-        let linked = linking.await;
-        self.is_at_work.store(false, Relaxed);
-        linked.map_err(|error| FetchError::invalid(error.to_string()))
-    }
-}
-
-#[derive(Default)]
-struct Received {
-    files: HashMap<String, File>,
-    bytes: usize,
-    services: HashSet<String>,
-    /// Imports that may not have been sent yet.
-    imports: Vec<String>,
-    asked: HashSet<String>,
-}
-
-impl Received {
-    /// An answer without files, or a file that cannot be decoded, is passed over: the schema reports what it lacks.
-    fn add(&mut self, answer: Option<MessageResponse>) -> Result<(), FetchError> {
-        let Some(MessageResponse::FileDescriptorResponse(answer)) = answer else { return Ok(()) };
-        for file in answer.file_descriptor_proto.into_iter().filter_map(|bytes| File::decode(bytes.into()).ok()) {
-            if self.files.contains_key(file.name()) {
-                continue;
-            }
-            self.bytes += file.bytes.len();
-            if self.bytes > MAX_SCHEMA_BYTES || self.files.len() == MAX_FILES {
-                return Err(FetchError::invalid(format!(
-                    "the schema is over {MAX_SCHEMA_BYTES} bytes or {MAX_FILES} files"
-                )));
-            }
-            self.services.extend(file.service_names());
-            self.imports.extend_from_slice(file.imports());
-            self.files.insert(file.name().to_owned(), file);
-        }
-        Ok(())
     }
 }

@@ -16,6 +16,7 @@ mod load;
 mod merge;
 mod method;
 mod published;
+mod received;
 pub mod reflection;
 pub(crate) mod revision;
 mod router;
@@ -35,13 +36,14 @@ use tidegate_rpc::catalog;
 pub use self::builtin::standard_types;
 pub(crate) use self::closed::HiddenTypes;
 pub use self::compatibility::Compatibility;
-pub use self::fetch::{FetchError, Linker, ReflectionOrder, is_busy, is_denial};
+pub use self::fetch::{FetchError, ReflectionOrder, is_busy, is_denial};
 use self::file::File;
 use self::link::{Linked, Uses};
 pub(crate) use self::method::{Binding, BodyRule, field_named, field_path};
 pub use self::method::{Method, Types};
 pub(crate) use self::published::SchemaSnapshot;
 pub use self::published::{DISCOVERY_WAIT, Publication, Schemas, TYPE_WAIT, TypeSource};
+pub use self::received::Linker;
 pub use self::router::Routed;
 pub use self::scalar::ScalarPath;
 pub use self::secrets::Secrets;
@@ -126,6 +128,11 @@ impl Schema {
     pub fn includes(&self, other: &Self) -> bool {
         let own = HashSet::<_>::from_iter(self.files.iter().map(|file| &file.bytes));
         other.files.iter().all(|file| own.contains(&file.bytes))
+    }
+
+    /// Whether it is `other`, perhaps with more files that no service imports.
+    pub fn extends(&self, other: &Self) -> bool {
+        self.services().eq(other.services()) && self.includes(other)
     }
 
     pub fn secrets(&self) -> Secrets {

@@ -6,8 +6,6 @@ use percent_encoding::percent_decode_str;
 
 /// Bounds the depth of the router's tree, and so of its recursion.
 pub(super) const MAX_SEGMENTS: usize = 64;
-/// What RFC 6570 calls reserved. These stay escaped in what `**` matches.
-const RESERVED: &[u8] = b":/?#[]@!$&'()*+,;=";
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Template {
@@ -106,25 +104,24 @@ impl Template {
         let part_at =
             |place: usize| if place > rest { (parts.len() + place).saturating_sub(self.segments.len()) } else { place };
         let value = |variable: &Variable| {
-            let decode = |(place, part): (usize, &&str)| match place {
-                _ if (rest..part_at(rest.saturating_add(1))).contains(&place) => decode_all_but(RESERVED, part),
-                // A slash would shift the segments of a name such as `shelves/*/books/*`.
-                _ if variable.segments.len() > 1 => decode_all_but(b"/", part),
-                _ => percent_decode_str(part).collect(),
-            };
-            let own = parts.iter().enumerate().take(part_at(variable.segments.end));
-            Vec::from_iter(own.skip(part_at(variable.segments.start)).map(decode)).join(&b'/')
+            let text = parts.iter().take(part_at(variable.segments.end)).skip(part_at(variable.segments.start));
+            let text = text.copied().collect::<Vec<_>>().join("/");
+            match &self.segments[variable.segments.clone()] {
+                [Segment::One | Segment::Literal(_)] => percent_decode_str(&text).collect(),
+                _ => decode_all_but_slashes(&text),
+            }
         };
         self.variables.iter().map(|variable| (variable.field.as_str(), value(variable))).collect()
     }
 }
 
-fn decode_all_but(kept: &[u8], text: &str) -> Vec<u8> {
+/// A slash would shift the segments of a name such as `shelves/*/books/*`.
+fn decode_all_but_slashes(text: &str) -> Vec<u8> {
     let (mut decoded, mut rest) = (Vec::with_capacity(text.len()), text.as_bytes());
     while let Some((&first, after)) = rest.split_first() {
         let escaped = rest.get(..3).filter(|_| first == b'%').and_then(|escape| {
             let mut bytes = percent_encoding::percent_decode(escape);
-            bytes.next().filter(|byte| bytes.next().is_none() && !kept.contains(byte))
+            bytes.next().filter(|byte| bytes.next().is_none() && *byte != b'/')
         });
         decoded.push(escaped.unwrap_or(first));
         rest = if escaped.is_some() { &rest[3..] } else { after };

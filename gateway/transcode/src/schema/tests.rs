@@ -1,8 +1,12 @@
 use std::convert::Infallible;
 use std::fs;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::FutureExt;
 use gateway_transport::body::Body;
 use http::{Request, Response};
+use http_body_util::BodyExt;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use prost_types::{FileDescriptorProto, FileDescriptorSet};
@@ -460,6 +464,33 @@ fn a_revision_changes_only_with_its_methods_types_and_is_the_same_once_stored() 
         let stored = Schema::from_packed_revision(&own.packed_revision()).unwrap();
         assert_eq!(stored.method("/S/Do").unwrap().revision(), own.revision());
     }
+}
+
+#[tokio::test]
+async fn a_schema_is_extended_by_asking_for_the_new_type_alone_unless_that_shows_another_release() {
+    let release = |field: &str| {
+        let api = "syntax = 'proto3'; import 'types.proto'; service S { rpc Do(M) returns (M); }";
+        let types = format!("syntax = 'proto3'; message M {{ string {field} = 1; }}");
+        let late = "syntax = 'proto3'; import 'types.proto'; message Late { M m = 1; }";
+        compile(&[("api.proto", api), ("types.proto", &types), ("late.proto", late)]).unwrap()
+    };
+    let whole = release("a");
+    let without_late = whole.files.iter().filter(|file| file.name() != "late.proto").cloned().collect();
+    let (base, wanted) = (Schema::of_backend(without_late, ["S".to_owned()]), ["Late".to_owned()].into());
+    for (server, expected) in [(whole.clone(), Some(whole.clone())), (release("b"), None)] {
+        let (published, questions) = (Schemas::default(), Arc::new(AtomicUsize::new(0)));
+        published.publish(Publication { schemas: vec![server.into()], ..Publication::default() });
+        let answer = |request: Request<Body>| {
+            let questions = questions.clone();
+            let count = move |frame| (questions.fetch_add(1, Relaxed), frame).1;
+            reflection::answer(published.clone(), request.map(|body| Body::new(body.map_frame(count))))
+                .map(Ok::<_, Infallible>)
+        };
+        let extended =
+            base.extended(service_fn(answer), &ReflectionOrder::default(), &wanted, &Linker::default()).await;
+        assert_eq!((extended.unwrap(), questions.load(Relaxed)), (expected, 1));
+    }
+    assert!(whole.extends(&base) && !base.extends(&whole) && !release("b").extends(&base));
 }
 
 #[test]

@@ -16,10 +16,8 @@ use crate::schema::{Binding, BodyRule, field_path};
 /// Nested messages can have more query parameters than anyone would read. The shallowest are listed.
 const MAX_QUERY_FIELDS: usize = 200;
 const HTTP_METHODS: [&str; 8] = ["get", "put", "post", "delete", "options", "head", "patch", "trace"];
-/// Clients escape a parameter's reserved characters, and what `**` matches keeps those escapes.
-const UNRESERVED: &str = r"^[^:/?#\[\]@!$&'()*+,;=]+$";
-const STAYS_ESCAPED: &str = "Escaped slashes and other reserved characters stay escaped here. To send one from a \
-                             generated client, use the operation whose id ends in `Rpc`.";
+/// Clients escape a parameter's slashes, and what `**` matches keeps those escapes.
+const STAYS_ESCAPED: &str = "An escaped slash stays escaped here. To send a slash from a generated client, use the operation that ends in `Rpc`.";
 
 /// OpenAPI forbids two paths that differ only in the names of their parameters, so paths are kept by their shape.
 #[derive(Default)]
@@ -119,7 +117,7 @@ fn path_parameters(
         if template.segments[segment] == Segment::Rest {
             let own = parameter["description"].as_str().into_iter();
             parameter["description"] = Vec::from_iter(own.chain([STAYS_ESCAPED])).join("\n\n").into();
-            parameter["schema"]["pattern"] = UNRESERVED.into();
+            parameter["schema"]["pattern"] = "^[^/]+$".into();
         }
         parameter
     };

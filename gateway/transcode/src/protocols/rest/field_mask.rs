@@ -11,9 +11,9 @@ use crate::schema::layout::Form;
 
 const PATHS: u32 = 1;
 
-/// A `mask` from a query, whose names may have either spelling. A key in backticks stays as it is.
+/// A `mask` from a query, whose names may have either spelling.
 pub(super) fn read(mask: &MessageDescriptor, text: &str) -> Value {
-    let name = |name: &str| if name.contains(['_', '`']) { name.to_owned() } else { snake_case(name) };
+    let name = |name: &str| if name.contains('_') { name.to_owned() } else { snake_case(name) };
     let path = |path| Value::String(Vec::from_iter(split(path, '.').map(name)).join("."));
     let mut mask = DynamicMessage::new(mask.clone());
     mask.set_field_by_number(PATHS, Value::List(split(text, ',').filter(|it| !it.is_empty()).map(path).collect()));
@@ -91,8 +91,9 @@ impl<'a> Respelling<'a> {
         let Some(members) = members else { return (name.to_owned(), None) };
         let by_snake_case = || members.keys().map(|key| (snake_case(key), key.as_str())).collect();
         let keys = self.keys.entry(std::ptr::from_ref(members).addr()).or_insert_with(by_snake_case);
-        let key = keys.get(name).copied().filter(|_| !members.contains_key(name)).unwrap_or(name);
-        (key.to_owned(), members.get(key))
+        let bare = name.trim_matches('`');
+        let key = keys.get(bare).copied().filter(|_| !members.contains_key(bare)).unwrap_or(bare);
+        (name.replacen(bare, key, 1), members.get(key))
     }
 }
 
@@ -146,7 +147,8 @@ fn a_given_mask_names_the_fields_and_keys_that_its_caller_means() {
         ("addressLine1,address_line_1", "address_line_1,address_line_1"),
         ("displayName,pageSize,page_size,newName", "displayName,page_size,page_size,old"),
         ("byKey.myKey.addressLine1,byKey.aB,byKey.notSent", "by_key.myKey.address_line_1,by_key.a_b,by_key.not_sent"),
-        ("extra.Outer.innerKey,byKey.`a,B.c`", "extra.Outer.innerKey,by_key.`a,B.c`"),
+        ("extra.Outer.innerKey,byKey.`a,b.c`", "extra.Outer.innerKey,by_key.`a,b.c`"),
+        ("byKey.`myKey`,byKey.`notSent`", "by_key.`myKey`,by_key.`not_sent`"),
         ("*,r.pageSize,", "*,r.page_size"),
         ("", ""),
     ] {

@@ -67,6 +67,7 @@ pub(super) fn read(target: &Target, uri: &http::Uri) -> Result<Vec<Parameter>, S
         let fields = match field_path(input, bracketed.map_or(&name, |(path, _)| path)) {
             Ok(fields) => fields,
             Err(_) if config.ignore_unknown_fields => continue,
+            Err(_) if name == "$alt" => return Err(refuse("only json is served; for protobuf, use gRPC or Connect")),
             Err(cause) => return Err(refuse(&cause)),
         };
         match target.body_rule() {

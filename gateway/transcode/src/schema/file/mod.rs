@@ -116,7 +116,7 @@ impl File {
     }
 
     /// Go sends one in place of a file that the program was built without.
-    fn is_placeholder(&self) -> bool {
+    pub(super) fn is_placeholder(&self) -> bool {
         self.outline.syntax.starts_with('<') && self.definitions().iter().all(|part| part.is_empty())
     }
 
