@@ -272,7 +272,7 @@ impl Backend {
         Ok(schema)
     }
 
-    /// Asks `link` for only those `wanted` types that its last answer lacks, since a large schema takes seconds to fetch.
+    /// Asks `link` for only those `wanted` types that its last answer lacks, since a large schema is slow to fetch.
     /// `None` if that fails, or if the back end's schema has changed by more than such types since that answer.
     pub(super) async fn extend_over(
         self: &Arc<Self>,

@@ -23,6 +23,7 @@ use super::sampling::URGENT_SPEEDUP;
 const ALIKE_TO_SETTLE: u32 = 100;
 /// A long `schema.interval` spares a server on ordinary days, and must not prolong a stop.
 const LONGEST_PAUSE: Duration = Duration::from_millis(300);
+/// How many health checks go with each question while others hang.
 const PROBES: RangeInclusive<u32> = 3..=6;
 /// Files lift a stop, so in the middle of a release they would have JSON misread.
 const VOUCH: &str = "once all its servers are alike, give its back end schema files";

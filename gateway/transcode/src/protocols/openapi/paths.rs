@@ -17,7 +17,8 @@ use crate::schema::{Binding, BodyRule, field_path};
 const MAX_QUERY_FIELDS: usize = 200;
 const HTTP_METHODS: [&str; 8] = ["get", "put", "post", "delete", "options", "head", "patch", "trace"];
 /// Clients escape a parameter's slashes, and what `**` matches keeps those escapes.
-const STAYS_ESCAPED: &str = "An escaped slash stays escaped here. To send a slash from a generated client, use the operation that ends in `Rpc`.";
+const STAYS_ESCAPED: &str = "An escaped slash stays escaped here. To send a slash from a generated client, \
+                             use the operation that ends in `Rpc`.";
 
 /// OpenAPI forbids two paths that differ only in the names of their parameters, so paths are kept by their shape.
 #[derive(Default)]

@@ -136,7 +136,8 @@ fn a_given_mask_names_the_fields_and_keys_that_its_caller_means() {
          service S { rpc Do(Update) returns (R); }
          message Update { R r = 1; google.protobuf.FieldMask mask = 2; }
          message R {
-           string address_line_1 = 1; string displayName = 2; string page_size = 3; string old = 4 [json_name = 'newName'];
+           string address_line_1 = 1; string displayName = 2; string page_size = 3;
+           string old = 4 [json_name = 'newName'];
            map<string, R> by_key = 5; google.protobuf.Struct extra = 6;
          }",
     )]);
