@@ -57,7 +57,7 @@ impl Backend {
         let mut last = self.tap_sample.lock().await;
         match &*last {
             Some(last) if last.began > called && last.drawn_from.is_superset(&drawn_from) => return,
-            Some(last) => sleep_until(last.next_due(calls)).await,
+            Some(last) => sleep_until(last.next_due(calls).max(called + GATHERING)).await,
             None => {}
         }
         let began = Instant::now();

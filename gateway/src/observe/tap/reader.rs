@@ -40,10 +40,10 @@ impl Reader {
         let mut reports = self.look();
         let last_look = |backend| Backend::last_look_for_tap(backend, calls_to(backend, &reports));
         let last_looks = Vec::from_iter(backends_of(&reports).map(|backend| last_look(backend.as_ref())));
-        // Their connections are asked first, since they may close.
-        let (last_looks, _) = tokio::join!(join_all(last_looks), join_all(reports.iter().map(Report::schema)));
-        if let Some(last_look) = last_looks.into_iter().flatten().max().filter(|at| *at > Instant::now()) {
-            sleep_until(last_look).await;
+        let last_look = join_all(last_looks).await.into_iter().flatten().max();
+        if let Some(last_look) = last_look.filter(|at| *at > Instant::now()) {
+            // Their connections are asked meanwhile, since they may close.
+            tokio::join!(sleep_until(last_look), join_all(reports.iter().map(Report::schema)));
             reports.extend(self.look());
         }
         let sample = |it| Backend::sample_for_tap(it, replicas_of(it, &reports), calls_to(it, &reports));
